@@ -1,0 +1,150 @@
+"""What a rank shows: the records that the probe writes and the verdicts read."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str = ""
+    user: bool = False  # neither the standard library nor an installed package
+
+
+@dataclass
+class Stack:
+    thread: str
+    frames: list[Frame]  # outermost first
+
+
+@dataclass
+class Ending:
+    """How the script ended, or the exception that it is handling now."""
+
+    how: str  # "raised", "exit" or "returned"
+    code: int = 0
+    headline: str = ""
+    traceback: str = ""
+    frames: list[Frame] = field(default_factory=list)
+    non_finite: list[str] = field(default_factory=list)
+    muted: list[str] = field(default_factory=list)
+    unused_parameters: list[str] = field(default_factory=list)
+    at: float = 0.0  # this host's monotonic clock
+
+
+@dataclass
+class Collective:
+    seq: int
+    name: str
+    size: int = 0  # input bytes
+    finished: bool = False
+
+
+@dataclass
+class Group:
+    name: str
+    backend: str
+    timeout: float
+    members: list[int] = field(default_factory=list)  # empty for the whole job
+    collectives: list[Collective] = field(default_factory=list)  # the oldest unfinished and the latest
+    comparable: bool = True  # equal numbers mean the same collective on every member
+
+    @property
+    def entered(self) -> int:
+        return self.collectives[-1].seq if self.collectives else 0
+
+    @property
+    def pending(self) -> Collective | None:
+        return next((collective for collective in self.collectives if not collective.finished), None)
+
+
+@dataclass
+class Call:
+    """A place in the main thread's stack where a rank can wait for others."""
+
+    kind: str  # "collective", "p2p", "joining", "leaving", or "inside" code that also computes
+    name: str
+    peer: int | None = None
+
+
+@dataclass
+class Turn:
+    """How often one kind of pass followed another. Passes read "forward 0" or "backward 1", by model."""
+
+    before: str
+    after: str
+    count: int
+    first_step: int
+    last_step: int
+    frames: list[Frame] = field(default_factory=list)  # of the first `after`
+
+
+@dataclass
+class Evidence:
+    stacks: list[Stack] = field(default_factory=list)  # the main thread's first
+    world: int = 0  # the size of its default group; 0 if it has none, or goes by another rank there
+    groups: list[Group] = field(default_factory=list)  # as far as torch's flight recorder has them
+    call: Call | None = None
+    in_flight: Ending | None = None
+    still: float = 0.0  # seconds that the main thread has stayed on one instruction
+    busy: bool = False  # the main thread is using a core
+    lock_file: str = ""  # an extension build lock that it waits for
+
+
+@dataclass
+class NanFinding:
+    step: int  # the first bad one
+    cause: str  # what was bad then: "loss", "gradient", "reported" or "dropped"
+    fatal: str = ""  # why it is beyond repair: "weights", "patience" or "reported"; empty while only suspected
+    streak: int = 0
+    losses: list[float] = field(default_factory=list)
+    parameters: list[str] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
+    spared_file: str = ""
+
+
+@dataclass
+class RankView:
+    """All that is known of one rank. Times are ages, so that views from different hosts compare."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0
+    exit_code: int | None = None  # negative for a signal
+    raised: bool = False  # an uncaught exception is ending it
+    order: list[float] = field(default_factory=lambda: [0.0, 0.0])  # of its end: the node's turn, then local time
+    ending: Ending | None = None
+    tail: str = ""  # the end of its output
+    facts: list[str] = field(default_factory=list)  # what its host knows about its death
+    quiet: float = 0.0
+    longest_gap: float = 0.0
+    paused: bool = False
+    stopped: bool = False  # by SIGSTOP
+    forwards: int = 0
+    backwards: int = 0
+    beats: int = 0
+    dropped: int = 0
+    phase: str = ""
+    phase_limit: float | None = None
+    joined: bool = False
+    evidence: Evidence | None = None  # cleared by progress, so never out of date
+    native_stack: list[str] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    nan: NanFinding | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.exit_code is None
+
+    @property
+    def failed(self) -> bool:
+        return self.raised or bool(self.exit_code)
+
+    @property
+    def frames(self) -> list[Frame]:
+        return self.evidence.stacks[0].frames if self.evidence and self.evidence.stacks else []
+
+    @property
+    def groups(self) -> list[Group]:
+        return self.evidence.groups if self.evidence else []
