@@ -1,0 +1,207 @@
+"""Every call that only Linux has. Elsewhere each does nothing, or knows nothing."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import socket
+import struct
+import sys
+from typing import NamedTuple
+
+IS_LINUX = sys.platform == "linux"
+# Asks faulthandler for a stack. A real-time signal, because scripts have their own uses for SIGUSR1 and SIGUSR2.
+DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11 if IS_LINUX else 0
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_TCP_INFO_BYTES_RECEIVED = 128
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    parent: int
+    group: int
+    started: int  # with the pid, an identity that is never reused
+
+
+class Io(NamedTuple):
+    read: int = 0
+    written: int = 0
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _prctl(option: int, value: int | bytes) -> None:
+    if IS_LINUX:
+        _libc().prctl(option, ctypes.c_ulong(value) if isinstance(value, int) else value, 0, 0, 0)
+
+
+def become_subreaper() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def set_name(name: str) -> None:
+    _prctl(_PR_SET_NAME, name.encode())
+
+
+def signal_main_thread(pid: int, signum: int) -> None:
+    if IS_LINUX and hasattr(_libc(), "tgkill"):
+        _libc().tgkill(pid, pid, signum)
+
+
+def read_text(path: str) -> str:
+    """A small kernel file, or nothing if it is missing or not ours to read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _listing(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+@functools.cache
+def has_proc() -> bool:
+    """False too where /proc belongs to another pid namespace, and would describe strangers."""
+    return os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
+
+
+def describe(pid: int) -> Process | None:
+    head, _, tail = read_text(f"/proc/{pid}/stat").rpartition(") ") if has_proc() else ("", "", "")
+    if not head:
+        return None
+    fields = tail.split()
+    return Process(pid, head.partition("(")[2], fields[0], int(fields[1]), int(fields[2]), int(fields[19]))
+
+
+def threads(pid: int) -> list[str]:
+    return _listing(f"/proc/{pid}/task")
+
+
+@functools.cache
+def _lists_children() -> bool:
+    return os.path.exists("/proc/thread-self/children")
+
+
+def children(pid: int) -> list[Process]:
+    if _lists_children():
+        pids = [child for thread in threads(pid) for child in read_text(f"/proc/{pid}/task/{thread}/children").split()]
+    else:
+        pids = [name for name in _listing("/proc") if name.isdigit()]
+    return [process for child in pids if (process := describe(int(child))) and process.parent == pid]
+
+
+def send_signal(process: Process, signum: int) -> None:
+    """Signal that very process, and not a later one with its pid."""
+    try:
+        handle = os.pidfd_open(process.pid)
+    except (OSError, AttributeError):  # gone, or a kernel or sandbox without pidfds
+        handle = None
+    with contextlib.suppress(OSError):
+        if (now := describe(process.pid)) and now.started == process.started:
+            if handle is None:
+                os.kill(process.pid, signum)
+            else:
+                signal.pidfd_send_signal(handle, signum)
+    if handle is not None:
+        os.close(handle)
+
+
+def _field(text: str, name: str) -> str:
+    return text.partition(name)[2].partition("\n")[0].strip()
+
+
+def catches(pid: int, signum: int) -> bool:
+    mask = _field(read_text(f"/proc/{pid}/status"), "SigCgt:")
+    return not mask or bool(int(mask, 16) >> (signum - 1) & 1)
+
+
+def io(pid: int, *, main_thread: bool = False) -> Io | None:
+    text = read_text(f"/proc/{pid}/task/{pid}/io" if main_thread else f"/proc/{pid}/io")
+    if not text:
+        return None
+    # read_bytes adds what is paged in through a memory map.
+    return Io(int(_field(text, "rchar:")) + int(_field(text, "read_bytes:")), int(_field(text, "wchar:")))
+
+
+def main_thread_cpu_seconds() -> float:
+    fields = read_text(f"/proc/self/task/{os.getpid()}/stat").rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0.0
+
+
+def open_files() -> dict[int, str]:
+    files = {}
+    for name in _listing("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            files[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return files
+
+
+def tcp_bytes_received() -> int:
+    """Summed over this process's sockets, which /proc/PID/io leaves out."""
+    total = 0
+    info = ctypes.create_string_buffer(_TCP_INFO_BYTES_RECEIVED + 8)
+    for fd, target in open_files().items():
+        size = ctypes.c_int(len(info))
+        # Not through a socket object, whose constructor may change the descriptor's blocking mode.
+        if target.startswith("socket:") and not _libc().getsockopt(
+            fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)
+        ):
+            total += struct.unpack_from("Q", info, _TCP_INFO_BYTES_RECEIVED)[0]
+    return total
+
+
+def peer(connection: socket.socket) -> tuple[int, int] | None:
+    """The pid, as we number it, and the uid at the other end of a Unix socket."""
+    if not IS_LINUX:
+        return None
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed for memory in our cgroup, if it tells."""
+    for line in read_text("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        root, name = ("/memory", "memory.oom_control") if controllers == "memory" else ("", "memory.events")
+        if controllers in ("memory", ""):
+            for folder in (path, ""):  # a container sees its own group at the root
+                if count := _field(read_text(f"/sys/fs/cgroup{root}{folder}/{name}"), "oom_kill "):
+                    return int(count)
+    return None
+
+
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if IS_LINUX else set(range(os.cpu_count() or 1))
+
+
+def bind_to_cpus(cpus: list[int]) -> None:
+    if IS_LINUX and cpus:
+        os.sched_setaffinity(0, cpus)
+
+
+def anonymous_file() -> int:
+    """A descriptor for memory that needs no disk and no room in /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("ddplaunch")
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

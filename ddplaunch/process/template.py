@@ -1,0 +1,184 @@
+"""The template: imports the script's libraries once, then forks a process on each request.
+
+It is started with a rank's own command line and runs inside `sitecustomize`. A fork that is to be a rank returns
+from here, and the interpreter goes on to read and run the script as it always does.
+"""
+
+import gc
+import os
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..wire import Channel, Message, close_all
+from . import linux
+from .plan import Plan, Step, shadowed_by
+
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/accel")
+_HARMLESS_FILES = ("/dev/null", "/dev/urandom")
+
+
+class Template:
+    def __init__(self, channel: Channel, plan: Plan, rank_variables: list[str]) -> None:
+        self._channel = channel
+        self._plan = plan
+        self._rank_variables = set(rank_variables)
+        self._files = linux.open_files()
+        self._replayed: dict[str, str | None] = {}
+
+    def serve(self) -> Message:
+        """Returns only in a fork, with the request that it answers."""
+        own_name = linux.read_text("/proc/self/comm").strip()
+        linux.set_name("ddp-template")
+        self._prepare()
+        while True:
+            requests = self._channel.receive(wait=True)
+            if self._channel.closed:
+                os._exit(0)
+            for position, request in enumerate(requests):
+                if self._gpu_in_use():
+                    os._exit(1)
+                if _fork_for_adoption(request["fds"][0]):
+                    self._channel.close()
+                    close_all([fd for later in requests[position + 1 :] for fd in later["fds"]])
+                    linux.set_name(own_name)
+                    _reseed()
+                    return request
+                close_all(request["fds"])
+
+    def _prepare(self) -> None:
+        gc.disable()  # imports make almost no garbage, and collecting takes a fifth of their time
+        for index, step in enumerate(self._plan.steps):
+            if objection := self._take(step):
+                self._channel.send({"event": "spoiled", "step": index, "why": f"{step.name} {objection}"})
+                os._exit(0)
+        for key, value in self._replayed.items():  # the script sets these itself, and may look first
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value
+        gc.freeze()  # or every collection in a rank would copy the pages that it shares
+        gc.enable()
+        self._channel.send({"event": "ready"})
+
+    def _take(self, step: Step) -> str:
+        """Take one step of the plan, and return what makes the result unfit to fork, if anything."""
+        if step.kind == "ignore":
+            warnings.filterwarnings("ignore", category=getattr(sys.modules["builtins"], step.name))
+            return ""
+        if step.kind in ("set", "setdefault"):
+            self._replayed.setdefault(step.name, os.environ.get(step.name))
+            if step.kind == "set" or step.name not in os.environ:
+                os.environ[step.name] = step.values[0]
+            return ""
+        try:
+            with _recording_variables() as variables, _recording_lookups() as modules:
+                module = __import__(step.name, fromlist=step.values)
+                for name in step.values:
+                    getattr(module, name, None)  # lazy packages import on first touch
+        except Exception as error:
+            return f"failed to import ({type(error).__name__})"
+        if read := variables & self._rank_variables:
+            return f"reads {min(read)} while it is imported"
+        if step.kind == "late" and (read := variables & set(self._plan.script_variables)):
+            return f"reads {min(read)}, which the script sets"
+        if hidden := shadowed_by(self._plan.folders, modules):
+            return f"imports {hidden}, and the script has a module of that name"
+        if self._gpu_in_use():
+            return "initialises the GPU while it is imported"
+        for fd, path in linux.open_files().items():
+            if fd not in self._files and path not in _HARMLESS_FILES:
+                return f"keeps {path} open"
+        return "leaves a thread running" if _thread_outlives_fork() else ""
+
+    def _gpu_in_use(self) -> bool:
+        cuda = sys.modules.get("torch.cuda")
+        initialised = bool(cuda and cuda.is_initialized())
+        return initialised or any(path.startswith(_GPU_DEVICES) for path in linux.open_files().values())
+
+
+@contextmanager
+def _recording_variables() -> Iterator[set[str]]:
+    names: set[str] = set()
+    environ_class: Any = type(os.environ)
+    original = environ_class.__getitem__
+
+    def recording(self: Any, key: Any) -> Any:
+        if sys._getframe(1).f_code.co_name != "__iter__":  # a walk over all variables asks for none of them
+            names.add(os.fsdecode(key))
+        return original(self, key)
+
+    environ_class.__getitem__ = recording
+    try:
+        yield names
+    finally:
+        environ_class.__getitem__ = original
+
+
+@contextmanager
+def _recording_lookups() -> Iterator[set[str]]:
+    names: set[str] = set()
+
+    class Recorder:
+        def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+            if path is None:
+                names.add(name)
+
+    recorder = Recorder()
+    sys.meta_path.insert(0, recorder)
+    try:
+        yield names
+    finally:
+        sys.meta_path.remove(recorder)
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _thread_outlives_fork() -> bool:
+    """Thread pools such as OpenBLAS's wind down at a fork and restart on demand; any other thread would be lost."""
+    if len(linux.threads(os.getpid())) == 1:
+        return False
+    if (pid := _fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return len(linux.threads(os.getpid())) > 1
+
+
+def _fork_for_adoption(handshake_fd: int) -> bool:
+    """True in a new process whose parent is the keeper, which an orphan falls to; false in the template."""
+    keeper = os.getppid()
+    if go_between := _fork():
+        os.waitpid(go_between, 0)
+        return False
+    go_between = os.getpid()
+    if _fork():
+        os._exit(0)
+    os.setsid()
+    while os.getppid() == go_between:
+        time.sleep(0.001)
+    linux.die_with_parent(keeper)
+    with socket.socket(fileno=handshake_fd) as handshake:
+        handshake.sendall(str(os.getpid()).encode())
+        if not handshake.recv(2):
+            os._exit(0)
+    return True
+
+
+def _reseed() -> None:
+    """Draw afresh what an import draws at random. `random` does so by itself."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if sympy_random := sys.modules.get("sympy.core.random"):
+        sympy_random.seed()
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes.current_process().authkey = os.urandom(32)

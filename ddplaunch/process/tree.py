@@ -1,0 +1,72 @@
+"""Finding and ending a subreaper's descendants."""
+
+import os
+import signal
+from collections.abc import Collection, Iterator
+
+from . import linux
+from .linux import Process
+
+HELPER_GRACE = 0.25
+KILL_WAIT = 10.0
+
+
+def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
+    """Parents first, leaving out the spared children and all below them."""
+    found = [child for child in linux.children(pid) if child.pid not in spare]
+    for process in found:
+        found += linux.children(process.pid)
+    return found
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code (negative for a signal) of every child that has ended."""
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return
+        if not pid:
+            return
+        yield pid, os.waitstatus_to_exitcode(status)
+
+
+class Sweep:
+    """Ends every descendant: first waits for some process groups, then asks, then kills, then gives up.
+
+    The owner reaps between calls of `advance`.
+    """
+
+    def __init__(
+        self,
+        now: float,
+        *,
+        spare: Collection[int] = (),
+        own: Collection[int] = (),
+        groups: Collection[int] = (),
+        patience: float = 0.0,
+        grace: float = 0.0,
+    ) -> None:
+        self._spare, self._own, self._groups = set(spare), set(own), set(groups)
+        self._ask_at = now + patience
+        self._grace = grace
+        self._asked: set[int] = set()
+        self.helpers: set[int] = set()
+        self.left: list[Process] = []
+
+    def advance(self, now: float) -> bool:
+        """True when it is over; `left` then holds what could not be killed."""
+        self.left = descendants(os.getpid(), self._spare)
+        self.helpers.update(process.pid for process in self.left if process.pid not in self._own)
+        if now < self._ask_at:
+            if any(process.group in self._groups for process in self.left):
+                return False
+            self._ask_at = now
+        for process in self.left:
+            if process.pid in self._own or now >= self._ask_at + self._grace:
+                linux.send_signal(process, signal.SIGKILL)
+            elif process.pid not in self._asked:
+                self._asked.add(process.pid)
+                linux.send_signal(process, signal.SIGTERM)
+                linux.send_signal(process, signal.SIGCONT)
+        return not self.left or now > self._ask_at + self._grace + KILL_WAIT
