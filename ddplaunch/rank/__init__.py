@@ -1,0 +1,1 @@
+"""All that runs inside a rank. Standard library only, plus the torch that the script imported."""

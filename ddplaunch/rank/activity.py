@@ -1,0 +1,68 @@
+"""What the probe's thread can see of the script's progress between steps."""
+
+import sys
+import weakref
+from typing import Any
+
+from ..process import linux
+from . import pulse, stacks
+from .link import Link
+
+_NETWORK_TRICKLE = 16_000  # bytes a second that a background thread may receive without it being progress
+_BUSY_SHARE = 0.1
+
+
+class Activity:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._tally = (0, 0)
+        self.moved(0.0)
+        link.on_import("torch.utils.data.dataloader", self._watch_loaders)
+
+    def _watch_loaders(self, module: Any) -> None:
+        self._link.wrap(module._BaseDataLoaderIter, "__init__", after=lambda self_, *_, **__: self._loaders.add(self_))
+
+    def moved(self, now: float) -> None:
+        self._position: object = None
+        self._still_since = now
+        self._cpu: tuple[float, float] | None = None
+        self._network: tuple[float, int] | None = None
+        self._link.pulse.values[pulse.DEBUGGING] = 0
+
+    def count_imports_and_batches(self) -> None:
+        try:
+            tally = len(sys.modules), sum(getattr(loader, "_num_yielded", 0) for loader in list(self._loaders))
+        except RuntimeError:  # a loader was added meanwhile
+            return
+        if tally != self._tally:
+            self._tally = tally
+            self._link.pulse.values[pulse.SEEN_WORK] += 1
+
+    def sample(self, stack: list[stacks.Position], now: float) -> None:
+        """Look closer, while no counter moves."""
+        values = self._link.pulse.values
+        position = [(frame.f_code, frame.f_lasti) for frame, _ in stack]
+        if position != self._position:
+            self._position, self._still_since = position, now
+        self._cpu = self._cpu or (now, linux.main_thread_cpu_seconds())
+        values[pulse.DEBUGGING] = stacks.is_debugging(stack)
+        if stacks.is_compiling(stack) or self._is_downloading(stack, now):
+            values[pulse.SEEN_WORK] += 1
+
+    def _is_downloading(self, stack: list[stacks.Position], now: float) -> bool:
+        if self._network and now < self._network[0] + 0.5:
+            return False
+        previous, self._network = self._network, (now, linux.tcp_bytes_received())
+        if previous is None:
+            return False
+        trickle = 0 if stacks.is_reading_network(stack) else _NETWORK_TRICKLE
+        return self._network[1] - previous[1] > trickle * (now - previous[0])
+
+    def still(self, now: float) -> float:
+        return now - self._still_since if self._position is not None else 0.0
+
+    def is_busy(self, now: float) -> bool:
+        """Whether the main thread has used a core since this was last asked."""
+        previous, self._cpu = self._cpu, (now, linux.main_thread_cpu_seconds())
+        return previous is None or self._cpu[1] - previous[1] > _BUSY_SHARE * (now - previous[0])

@@ -1,0 +1,62 @@
+"""Carries a dormant probe into the processes that a script starts with multiprocessing.
+
+One wakes if it is a worker of torch's `mp.spawn`, or joins a process group. Loader workers never do.
+"""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..wire import dumps
+from .endings import Endings
+from .link import Link
+from .settings import BOOT_FOLDER
+
+# Runs in a spawned interpreter as it unpickles its instructions. The child must start even if this fails.
+_BOOT = """
+try:
+    with open(__file__, "rb") as source:
+        exec(compile(source.read(), __file__, "exec"))
+except Exception:
+    pass
+"""
+
+
+class _BootOnUnpickling:
+    def __init__(self, settings: str) -> None:
+        path = os.path.join(BOOT_FOLDER, "sitecustomize.py")
+        self._variables = {"__name__": "ddplaunch_child", "__file__": path, "CHILD_SETTINGS": settings}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_BOOT, self._variables)
+
+
+class Children:
+    def __init__(self, link: Link, endings: Endings, wake: Callable[[int], None]) -> None:
+        self._link, self._endings, self._wake = link, endings, wake
+        self._handled_at_start: BaseException | None = None
+        link.on_import("multiprocessing.spawn", self._add_to_instructions)
+        link.on_import(
+            "multiprocessing.process", lambda module: link.wrap(module.BaseProcess, "run", self._starting, self._ended)
+        )
+
+    def _add_to_instructions(self, spawn: Any) -> None:
+        original = spawn.get_preparation_data
+
+        def get_preparation_data(name: str) -> dict[str, Any]:
+            settings = dataclasses.replace(self._link.settings, role="child")
+            return {"ddplaunch": _BootOnUnpickling(dumps(settings)), **original(name)}
+
+        spawn.get_preparation_data = get_preparation_data
+
+    def _starting(self, process: Any) -> None:
+        self._handled_at_start = sys.exc_info()[1]
+        if getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn":
+            self._wake(process._args[1])
+
+    def _ended(self, process: Any) -> None:
+        if self._link.is_child and self._link.channel:
+            error = sys.exc_info()[1]
+            self._endings.child_finished(None if error is self._handled_at_start else error)

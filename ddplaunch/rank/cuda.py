@@ -1,0 +1,117 @@
+"""The probe's dealings with CUDA: reading a number without waiting for it, and staying clear of graph capture."""
+
+import ctypes
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import pulse
+from .link import Link
+
+_SLOTS = 256
+_NOT_YET = 0x7FC0DEAD  # a NaN that no arithmetic produces
+
+Receiver = Callable[[float], None]
+
+
+def plain_tensor(value: Any) -> Any:
+    """The tensor behind `value` that is safe to compute on without communication, or None."""
+    torch = sys.modules.get("torch")
+    value = getattr(value, "_local_tensor", value)
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return value if (value.is_cpu or value.is_cuda) and not torch._C._len_torch_dispatch_stack() else None
+
+
+class Mailbox:
+    """Host memory that the device copies numbers into. Looking for them takes no CUDA call."""
+
+    def __init__(self, host_tensor: Any) -> None:
+        self._host = host_tensor
+        self._bits = (ctypes.c_uint32 * _SLOTS).from_address(host_tensor.data_ptr())
+        self._numbers = (ctypes.c_float * _SLOTS).from_address(host_tensor.data_ptr())
+        self._expected: deque[tuple[int, Receiver]] = deque()
+        self._next = 0
+        self._lock = threading.RLock()
+
+    def expect(self, receiver: Receiver) -> Any:
+        """The slot to copy into, or None if the device is too far behind."""
+        with self._lock:
+            if len(self._expected) == _SLOTS:
+                return None
+            slot, self._next = self._next, (self._next + 1) % _SLOTS
+            self._bits[slot] = _NOT_YET
+            self._expected.append((slot, receiver))
+        return self._host[slot]
+
+    def deliver(self) -> bool:
+        """Hand over, in order, what has arrived. True if nothing is outstanding."""
+        with self._lock:
+            while self._expected and self._bits[self._expected[0][0]] != _NOT_YET:
+                slot, receiver = self._expected.popleft()
+                receiver(self._numbers[slot])
+            return not self._expected
+
+
+class Cuda:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.forget()
+        link.on_import("torch.cuda.graphs", self._watch_graphs)
+
+    def forget(self) -> None:
+        self._mailbox: Mailbox | None = None
+        self._capture_lock = threading.RLock()
+        self.capturing = False
+
+    def make_own_device_current(self, torch: Any) -> None:
+        device = self._link.settings.device
+        if device is not None and not self._link.is_child and hasattr(torch._C, "_cuda_setDevice"):
+            # Queued, so that CUDA starts no sooner than the script starts it.
+            torch.cuda._lazy_call(lambda: device < torch._C._cuda_getDeviceCount() and torch.cuda.set_device(device))
+
+    def _watch_graphs(self, graphs: Any) -> None:
+        def begin(*_: Any, **__: Any) -> None:
+            with self._capture_lock:
+                self.capturing = True
+
+        def end(*_: Any) -> None:
+            self.capturing = False
+
+        def replayed(*_: Any) -> None:
+            self._link.pulse.values[pulse.OWN_WORK] += 1
+
+        self._link.wrap(graphs.CUDAGraph, "capture_begin", before=begin)
+        self._link.wrap(graphs.CUDAGraph, "capture_end", after=end)
+        self._link.wrap(graphs.CUDAGraph, "replay", before=replayed)
+
+    @contextmanager
+    def no_capture(self) -> Iterator[bool]:
+        """Yields whether CUDA may be called, and holds off a capture that is about to begin."""
+        with self._capture_lock:
+            yield not self.capturing
+
+    def read(self, value: Any, receiver: Receiver) -> None:
+        """Give a one-element tensor's value to `receiver`: now from the CPU, some steps later from a GPU."""
+        tensor = plain_tensor(value)
+        if tensor is None or tensor.numel() != 1 or tensor.is_complex():
+            return
+        if tensor.is_cpu:
+            receiver(tensor.item())
+            return
+        torch = sys.modules["torch"]
+        with torch.cuda.device(tensor.device):
+            if self.capturing or torch.cuda.is_current_stream_capturing():
+                return
+            if self._mailbox is None:
+                with torch.inference_mode(False):
+                    self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
+            self._mailbox.deliver()
+            if (slot := self._mailbox.expect(receiver)) is not None:
+                slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
+
+    def deliver(self) -> bool:
+        return self._mailbox is None or self._mailbox.deliver()

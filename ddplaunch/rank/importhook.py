@@ -1,0 +1,52 @@
+"""Runs callbacks just after the script imports a module, so that we never import it first."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportHook:
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
+        sys.meta_path.insert(0, self)
+
+    def after(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        if name in sys.modules:
+            callback(sys.modules[name])
+        else:
+            self._waiting.setdefault(name, []).append(callback)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._waiting:
+            return None
+        # Only the finders behind us, so that another hook that does the same cannot send us round in a circle.
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
+                spec.loader = spec.loader and _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
+                return spec
+        return None
+
+    def _loaded(self, module: ModuleType) -> None:
+        for callback in self._waiting.pop(module.__name__, []):
+            callback(module)
+
+
+class _Loader:
+    """Stands in for the real loader until the module runs."""
+
+    def __init__(self, loader: Any, loaded: Callable[[ModuleType], None]) -> None:
+        self._loader, self._loaded = loader, loaded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__spec__.loader = module.__loader__ = self._loader
+        try:
+            self._loader.exec_module(module)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        self._loaded(module)

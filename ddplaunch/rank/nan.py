@@ -1,0 +1,162 @@
+"""Decides when NaN in this rank is beyond repair."""
+
+import functools
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+from ..observations import NanFinding
+from . import pulse, stacks
+from .cuda import Cuda
+from .link import Link
+from .weights import Weights
+
+_LONGEST_SUSPICION = 256  # backward passes, for optimizers that leave no trace of an update
+
+
+class NanWatch:
+    def __init__(self, link: Link, cuda: Cuda, weights: Weights) -> None:
+        self._link, self._cuda, self._weights = link, cuda, weights
+        self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.forget()
+        link.on_import("torch.amp.grad_scaler", self._watch_scalers)
+
+    def forget(self) -> None:
+        self._losses: deque[float] = deque(maxlen=5)
+        self._streaks: dict[object, int] = {}
+        self._scales: dict[int, float] = {}
+        self._scale = 1.0
+        self._reports_loss = False
+        self._warned: set[str] = set()
+        self._version: int | None = None  # of the weights, when first looked at under this suspicion
+        self.finding: NanFinding | None = None
+
+    def _watch_scalers(self, module: Any) -> None:
+        def created(scaler: Any, /, *_: Any, **__: Any) -> None:
+            if getattr(scaler, "_enabled", False):
+                self._scalers.add(scaler)
+
+        self._link.wrap(module.GradScaler, "__init__", after=created)
+
+    @property
+    def _step(self) -> int:
+        values = self._link.pulse.values
+        return int(values[pulse.BACKWARDS] or max(values[pulse.BEATS] - 1, 0))
+
+    @property
+    def _is_judging(self) -> bool:
+        return self._link.settings.on_nan != "ignore" and not (self.finding and self.finding.fatal)
+
+    def before_backward(self, loss: Any, step: int) -> None:
+        if self._weights.has_newcomers and self._is_judging and not self._cuda.capturing:
+            self._weights.note_newcomers()
+        if self._scalers:
+            for scaler in self._scalers:
+                self._cuda.read(scaler._scale, functools.partial(self._saw_scale, id(scaler)))
+                if self._streaks.get(id(scaler)):
+                    self._cuda.read(scaler._growth_tracker, functools.partial(self._saw_good_steps, id(scaler)))
+        self._cuda.read(loss, functools.partial(self._saw_loss, step))
+        if self.finding:
+            self._follow_suspicion(self.finding, step)
+
+    def _saw_scale(self, scaler: int, scale: float) -> None:
+        previous, self._scales[scaler], self._scale = self._scales.get(scaler, scale), scale, scale
+        if scale != previous or not scale:
+            self.count(scaler, bad=scale <= previous)
+
+    def _saw_good_steps(self, scaler: int, good_steps: float) -> None:
+        if good_steps:
+            self.count(scaler, bad=False)
+
+    def _saw_loss(self, step: int, scaled_loss: float) -> None:
+        loss = scaled_loss / (self._scale or 1.0)
+        if not self._reports_loss:
+            self._show(loss)
+        if loss == loss:
+            self._losses.append(loss)
+            self._streaks["loss"] = 0
+        elif self._is_judging:
+            if not self.finding:
+                self._publish(NanFinding(step, "loss", losses=list(self._losses)))
+            self.count("loss", bad=True)
+
+    def _show(self, loss: float) -> None:
+        values = self._link.pulse.values
+        values[pulse.LOSS], values[pulse.HAS_LOSS] = loss, 1
+
+    def count(self, source: object, *, bad: bool) -> None:
+        """Count a step towards the patience. Each source of bad steps has a streak of its own."""
+        streak = self._streaks[source] = self._streaks.get(source, 0) + 1 if bad else 0
+        if streak >= self._link.settings.nan_patience and self._is_judging:
+            first = NanFinding(max(self._step - streak, 0), "dropped", losses=list(self._losses))
+            self._condemn(self.finding or first, "patience", streak=streak)
+
+    def _follow_suspicion(self, finding: NanFinding, step: int) -> None:
+        if not self._is_judging or self._cuda.capturing:
+            return
+        is_first_look, version = self._version is None, self._weights.version()
+        if is_first_look:
+            self._version, finding.frames = version, stacks.here()
+        settled = version != self._version or step > finding.step + _LONGEST_SUSPICION
+        if not (is_first_look or settled or self._streaks.get("loss")):
+            return
+        if parameters := self._weights.poisoned():
+            if is_first_look and step == finding.step:  # they were NaN before this loss had any effect
+                finding.step, finding.cause = max(step - 1, 0), "gradient"
+            self._condemn(finding, "weights", parameters=parameters)
+        elif settled and not self._streaks.get("loss"):
+            self._version = None
+            self._publish(None)
+        elif is_first_look:
+            self._publish(finding)
+
+    def check_weights(self) -> bool:
+        """Look now, whether or not a loss was NaN. True if they hold NaN."""
+        if self._is_judging and not self._cuda.capturing and (parameters := self._weights.poisoned()):
+            self._cuda.deliver()
+            first = NanFinding(max(self._step - 1, 0), "gradient", losses=list(self._losses), frames=stacks.here())
+            self._condemn(self.finding or first, "weights", parameters=parameters)
+        elif self.finding and self.finding.fatal and self._link.settings.on_nan != "ignore":
+            return not self._cuda.capturing and bool(self._weights.poisoned())
+        return bool(self.finding and self.finding.fatal == "weights")
+
+    def spared(self, path: str) -> None:
+        if self.finding:
+            self.finding.spared_file = path
+            self._publish(self.finding)
+
+    def reported(self, name: str, value: Any) -> None:
+        receiver = functools.partial(self._saw_reported, name, self._step)
+        if hasattr(value, "numel"):
+            self._cuda.read(value, receiver)
+            return
+        try:
+            number = math.fsum([value])  # unlike float(), leaves text alone
+        except (TypeError, ValueError, OverflowError):
+            return
+        receiver(number)
+
+    def _saw_reported(self, name: str, step: int, value: float) -> None:
+        if name != "loss":
+            if math.isnan(value) and name not in self._warned and self._is_judging:
+                self._warned.add(name)
+                self._link.send("nan_metric", name=name, step=step)
+            return
+        self._reports_loss = True
+        self._show(value)
+        if self._scalers or self._link.settings.on_nan == "skip":
+            self.count("reported", bad=math.isnan(value))
+        elif math.isnan(value) and self._is_judging:
+            first = NanFinding(step, "reported", losses=list(self._losses), frames=stacks.here())
+            self._condemn(self.finding or first, "reported")
+        if not math.isnan(value) and not self._link.pulse.values[pulse.BACKWARDS]:
+            self._losses.append(value)
+
+    def _condemn(self, finding: NanFinding, why: str, streak: int = 0, parameters: list[str] | None = None) -> None:
+        finding.fatal, finding.streak, finding.parameters = why, streak, parameters or []
+        self._publish(finding)
+
+    def _publish(self, finding: NanFinding | None) -> None:
+        self.finding = finding
+        self._link.send("nan", finding=finding)

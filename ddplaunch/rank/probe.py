@@ -1,0 +1,192 @@
+"""The probe: puts the watchers together, runs their thread, and answers the supervisor."""
+
+import _thread
+import atexit
+import math
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+from ..observations import Ending, Evidence
+from . import pulse, stacks
+from .activity import Activity
+from .checkpoints import Checkpoints
+from .children import Children
+from .cuda import Cuda
+from .endings import Endings
+from .groups import Groups
+from .link import Link
+from .muted import MutedOutput
+from .nan import NanWatch
+from .settings import Settings
+from .skip import UpdateSkipper
+from .steps import Steps
+from .weights import Weights
+
+_WAIT_SHARE_SAMPLES = 60
+
+
+class Probe:
+    def __init__(self, settings: Settings) -> None:
+        self.link = link = Link(settings)
+        self._cuda = Cuda(link)
+        self._muted = MutedOutput()
+        self._nan = NanWatch(link, self._cuda, Weights(link))
+        self._steps = Steps(link, self._nan, self._muted)
+        self._groups = Groups(link, self._cuda, self._wake_child)
+        self._endings = Endings(link, self._cuda, self._muted, self._script_ended)
+        self._checkpoints = Checkpoints(link, self._nan)
+        self._activity = Activity(link)
+        Children(link, self._endings, self._wake_child)
+        if settings.on_nan == "skip":
+            UpdateSkipper(link, self._nan)
+        self._looking = threading.RLock()
+        self._retired = False
+        self._main_thread = threading.get_ident()
+        self._counters: list[float] = []
+        self._wait_samples = 0
+        os.register_at_fork(after_in_child=self._forked)
+        atexit.register(self._retire)  # the first to be registered, so the last to run
+
+    def start(self) -> None:
+        self.link.is_child = self.link.settings.role == "child"
+        if not self.link.is_child:
+            self._wake(self.link.settings.rank)
+            self.link.on_import("torch", self._cuda.make_own_device_current)
+            self.link.on_import("torch.version", lambda _: self.link.send("importing_torch"))
+
+    def _wake_child(self, rank: int) -> None:
+        if self.link.is_child and not self.link.channel:
+            self._wake(rank)
+
+    def _wake(self, rank: int) -> None:
+        self.link.connect(rank)
+        self._main_thread = threading.main_thread().ident or 0
+        # The thread inherits the mask, so signals keep going to the script's threads. It is unknown to `threading`.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._run, ())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _forked(self) -> None:
+        self.link.forked()
+        self._looking = threading.RLock()
+        for watcher in (self._cuda, self._nan, self._steps, self._groups, self._endings, self._checkpoints):
+            watcher.forget()
+
+    def _retire(self) -> None:
+        # A thread that is inside torch when the interpreter finalises would abort the process.
+        self._retired = True
+        if self._looking.acquire(timeout=5):
+            self._looking.release()
+
+    def _run(self) -> None:
+        channel = self.link.channel
+        assert channel
+        poller = select.poll()
+        poller.register(channel, select.POLLIN)
+        while not channel.closed:
+            poller.poll(200 + time.monotonic_ns() % 97)  # uneven, so that samples do not lock onto the step's rhythm
+            with self._looking:
+                if self._retired:
+                    return
+                self.link.safely(self._count_collectives)
+                self.link.safely(self._look)
+                for question in {message["ask"] for message in channel.receive()}:
+                    self.link.safely(self._send_stacks if question == "stacks" else self._send_evidence)
+
+    def _count_collectives(self) -> None:
+        values = self.link.pulse.values
+        values[pulse.COLLECTIVES], waiting = self._groups.counters()
+        if values[pulse.BACKWARDS] > 1:
+            self._wait_samples = min(self._wait_samples + 1, _WAIT_SHARE_SAMPLES)
+            values[pulse.WAIT_SHARE] += (waiting - values[pulse.WAIT_SHARE]) / self._wait_samples
+
+    def _look(self) -> None:
+        self._cuda.deliver()
+        self._muted.notice_muting()
+        self._activity.count_imports_and_batches()
+        counters, now = list(self.link.pulse.values[: pulse.SEEN_WORK]), time.monotonic()
+        moved, self._counters = counters != self._counters, counters
+        if moved:
+            self._activity.moved(now)
+        if not moved or not self._endings.knows_top_level:
+            stack = stacks.walk(stacks.current_frames().get(self._main_thread))
+            self._endings.note_stack(stack)
+            self._activity.sample(stack, now)
+
+    def _send_stacks(self) -> None:
+        self.link.send("stacks", stacks=stacks.all_stacks(stacks.current_frames(), self._main_thread))
+
+    def _send_evidence(self) -> None:
+        now, frames = time.monotonic(), stacks.current_frames()
+        main = stacks.walk(frames.get(self._main_thread))
+        handled: Any = sys._current_exceptions().get(self._main_thread)  # type: ignore[attr-defined,unused-ignore]
+        handled = handled[1] if isinstance(handled, tuple) else handled
+        evidence = Evidence(
+            stacks=stacks.all_stacks(frames, self._main_thread),
+            world=self._groups.world,
+            groups=self.link.safely(self._groups.snapshot) or [],
+            call=stacks.blocking_call(main),
+            in_flight=self._endings.describe_exception(handled, in_flight=True) if handled else None,
+            still=self._activity.still(now),
+            busy=self._activity.is_busy(now),
+            lock_file=stacks.awaited_lock_file(main),
+        )
+        self._tell(evidence)
+
+    def _tell(self, evidence: Evidence) -> None:
+        turns, progress = list(self._steps.turns.values()), sum(self.link.pulse.values[pulse.PROGRESS])
+        self.link.send("evidence", evidence=evidence, turns=turns, progress=progress)
+
+    def _script_ended(self, ending: Ending) -> None:
+        if not ending.code:
+            self._cuda.deliver()
+            if self._nan.finding:
+                self._nan.check_weights()
+        self.link.send("ending", ending=ending)
+        if self._groups.world:
+            with self._looking:
+                self._count_collectives()
+                self._tell(Evidence(world=self._groups.world, groups=self._groups.snapshot()))
+
+    def beat(self) -> None:
+        self.link.pulse.values[pulse.BEATS] += 1
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        self.beat()
+        for name, value in metrics.items():
+            self.link.safely(self._nan.reported, name, value)
+
+    def voted(self, finite: bool) -> None:
+        self.link.safely(self._nan.count, "votes", bad=not finite)
+
+    def phase(self, name: str, limit: float | None) -> "_Phase":
+        return _Phase(self.link.pulse, name, limit)
+
+
+class _Phase:
+    """Begins when it is made, so that it works with or without `with`."""
+
+    def __init__(self, page: pulse.Pulse, name: str, limit: float | None) -> None:
+        values = page.values
+        self._page = page
+        self._outer = page.phase, values[pulse.PHASE_LIMIT], values[pulse.PHASE_ENDS_AFTER]
+        steps = values[pulse.BEATS] + values[pulse.BACKWARDS]
+        self._set(name, limit or math.inf, steps if limit is None else math.inf)
+
+    def _set(self, name: str, limit: float, ends_after: float) -> None:
+        values = self._page.values
+        self._page.phase, values[pulse.PHASE_LIMIT], values[pulse.PHASE_ENDS_AFTER] = name, limit, ends_after
+        values[pulse.OWN_WORK] += 1
+
+    def __enter__(self) -> None:
+        self._page.values[pulse.PHASE_ENDS_AFTER] = math.inf
+
+    def __exit__(self, *_: object) -> None:
+        self._set(*self._outer)

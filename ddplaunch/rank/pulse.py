@@ -1,0 +1,50 @@
+"""A page of memory that a rank writes and the supervisor reads, even while the rank is frozen or after it died."""
+
+import mmap
+import os
+
+from ..process import linux
+
+(
+    FORWARDS,  # DDP forward passes that expect a backward pass
+    BACKWARDS,
+    BEATS,
+    COLLECTIVES,  # moves whenever one is entered or finished
+    OWN_WORK,  # other progress, seen by the script's threads
+    SEEN_WORK,  # other progress, seen by the probe's thread
+    LOSS,
+    HAS_LOSS,
+    DROPPED,
+    WAIT_SHARE,  # recent share of the time spent in collectives
+    DEBUGGING,
+    SAVING,  # checkpoint writes under way
+    SAVED_AT,
+    SIGNAL_COMING,  # the one field that the supervisor writes
+    PHASE_LIMIT,  # 0 for none
+    PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
+) = range(16)
+PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
+
+_NUMBERS = 16 * 8
+_SIZE = _NUMBERS + 64
+
+
+class Pulse:
+    def __init__(self, fd: int = -1) -> None:
+        """Map the page behind `fd`; without one, a page that nobody else sees."""
+        self._page = mmap.mmap(fd, _SIZE) if fd >= 0 else bytearray(_SIZE)
+        self.values = memoryview(self._page)[:_NUMBERS].cast("d")
+
+    @staticmethod
+    def create_file() -> int:
+        fd = linux.anonymous_file()
+        os.ftruncate(fd, _SIZE)
+        return fd
+
+    @property
+    def phase(self) -> str:
+        return self._page[_NUMBERS:].rstrip(b"\0").decode(errors="ignore")
+
+    @phase.setter
+    def phase(self, name: str) -> None:
+        self._page[_NUMBERS:] = name.encode(errors="replace")[: _SIZE - _NUMBERS].ljust(_SIZE - _NUMBERS, b"\0")

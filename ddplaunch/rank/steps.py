@@ -1,0 +1,82 @@
+"""Counts forward and backward passes, and the order in which they follow each other.
+
+There is no optimizer hook and no module hook: torch.compile would trace both.
+"""
+
+import sys
+import weakref
+from collections import Counter
+from typing import Any
+
+from ..observations import Turn
+from . import pulse, stacks
+from .link import Link
+from .muted import MutedOutput
+from .nan import NanWatch
+
+_MOST_TURNS = 64
+
+
+class Steps:
+    def __init__(self, link: Link, nan: NanWatch, muted: MutedOutput) -> None:
+        self._link, self._nan, self._muted = link, nan, muted
+        self.forget()
+        link.on_import("torch.autograd", self._watch_backward)
+        link.on_import("torch.nn.parallel.distributed", self._watch_forward)
+
+    def forget(self) -> None:
+        self.turns: dict[tuple[str, str], Turn] = {}
+        self._passes: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+        self._models = 0
+        self._counts: Counter[str] = Counter()
+        self._last, self._next_backward = "", "backward 0"
+        self._forwards_in_a_row = 0
+
+    def _watch_backward(self, autograd: Any) -> None:
+        self._running_backward = sys.modules["torch"]._C._current_graph_task_id
+        self._link.wrap(autograd, "_engine_run_backward", before=self._backward)
+
+    def _watch_forward(self, module: Any) -> None:
+        if hasattr(module.dist, "Reducer"):
+            # DDP calls this in exactly those forward passes whose gradients it will average.
+            self._link.wrap(module.dist.Reducer, "prepare_for_forward", before=self._forward)
+
+    def _forward(self, reducer: Any) -> None:
+        if reducer not in self._passes:
+            self._passes[reducer] = f"forward {self._models}", f"backward {self._models}"
+            self._models += 1
+        name, self._next_backward = self._passes[reducer]
+        self._link.pulse.values[pulse.FORWARDS] += 1
+        self._turn_to(name)
+        self._forwards_in_a_row += 1
+        # With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us.
+        if self._forwards_in_a_row == max(self._link.settings.nan_patience, 20):
+            self._nan.check_weights()
+
+    def _backward(self, outputs: Any, *_: Any, accumulate_grad: bool = False, **__: Any) -> None:
+        if not self._link.channel or self._running_backward() != -1:  # dormant, or nested by checkpointing
+            return
+        values = self._link.pulse.values
+        self._forwards_in_a_row = 0
+        if not accumulate_grad:
+            values[pulse.OWN_WORK] += 1
+            return
+        step = int(values[pulse.BACKWARDS])
+        self._turn_to(self._next_backward)
+        try:
+            self._nan.before_backward(outputs[0] if len(outputs) == 1 else None, step)
+        finally:
+            values[pulse.BACKWARDS] = step + 1
+
+    def _turn_to(self, name: str) -> None:
+        before, self._last = self._last, name
+        step = self._counts[before] - 1
+        self._counts[name] += 1
+        self._muted.notice_muting()
+        if turn := self.turns.get((before, name)):
+            turn.count += 1
+            turn.last_step = step
+        elif len(self.turns) < _MOST_TURNS:
+            frames = [frame for frame in stacks.here() if frame.user]
+            self.turns[before, name] = Turn(before, name, 1, step, step, frames)
+            self._link.send("turns", turns=list(self.turns.values()))  # now, because gloo may abort this rank
