@@ -1,0 +1,72 @@
+"""Each rank's command and environment, as torchrun would make them."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from ..verdict.words import signal_name
+from .spec import JobSpec, Placement, Program
+
+# These differ between ranks or attempts, so a library that reads one at import cannot be imported ahead.
+RANK_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", "NCCL_DEBUG_FILE"),
+)
+_MACRO = re.compile(r"\$(\$?)(\{local_rank\}|local_rank\b)")
+
+
+def expand(word: str, local_rank: int) -> str:
+    """`${local_rank}` and `$local_rank`; a second `$` in front keeps the text. Any other `$` is left alone."""
+    return _MACRO.sub(lambda found: "$" + found[2] if found[1] else str(local_rank), word)
+
+
+def arguments(program: Program, local_rank: int) -> list[str]:
+    return [expand(word, local_rank) for word in program.arguments]
+
+
+def command(program: Program, local_rank: int) -> list[str]:
+    if program.kind == "executable":
+        return [program.target, *arguments(program, local_rank)]
+    module = ["-m"] if program.kind == "module" else []
+    return [program.python, "-u", *module, expand(program.target, local_rank), *arguments(program, local_rank)]
+
+
+def job_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What we set alike for every rank and attempt."""
+    variables = {
+        "LOCAL_WORLD_SIZE": str(spec.nproc),
+        "ROLE_NAME": spec.role,
+        "TORCHELASTIC_RUN_ID": spec.rendezvous.job_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": str(spec.rendezvous.serve_store),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(map(signal_name, spec.stop_signals)),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+    if spec.nproc > 1 and "OMP_NUM_THREADS" not in inherited:
+        variables["OMP_NUM_THREADS"] = "1"
+    return variables | {key: value for key, value in spec.environment.items() if value is not None}
+
+
+def job_environment(spec: JobSpec) -> dict[str, str]:
+    kept = {key: value for key, value in os.environ.items() if spec.environment.get(key, value) is not None}
+    return kept | job_variables(spec, os.environ)
+
+
+def rank_variables(spec: JobSpec, placement: Placement, local_rank: int) -> dict[str, str]:
+    same_role = [member.size * (member.role == spec.role) for member in placement.members]
+    variables: dict[str, object] = {
+        "RANK": placement.first_rank(placement.node_rank) + local_rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": placement.world_size,
+        "GROUP_RANK": placement.node_rank,
+        "GROUP_WORLD_SIZE": len(placement.members),
+        "ROLE_RANK": sum(same_role[: placement.node_rank]) + local_rank,
+        "ROLE_WORLD_SIZE": sum(same_role),
+        "MASTER_ADDR": placement.master_addr,
+        "MASTER_PORT": placement.master_port,
+        "TORCHELASTIC_RESTART_COUNT": placement.restarts,
+    }
+    if spec.devices.virtual_local_rank:
+        own = spec.devices.entries[local_rank] if spec.devices.entries else local_rank
+        variables |= {"LOCAL_RANK": 0, spec.devices.mask_variable: own}
+    return {key: str(value) for key, value in variables.items()}

@@ -1,0 +1,1 @@
+"""Pure functions from what the ranks showed to a verdict and hints. No I/O, no clock."""

@@ -1,0 +1,159 @@
+"""Deadlocks that the evidence proves, so that no timeout is needed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..observations import Collective, Group, RankView
+from .divergence import skipped_step
+from .model import Verdict
+from .waits import Ranks, Waits, runs_ahead, spread, union
+from .words import at, count, name_ranks
+
+# Operations whose inputs must have the same size on every member.
+_EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
+_CYCLE_QUIET = 3.0
+# Calls that may block on something other than the collectives that we see pending.
+_OTHER_WAITS = {"wait", "new_group", "new_subgroups", "split_group", "monitored_barrier", "send_object_list"}
+
+_SAME_ORDER = (
+    "Every rank of a group must call the same collectives, in the same order, with the same sizes. "
+    "Look for one under a condition that differs between ranks, such as `if rank == 0`."
+)
+_UNEVEN = (
+    "If ranks have different numbers of batches, give them equally many or train inside `with model.join():`. "
+    "To stop early, stop together:  if ddplaunch.any_rank(done): break"
+)
+
+Sides = dict[str, list[int]]
+
+
+def prove_deadlock(waits: Waits) -> Verdict | None:
+    if not waits.waiting:
+        return None
+    return find_mismatch(waits) or _left_behind(waits) or _cycle(waits)
+
+
+def _signature(group: Group, collective: Collective) -> str:
+    if runs_ahead(group) and collective.name == "all_reduce_barrier":
+        return "all_reduce of 4 bytes"  # which is all that it is, and it would match one
+    return f"{collective.name} of {collective.size} bytes" if collective.name in _EQUAL_SIZED else collective.name
+
+
+def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
+    """Members that made different calls under one number. Once the backend has complained, nobody need be waiting."""
+    waiting = {view.rank for view in waits.waiting}
+    for members in waits.groups.values():
+        if not all(group.comparable for group in members.values()):
+            continue
+        calls: dict[int, Sides] = defaultdict(lambda: defaultdict(list))
+        blocking = set()
+        for rank, group in members.items():
+            for collective in group.collectives:
+                calls[collective.seq][_signature(group, collective)].append(rank)
+                if after_error or (rank in waiting and not collective.finished):
+                    blocking.add(collective.seq)
+        for seq in sorted(blocking):
+            if len(calls[seq]) > 1:
+                return _mismatch([waits.views[rank] for rank in members], next(iter(members.values())), seq, calls[seq])
+    return None
+
+
+def _mismatch(members: Sequence[RankView], group: Group, seq: int, sides: Sides) -> Verdict:
+    by_rank = {view.rank: view for view in members}
+    ordered = sorted(sides.items(), key=lambda side: (-len(side[1]), -by_rank[side[1][0]].backwards, -side[1][0]))
+    odd = [rank for _, ranks in ordered[1:] for rank in ranks]
+    in_group = f" of the group of {name_ranks(group.members)}" if group.members else ""
+    calls = ", but ".join(f"{call} on {name_ranks(ranks)}" for call, ranks in ordered[:3])
+    verdict = skipped_step(members)
+    if verdict is None:
+        verdict = Verdict.of("desync", odd, f"{name_ranks(odd)} called a different collective than the others")
+        behind = by_rank[odd[0]].forwards < by_rank[ordered[0][1][0]].forwards
+        verdict.hints = [_SAME_ORDER, *([_UNEVEN] if behind else [])]
+    verdict.details.append(f"Collective #{seq}{in_group} is {calls}.")
+    return verdict
+
+
+def mismatch_from_error(views: Sequence[RankView], complainers: list[int]) -> Verdict:
+    """gloo ends a rank that is sent more than it expects, often before that rank can show anything."""
+    verdict = find_mismatch(Waits(views), after_error=True) or skipped_step(views)
+    if verdict is None:
+        verdict = Verdict.of(
+            "desync", complainers, f"{name_ranks(complainers)} and a peer called different collectives"
+        )
+        verdict.hints = [_SAME_ORDER]
+    verdict.details.append(f"The backend ended {name_ranks(complainers)} over the mismatch.")
+    return verdict
+
+
+def left_early(views: Sequence[RankView], leavers: list[int]) -> Verdict:
+    first = next(view for view in views if view.rank == min(leavers))
+    them = "it" if len(leavers) == 1 else "them"
+    how = f"{name_ranks(leavers)} exited with code 0 while other ranks still needed {them}"
+    if verdict := skipped_step(views):
+        verdict.details.append(f"Then {how}.")
+        return verdict
+    verdict = Verdict.of("desync", leavers, how)
+    called_exit = f"called exit{at(first.ending.frames)}" if first.ending and first.ending.how == "exit" else "finished"
+    if not first.joined:
+        verdict.details = [f"Rank {first.rank} {called_exit} without ever calling init_process_group."]
+    else:
+        most = max(view.backwards for view in views)
+        others = f"; others have begun {most}" if most > first.backwards else ""
+        verdict.details = [f"Rank {first.rank} {called_exit} after {count(first.backwards, 'step')}{others}."]
+        verdict.hints = [_UNEVEN if most > first.backwards else _SAME_ORDER]
+    return verdict
+
+
+def _certain_needs(waits: Waits, view: RankView) -> list[Ranks]:
+    call = view.evidence and view.evidence.call
+    needs = waits.known_needs(view)
+    if call and call.kind == "p2p" and needs:
+        peer = waits.views[min(needs[0])]
+        theirs = peer.evidence and peer.evidence.call
+        # Between hosts a message may only be late, and a matching call on the other side will complete.
+        if peer.host != view.host or (
+            theirs and theirs.kind == "p2p" and theirs.name != call.name and theirs.peer in (None, view.rank)
+        ):
+            return []
+    return needs
+
+
+def _left_behind(waits: Waits) -> Verdict | None:
+    gone = frozenset(rank for rank, view in waits.views.items() if view.exit_code == 0)
+    needed: dict[Ranks, Ranks] = {}
+    for view in waits.waiting if gone else []:
+        options = _certain_needs(waits, view)
+        for ranks in options:
+            if ranks not in needed:
+                needed[ranks] = ranks & gone
+        if options and all(needed[ranks] for ranks in options):
+            return left_early(list(waits.views.values()), sorted(needed[options[0]]))
+    return None
+
+
+def _cycle(waits: Waits) -> Verdict | None:
+    needs = {
+        view.rank: options for view in waits.waiting if _cannot_act(view) and (options := _certain_needs(waits, view))
+    }
+    can_go_on = spread(waits.everyone - needs.keys(), needs, enough=len)
+    stuck = {rank: options for rank, options in needs.items() if rank not in can_go_on}
+    if not stuck:
+        return None
+    circle = sorted(union(stuck.values()) & stuck.keys())
+    verdict = skipped_step([waits.views[rank] for rank in stuck])
+    if verdict is None:
+        verdict = Verdict.of("desync", circle, f"{name_ranks(circle)} wait for each other")
+        verdict.hints = ["Ranks must use their groups, and pair their sends and receives, in one agreed order."]
+    verdict.details += [f"Rank {rank} waits for {name_ranks(sorted(stuck[rank][0]))}." for rank in circle[:4]]
+    return verdict
+
+
+def _cannot_act(view: RankView) -> bool:
+    """Its main thread is blocked on what we think it is, and no other thread of the script could break the tie."""
+    evidence = view.evidence
+    if evidence is None or evidence.call is None or evidence.call.name in _OTHER_WAITS or view.quiet < _CYCLE_QUIET:
+        return False
+    if evidence.call.kind == "inside" and evidence.call.name != "backward":
+        return False
+    others = (frame for stack in evidence.stacks[1:] for frame in stack.frames)
+    return not any(frame.user or "torch/distributed/" in frame.file for frame in others)

@@ -1,0 +1,125 @@
+"""Ranks that make no progress: when to warn, when to stop, and whom to name."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..durations import format_duration
+from ..observations import RankView
+from .divergence import skipped_step
+from .hints import lock_hint
+from .model import Policy, Verdict
+from .waits import Waits, first_pending, runs_ahead, spread, union
+from .words import name_ranks
+
+WARN_AFTER = 60.0
+FIRST_COLLECTIVE_WARN_AFTER = 40.0
+_WARN_GAPS, _BEAT_GAPS = 3, 10
+_BEAT_LIMIT = 600.0
+_PAST_GROUP_TIMEOUT = 30.0
+
+TRANSPORT_FIX = (
+    "Every rank has entered the first collective and it does not finish, so the transport is at fault, not the "
+    "script. Run `ddplaunch doctor`. On one node try --nccl-p2p-off; between nodes, --nccl-ifname or --nccl-ib-off."
+)
+_LONG_WORK = 'If that is honest long work, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
+
+
+def _job_limit(waits: Waits, policy: Policy) -> float:
+    if policy.hang_timeout is not None:
+        return policy.hang_timeout
+    views, limit = waits.views.values(), math.inf
+    if any(view.beats for view in views):
+        limit = max(_BEAT_LIMIT, _BEAT_GAPS * max(view.longest_gap for view in views))
+    # gloo enforces its own timeout. NCCL's watchdog should have by now, and sometimes cannot.
+    pending = [group for view in waits.waiting for group in view.groups if group.pending]
+    if pending and all(runs_ahead(group) for group in pending):
+        limit = min(limit, max(group.timeout for group in pending) + _PAST_GROUP_TIMEOUT)
+    return limit
+
+
+def stalled(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
+    """The ranks to blame, if some part of the job is past its limit with nobody at work for it."""
+    alive = [view for view in waits.views.values() if view.alive]
+    overdue = {view.rank for view in alive if view.quiet >= limit_of(view)}
+    if not overdue:
+        return []
+    needs = {view.rank: waits.needs(view) for view in waits.waiting}
+    excused = spread((view.rank for view in alive if view.rank not in overdue), needs, enough=lambda _: 1)
+    hung = {rank: options for rank, options in needs.items() if rank not in excused}
+    idle = overdue - needs.keys()
+    if hung:
+        return sorted(union(hung.values()) & idle) or _odd_ones([waits.views[rank] for rank in hung])
+    promised = {rank for rank in idle if waits.views[rank].beats or waits.views[rank].phase_limit}
+    if len(overdue) == len(alive):
+        return _longest_quiet([waits.views[rank] for rank in idle])
+    return sorted(promised)
+
+
+def _longest_quiet(views: Sequence[RankView]) -> list[int]:
+    """Nobody is seen waiting, so all are named, unless some went on for a good while after the first had stopped."""
+    longest = max((view.quiet for view in views), default=0.0)
+    return sorted(view.rank for view in views if view.quiet > longest / 2)
+
+
+def _odd_ones(waiters: Sequence[RankView]) -> list[int]:
+    """Everyone seems to wait: suspect those with no collective to wait for, then those that are behind."""
+    without = [view.rank for view in waiters if not first_pending(view)]
+    most = max(view.backwards for view in waiters)
+    behind = [view.rank for view in waiters if view.backwards < most]
+    return sorted(without if 0 < len(without) < len(waiters) else behind or [view.rank for view in waiters])
+
+
+def judge_hang(waits: Waits, policy: Policy) -> Verdict | None:
+    if policy.hang_timeout == math.inf:
+        return None
+    limit = _job_limit(waits, policy)
+    ranks = stalled(waits, lambda view: view.phase_limit or limit)
+    return describe_hang(waits, ranks) if ranks else None
+
+
+def warn_of_stall(waits: Waits) -> Verdict | None:
+    gap = max(view.longest_gap for view in waits.views.values())
+    limit = FIRST_COLLECTIVE_WARN_AFTER if is_transport_fault(waits) else max(WARN_AFTER, _WARN_GAPS * gap)
+    ranks = stalled(waits, lambda view: view.phase_limit or limit)
+    return describe_hang(waits, ranks) if ranks else None
+
+
+def is_transport_fault(waits: Waits) -> bool:
+    """All ranks are in a collective, or in NCCL's set-up for one, and none has ever finished."""
+    if len(waits.waiting) < max(len(waits.views), 2):
+        return False
+    calls = set()
+    for view in waits.waiting:
+        if view.backwards or any(collective.finished for group in view.groups for collective in group.collectives):
+            return False
+        pending, call = first_pending(view), view.evidence and view.evidence.call
+        calls.add(pending[1].name if pending else call.name if call and call.kind != "p2p" else None)
+    return len(calls) == 1 and None not in calls
+
+
+def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
+    first = waits.views[ranks[0]]
+    evidence = first.evidence
+    span = format_duration(min(waits.views[rank].quiet for rank in ranks))
+    phase = f" in phase {first.phase!r}" if first.phase else ""
+    if is_transport_fault(waits):
+        verdict = Verdict.of("hang", ranks, f"the first collective has not finished in {span}")
+        verdict.hints = [TRANSPORT_FIX]
+        return verdict
+    verdict = Verdict.of("hang", ranks, f"{name_ranks(ranks)} made no progress for {span}{phase}")
+    if len(waits.waiting) == len(waits.views) and (skipped := skipped_step(waits.waiting)):
+        verdict.details, verdict.hints = skipped.details, skipped.hints
+    elif first.stopped:
+        verdict.details = [f"Rank {first.rank} (pid {first.pid}) is stopped, by SIGSTOP or the like."]
+    elif evidence and evidence.lock_file:
+        verdict.hints = [lock_hint(evidence.lock_file)]
+    elif first.ending:
+        verdict.details = [f"Rank {first.rank}'s script has ended, but a thread or an exit handler has not."]
+    elif evidence is None and first.joined:
+        verdict.details = [f"Rank {first.rank} does not answer: native code holds the GIL."]
+    elif len(waits.waiting) < len(waits.views):
+        verdict.hints = [_LONG_WORK]
+    if evidence and evidence.in_flight:
+        verdict.details.append(f"Rank {first.rank} is handling an exception: {evidence.in_flight.headline}")
+        verdict.traceback = evidence.in_flight.traceback
+    return verdict

@@ -1,0 +1,70 @@
+"""Where each rank is, with equal places grouped."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..observations import Frame, RankView
+from .model import Place, Verdict
+from .waits import first_pending, is_waiting
+from .words import short_place
+
+_MOST_PLACES = 5
+
+
+def doing(view: RankView) -> str:
+    call, pending = view.evidence and view.evidence.call, first_pending(view)
+    if view.failed:
+        return "failed"
+    if not view.alive:
+        return "exited"
+    if view.paused:
+        return "paused"
+    if view.stopped:
+        return "stopped"
+    if is_waiting(view):
+        if pending and not (call and call.kind == "p2p"):
+            return f"waiting in {pending[1].name.removeprefix('all_reduce_')} #{pending[1].seq}"
+        return f"waiting in {call.name}" + (f" with rank {call.peer}" if call.peer is not None else "") if call else ""
+    if view.evidence is None or not view.evidence.stacks:
+        return "running"
+    return "busy" if view.evidence.busy else "idle"
+
+
+def _shown_frames(frames: list[Frame], *, is_guilty: bool) -> list[Frame]:
+    """Innermost first: the user's own lines, and for a guilty rank what they had called into."""
+    own = [frame for frame in reversed(frames) if frame.user]
+    if not is_guilty:
+        return own[:2] or frames[-1:]
+    library = [frame for frame in reversed(frames) if not frame.user] if frames and not frames[-1].user else []
+    # Deep in threading or selectors, the package that went there says more: a data loader, an HTTP client.
+    package = [frame for frame in library[1:] if "-packages/" in frame.file][:1]
+    return library[:1] + (package if library and "-packages/" not in library[0].file else []) + own[:4]
+
+
+def places(views: Sequence[RankView], guilty: Sequence[int] = ()) -> list[Place]:
+    grouped: dict[object, Place] = {}
+    blamed = set(guilty)
+    for view in views:
+        frames = view.frames or (view.ending.frames if view.ending and view.ending.how != "returned" else [])
+        stuck = view.rank in blamed and not is_waiting(view)
+        shown, state = _shown_frames(frames, is_guilty=stuck), doing(view)
+        key = (view.rank in blamed, state, tuple(shown))
+        grouped.setdefault(key, Place([], state, shown)).ranks.append(view.rank)
+    ordered = sorted(grouped.values(), key=lambda place: (place.ranks[0] not in blamed, -len(place.ranks)))
+    rest = sorted(rank for place in ordered[_MOST_PLACES:] for rank in place.ranks)
+    return ordered[:_MOST_PLACES] + ([Place(rest, "elsewhere")] if rest else [])
+
+
+def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> Verdict:
+    """Add the guilty ranks' hosts and line, and with `everyone` where all ranks are."""
+    blamed = set(verdict.ranks)
+    guilty = [view for view in views if view.rank in blamed]
+    several_nodes = len({view.host for view in views}) > 1
+    shown = views if everyone else [view for view in guilty if view.frames and not verdict.traceback]
+    return replace(
+        verdict,
+        hosts=verdict.hosts or list(dict.fromkeys(view.host for view in guilty if several_nodes)),
+        where=verdict.where or short_place(guilty[0].frames if guilty else []),
+        places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
+        details=verdict.details + [line for view in guilty[:1] for line in view.native_stack],
+    )

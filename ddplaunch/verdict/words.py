@@ -1,0 +1,56 @@
+"""Small pieces of wording that the verdicts share."""
+
+import os
+import signal
+from collections.abc import Iterable, Sequence
+
+from ..observations import Frame
+
+_MOST_RANGES = 6
+
+
+def number_ranges(numbers: Iterable[int]) -> str:
+    """Like "0,2-7", cut short if long."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MOST_RANGES])
+    rest = sum(last - first + 1 for first, last in runs[_MOST_RANGES:])
+    return f"{text} and {rest} more" if rest else text
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {number_ranges(ranks)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def listing(names: Sequence[str], most: int = 4) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def own_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's code, or failing that of any code."""
+    return next((frame for frame in reversed(frames) if frame.user), frames[-1] if frames else None)
+
+
+def short_place(frames: Sequence[Frame]) -> str:
+    frame = own_frame(frames)
+    return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
+
+
+def at(frames: Sequence[Frame]) -> str:
+    return f" at {short_place(frames)}" if frames else ""
