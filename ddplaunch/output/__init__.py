@@ -1,0 +1,1 @@
+"""Rank logs, the closing report, the live view and run records."""

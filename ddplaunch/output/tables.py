@@ -1,0 +1,153 @@
+"""The tables of `ps`, `clean` and `doctor`. Every cell is `Text`, so that nothing a user typed is read as markup."""
+
+import functools
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..cli.leftovers import Leftover
+from ..durations import format_duration
+from ..supervisor.control import Status
+from .records import Record
+from .report import Report, plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from ..gpu.doctor import Diagnosis
+
+_STYLES = {"ok": "green", "running": "green", "warning": "yellow", "interrupted": "yellow", "finished": ""}
+_PIPE_WIDTH = 160
+
+
+@dataclass
+class JobRow:
+    run_id: str
+    state: str
+    step: int | None
+    age: float
+    verdict: str | None
+    summary: str
+    exit_code: int | None
+    host: str
+    pid: int
+    command: list[str]
+
+
+def job_row(record: Record, status: Status | None, report: Report | None) -> JobRow:
+    info = record.info
+    steps = [rank.step for rank in status.ranks] if status else [rank.steps for rank in report.ranks] if report else []
+    state = status.state if status else "no answer" if record.state == "running" else record.state
+    verdict: tuple[str | None, str, int | None] = (None, "", None)
+    if report:
+        verdict = report.verdict.kind, report.verdict.summary, report.exit_code
+    return JobRow(
+        info.run_id,
+        state,
+        min(steps, default=None),
+        time.time() - info.started,
+        *verdict,
+        info.host,
+        info.pid,
+        info.command,
+    )
+
+
+def screen() -> tuple[int, bool]:
+    """The width to fit, or 0 into a pipe; and whether to use colour."""
+    is_terminal = sys.stdout.isatty()
+    return os.get_terminal_size().columns if is_terminal else 0, is_terminal and not os.environ.get("NO_COLOR")
+
+
+@functools.cache
+def console() -> "Console":
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else _PIPE_WIDTH
+    return Console(
+        width=width, markup=False, emoji=False, highlight=False, color_system="auto" if screen()[1] else None
+    )
+
+
+def cell(value: object, style: str = "") -> "Text":
+    from rich.text import Text
+
+    return Text(plain(str(value).replace("\n", " ")).encode(errors="replace").decode(), style)
+
+
+def table(*headers: str, numbers: Sequence[str] = (), flexible: str = "") -> "Table":
+    """The flexible column gives way when the screen is narrow."""
+    from rich.table import Table
+
+    result = Table(box=None, pad_edge=False, header_style="bold", expand=bool(flexible) and sys.stdout.isatty())
+    for header in headers:
+        justify = "right" if header in numbers else "left"
+        result.add_column(header, justify=justify, no_wrap=True, ratio=1 if header == flexible else None)  # type: ignore[arg-type]
+    return result
+
+
+def _command_line(words: Sequence[str]) -> str:
+    return shlex.join(os.path.basename(word) if os.path.isabs(word) else word for word in words)[:100]
+
+
+def print_jobs(rows: Sequence[JobRow]) -> None:
+    several_hosts = len({row.host for row in rows}) > 1
+    shown = table(
+        "RUN",
+        "STATE",
+        "STEP",
+        "AGE",
+        "VERDICT",
+        *["HOST"] * several_hosts,
+        "COMMAND",
+        numbers=("STEP", "AGE"),
+        flexible="COMMAND",
+    )
+    for row in rows:
+        shown.add_row(
+            cell(row.run_id),
+            cell(row.state, _STYLES.get(row.state, "yellow")),
+            cell("-" if row.step is None else row.step),
+            cell(format_duration(max(row.age, 0))),
+            cell(row.verdict or "-", _STYLES.get(row.verdict or "finished", "red")),
+            *[cell(row.host[:16])] * several_hosts,
+            cell(_command_line(row.command[1:])),
+        )
+    console().print(shown)
+
+
+def print_leftovers(found: Sequence[Leftover]) -> None:
+    shown = table(
+        "PID", "RANK", "AGE", "MEMORY", "COMMAND", numbers=("PID", "RANK", "AGE", "MEMORY"), flexible="COMMAND"
+    )
+    for process in found:
+        age = format_duration(max(time.time() - process.started, 0))
+        shown.add_row(
+            *map(
+                cell,
+                (process.pid, process.rank or "-", age, f"{process.memory >> 20} MB", _command_line(process.command)),
+            )
+        )
+    console().print(shown)
+
+
+def print_diagnosis(diagnosis: "Diagnosis") -> None:
+    shown = table("CHECK", "STATE", "FOUND")
+    shown.columns[-1].no_wrap = False
+    for finding in diagnosis.findings:
+        found = f"{finding.value}: {finding.advice}" if finding.advice else finding.value
+        shown.add_row(cell(finding.name), cell(finding.state, _STYLES.get(finding.state, "red")), cell(found))
+    console().print(shown)
+    console().print()
+    if diagnosis.command:
+        console().print(cell(f"This works here:  {diagnosis.command}", "bold"))
+    else:
+        console().print(
+            cell("Nothing worked, so P2P is not the cause. Try --nccl-shm-off, and --nccl-debug INFO.", "bold")
+        )

@@ -1,0 +1,99 @@
+"""Writes from a thread, so that a stalled reader or disk never holds up the loop."""
+
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+_FULL = 4 << 20
+_OVERFLOWING = 4 * _FULL
+_COST_OF_AN_ENTRY = 100
+
+
+class Target(Protocol):
+    def write(self, data: bytes) -> None: ...
+
+
+class Descriptor:
+    """After the first error, what is written is dropped."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and not self.error:
+            try:
+                rest = rest[os.write(self.fd, rest) :]
+            except BlockingIOError:  # another program made the terminal non-blocking
+                select.select([], [self.fd], [])
+            except OSError as error:
+                self.error = error
+
+
+class LogFile:
+    """Opened for each batch, so that a thousand ranks cost no descriptors. With a limit it keeps two generations."""
+
+    def __init__(self, path: str, limit: int | None = None) -> None:
+        self.path, self._limit = path, limit
+        self._size = 0
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self._limit and self._size >= self._limit:
+                os.replace(self.path, self.path + ".1")
+                self._size = 0
+            with open(self.path, "ab") as file:
+                self._size += file.write(data[-self._limit :] if self._limit else data)
+        except OSError as error:
+            self.error = error
+
+
+class Writer:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._queue: deque[tuple[Target, bytes]] = deque()
+        self._condition = threading.Condition()
+        self._size = 0
+        self._thread: threading.Thread | None = None
+        self.dropped = 0
+        self.watched = False  # the loop is waiting for us to catch up
+
+    @property
+    def is_full(self) -> bool:
+        return self._size >= _FULL
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._size
+
+    def write(self, target: Target, data: bytes, *, always: bool = False) -> None:
+        if self._size >= _OVERFLOWING and not always:
+            self.dropped += len(data)
+            return
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, daemon=True)
+            self._thread.start()
+        with self._condition:
+            self._queue.append((target, data))
+            self._size += len(data) + _COST_OF_AN_ENTRY
+            self._condition.notify()
+
+    def _run(self) -> None:
+        while True:
+            with self._condition:
+                self._condition.wait_for(lambda: self._queue)
+                entries, self._queue = self._queue, deque()
+            batches: dict[Target, list[bytes]] = {}
+            for target, data in entries:
+                batches.setdefault(target, []).append(data)
+            for target, pieces in batches.items():
+                target.write(b"".join(pieces))
+            with self._condition:
+                self._size -= sum(len(data) + _COST_OF_AN_ENTRY for _, data in entries)
+            if self.watched or any(getattr(target, "error", None) for target in batches):
+                self._on_change()

@@ -1,0 +1,1 @@
+"""The launcher's loop and its states. Never imports torch."""

@@ -1,0 +1,133 @@
+"""One attempt, from the start of its ranks to the decision that ends it."""
+
+import time
+
+from ..cluster.base import Cluster, Decision
+from ..job.spec import Placement
+from ..verdict import judge
+from ..verdict.model import Verdict
+from ..verdict.places import located
+from ..verdict.restart import may_restart
+from ..verdict.words import signal_name
+from . import autopsy
+from .crew import Crew
+from .node import Node
+
+_ANSWER_WAIT = 0.8
+_FINAL_ANSWERS_WAIT = 6.0
+_TROUBLED_TICK = 0.05
+_SUSPENDED_AFTER = 3.0  # a gap this long between our own turns means that we were not running
+_WORTH_SHOWING = 5.0
+
+
+def outside_verdict(node: Node) -> Verdict:
+    """For an end that did not come from the ranks."""
+    code = node.keeper.exit_code
+    if node.interrupts.signum or code is None:
+        return judge.interrupted(node.interrupts.signum, node.interrupts.by)
+    how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+    return Verdict("crash", [], f"the keeper, the ranks' parent process, {how}", 128 - code if code < 0 else code or 1)
+
+
+class Attempt:
+    def __init__(self, node: Node, cluster: Cluster, placement: Placement) -> None:
+        self._node, self._cluster, self._placement = node, cluster, placement
+        self.crew = Crew(node, placement, cluster.listener)
+        self._answered = 0
+        self._trouble_since: float | None = None
+        self._conviction: tuple[Verdict, float] | None = None  # waiting for the last evidence, until that time
+        self._last_tick = time.monotonic()
+        self._has_proposed = self._was_suspended = False
+
+    def run(self) -> Decision:
+        node, cluster, crew = self._node, self._cluster, self.crew
+        crew.start()
+        while not cluster.decision:
+            tick = node.spec.tick if self._trouble_since is None and not self._conviction else _TROUBLED_TICK
+            if not (crew.has_news or cluster.has_news):
+                node.loop.turn(self._last_tick + tick)
+            if node.must_stop():
+                return self._withdraw(outside_verdict(node))
+            if crew.start_failure:
+                return self._withdraw(Verdict("crash", [], f"a rank could not be started: {crew.start_failure}", 1))
+            is_due = time.monotonic() >= self._last_tick + tick
+            if is_due:
+                self._observe()
+            if is_due or crew.has_news or cluster.has_news:
+                crew.has_news = cluster.has_news = False
+                self._answer_inquiry()
+                cluster.share(crew.views(), self._answered)
+                if cluster.is_judge and not self._has_proposed:
+                    self._judge()
+        return cluster.decision
+
+    def _withdraw(self, verdict: Verdict) -> Decision:
+        views = self.crew.views()
+        if verdict.kind == "interrupted" and any(view.alive and view.quiet >= _WORTH_SHOWING for view in views):
+            verdict = located(verdict, views, everyone=True)  # most likely that is why the user gave up
+        self._cluster.withdraw(verdict, whole_job=bool(self._node.interrupts.by))
+        return self._cluster.decision or Decision(verdict)
+
+    def _observe(self) -> None:
+        now = time.monotonic()
+        elapsed, self._last_tick = now - self._last_tick, now
+        if self.crew.is_frozen:
+            return
+        ranks, blocked = self.crew.ranks, self._node.relay.is_blocked
+        if blocked or elapsed > _SUSPENDED_AFTER or self._was_suspended or any(rank.view.paused for rank in ranks):
+            for rank in self.crew.all_ranks:
+                rank.clock.pause(elapsed, now)
+        self._was_suspended = False
+        for rank in ranks:
+            rank.observe(now)
+            rank.view.paused |= blocked and rank.view.alive
+        if ranks[0].is_worker:  # their parent only waits for them
+            self.crew.seats[0].rank.clock.pause(elapsed, now)
+
+    def suspend(self, suspended: bool) -> None:
+        self._was_suspended = True
+        self.crew.suspend(suspended)
+
+    def _answer_inquiry(self) -> None:
+        inquiry, loop = self._cluster.inquiry, self._node.loop
+        if inquiry.number == self._answered:
+            return
+        self.crew.is_frozen |= inquiry.final
+        asked = [rank for rank in self.crew.ranks if rank.is_probed and not (inquiry.final and rank.view.frames)]
+        probes = [rank.probe for rank in asked if rank.probe]
+        for probe in probes:
+            probe.ask("evidence")
+        loop.until(lambda: not any(probe.owes("evidence") for probe in probes), _ANSWER_WAIT)
+        if inquiry.final:
+            for rank in [rank for rank in self.crew.ranks if rank.view.rank in inquiry.suspects[:1]]:
+                autopsy.add_native_stack(loop, rank)
+            autopsy.force_stacks(loop, [rank for rank in asked if rank.probe and rank.probe.owes("evidence")])
+        self._answered = inquiry.number
+
+    def _judge(self) -> None:
+        cluster, policy, now = self._cluster, self._node.spec.policy, time.monotonic()
+        views = cluster.everyone(self.crew.views())
+        if self._conviction:
+            verdict, deadline = self._conviction
+            if cluster.is_answered or now > deadline:
+                self._propose(located(verdict, views, everyone=True))
+            return
+        if self._trouble_since is None and judge.is_troubled(views, policy):
+            self._trouble_since = now
+        found = judge.judge(views, policy, now - (self._trouble_since or now), cluster.is_answered)
+        for notice in judge.notices(views, policy) if not found or found.kind == "ok" else []:
+            self._node.notify(notice)
+        if found and found.kind in ("hang", "desync"):
+            self._conviction = found, now + _FINAL_ANSWERS_WAIT
+            cluster.inquire(final=True, suspects=found.ranks[:1] if found.kind == "hang" else [])
+            cluster.has_news = True
+        elif found:
+            self._propose(located(found, views, everyone=False))
+        elif self._trouble_since is not None and not cluster.inquiry.number:
+            cluster.inquire()
+            cluster.has_news = True
+
+    def _propose(self, verdict: Verdict) -> None:
+        spec, self._has_proposed = self._node.spec, True
+        again = may_restart(verdict.kind, spec.max_restarts - self._placement.restarts, on_nan=spec.restart_on_nan)
+        self._cluster.propose(Decision(verdict, "restart" if again else "end"))

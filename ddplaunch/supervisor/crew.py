@@ -1,0 +1,269 @@
+"""This node's processes in one attempt: the ranks, the workers that a rank spawns, and the store."""
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..job import ranks as rank_setup
+from ..job.spec import STDERR, STDOUT, Placement
+from ..observations import RankView
+from ..output.stream import Stream, Transcript
+from ..process import linux
+from ..rank.settings import Settings
+from ..verdict.words import signal_name
+from ..wire import Message
+from . import autopsy
+from .keeper_link import Child
+from .node import Node
+from .rank import ProbeLink, Rank
+
+# mp.spawn ends the other workers at once when one fails. If they are still there after this, nobody will.
+_PARENT_REACTS_WITHIN = 5.0
+_KILLED_WORKER = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
+
+
+@dataclass(eq=False)
+class Seat:
+    """A rank that we started."""
+
+    local_rank: int
+    rank: Rank
+    streams: list[Stream] = field(default_factory=list)
+    child: Child = field(default_factory=lambda: Child(""))
+
+
+class Crew:
+    def __init__(self, node: Node, placement: Placement, listener: socket.socket | None) -> None:
+        self._node, self._placement, self._listener = node, placement, listener
+        first = placement.first_rank(placement.node_rank)
+        host = placement.members[placement.node_rank].host
+        self.seats = [
+            Seat(local, Rank(RankView(first + local, host), Transcript())) for local in range(node.spec.nproc)
+        ]
+        self.workers: dict[int, Rank] = {}
+        self.has_news = False
+        self.is_frozen = False  # the verdict is final, and what happens now is our own doing
+        self.start_failure = ""
+        self.take_in_probes: Callable[[], None] = lambda: None
+        self._probes: list[ProbeLink] = []
+        self._store: Child | None = None
+        self._oom_kills = linux.oom_kills()
+
+    @property
+    def ranks(self) -> list[Rank]:
+        """Those to judge: the script's own workers while it has them, in a job of one rank."""
+        parent, workers = self.seats[0].rank, [self.workers[index] for index in sorted(self.workers)]
+        blamed = parent.view.failed and any(worker.view.failed for worker in workers)
+        if blamed or (not parent.view.failed and any(worker.is_probed for worker in workers)):
+            return workers
+        return [seat.rank for seat in self.seats]
+
+    @property
+    def all_ranks(self) -> list[Rank]:
+        return [*(seat.rank for seat in self.seats), *self.workers.values()]
+
+    def views(self) -> list[RankView]:
+        self._settle_workers()
+        for rank in self.all_ranks:
+            if rank.view.ending or not rank.view.alive:
+                rank.view.tail = rank.transcript.tail
+        return [rank.view for rank in self.ranks]
+
+    def start(self) -> None:
+        node, attempt = self._node, self._placement.attempt
+        if self._listener:
+            node.loop.watch(self._listener.fileno(), self._start_store)
+        try:
+            for seat in self.seats:
+                rank = seat.rank.view.rank
+                with contextlib.suppress(OSError):
+                    os.makedirs(node.layout.rank_folder(attempt, seat.local_rank), exist_ok=True)
+                routes = [
+                    node.layout.route(stream, attempt, seat.local_rank, rank, node.host) for stream in (STDOUT, STDERR)
+                ]
+                kept = node.record.open_log(attempt, rank, node.spec.nproc) if node.record else None
+                seat.streams = node.relay.open_rank(
+                    routes, rank, self._placement.world_size, seat.rank.transcript, kept
+                )
+                self._launch(seat)
+                if seat.local_rank == 0 and "torch" in node.starter.start.preloaded:
+                    self._start_store()
+        except OSError as error:
+            self.start_failure = error.strerror or str(error)
+
+    def _launch(self, seat: Seat, *, cold: bool = False) -> None:
+        node, spec, placement = self._node, self._node.spec, self._placement
+        variables = rank_setup.rank_variables(spec, placement, seat.local_rank)
+        variables["TORCHELASTIC_ERROR_FILE"] = node.layout.error_file(placement.attempt, seat.local_rank)
+        if spec.nccl_logs:
+            variables["NCCL_DEBUG_FILE"] = node.layout.nccl_log(placement.attempt, seat.local_rank)
+        settings = Settings(
+            "rank", node.socket_path, placement.attempt, seat.rank.view.rank, spec.on_nan, spec.nan_patience
+        )
+        settings.device = int(variables["LOCAL_RANK"]) if spec.devices.set_device else None
+        settings.store_port = placement.master_port
+        settings.store_host = placement.master_addr if self._listener else ""
+        is_fork = node.starter.is_warm and not cold
+        on_change = functools.partial(self._on_change, seat, is_fork)
+        seat.child = node.starter.start_rank(seat.local_rank, variables, settings, seat.streams, on_change, cold=cold)
+
+    def _start_store(self) -> None:
+        """Only once it is wanted: a job that never uses torch.distributed should not pay for an import of torch."""
+        if self._listener and not self._store and not self.is_frozen:
+            self._node.loop.unwatch(self._listener.fileno())
+            self._store = self._node.starter.start_store(self._listener, self._on_store_change)
+
+    def _on_store_change(self, store: Child) -> None:
+        if store.is_over and self._listener and not self.is_frozen:
+            self._store = None
+            if store.exit_code is not None and any(rank.view.joined for rank in self.all_ranks):
+                self._node.warn(
+                    "store", "the process that serves torch's store died; ranks that still need it will fail"
+                )
+            self._node.loop.watch(self._listener.fileno(), self._start_store)
+
+    def _on_change(self, seat: Seat, is_fork: bool, child: Child) -> None:
+        view, self.has_news = seat.rank.view, True
+        if child.failure and is_fork and not self.is_frozen:
+            self._launch(seat, cold=True)
+            return
+        self.start_failure = self.start_failure or child.failure
+        for stream in seat.streams:
+            stream.close_rank_end()
+        if child.exit_code is None:
+            view.pid = child.pid
+            self._node.log_event("rank_started", rank=view.rank, pid=child.pid)
+            for stream, text in zip(seat.streams, self._node.starter.import_output.values(), strict=True):
+                if is_fork and text:  # what its imports would have printed
+                    stream.feed(bytes(text), time.monotonic())
+            return
+        self.take_in_probes()
+        for probe in self._probes:
+            if probe is seat.rank.probe or self.workers:
+                probe.read()
+        self._node.relay.drain(seat.streams)
+        self._node.log_event("rank_exited", rank=view.rank, exit_code=child.exit_code)
+        seat.rank.read_pulse(time.monotonic())
+        view.exit_code, view.tail, view.paused = child.exit_code, seat.rank.transcript.tail, False
+        view.raised = view.raised or bool(view.ending and view.ending.how == "raised" and child.exit_code == 1)
+        view.order[1] = view.order[1] or child.exited_at
+        if child.exit_code and not self.is_frozen:
+            error_file = self._node.layout.error_file(self._placement.attempt, seat.local_rank)
+            autopsy.examine_death(seat.rank, error_file, self._oom_kills)
+
+    def welcome(self, probe: ProbeLink, hello: Message) -> Rank | None:
+        """The rank that a new probe speaks for."""
+        self._probes.append(probe)
+        seat = next((seat for seat in self.seats if seat.rank.view.rank == hello["rank"]), None)
+        if seat is None or hello["attempt"] != self._placement.attempt:
+            return None
+        rank, index = seat.rank, hello["worker"]
+        if index is not None:
+            rank = Rank(RankView(index, self._node.host, probe.pid), seat.rank.transcript, is_worker=True)
+            if self._placement.world_size == 1:
+                if index in self.workers:  # a new round of them
+                    self.workers = {other: worker for other, worker in self.workers.items() if worker.is_probed}
+                self.workers[index] = rank
+        rank.attach(probe)
+        return rank
+
+    def hear(self, rank: Rank, probe: ProbeLink, message: Message) -> None:
+        event, node = message["event"], self._node
+        if event == "importing_torch":
+            self._start_store()
+        elif event == "degraded":
+            node.warn(
+                f"degraded {message['what'][:40]}", f"part of the probe is off, and the job goes on: {message['what']}"
+            )
+        elif event == "nan_metric":
+            text = f"rank {rank.view.rank} reported NaN for {message['name']!r} in step {message['step']}"
+            node.warn(f"metric {message['name']}", text)
+        elif event == "joining" and rank.is_worker and self._placement.world_size > 1 and message["world"] > 1:
+            node.warn(
+                "nested",
+                f"each rank is spawning a job of its own, {message['world']} workers each. The script starts its "
+                f"workers itself, so run it as:  ddplaunch --nproc 1 {node.spec.program.target}",
+            )
+        if self.is_frozen and (
+            event == "ending" or (event == "evidence" and (rank.view.evidence or rank.view.stopped))
+        ):
+            probe.unanswered.discard(event)
+            return
+        rank.take(message, probe)
+        if event == "ending":
+            node.relay.drain(
+                [stream for seat in self.seats if seat.rank.transcript is rank.transcript for stream in seat.streams]
+            )
+        self.has_news |= event in ("ending", "nan", "evidence")
+
+    def probe_left(self, rank: Rank, probe: ProbeLink) -> None:
+        if rank.is_worker:
+            rank.view.order[1] = rank.view.order[1] or time.monotonic()
+            self.has_news = True
+        elif probe is not rank.probe and probe in self._probes:
+            self._probes.remove(probe)
+            probe.close()
+
+    def _settle_workers(self) -> None:
+        """We are not the workers' parent, so their exit codes are pieced together."""
+        parent = self.seats[0].rank.view
+        killed = _KILLED_WORKER.search(parent.ending.headline) if parent.ending else None
+        for index, worker in self.workers.items():
+            view, ending = worker.view, worker.view.ending
+            if worker.is_probed or not view.alive:
+                continue
+            if ending and not ending.code:
+                view.exit_code = 0
+            elif killed and int(killed[1]) == index and killed[2] in signal.Signals.__members__:
+                view.exit_code = -signal.Signals[killed[2]]
+                autopsy.examine_death(worker, "", self._oom_kills)
+            elif ending and (parent.failed or time.monotonic() - ending.at > _PARENT_REACTS_WITHIN):
+                view.exit_code = ending.code
+                ending.how = "raised" if ending.traceback else ending.how
+            view.paused = False
+            worker.clock.pause(view.quiet, time.monotonic())
+
+    def signal(self, seats: list[Seat], signum: int) -> None:
+        """To the ranks alone, so that their loader workers and loggers can help them finish."""
+        pids = [worker.view.pid for worker in self.workers.values() if worker.is_probed] if seats else []
+        groups = self._node.spec.program.kind == "executable"
+        self._node.keeper.signal([seat.child for seat in seats], signum, signal.SIGCONT, groups=groups, pids=pids)
+
+    def pass_on(self, signum: int) -> None:
+        """Only to processes that handle it: to any other, SIGUSR1 and SIGUSR2 are fatal."""
+        pids = {
+            pid for rank in self.all_ranks if rank.view.alive and rank.view.pid for pid in _listener_of(rank, signum)
+        }
+        self._node.keeper.signal([], signum, pids=sorted(pids))
+        if not pids:
+            self._node.warn(
+                f"unhandled {signum}", f"no rank has a handler for {signal_name(signum)}, so none was sent it"
+            )
+
+    def suspend(self, suspended: bool) -> None:
+        signum = signal.SIGSTOP if suspended else signal.SIGCONT
+        self._node.keeper.signal([seat.child for seat in self.seats], signum, groups=True)
+
+    def close(self) -> None:
+        if self._listener:
+            self._node.loop.unwatch(self._listener.fileno())
+        for seat in self.seats:
+            self._node.relay.drain(seat.streams)
+            for stream in seat.streams:
+                self._node.relay.close(stream)
+        for probe in self._probes:
+            self._node.loop.drop(probe.channel)
+            probe.close()
+        self._probes = []
+
+
+def _listener_of(rank: Rank, signum: int) -> list[int]:
+    """The rank itself, or else the Python that its wrapper script started."""
+    candidates = [rank.view.pid, *([rank.probe.pid] if rank.probe and rank.is_probed else [])]
+    return [pid for pid in candidates if linux.catches(pid, signum)][:1]

@@ -1,0 +1,153 @@
+"""Keeps one rank's view up to date, from its probe, its output and /proc."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ..observations import Ending, Evidence, NanFinding, RankView, Stack, Turn
+from ..output.stream import Transcript
+from ..process import linux, tree
+from ..rank import pulse
+from ..verdict.model import STALL
+from ..wire import Channel, Message, decode
+from .progress import ProgressClock, Traffic
+
+_HISTORY = 40
+
+
+class ProbeLink:
+    """The supervisor's end of one probe. Its page outlives the process."""
+
+    def __init__(self, channel: Channel, hello: Message, pid: int, read: Callable[[], None]) -> None:
+        pulse_fd, self._dump_fd = hello["fds"]
+        self.channel, self.pid, self.read = channel, pid, read
+        self.pulse = pulse.Pulse(pulse_fd)
+        os.close(pulse_fd)
+        self.joined = False
+        self.unanswered: set[str] = set()
+
+    def ask(self, question: str) -> None:
+        if question not in self.unanswered and not self.channel.closed:
+            self.unanswered.add(question)
+            self.channel.send({"ask": question}, wait=False)
+
+    def owes(self, question: str) -> bool:
+        return question in self.unanswered and not self.channel.closed
+
+    @property
+    def dump(self) -> str:
+        """The end of what faulthandler has written."""
+        return os.pread(self._dump_fd, 1 << 16, max(os.fstat(self._dump_fd).st_size - (1 << 16), 0)).decode(
+            errors="replace"
+        )
+
+    def close(self) -> None:
+        os.close(self._dump_fd)
+
+
+class Rank:
+    def __init__(self, view: RankView, transcript: Transcript, *, is_worker: bool = False) -> None:
+        self.view, self.transcript = view, transcript
+        self.is_worker = is_worker  # started by the script, which may well handle its failure
+        self.clock = ProgressClock(time.monotonic())
+        self.probe: ProbeLink | None = None
+        self.stacks: list[Stack] = []
+        self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
+        self._asked_at = 0.0
+        self._is_traced = False  # held by gdb or the like
+
+    @property
+    def is_probed(self) -> bool:
+        return self.probe is not None and not self.probe.channel.closed
+
+    @property
+    def steps(self) -> int:
+        return self.view.backwards or self.view.beats
+
+    def attach(self, probe: ProbeLink) -> None:
+        """A wrapper script may run several Pythons: follow the one in a process group, or else the newest."""
+        if probe.joined or not (self.is_probed and self.probe and self.probe.joined):
+            self.probe = probe
+            self.view.ending = self.view.evidence = None
+
+    def take(self, message: Message, probe: ProbeLink) -> None:
+        event, view = message["event"], self.view
+        probe.unanswered.discard(event)
+        if event == "joining":
+            probe.joined = view.joined = True
+            self.attach(probe)
+        if probe is not self.probe:
+            return
+        if "turns" in message:
+            view.turns = [decode(Turn, turn) for turn in message["turns"]]
+        if event == "nan":
+            view.nan = message["finding"] and decode(NanFinding, message["finding"])
+        elif event == "stacks":
+            self.stacks = [decode(Stack, stack) for stack in message["stacks"]]
+        elif event == "ending":
+            view.ending, view.evidence = decode(Ending, message["ending"]), None
+            view.raised = view.ending.how == "raised" and probe.pid == view.pid and not self.is_worker
+            view.order[1] = view.ending.at
+        elif event == "evidence":
+            self.read_pulse(time.monotonic())
+            evidence = decode(Evidence, message["evidence"])
+            self.stacks = evidence.stacks or self.stacks
+            if view.ending or message["progress"] == sum(probe.pulse.values[pulse.PROGRESS]):
+                view.evidence = evidence
+
+    def read_pulse(self, now: float) -> bool:
+        if self.probe is None:
+            return False
+        view, values = self.view, self.probe.pulse.values
+        view.forwards, view.backwards, view.beats = map(int, values[: pulse.COLLECTIVES])
+        view.dropped = int(values[pulse.DROPPED])
+        in_phase = values[pulse.PHASE_LIMIT] and view.beats + view.backwards <= values[pulse.PHASE_ENDS_AFTER]
+        view.phase_limit = values[pulse.PHASE_LIMIT] if in_phase else None
+        view.phase = self.probe.pulse.phase if values[pulse.PHASE_LIMIT] else ""
+        view.paused = self.transcript.is_prompting = bool(values[pulse.DEBUGGING]) and self.is_probed
+        if not self.history or self.history[-1][1] != self.steps:
+            self.history.append((now, self.steps, values[pulse.LOSS] if values[pulse.HAS_LOSS] else None))
+        moved = self.clock.see_counters(sum(values[pulse.PROGRESS]), now)
+        self._note_progress(moved)
+        return moved
+
+    def observe(self, now: float) -> None:
+        view = self.view
+        view.paused = False
+        if not view.alive or not view.pid:
+            return
+        if self.read_pulse(now):
+            view.stopped = False
+        elif self.clock.wants_traffic(self.transcript.size, now):
+            pid = self.probe.pid if self.probe and self.is_probed else view.pid
+            self._note_progress(self.clock.see_traffic(self._traffic(pid), now))
+            state = process.state if (process := linux.describe(pid)) else ""
+            view.stopped, self._is_traced = state == "T", state == "t"
+        view.paused = view.paused or (self._is_traced and view.quiet > 0)
+        if self.probe and view.quiet >= STALL and now - self._asked_at >= min(max(view.quiet / 4, 0.9), 10):
+            self._asked_at = now
+            self.probe.ask("evidence")
+
+    def _note_progress(self, moved: bool) -> None:
+        view = self.view
+        view.quiet, view.longest_gap = self.clock.quiet, self.clock.longest_gap
+        if moved and not view.ending:
+            view.evidence = None
+
+    def _traffic(self, pid: int) -> Traffic:
+        main, own = linux.io(pid, main_thread=True), linux.io(pid)
+        if main is None or own is None:
+            return Traffic(self.transcript.size)
+        helpers = [
+            io for process in tree.descendants(self.view.pid) if process.pid != pid and (io := linux.io(process.pid))
+        ]
+        everything = sum(io.read + io.written for io in [own, *helpers])
+        return Traffic(self.transcript.size, main.read, main.written, own.written if self.is_probed else 0, everything)
+
+    def is_saving(self, now: float, afterglow: float) -> bool:
+        """Writing a checkpoint, or done so recently that a rename or a second file may follow."""
+        if self.probe is None or not self.is_probed:
+            return False
+        values = self.probe.pulse.values
+        return bool(values[pulse.SAVING]) or now - values[pulse.SAVED_AT] < afterglow
