@@ -1,0 +1,1 @@
+"""Visible devices, NCCL knobs and the doctor."""

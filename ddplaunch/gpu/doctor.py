@@ -1,0 +1,68 @@
+"""`ddplaunch doctor`: looks at the host, tries its transports, and gives the command line that works."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import __version__
+from . import host
+from .devices import Visible, is_mig
+from .host import Finding
+from .trials import Trial, cost_of_turning_off, run_trial
+
+
+@dataclass
+class Diagnosis:
+    healthy: bool
+    backend: str
+    findings: list[Finding]
+    trials: list[Trial]
+    p2p_off_cost: float | None  # the share of all-reduce bandwidth
+    command: str  # empty if nothing worked
+
+
+def transport_for(visible: Visible) -> tuple[str, int]:
+    """The backend to test, and on how many ranks."""
+    if not (visible.is_known and visible.devices):
+        return "gloo", 2
+    return "nccl", 1 if is_mig(visible) else len(visible.devices)
+
+
+def examine(
+    visible: Visible, gpus_flag: str, python: str, deadline: float, announce: Callable[[str], None]
+) -> Diagnosis:
+    backend, nproc = transport_for(visible)
+    trials = []
+    for p2p in ("on", "off"):
+        announce(f"testing {backend} on {nproc} ranks with P2P {p2p}")
+        trials.append(run_trial(p2p, backend, nproc, python, deadline, visible.changes))
+    on, off = trials
+    versions = {"ddplaunch": __version__} | on.versions | off.versions
+    has_peers = backend == "nccl" and nproc > 1
+    findings = [
+        Finding("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        *host.gpu_findings(visible),
+        *(host.iommu(has_peers), host.acs(has_peers), host.shared_memory(), host.limits(), *host.network()),
+        *(_describe(trial, backend) for trial in trials),
+    ]
+    if on.copy_problem:
+        advice = "tensor.to(another GPU) is unsafe here, whatever NCCL's settings; see IOMMU and ACS"
+        findings.append(Finding("GPU copies", on.copy_problem, "broken", advice))
+    cost = cost_of_turning_off(on, off)
+    if cost is not None:
+        measured = f"{cost:.0%} of all-reduce bandwidth"
+        findings.append(Finding("P2P off costs", measured if has_peers else "nothing: only NCCL between GPUs uses P2P"))
+    elif not off.problem:
+        findings.append(
+            Finding("P2P off costs", "speed only, since traffic goes through host memory; results are the same")
+        )
+    flags = [f"--gpus {gpus_flag}"] * bool(gpus_flag) + [f"--nproc {nproc}"] + ["--nccl-p2p-off"] * bool(on.problem)
+    command = "" if on.problem and off.problem else f"ddplaunch {' '.join(flags)} train.py"
+    healthy = all(finding.state != "broken" for finding in findings)
+    return Diagnosis(healthy, backend, findings, trials, cost if has_peers else None, command)
+
+
+def _describe(trial: Trial, backend: str) -> Finding:
+    name = f"{backend}, P2P {trial.p2p}"
+    if trial.problem:
+        return Finding(name, trial.problem, "broken")
+    return Finding(name, ", ".join(f"{kind} {rate / 1e9:.2f} GB/s" for kind, rate in trial.rates.items()))

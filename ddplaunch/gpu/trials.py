@@ -1,0 +1,97 @@
+"""Runs the self-test in a disposable job, with P2P on and off, and says what the outcomes mean."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..supervisor.keeper_link import own_command
+
+_START_ALLOWANCE = 300.0
+
+
+@dataclass
+class Trial:
+    p2p: str  # "on" or "off"
+    problem: str = ""  # of the backend's own transport
+    copy_problem: str = ""  # of plain copies between GPUs, which no NCCL setting covers
+    rates: dict[str, float] = field(default_factory=dict)  # bytes a second, on the slowest rank or pair
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def run_trial(
+    p2p: str, backend: str, nproc: int, python: str, deadline: float, changes: Mapping[str, str | None]
+) -> Trial:
+    """Under ddplaunch itself, so that even a rank spinning in the driver is not left behind."""
+    wanted = {**os.environ, **changes, "NCCL_P2P_DISABLE": "1" if p2p == "off" else "0"}
+    # The user's settings for their own job, and their allocation's other nodes, have no part in this one.
+    foreign = ("DDPLAUNCH_", "PET_", "SLURM_", "TORCHELASTIC_")
+    environment = {key: value for key, value in wanted.items() if value is not None and not key.startswith(foreign)}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            *own_command("ddplaunch.cli.main"),
+            *("--nproc", str(nproc), "--python", python, "--hang-timeout", str(deadline), "--shutdown-timeout", "1"),
+            *("--report", f"{folder}/report.json", str(Path(__file__).with_name("selftest.py")), folder, backend, p2p),
+        ]
+        try:
+            done = subprocess.run(
+                command,
+                env=environment | {"XDG_STATE_HOME": folder},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=deadline + _START_ALLOWANCE,
+            )
+            verdict = json.loads(Path(folder, "report.json").read_text())["verdict"]
+            last_line = verdict["traceback"].strip().rpartition("\n")[2][:200]
+            failure = {"ok": "", "hang": "hangs"}.get(verdict["kind"], f"fails: {last_line or verdict['summary']}")
+        except subprocess.TimeoutExpired:
+            failure = "hangs"
+        except OSError:
+            failure = f"fails: {done.stderr.decode(errors='replace').strip()[-200:]}"
+        return _read_findings(p2p, Path(folder), failure)
+
+
+def _read_findings(p2p: str, folder: Path, failure: str) -> Trial:
+    trial, problems = Trial(p2p), []
+    for path in sorted(folder.glob("rank*.jsonl")):
+        states: dict[str, str] = {}
+        for finding in map(json.loads, path.read_text().splitlines()):
+            trial.versions |= {name: version for name, version in finding.get("versions", {}).items() if version}
+            if check := finding.get("check"):
+                states[check] = finding["state"]
+            if finding.get("state") == "ok" and check != "all-reduce small":
+                kind = check.split()[0]
+                trial.rates[kind] = min(trial.rates.get(kind, finding["rate"]), finding["rate"])
+        problems += [f"{check} gives {state}" for check, state in states.items() if state == "wrong values"]
+        problems += [f"{check} {failure}" for check, state in states.items() if state == "began"]
+    if failure and not any(problem.endswith(failure) for problem in problems):
+        problems.append(f"the test job {failure}")
+    trial.problem = next((problem for problem in problems if not problem.startswith("copy")), "")
+    trial.copy_problem = next((problem for problem in problems if problem.startswith("copy")), "")
+    return trial
+
+
+def cost_of_turning_off(on: Trial, off: Trial) -> float | None:
+    """The share of all-reduce bandwidth that is lost."""
+    if on.problem or off.problem or "all-reduce" not in on.rates:
+        return None
+    return max(1 - off.rates["all-reduce"] / on.rates["all-reduce"], 0.0)
+
+
+def choose_p2p(
+    backend: str, nproc: int, python: str, changes: Mapping[str, str | None], deadline: float
+) -> tuple[bool, str]:
+    """For `--nccl-p2p auto`: whether to turn P2P off, and what to tell the user."""
+    on = run_trial("on", backend, nproc, python, deadline, changes)
+    if not on.problem:
+        return (
+            False,
+            on.copy_problem and f"NCCL works with P2P, but plain copies between GPUs do not: {on.copy_problem}",
+        )
+    off = run_trial("off", backend, nproc, python, deadline, changes)
+    if off.problem:
+        return False, f"{on.problem}, with P2P on or off, so P2P is left alone; run `ddplaunch doctor`"
+    return True, f"with P2P on, {on.problem}; it is off for this job. Pass --nccl-p2p-off to save the test next time"

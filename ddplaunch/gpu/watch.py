@@ -1,0 +1,84 @@
+"""Keeps an eye on the job's GPUs, from a thread: a hung driver must not hang the supervisor."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..process import linux
+from ..supervisor.node import Node
+from . import memory, nvml
+
+_FIRST_LOOK, _SLOWEST_LOOK = 1.0, 30.0
+_NVML_WAIT = 5.0
+_MOST_NCCL_WARNINGS = 3
+
+
+class GpuWatch:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._uuids = node.spec.devices.uuids
+        self._seen_during_job: set[int] = set()
+        self._before = self._read_in_time() if self._uuids else None
+        for warning in memory.filled_by_others(node.spec.devices.entries[: node.spec.nproc], self._before or []):
+            node.warn(warning, warning)
+
+    def _read(self) -> list[nvml.Usage]:
+        return [nvml.usage(uuid) for uuid in self._uuids]
+
+    def _read_in_time(self) -> list[nvml.Usage] | None:
+        return self._node.loop.offload(self._read, _NVML_WAIT)
+
+    @contextmanager
+    def watching(self, rank_pids: Callable[[], list[int]]) -> Iterator[None]:
+        over = threading.Event()
+
+        def watch(before: list[nvml.Usage]) -> None:
+            pause = _FIRST_LOOK
+            while not over.wait(pause):
+                pause, now = min(pause * 1.5, _SLOWEST_LOOK), self._read()
+                self._seen_during_job.update(pid for usage in now for pid in usage.processes)
+                if warning := memory.crowding(rank_pids(), before, now):
+                    self._node.loop.call_soon(functools.partial(self._node.warn, "crowding", warning))
+
+        if self._before:
+            threading.Thread(target=watch, args=(self._before,), daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+            self._seen_during_job.update(rank_pids())
+
+    def await_release(self, limit: float) -> None:
+        """A GPU's memory can outlast its process, and the next attempt would run out."""
+        node, before, deadline = self._node, self._before, time.monotonic() + limit
+        if not before:
+            return
+        earlier = {pid for usage in before for pid in usage.processes}
+
+        def is_stranger(pid: int) -> bool:
+            return pid not in earlier and (pid not in self._seen_during_job or linux.describe(pid) is not None)
+
+        while held := memory.still_held(before, self._read_in_time() or before, is_stranger):
+            if time.monotonic() >= deadline or node.loop.until(lambda: node.interrupts.is_urgent, 0.1):
+                entries = node.spec.devices.entries
+                where = ", ".join(
+                    f"{memory.size(amount)} on GPU {entries[position]}" for position, amount in held.items()
+                )
+                node.warn("held", f"the job's processes are gone, but memory has not come back: {where}")
+                return
+            if node.interrupts.signum:
+                deadline = min(deadline, time.monotonic() + 2)
+
+
+def nccl_warnings(paths: Sequence[str]) -> list[str]:
+    """The first few distinct warnings in the ranks' NCCL logs."""
+    found: dict[str, str] = {}
+    for path in paths:
+        with suppress(OSError), open(path, "rb") as log:
+            log.seek(max(log.seek(0, 2) - (4 << 20), 0))
+            for line in log:
+                if text := line.partition(b"NCCL WARN ")[2].decode(errors="replace").strip()[:300]:
+                    found.setdefault(text, f"NCCL warned: {text} (in {path})")
+    return list(found.values())[:_MOST_NCCL_WARNINGS]
