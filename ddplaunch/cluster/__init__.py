@@ -1,0 +1,1 @@
+"""Several nodes: rendezvous, one verdict between them, and Slurm."""

@@ -1,0 +1,65 @@
+"""Listening sockets for torch's store, and the addresses that others reach us by."""
+
+import errno
+import ipaddress
+import socket
+
+from ..errors import LaunchError
+
+_BACKLOG = 4096
+
+
+class PortBusy(LaunchError):
+    pass
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """On loopback alone if `host` is that. Any other name may reach us through any interface."""
+    try:
+        if is_loopback(host):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host.replace("localhost", "127.0.0.1"), port), family=family, backlog=_BACKLOG)
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
+        return socket.create_server(("", port), backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PortBusy(
+                f"port {port} is in use{_holder(port)}; choose another, or on one node leave it out"
+            ) from None
+        raise LaunchError(f"cannot listen on {with_port(host, port)}: {error.strerror}") from None
+
+
+def _holder(port: int) -> str:
+    import psutil
+
+    try:
+        for connection in psutil.net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,) and connection.pid:
+                return f" by pid {connection.pid} ({psutil.Process(connection.pid).name()})"
+    except psutil.Error:
+        pass
+    return ""
+
+
+def address_towards(host: str) -> str:
+    """Our address on the route to `host`; that name itself if it is this machine. Sends nothing."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            ours: str = probe.getsockname()[0]
+    except OSError:
+        return socket.getfqdn()
+    return host if is_loopback(ours) or ours == address[0] else ours

@@ -1,0 +1,131 @@
+"""The process that talks to the other nodes. Its calls block and import torch, which the supervisor must not."""
+
+import os
+import select
+import time
+
+from ..errors import LaunchError
+from ..job.spec import Rendezvous
+from ..process.store import become_service
+from ..rank.settings import SERVICE_FD
+from ..wire import Channel, Message, decode
+from .board import Board
+from .dynamic import DynamicGathering
+from .gathering import Gathering, JobOver, NotGathered, Refused
+from .liveness import LOST_AFTER, SUSPECT_AFTER, Heartbeats
+from .static import StaticGathering
+
+_POLL, _BEAT_EVERY, _LOOK_FOR_NEWCOMERS_EVERY = 0.2, 0.5, 1.0
+_POLL_IN_TROUBLE = 0.03
+_SUPERVISOR_SILENCE = 3.0
+
+
+class Courier:
+    def __init__(self, channel: Channel, rendezvous: Rendezvous) -> None:
+        self._channel, self._rendezvous = channel, rendezvous
+        kind = StaticGathering if rendezvous.backend == "static" else DynamicGathering
+        self._gathering: Gathering = kind(rendezvous, self._tell_roll)
+        self._roll = ""
+
+    def _tell(self, event: str, **fields: object) -> None:
+        self._channel.send({"event": event, **fields}, wait=False)
+
+    def _tell_roll(self, roll: str) -> None:
+        if roll and roll != self._roll:
+            self._roll = roll
+            self._tell("roll", text=roll)
+
+    def run_round(self, member: Message) -> None:
+        try:
+            found = self._gathering.gather(member | {"hosts_store": self._gathering.hosts_store})
+            self._roll = ""
+            self._tell(
+                "placement",
+                node=found.board.node,
+                members=found.members,
+                addr=found.master_addr,
+                port=found.master_port,
+            )
+            self._carry(found.board)
+        except (Refused, LaunchError) as refusal:
+            self._tell("refused", why=str(refusal))
+        except JobOver:
+            self._tell("job_over")
+        except NotGathered as failure:
+            self._tell("not_gathered", why=str(failure))
+        except Exception as error:  # every backend has errors of its own
+            self._tell("store_lost", why=str(error).partition("\n")[0][:200])
+
+    def _carry(self, board: Board) -> None:
+        heartbeats, changes, inquiry, decision = Heartbeats(), b"0", None, None
+        heard_at = beat_at = looked_at = busy_at = time.monotonic()
+        is_suspended = has_reported_silence = False
+        while True:
+            self._channel.flush()
+            select.select([self._channel], [], [], _POLL_IN_TROUBLE if time.monotonic() < busy_at + 1 else _POLL)
+            requests, now = self._channel.receive(), time.monotonic()
+            if self._channel.closed:
+                os._exit(0)
+            for request in requests:
+                heard_at, is_suspended = now, request["do"] == "suspend"
+                if request["do"] == "leave":
+                    self._leave(board, request)
+                    return
+                if request["do"] in ("publish", "inquire", "propose"):
+                    getattr(board, request["do"])(request["body"])
+                    busy_at = now if request["do"] != "publish" or request["body"]["has_ended"] else busy_at
+            # A node whose supervisor is frozen must fall silent, though we could go on.
+            if now - beat_at >= _BEAT_EVERY and (is_suspended or now - heard_at < _SUPERVISOR_SILENCE):
+                beat_at = now
+                board.beat()
+            news = board.poll()
+            if requests:
+                self._tell("in_touch")
+            if decision:
+                continue
+            if decision := news.decision:
+                self._tell("decision", decision=decision)
+            if news.inquiry != inquiry:
+                inquiry, busy_at = news.inquiry, now
+                self._tell("inquiry", inquiry=inquiry)
+            if board.node == 0 and news.changes != changes:
+                changes = news.changes
+                self._tell("views", nodes=list(board.collect().items()))
+            now = time.monotonic()
+            heartbeats.see({board.neighbour: news.neighbour_beat}, now)
+            if board.neighbour in heartbeats.silent(SUSPECT_AFTER, now) and not has_reported_silence:
+                heartbeats.see(dict(enumerate(board.beats())), now)  # it may not have gone alone
+                if board.neighbour in heartbeats.silent(LOST_AFTER, now) and board.neighbour != board.node:
+                    has_reported_silence = True
+                    self._tell("silent", nodes=heartbeats.silent(LOST_AFTER - 2 * SUSPECT_AFTER, now))
+            if (
+                board.node == 0
+                and board.nodes < self._rendezvous.max_nodes
+                and now - looked_at > _LOOK_FOR_NEWCOMERS_EVERY
+            ):
+                looked_at = now
+                if self._gathering.nodes_waiting():
+                    self._tell("newcomer")
+
+    def _leave(self, board: Board, request: Message) -> None:
+        """Whoever serves a store stays until the others have heard the decision and stopped their ranks."""
+        board.sign_off()
+        deadline = time.monotonic() + request["patience"]
+        while (self._gathering.hosts_store or board.node == 0) and time.monotonic() < deadline:
+            if board.sign_off(0) >= board.nodes - request["lost"]:
+                break
+            time.sleep(0.02)
+        self._gathering.close(job_is_over=request["job_is_over"] and (self._gathering.hosts_store or board.node == 0))
+
+
+def main() -> None:
+    become_service("ddp-courier")
+    channel, courier = Channel.from_fd(SERVICE_FD), None
+    while not channel.closed:
+        channel.flush(wait=True)
+        for request in channel.receive(wait=True):
+            if request["do"] == "join":
+                courier = courier or Courier(channel, decode(Rendezvous, request["rendezvous"]))
+                courier.run_round(request["member"])
+                channel.send({"event": "round_over"})
+    os._exit(0)

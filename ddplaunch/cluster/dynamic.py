@@ -1,0 +1,163 @@
+"""Gathers nodes through torch's rendezvous handlers: c10d, etcd and plugins."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import psutil
+from torch.distributed import PrefixStore
+from torch.distributed.elastic import rendezvous as elastic
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+from ..job.spec import Rendezvous
+from ..verdict.words import listing
+from ..wire import Message, dumps
+from . import addresses
+from .board import Board
+from .gathering import JobOver, NotGathered, Refused, Round, Tell, check_same_job, connect, serve
+
+_DEFAULT_JOIN_TIMEOUT = 600.0
+_LAST_CALL_WHEN_REGROUPING = timedelta(seconds=5)
+_OWNER_KEY = "ddplaunch/owner"
+
+
+class DynamicGathering:
+    def __init__(self, rendezvous: Rendezvous, tell: Tell) -> None:
+        self._rendezvous, self._tell = rendezvous, tell
+        self._where = rendezvous.endpoint or addresses.with_port(rendezvous.host, rendezvous.port)
+        self._handler: Any = None
+        self._ranks_store: Any = None
+        self.hosts_store = False
+        # The handler would hand the ranks one store for all attempts, stale keys included.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+
+    def gather(self, member: Message) -> Round:
+        self._ranks_store = None
+        try:
+            if self._handler is None:
+                self._connect()
+            with self._calling_the_roll():
+                found = self._handler.next_rendezvous()
+        except elastic.RendezvousClosedError:
+            raise JobOver from None
+        except elastic.RendezvousError as error:
+            if type(error).__name__ == "RendezvousGracefulExitError":
+                raise JobOver from None
+            raise NotGathered(
+                f"the rendezvous at {self._where} failed: {type(error).__name__} {error}".strip()
+            ) from None
+        self._shorten_last_call()
+        board = Board(PrefixStore("ddplaunch", found.store), found.rank, found.world_size)
+        member = member | {"hosts_store": self.hosts_store}
+        if found.rank == 0:
+            board.open()
+            self._ranks_store = serve(0)
+            member |= {"address": self._own_address(), "port": self._ranks_store.port}
+            if not self._rendezvous.serve_store:
+                self._ranks_store = None
+        board.introduce(member)
+        members = board.members()
+        return Round(board, members, members[0]["address"], members[0]["port"])
+
+    def _own_address(self) -> str:
+        return self._rendezvous.local_addr or addresses.address_towards(self._rendezvous.host)
+
+    def _connect(self) -> None:
+        rendezvous = self._rendezvous
+        parameters = elastic.RendezvousParameters(
+            *(rendezvous.backend, rendezvous.endpoint, rendezvous.job_id, rendezvous.min_nodes, rendezvous.max_nodes),
+            rendezvous.local_addr or None,
+            **rendezvous.conf,
+        )
+        deadline = time.monotonic() + float(rendezvous.conf.get("join_timeout", _DEFAULT_JOIN_TIMEOUT))
+        self._tell(f"waiting for the rendezvous at {self._where}")
+        while self._handler is None:
+            try:
+                self._handler = get_rendezvous_handler(parameters)
+            except elastic.RendezvousConnectionError:  # its host may be later than one read timeout
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
+            except (ValueError, ImportError) as error:
+                raise Refused(f"--rdzv-backend {rendezvous.backend}: {error}") from None
+        if rendezvous.backend == "c10d" and rendezvous.conf.get("store_type", "tcp") == "tcp":
+            self._check_owner()
+
+    def _check_owner(self) -> None:
+        """A store that a launcher hosts ends with that launcher's job, so no other job may use it."""
+        rendezvous = self._rendezvous
+        listening = (c for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN)
+        self.hosts_store = any(connection.laddr[1:] == (rendezvous.port,) for connection in listening)
+        store = connect(rendezvous.host, rendezvous.port)
+        if store is None:
+            return
+        nnodes = ":".join(map(str, sorted({rendezvous.min_nodes, rendezvous.max_nodes})))
+        ours = dumps({"job_id": rendezvous.job_id, "nnodes": nnodes})
+        if self.hosts_store:
+            store.set(_OWNER_KEY, ours)
+        for _ in range(10):
+            if store.check([_OWNER_KEY]):
+                check_same_job(json.loads(store.get(_OWNER_KEY)), rendezvous.job_id, nnodes, self._where)
+                return
+            time.sleep(0.1)
+        first = store.compare_set(f"ddplaunch/job/{rendezvous.job_id}", "", ours)
+        check_same_job(json.loads(first), rendezvous.job_id, nnodes, self._where)
+
+    @contextlib.contextmanager
+    def _calling_the_roll(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def call() -> None:
+            while not done.wait(0.3):
+                with contextlib.suppress(AttributeError, RuntimeError):  # a plugin keeps its state otherwise
+                    self._tell(self._roll(self._handler._state_holder.state))
+
+        thread = threading.Thread(target=call, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _roll(self, state: Any) -> str:
+        hosts, least, most = (
+            [node.addr for node in state.participants],
+            self._rendezvous.min_nodes,
+            self._rendezvous.max_nodes,
+        )
+        if state.complete:
+            return (
+                f"the job at {self._where} has its {len(hosts)} nodes; waiting for a place"
+                if self._is_outside(state)
+                else ""
+            )
+        wanted = f"missing: {least - len(hosts)}" if len(hosts) < least else "last call for more"
+        return f"{len(hosts)} of {most} nodes at {self._where}; here: {listing(hosts, 8)}; {wanted}"
+
+    def _is_outside(self, state: Any) -> bool:
+        return self._handler._this_node not in state.participants
+
+    def _shorten_last_call(self) -> None:
+        """Half a minute's wait for latecomers suits the first round, not a job that has just lost a node."""
+        if "last_call_timeout" not in self._rendezvous.conf:
+            with contextlib.suppress(AttributeError):
+                self._handler._settings.timeout._last_call = _LAST_CALL_WHEN_REGROUPING
+
+    def nodes_waiting(self) -> int:
+        return int(self._handler.num_nodes_waiting())
+
+    def close(self, *, job_is_over: bool) -> None:
+        self._ranks_store = None
+        if job_is_over and self._handler:
+            with contextlib.suppress(elastic.RendezvousError):
+                state = getattr(getattr(self._handler, "_state_holder", None), "state", None)
+                has_spares = self.nodes_waiting() or getattr(state, "redundancy_list", None)
+                self._handler.shutdown()
+                if has_spares and self.hosts_store:
+                    time.sleep(2)  # they look once a second

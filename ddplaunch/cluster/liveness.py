@@ -1,0 +1,24 @@
+"""Which nodes have gone silent, by our own clock alone. No I/O."""
+
+from collections.abc import Mapping
+
+# Long enough for TCP to recover from ten seconds of loss; short enough to end the job within thirty.
+LOST_AFTER = 15.0
+SUSPECT_AFTER = 3.0
+
+
+class Heartbeats:
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[object, float]] = {}
+        self._looked_at: float | None = None
+
+    def see(self, beats: Mapping[int, object], now: float) -> None:
+        if self._looked_at is not None and now - self._looked_at > SUSPECT_AFTER:
+            self._last = {}  # we were the ones who could not hear
+        self._looked_at = now
+        for node, beat in beats.items():
+            if node not in self._last or self._last[node][0] != beat:
+                self._last[node] = beat, now
+
+    def silent(self, seconds: float, now: float) -> list[int]:
+        return sorted(node for node, (_, changed_at) in self._last.items() if now - changed_at >= seconds)
