@@ -1,0 +1,82 @@
+"""Finding a run by its id, and asking it questions while it runs."""
+
+import select
+import time
+from collections.abc import Sequence
+
+import click
+
+from ..errors import LaunchError
+from ..output.records import Record, load_all
+from ..supervisor.control import Status
+from ..wire import Channel, Message, decode
+
+NOT_THERE = 1
+
+
+def all_records() -> list[Record]:
+    records, problems = load_all()
+    for problem in problems:
+        click.echo(f"ddplaunch: skipped: {problem}", err=True)
+    return records
+
+
+def _choices(records: Sequence[Record]) -> str:
+    return "".join(f"\n  {record.info.run_id}  {' '.join(record.info.command)[:70]}" for record in records[:10])
+
+
+def by_id(prefix: str) -> Record:
+    matches = [record for record in all_records() if record.info.run_id.startswith(prefix.strip().lower())]
+    if not matches:
+        raise LaunchError(f"no run has an id that starts with {prefix!r}; `ddplaunch ps` lists them", NOT_THERE)
+    if len(matches) > 1:
+        raise LaunchError(f"{prefix!r} fits several runs; give more of the id:{_choices(matches)}")
+    return matches[0]
+
+
+def running(prefix: str | None) -> Record:
+    if prefix:
+        record = by_id(prefix)
+        if record.state == "elsewhere":
+            raise LaunchError(f"run {record.info.run_id} is on {record.info.host}; run this command there", NOT_THERE)
+        if record.state != "running":
+            raise LaunchError(
+                f"run {record.info.run_id} is over; see: ddplaunch report {record.info.run_id}", NOT_THERE
+            )
+        return record
+    found = [record for record in all_records() if record.state == "running"]
+    if not found:
+        raise LaunchError("no job of yours is running on this host", NOT_THERE)
+    if len(found) > 1:
+        raise LaunchError(f"several jobs are running; give an id:{_choices(found)}")
+    return found[0]
+
+
+def ask(record: Record, question: str, timeout: float = 5.0) -> Message | None:
+    """None if the launcher does not answer: it is suspended, or has just ended."""
+    try:
+        channel = Channel.connect(record.info.socket, timeout)
+    except OSError:
+        return None
+    try:
+        channel.send({"ask": question})
+        deadline = time.monotonic() + timeout
+        while not channel.closed and select.select([channel], [], [], max(deadline - time.monotonic(), 0))[0]:
+            for answer in channel.receive():
+                return answer
+        return None
+    finally:
+        channel.close()
+
+
+def require_answer(record: Record, question: str) -> Message:
+    if (answer := ask(record, question)) is None:
+        raise LaunchError(
+            f"run {record.info.run_id} (pid {record.info.pid}) does not answer; is it suspended?", NOT_THERE
+        )
+    return answer
+
+
+def status_of(record: Record, timeout: float = 1.0) -> Status | None:
+    answer = ask(record, "status", timeout)
+    return decode(Status, answer["status"]) if answer else None

@@ -1,0 +1,104 @@
+"""The main command: `ddplaunch [flags] SCRIPT [arguments]`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from .. import __version__
+from .options import GROUPS
+from .values import Choice
+
+COMPLETION_VARIABLE = "_DDPLAUNCH_COMPLETE"
+COMMANDS = {
+    "ps": "My jobs, running and recent.",
+    "top": "A live view of a job, with a row for each rank.",
+    "stacks": "Where every rank is now.",
+    "stop": "Stop a job in good order.",
+    "report": "A past run's closing report, stacks and logs.",
+    "clean": "End ranks whose launcher is gone, torchrun's too.",
+    "doctor": "Test this machine's GPUs, P2P and limits.",
+}
+_EXAMPLES = {
+    "ddplaunch --nproc 8 train.py --lr 3e-4": "Eight ranks on this machine",
+    "ddplaunch --gpus 6,7 --nccl-p2p-off train.py": "Two GPUs, without P2P",
+    "ddplaunch --hang-timeout 10m train.py": "Stop when a rank is stuck",
+    "srun ddplaunch train.py": "Every node of a Slurm job",
+}
+
+
+class _Launch(click.Command):
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write("Usage: ddplaunch [FLAGS] SCRIPT [ARGUMENTS]...\n       ddplaunch COMMAND [--help]\n")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        grouped = [option for options in GROUPS.values() for option in options]
+        others = [param for param in self.get_params(ctx) if param not in grouped]
+        with formatter.section("Examples"):
+            formatter.write_dl(list(_EXAMPLES.items()), col_max=48)
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+        sections: dict[str, Sequence[click.Parameter]] = {**GROUPS, "General": others}
+        for title, options in sections.items():
+            with formatter.section(title):
+                formatter.write_dl([row for option in options if (row := option.get_help_record(ctx))], col_max=28)
+
+
+def _complete_script(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    is_first_word = not ctx.params.get("words") and len(incomplete) > 1
+    commands = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
+    return (
+        commands
+        if commands and is_first_word and not _has_files(incomplete)
+        else [CompletionItem(incomplete, type="file")]
+    )
+
+
+def _has_files(start: str) -> bool:
+    import glob
+
+    return bool(glob.glob(glob.escape(start) + "*"))
+
+
+def _print_completion(ctx: click.Context, param: click.Parameter, shell: str | None) -> None:
+    if shell and not ctx.resilient_parsing and (completion := get_completion_class(shell)):
+        click.echo(completion(ctx.command, {}, "ddplaunch", COMPLETION_VARIABLE).source())
+        ctx.exit()
+
+
+@click.command(
+    cls=_Launch,
+    params=[option for options in GROUPS.values() for option in options],
+    context_settings={
+        "allow_interspersed_args": False,
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
+    },
+    epilog="Flags also take underscores, and a variable such as DDPLAUNCH_HANG_TIMEOUT (torchrun's also PET_*).",
+)
+@click.option(
+    "--print-completion",
+    "--print_completion",
+    type=Choice("bash", "zsh", "fish"),
+    metavar="SHELL",
+    is_eager=True,
+    expose_value=False,
+    callback=_print_completion,
+    help="Print a completion script for bash, zsh or fish.",
+)
+@click.version_option(__version__, message="ddplaunch %(version)s")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, shell_complete=_complete_script)
+def launch(words: tuple[str, ...], **flags: Any) -> int:
+    """Run a PyTorch script on every GPU, as torchrun does, and say which rank and line went wrong if it fails."""
+    from .build import build_spec
+
+    spec = build_spec(flags, words)
+    if flags["dry_run"]:
+        from ..supervisor.dry_run import describe
+
+        click.echo(describe(spec))
+        return 0
+    from ..supervisor.run import Supervisor
+
+    return Supervisor(spec).run()

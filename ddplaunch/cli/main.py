@@ -1,0 +1,61 @@
+"""The entry point: picks the command, and turns errors into one line and an exit code."""
+
+import contextlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from ..errors import USAGE, LaunchError
+from .launch import COMMANDS, COMPLETION_VARIABLE, launch
+
+
+def _choose(words: list[str]) -> click.Command:
+    if COMPLETION_VARIABLE in os.environ:
+        typed = os.environ.get("COMP_WORDS", "").split()
+        words = typed[1:] if os.environ.get("COMP_CWORD") != "1" else []
+    if words[:1] and words[0] in COMMANDS:
+        from .commands import commands
+
+        return commands
+    return launch
+
+
+def _explain(error: click.ClickException, words: list[str]) -> str:
+    if not isinstance(error, click.BadParameter) or isinstance(error, click.MissingParameter) or not error.param:
+        return error.format_message()
+    param = error.param
+    typed = any(word.split("=")[0] in param.opts for word in words)
+    variables = [name for name in param.envvar or () if os.environ.get(name)] if not typed else []
+    return f"{variables[0] if variables else param.get_error_hint(error.ctx)}: {error.message}"  # type: ignore[arg-type,unused-ignore]
+
+
+def _run(words: list[str]) -> int:
+    try:
+        return int(_choose(words).main(words, "ddplaunch", COMPLETION_VARIABLE, standalone_mode=False) or 0)
+    except click.ClickException as error:
+        message, code = _explain(error, words), USAGE
+    except LaunchError as error:
+        message, code = str(error), error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    with contextlib.suppress(OSError):
+        click.echo(f"ddplaunch: error: {message}", err=True)
+    return code
+
+
+def main() -> NoReturn:
+    # With one of the three closed, the next file opened would take its place.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it arrives ignored, the kernel discards exit codes
+    if os.getpid() == 1:  # which gets no signal that it has no handler for
+        signal.signal(signal.SIGTERM, lambda signum, _: os._exit(128 + signum))
+    code = _run(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)  # a thread may be stuck writing to a reader that has stalled

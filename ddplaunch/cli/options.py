@@ -1,0 +1,162 @@
+"""Every flag of the launch command, in the groups that `--help` shows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..durations import parse_duration
+from ..gpu import numa
+from . import values
+from .values import Choice, Parsed, whole_number
+
+
+class Option(click.Option):
+    """Takes `--a-b` and `--a_b`, then $DDPLAUNCH_A_B, and for torchrun's flags then $PET_A_B."""
+
+    def __init__(
+        self, flags: str, help: str, *, torchrun: bool = False, hidden_flags: str = "", **details: Any
+    ) -> None:
+        self.shown_flags = flags.split()
+        long_flags = [flag for flag in self.shown_flags if flag.startswith("--")]
+        names = [flag[2:].replace("-", "_") for flag in long_flags]
+        every = [*self.shown_flags, *hidden_flags.split()]
+        spellings = dict.fromkeys([*every, *("--" + flag[2:].replace("-", "_") for flag in every if flag[1] == "-")])
+        variables = [f"DDPLAUNCH_{name.upper()}" for name in names] + [f"PET_{names[-1].upper()}"] * torchrun
+        super().__init__([names[0], *spellings], help=help, envvar=variables, **details)
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
+        return ", ".join(self.shown_flags) + ("" if self.is_flag else f" {self.make_metavar(ctx)}"), self.help or ""
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        text = self.resolve_envvar_value(ctx)
+        if self.is_flag and text is not None:
+            return Parsed("switch", values.switch).convert(text, self, ctx)
+        return super().value_from_envvar(ctx)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        return self.shown_flags[0] if self.shown_flags[0][1] == "-" else self.shown_flags[1]
+
+
+def _value(flags: str, metavar: str, parse: Callable[[str], Any], help: str, **details: Any) -> Option:
+    return Option(flags, help, type=Parsed(metavar, parse), metavar=metavar, **details)
+
+
+def _choice(flags: str, choices: str, help: str, **details: Any) -> Option:
+    return Option(
+        flags, help, type=Choice(*choices.split("|")), metavar=choices if len(choices) < 24 else "MODE", **details
+    )
+
+
+def _switch(flags: str, help: str, **details: Any) -> Option:
+    return Option(flags, help, is_flag=True, **details)
+
+
+def _nccl(text: str) -> tuple[str, str]:
+    from ..gpu.nccl import parse_setting
+
+    return parse_setting(text)
+
+
+def _nccl_value(name: str) -> Callable[[str], str]:
+    return lambda text: _nccl(f"{name}={text}")[1]
+
+
+def _interfaces(text: str) -> dict[str, str | None]:
+    from ..gpu.nccl import interface_variables
+
+    return interface_variables(text)
+
+
+def gpu_selection(text: str) -> list[str]:
+    from ..gpu.devices import parse_selection
+
+    return parse_selection(text)
+
+
+# fmt: off
+GROUPS: dict[str, list[Option]] = {
+    "What to run": [
+        _value("--nproc --nproc-per-node", "N", values.rank_count, "Ranks on this node: a number, gpu, cpu or auto. "
+               "Default: one for each visible GPU, else 1.", torchrun=True, hidden_flags="--nproc-per"),
+        _switch("-m --module", "SCRIPT is a module, as with python -m.", torchrun=True),
+        _switch("--no-python", "SCRIPT is a program, run directly.", torchrun=True),
+        _switch("--run-path", "Run SCRIPT as a Python file, with an empty stdin.", torchrun=True),
+        Option("--python", "The ranks' interpreter. Default: $PYTHON_EXEC, else ours.",
+               type=click.Path(), metavar="PATH"),
+        _choice("--start", "auto|warm|cold", "Fork ranks after one import, or start each afresh. auto is warm where "
+                "that is safe; warm also warns where it is not.", default="auto"),
+        _switch("--dry-run", "Show each rank's command and variables, and run nothing."),
+    ],
+    "Watching and stopping": [
+        _value("--hang-timeout", "TIME", values.hang_timeout, "Stop after this long without progress: 90s, 5m, 1.5h "
+               "or off. Default: auto, which only warns until torch's own timeout."),
+        _choice("--on-nan", "stop|skip|warn|ignore", "When NaN is beyond repair. skip drops the update on all ranks. "
+                "Default: stop.", default="stop"),
+        _value("--nan-patience", "N", whole_number(1, 10**9), "NaN or dropped steps in a row that count as beyond "
+               "repair. Default: 100.", default=100),
+        _value("--max-restarts", "N", whole_number(0, 10**9), "Restarts after a crash, hang or desync. Default: 0.",
+               default=0, torchrun=True),
+        _switch("--restart-on-nan", "Restart after a NaN verdict too."),
+        _value("--shutdown-timeout", "TIME", parse_duration, "From the stop signal to SIGKILL. Default: 30s.",
+               torchrun=True),
+        _value("--signals-to-handle", "LIST", values.signals, "Signals that stop the job in good order. Default: "
+               "TERM,INT,HUP,QUIT.", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", torchrun=True),
+    ],
+    "GPUs and NCCL": [
+        _value("--gpus", "LIST", gpu_selection, "Use these of the visible GPUs: 6,7 or 0-3 or UUIDs."),
+        _switch("--set-device", "Make each rank's own GPU current before its first CUDA call."),
+        _switch("--virtual-local-rank", "Show each rank one GPU, and LOCAL_RANK=0.", torchrun=True),
+        _choice("--numa-binding", "|".join(numa.MODES), f"Bind ranks to CPUs near their GPU: {', '.join(numa.MODES)}."),
+        _switch("--nccl-p2p-off", "No direct GPU-to-GPU transfers: the cure for a first collective that hangs."),
+        _choice("--nccl-p2p", "auto|on|off", "auto tests P2P first, and turns it off only if that is what fails."),
+        _value("--nccl-p2p-level", "LEVEL", _nccl_value("P2P_LEVEL"), "Use P2P up to LOC, NVL, PIX, PXB, PHB or SYS."),
+        _switch("--nccl-ib-off", "No InfiniBand or RoCE."),
+        _switch("--nccl-shm-off", "No shared-memory transport."),
+        _value("--nccl-ifname", "NAME", _interfaces, "Network interface, for NCCL and gloo: eth0, ib, ^docker."),
+        _value("--nccl-debug", "LEVEL", _nccl_value("DEBUG"), "VERSION, WARN, INFO or TRACE, into per-rank files."),
+        _value("--nccl", "KEY=VALUE", _nccl, "Any other NCCL variable. May be repeated.", multiple=True),
+    ],
+    "Output": [
+        Option("--report", "Also write the closing report here, as JSON.", type=click.Path(), metavar="PATH"),
+        _switch("--prefix", "Start each line with its rank, as on a terminal."),
+        _switch("--no-prefix", "Never do so."),
+        Option("--log-dir", "Folder for torchrun-style logs.", type=click.Path(), metavar="DIR", torchrun=True),
+        _value("-r --redirects", "STREAMS", values.streams, "To files only: 1 stdout, 2 stderr, 3 both, or 0:1,1:2.",
+               torchrun=True),
+        _value("-t --tee", "STREAMS", values.streams, "To files and the console.", torchrun=True),
+        _value("--local-ranks-filter", "LIST", values.local_ranks, "Show only these local ranks.", torchrun=True),
+        Option("--duplicate-stdout-filters", "Copy teed lines with these texts to a file.", metavar="LIST",
+               torchrun=True),
+        Option("--duplicate-stderr-filters", "The same for stderr.", metavar="LIST", torchrun=True),
+        Option("--log-line-prefix-template", "Prefix of teed lines, with ${rank}, ${local_rank}, ${role_name} or "
+               "${hostname}.", metavar="TEXT", torchrun=True),
+    ],
+    "Several nodes": [
+        _value("--nnodes", "N|MIN:MAX", values.node_range, "Default: 1, or what srun started.", torchrun=True,
+               hidden_flags="--nnode"),
+        _value("--node-rank", "N", whole_number(0, values.MOST_NODES), "This node's number, with the static backend.",
+               torchrun=True),
+        _value("--master-addr", "HOST", lambda text: text.strip("[]"), "Node 0's address. Default: 127.0.0.1.",
+               torchrun=True),
+        _value("--master-port", "PORT", whole_number(0, 65535), "Default: a free one on one node, else 29500.",
+               torchrun=True),
+        _value("--rdzv-backend", "NAME", lambda text: text.lower() if text.lower() in ("static", "c10d") else text,
+               "static (the default), c10d, etcd, etcd-v2, or a plugin.", torchrun=True),
+        _value("--rdzv-endpoint", "HOST:PORT", str, "Where the nodes meet.", torchrun=True),
+        _value("--rdzv-id", "ID", str, "The job's id, the same on all nodes.", torchrun=True),
+        _value("--rdzv-conf", "K=V,...", values.settings, "Settings of the rendezvous backend.", torchrun=True),
+        _value("--local-addr", "HOST", lambda text: text.strip("[]"), "This node's address, with c10d.", torchrun=True),
+        _switch("--standalone", "One node, on a free port.", torchrun=True),
+    ],
+    "Other torchrun flags": [
+        Option("--role", "Feeds ROLE_NAME and the tee prefix.", default="default", metavar="NAME", torchrun=True),
+        _value("--monitor-interval", "TIME", values.positive_duration, "Look at progress this often, if under 0.5s. "
+               "Exits are seen at once.", torchrun=True),
+        _choice("--start-method", "spawn|fork|forkserver", "With --run-path, each gives a fresh process.",
+                torchrun=True),
+        _choice("--event-log-handler", "null|console", "console prints lifecycle events as JSON.", torchrun=True),
+        _value("--logs-specs", "NAME", str, "Only `default` is supported."),
+    ],
+}
+# fmt: on

@@ -1,0 +1,125 @@
+"""Flag values as people type them."""
+
+import math
+import re
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..durations import parse_duration
+from ..job.spec import EVERY_RANK, MOST_RANKS
+
+MOST_NODES = 65536
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A type made from a function that raises ValueError with the reason."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value.strip()) if isinstance(value, str) else value
+        except ValueError as problem:
+            self.fail(str(problem), param, ctx)
+
+
+class Choice(click.Choice):  # type: ignore[type-arg]
+    def __init__(self, *choices: str) -> None:
+        super().__init__(choices, case_sensitive=False)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(value.strip().replace("_", "-"), param, ctx)
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[-+]?\d{1,12}", text.strip()) or not least <= int(text) <= most:
+            raise ValueError(f"{text[:40]!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def switch(text: str) -> bool:
+    if text.lower() in ("true", "yes", "on", "false", "no", "off"):
+        return text.lower() in ("true", "yes", "on")
+    if not re.fullmatch(r"-?\d{1,12}", text):
+        raise ValueError(f"{text[:40]!r} is neither on (1, true) nor off (0, false)")
+    return bool(int(text))
+
+
+def rank_count(text: str) -> int | str:
+    if text.lower() in ("auto", "gpu", "cpu"):
+        return text.lower()
+    if text.isalpha():
+        raise ValueError(f"devices of the kind {text[:40]!r} cannot be counted; give a number, or gpu, cpu or auto")
+    return whole_number(1, MOST_RANKS)(text)
+
+
+def node_range(text: str) -> tuple[int, int]:
+    least, _, most = text.partition(":")
+    counts = whole_number(1, MOST_NODES)(least), whole_number(1, MOST_NODES)(most or least)
+    if counts[0] > counts[1]:
+        raise ValueError(f"in {text!r} MIN is above MAX")
+    return counts
+
+
+def positive_duration(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("it must be more than zero")
+    return seconds
+
+
+def hang_timeout(text: str) -> float | None:
+    """None is auto. Zero means off, as it does for most timeouts."""
+    return None if text.lower() == "auto" else parse_duration(text) or math.inf
+
+
+def endpoint(text: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"\[([^\]]+)\](?::(\d+))?|([^:\s]*)(?::(\d+))?|([0-9a-fA-F:]+:[0-9a-fA-F]*)", text)
+    if not found:
+        raise ValueError(f"{text[:60]!r} is not HOST or HOST:PORT; an IPv6 address goes in brackets")
+    port = found[2] or found[4]
+    return found[1] or found[3] or found[5] or "", whole_number(0, 65535)(port) if port else None
+
+
+def settings(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",") if text]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise ValueError(f"{text[:60]!r} is not KEY=VALUE,KEY=VALUE")
+    for key, _, value in pairs:
+        if key.strip().endswith("timeout") and not value.strip().isdigit():
+            raise ValueError(f"{key.strip()} takes whole seconds, not {value.strip()[:40]!r}")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def streams(text: str) -> dict[int, int]:
+    if text in ("0", "1", "2", "3"):
+        return {EVERY_RANK: int(text)}
+    pairs = [re.fullmatch(r"\s*(\d{1,4})\s*:\s*([0-3])\s*", pair) for pair in text.split(",")]
+    if not all(pairs):
+        raise ValueError(f"{text[:40]!r} is not 0 (none), 1 (stdout), 2 (stderr), 3 (both), or by local rank 0:1,1:2")
+    return {int(pair[1]): int(pair[2]) for pair in pairs if pair}
+
+
+def local_ranks(text: str) -> frozenset[int]:
+    return frozenset(map(whole_number(0, MOST_RANKS - 1), text.replace(",", " ").split()))
+
+
+def substrings(text: str) -> tuple[str, ...]:
+    """Split at commas; a doubled comma is a literal one."""
+    return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(",") if part)
+
+
+def signals(text: str) -> tuple[int, ...]:
+    numbers = []
+    for word in text.upper().replace(",", " ").split():
+        name = word if word.startswith("SIG") else f"SIG{word}"
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            raise ValueError(f"{word[:40]!r} is not a signal that can be handled")
+        numbers.append(int(signal.Signals[name]))
+    return tuple(numbers)
