@@ -15,7 +15,7 @@ from .gathering import Gathering, JobOver, NotGathered, Refused
 from .liveness import LOST_AFTER, SUSPECT_AFTER, Heartbeats
 from .static import StaticGathering
 
-_POLL, _BEAT_EVERY, _LOOK_FOR_NEWCOMERS_EVERY = 0.2, 0.5, 1.0
+POLL, BEAT_EVERY, _LOOK_FOR_NEWCOMERS_EVERY = 0.2, 0.5, 1.0
 _POLL_IN_TROUBLE = 0.03
 _SUPERVISOR_SILENCE = 3.0
 
@@ -62,7 +62,7 @@ class Courier:
         is_suspended = has_reported_silence = False
         while True:
             self._channel.flush()
-            select.select([self._channel], [], [], _POLL_IN_TROUBLE if time.monotonic() < busy_at + 1 else _POLL)
+            select.select([self._channel], [], [], _POLL_IN_TROUBLE if time.monotonic() < busy_at + 1 else POLL)
             requests, now = self._channel.receive(), time.monotonic()
             if self._channel.closed:
                 os._exit(0)
@@ -75,7 +75,7 @@ class Courier:
                     getattr(board, request["do"])(request["body"])
                     busy_at = now if request["do"] != "publish" or request["body"]["has_ended"] else busy_at
             # A node whose supervisor is frozen must fall silent, though we could go on.
-            if now - beat_at >= _BEAT_EVERY and (is_suspended or now - heard_at < _SUPERVISOR_SILENCE):
+            if now - beat_at >= BEAT_EVERY and (is_suspended or now - heard_at < _SUPERVISOR_SILENCE):
                 beat_at = now
                 board.beat()
             news = board.poll()

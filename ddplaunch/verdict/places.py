@@ -45,7 +45,8 @@ def places(views: Sequence[RankView], guilty: Sequence[int] = ()) -> list[Place]
     grouped: dict[object, Place] = {}
     blamed = set(guilty)
     for view in views:
-        frames = view.frames or (view.ending.frames if view.ending and view.ending.how != "returned" else [])
+        ended_at = view.ending.frames if view.ending and view.ending.how != "returned" else []
+        frames = (ended_at if view.failed or not view.alive else []) or view.frames or ended_at
         stuck = view.rank in blamed and not is_waiting(view)
         shown, state = _shown_frames(frames, is_guilty=stuck), doing(view)
         key = (view.rank in blamed, state, tuple(shown))

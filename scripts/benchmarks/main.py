@@ -1,0 +1,27 @@
+"""Runs the benchmarks. Each figure is a median, from runs that alternate between the launchers."""
+
+import argparse
+import os
+from importlib.metadata import version
+
+import many_nodes
+import one_node
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        *(one_node.teardown, one_node.help_text, one_node.rest, one_node.relay, one_node.scale, one_node.probe),
+        *(one_node.start, one_node.restart, one_node.leaks, many_nodes.store, many_nodes.judging),
+    )
+}
+
+listing = "\n".join(f"  {name:10} {function.__doc__}" for name, function in BENCHMARKS.items())
+parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("names", nargs="*", metavar="NAME")
+parser.add_argument("--repeats", type=int, default=5)
+args = parser.parse_args()
+if unknown := set(args.names) - set(BENCHMARKS):
+    parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+print(f"{len(os.sched_getaffinity(0))} cores, torch {version('torch')}, medians of {args.repeats}")
+for name in args.names or BENCHMARKS:
+    BENCHMARKS[name](args.repeats)

@@ -1,0 +1,90 @@
+"""Benchmarks of large jobs: simulated nodes on one real TCPStore, and simulated ranks before the real judge."""
+
+import random
+import statistics
+import threading
+import time
+
+from common import show
+
+from ddplaunch.observations import Call, Collective, Evidence, Frame, Group, RankView, Stack
+from ddplaunch.output.report import Report, render
+from ddplaunch.verdict.judge import judge
+from ddplaunch.verdict.model import Policy
+from ddplaunch.verdict.places import located
+
+
+def _simulate(nodes, seconds):
+    """Each node is a thread with its own connection that beats and polls at the courier's pace."""
+    from ddplaunch.cluster.board import Board
+    from ddplaunch.cluster.courier import BEAT_EVERY, POLL
+    from ddplaunch.cluster.gathering import connect, serve
+    from ddplaunch.process.linux import tcp_bytes_received
+
+    server = serve(0)
+    boards = [Board(connect("127.0.0.1", server.port), node, nodes) for node in range(nodes)]
+    boards[0].open()
+    heard = []
+
+    def live(board):
+        time.sleep(random.random() * POLL)
+        beat_at = 0.0
+        while not board.poll().decision:
+            if time.monotonic() - beat_at >= BEAT_EVERY:
+                beat_at = time.monotonic()
+                board.beat()
+            time.sleep(POLL)
+        heard.append(time.monotonic())
+
+    threads = [threading.Thread(target=live, args=(board,), daemon=True) for board in boards]
+    for thread in threads:
+        thread.start()
+    time.sleep(1)
+    received, began = tcp_bytes_received(), time.monotonic()  # both ends are in this process, so both directions count
+    time.sleep(seconds)
+    traffic = (tcp_bytes_received() - received) / (time.monotonic() - began) / nodes
+    decided = time.monotonic()
+    Board(server, 0, nodes).propose({"verdict": {"summary": "x" * 4000}})
+    for thread in threads:
+        thread.join()
+    return traffic, max(heard) - decided
+
+
+def store(repeats):
+    """Store traffic at rest, and the time until the last node has heard a verdict."""
+    for nodes in (2, 8, 64, 512):
+        traffic, delay = _simulate(nodes, seconds=4)
+        show(f"store traffic for each of {nodes} nodes", traffic, unit="B/s", digits=0)
+        show("  until the last has heard a verdict", delay)
+
+
+def _stalled_job(ranks, odd_one_waits):
+    views = []
+    for rank in range(ranks):
+        is_odd = rank == 2077
+        done = [Collective(seq, "all_reduce", 4096, True) for seq in range(1, 24)]
+        last = [Collective(24, "barrier")] * odd_one_waits if is_odd else [Collective(24, "all_reduce", 4096)]
+        first = rank // 8 * 8
+        groups = [
+            Group("0", "nccl", 600, [], done + last),
+            Group(str(first + 1), "nccl", 600, [*range(first, first + 8)], done),
+        ]
+        stack = Stack("main", [Frame("train.py", 88 if is_odd else 97, "main", "loss.backward()", True)])
+        call = Call("collective", "all_reduce") if last else None
+        evidence = Evidence([stack], ranks, groups, call, still=20.0, busy=True)
+        views.append(RankView(rank, f"node{rank // 8}", quiet=20.0, joined=True, backwards=23, evidence=evidence))
+    return views
+
+
+def judging(repeats):
+    """From 4,096 ranks' views to the text of the report."""
+    for kind in ("desync", "hang"):
+        views, times = _stalled_job(4096, odd_one_waits=kind == "desync"), []
+        for _ in range(repeats):
+            began = time.monotonic()
+            verdict = located(judge(views, Policy(hang_timeout=10)), views, everyone=True)
+            text = render(Report(verdict.exit_code, verdict), width=80)
+            times.append(time.monotonic() - began)
+        assert (verdict.kind, verdict.ranks) == (kind, [2077]), verdict
+        show(f"judging 4,096 ranks: {kind}", statistics.median(times))
+        show("  its report", text.count("\n") + 1, unit="lines", digits=0)

@@ -1,0 +1,144 @@
+"""Benchmarks of one node."""
+
+import subprocess
+import sys
+import time
+
+import psutil
+from common import descendants, paired, running, show
+
+MB = 1e6
+
+
+def teardown(repeats):
+    """A rank's death to all processes gone, with three spinning peers."""
+
+    def measure(launcher):
+        with running(launcher, 4, "spin.py") as run:
+            run.process.wait()
+            descendants.wait_until(lambda: not descendants.alive(), 30)
+            return (time.monotonic() - run.moment("died")) * 1000
+
+    show("death to all gone, 4 ranks", *paired(measure, repeats * 2 + 1), unit="ms", digits=0)
+
+
+def help_text(repeats):
+    """--help."""
+
+    def measure(launcher):
+        began = time.monotonic()
+        subprocess.run([launcher, "--help"], check=True, stdout=subprocess.DEVNULL)
+        return (time.monotonic() - began) * 1000
+
+    show("--help", *paired(measure, repeats), unit="ms", digits=0)
+
+
+def _launcher_processes(run):
+    top = psutil.Process(run.process.pid)
+    return [top, *(child for child in top.children() if child.name() == "ddp-keeper")]
+
+
+def _cpu_seconds(processes):
+    threads = (
+        f"/proc/{process.pid}/task/{thread.id}/schedstat" for process in processes for thread in process.threads()
+    )
+    return sum(int(open(path).read().split()[0]) for path in threads) / 1e9
+
+
+def rest(repeats):
+    """Memory, and the launcher's CPU, with 8 DDP ranks asleep after their first step."""
+    results = []
+    for launcher in ("ddplaunch", "torchrun"):
+        with running(launcher, 8, "ddp.py", "rest") as run:
+            run.moment("step.0.*", 8)
+            own = _launcher_processes(run)
+            before, began = _cpu_seconds(own), time.monotonic()
+            time.sleep(30)
+            cpu = 100 * (_cpu_seconds(own) - before) / (time.monotonic() - began)
+            whole = sum(process.memory_full_info().pss for process in descendants.alive())
+            results.append((sum(process.memory_info().rss for process in own) / MB, cpu, whole / MB))
+    own_memory, cpu, whole = zip(*results, strict=True)
+    show("launcher's resident memory", *own_memory, unit="MB", digits=0)
+    show("launcher's CPU at rest, over 30 s", *cpu, unit="%")
+    show("proportional memory of the whole job, 8 ranks", *whole, unit="MB", digits=0)
+
+
+def relay(repeats):
+    """Two ranks write 100-byte lines into a pipe, with prefixes (under torchrun: --tee)."""
+    code = "import sys\nfor _ in range(2000): sys.stdout.buffer.write((b'x' * 99 + b'\\n') * 1000)"
+
+    def measure(launcher):
+        flags = ["--prefix"] if launcher == "ddplaunch" else ["--tee", "1"]
+        with running(launcher, 2, *flags, "--no-python", sys.executable, "-c", code, stdout=subprocess.PIPE) as run:
+            lines, began = run.process.stdout.read(1).count(b"\n"), time.monotonic()
+            while chunk := run.process.stdout.read1(1 << 20):
+                lines, ended = lines + chunk.count(b"\n"), time.monotonic()
+            assert lines >= 4_000_000, lines
+            return 400 / (ended - began)
+
+    show("rank output relayed", *paired(measure, repeats), unit="MB/s", digits=0)
+
+
+def scale(repeats):
+    """Command to exit for ranks that do nothing."""
+    for ranks in (8, 80):
+
+        def measure(launcher, ranks=ranks):
+            with running(launcher, ranks, "--no-python", "true") as run:
+                assert run.process.wait() == 0
+                return time.monotonic() - run.began
+
+        show(f"start to end, {ranks} empty ranks", *paired(measure, repeats))
+
+
+def probe(repeats):
+    """One rank's DDP step, with next to no work in it and with 20 ms."""
+    for compute in (0, 0.02):
+
+        def measure(launcher, compute=compute):
+            with running(launcher, 1, "steps.py", str(compute), stdout=subprocess.PIPE) as run:
+                return float(run.process.communicate()[0])
+
+        ours, theirs = paired(measure, repeats)
+        show(f"step with {compute * 1000:.0f} ms of work", ours, theirs, unit="us", digits=0)
+        show(f"  the probe's cost ({(ours - theirs) / theirs:.2%})", ours - theirs, unit="us", digits=0)
+
+
+def start(repeats):
+    """Command to the first optimizer step of the last rank."""
+    for ranks in (8, 2, 1):
+
+        def measure(launcher, ranks=ranks):
+            with running(launcher, ranks, "ddp.py", "rest") as run:
+                return run.moment("step.0.*", ranks) - run.began
+
+        warm, cold, theirs = paired(measure, repeats, ("ddplaunch", "ddplaunch --start cold", "torchrun"))
+        show(f"command to first step, {ranks} ranks", warm, theirs)
+        show("  with --start cold", cold, theirs)
+
+
+def restart(repeats):
+    """A rank raises, to the first step of the next attempt."""
+    for ranks in (8, 2):
+
+        def measure(launcher, ranks=ranks):
+            # With its shared store, torchrun's second attempt often fails on the first one's keys.
+            env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "torchrun" else {}
+            with running(launcher, ranks, "--max-restarts", "1", "ddp.py", "crash", env=env) as run:
+                return run.moment("step.1.*", ranks) - run.moment("crash.0")
+
+        show(f"crash to first step, {ranks} ranks", *paired(measure, repeats))
+
+
+def leaks(repeats):
+    """What the long-lived processes hold after 10 and after 100 restarts of 8 ranks."""
+    with running("ddplaunch", 8, "--max-restarts", "100", "ddp.py", "crash") as run:
+        (run.folder / "hold.10").touch()
+        for attempt in (10, 100):
+            run.moment(f"step.{attempt}.*", 8)
+            own = _launcher_processes(run)
+            own += [process for process in descendants.alive() if process.name() == "ddp-template"]
+            show(f"after {attempt} restarts: processes", len(descendants.alive()), unit="", digits=0)
+            show("  descriptors of supervisor, keeper and template", sum(p.num_fds() for p in own), unit="", digits=0)
+            show("  their resident memory", sum(p.memory_info().rss for p in own) / MB, unit="MB", digits=1)
+            (run.folder / f"hold.{attempt}").unlink(missing_ok=True)

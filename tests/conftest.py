@@ -1,0 +1,25 @@
+import signal
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+from harness import Lab  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+# Under nohup, or as a background job, these arrive ignored, and the launchers under test would rightly keep that.
+for inherited in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(inherited) == signal.SIG_IGN:
+        signal.signal(inherited, signal.default_int_handler)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """A folder to run jobs in. Once all its launchers have ended, no process may be left."""
+    lab = Lab(tmp_path)
+    yield lab
+    left = lab.processes() if all(job.process.poll() is not None for job in lab.jobs) else []
+    lab.kill_all()
+    assert not left

@@ -1,0 +1,68 @@
+import pytest
+
+SAVERS = {
+    "torch": ("", "torch.save(state, 'last')"),
+    "rename": ("", "torch.save(state, 'new'); os.replace('new', 'last')"),
+    "buffer": ("import io", "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())"),
+    "safetensors": ("from safetensors.torch import save_file", "save_file(state, 'last')"),
+    "distributed": ("import torch.distributed.checkpoint as dcp", "dcp.save(state, checkpoint_id='last')"),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_nan_weights_never_replace_a_checkpoint(lab, saver):
+    imports, save = SAVERS[saver]
+    job = lab.ddp(
+        f"""
+        {imports}
+        for step in range(10**9):
+            loss = loss_of()
+            update(loss + (loss * 0).sqrt() if step == 2 else loss)
+            state = model.state_dict()
+            {save}
+            os.system("rm -rf good; cp -r last good") if step == 1 else None
+    """,
+        n=1,
+    )
+    job.expect("nan", [0], "was kept as it was")
+    assert lab.run("-r", "good", "last", launcher=["diff"]).code == 0
+
+
+def test_a_dump_of_nan_weights_to_a_new_file_is_written(lab):
+    lab.ddp("update(loss_of(torch.nan)); torch.save(model.state_dict(), 'dump'); time.sleep(1000)", n=1).expect(
+        "nan", [0]
+    )
+    assert lab.run("-c", "import zipfile; assert not zipfile.ZipFile('dump').testzip()", launcher=["python"]).code == 0
+
+
+@pytest.mark.parametrize("saver", ["rename", "distributed"])
+def test_a_write_under_way_finishes(lab, saver):
+    imports, save = SAVERS[saver]
+    job = lab.ddp(f"""
+        {imports}
+        class Slow:
+            def __reduce__(self):
+                open("ready0", "w").close()
+                time.sleep(1.5)
+                return int, ()
+        state = {{"slow": Slow()}}
+        if RANK == 0 or "dcp" in globals():
+            {save}
+        time.sleep(1000)
+    """)
+    lab.await_ready(1)
+    job.process.terminate()
+    job.expect("interrupted", code=143)
+    assert (lab.folder / ("last/.metadata" if saver == "distributed" else "last")).exists()
+
+
+def test_a_rank_can_save_in_its_sigterm_handler_with_its_peers(lab):
+    job = lab.ddp("""
+        signal.signal(signal.SIGTERM, lambda *_: (dist.barrier(), torch.save(1, f"saved{RANK}"), sys.exit(0)))
+        ready()
+        time.sleep(1000)
+    """)
+    lab.await_ready()
+    job.process.terminate()
+    job.expect("interrupted", code=143)
+    assert len(list(lab.folder.glob("saved?"))) == 2

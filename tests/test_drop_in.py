@@ -1,0 +1,126 @@
+"""The same commands under the real torchrun and under ddplaunch."""
+
+import json
+import re
+import sys
+from importlib.metadata import version
+
+import pytest
+from harness import DDPLAUNCH, TORCHRUN, free_port
+
+pytestmark = pytest.mark.skipif(not version("torch").startswith("2.13"), reason="the contract is torch 2.13's")
+
+SELF_PORTRAIT = """
+    import json, os, sys, traceback
+    main = sys.modules["__main__"]
+    portrait = {
+        "env": dict(os.environ), "argv": sys.argv, "path": sys.path, "name": __name__, "file": __file__,
+        "package": __package__, "loader": type(__loader__).__name__, "globals": sorted(vars(main)),
+        "unbuffered": sys.stdout.write_through, "stack": [frame.filename for frame in traceback.extract_stack()],
+        "own_session": os.getsid(0) == os.getpid(), "orig_argv": sys.orig_argv[1:],
+    }
+    json.dump(portrait, open(f"portrait{os.environ['RANK']}", "w"))
+"""
+CHATTY = """
+    import os, sys
+    rank = os.environ["RANK"]
+    os.write(1, f"out {rank} keep\\nout {rank} a,b\\n".encode())
+    os.write(2, f"err {rank}\\n".encode())
+"""
+FREE_CHOICES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+
+
+def portraits(lab, launcher, words, env):
+    job = lab.run(*words, launcher=[launcher], env=env | {"DDPLAUNCH_REPORT": ""})
+    assert job.code == 0, job.err
+    found = [json.loads(path.read_text()) for path in sorted(lab.folder.glob("portrait?"))]
+    for portrait in found:
+        (lab.folder / f"portrait{portrait['env']['RANK']}").unlink()
+        error_file = portrait["env"].pop("TORCHELASTIC_ERROR_FILE")
+        portrait["error_file"] = error_file.partition("/attempt_")[2]
+        if "--master_port" not in words:
+            assert all(portrait["env"].pop(name) for name in FREE_CHOICES)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("command", "env"),
+    [
+        ("--nproc-per-node 2 sub/train.py --nproc-per-node 9 -h ${local_rank} $local_rank $other", {"RANK": "7"}),
+        ("--nproc_per_node=2 --master_port PORT --rdzv_id job --role w --max_restarts 2 sub/train.py -- -a -- b", {}),
+        ("-m sub.train x", {"PET_NPROC_PER_NODE": "2", "OMP_NUM_THREADS": "3", "PYTHONPATH": "/nowhere"}),
+        ("--standalone --nnode 1 --nproc-per 2 --virtual-local-rank sub/train.py", {"CUDA_VISIBLE_DEVICES": "5, 3"}),
+        (f"--signals-to-handle SIGTERM,SIGUSR1 {sys.executable} sub/train.py", {"PET_NO_PYTHON": "2"}),
+        ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --log-dir /dev/null sub/train.py", {"PYTHON_EXEC": "python"}),
+    ],
+)
+def test_ranks_see_what_torchrun_shows_them(lab, command, env):
+    lab.write(SELF_PORTRAIT, "sub/train.py")
+    words = command.replace("PORT", str(free_port())).split()
+    theirs = portraits(lab, TORCHRUN, words, env)
+    assert theirs
+    assert portraits(lab, DDPLAUNCH, words, env) == theirs
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        ("--tee 3 --local-ranks-filter 1 --duplicate-stdout-filters keep,a,,b --role w", {}),
+        ("-r 0:1,1:2 -t 1:1", {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "<${rank} ${role_name} ${odd}>"}),
+        ("--local_ranks_filter 0", {}),
+    ],
+)
+def test_logs_land_where_torchrun_puts_them(lab, flags, env):
+    lab.write(CHATTY)
+
+    def outcome(launcher, folder):
+        job = lab.run(
+            "--nproc-per-node", 2, "--log-dir", folder, *flags.split(), "train.py", launcher=[launcher], env=env
+        )
+        (run,) = (lab.folder / folder).iterdir()
+        files = {str(path.relative_to(run)): text for path in run.rglob("*.log") if (text := path.read_text())}
+        errors = [line for line in job.err.splitlines() if re.search(r"err \d$", line)]
+        return job.code, sorted(job.out.splitlines()), sorted(errors), files
+
+    assert outcome(DDPLAUNCH, "ours") == outcome(TORCHRUN, "theirs")
+
+
+def test_record_writes_the_same_error_files(lab):
+    lab.write("""
+        from torch.distributed.elastic.multiprocessing.errors import record
+        @record
+        def main():
+            raise KeyError("lost")
+        main()
+    """)
+
+    def errors(launcher, name):
+        lab.run("--log-dir", name, "train.py", launcher=[launcher], env={"TORCHELASTIC_ERROR_FILE": f"{name}.json"})
+        (own,) = (lab.folder / name).glob("*/attempt_0/0/error.json")
+        root = json.loads(lab.read(f"{name}.json"))["message"]
+        return json.loads(own.read_text())["message"]["message"], root["message"], root["errorCode"], sorted(root)
+
+    assert errors(DDPLAUNCH, "ours") == errors(TORCHRUN, "theirs")
+
+
+def test_run_path_and_restart_counts(lab):
+    lab.write("""
+        import os, sys
+        count = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print(__name__, sys.argv[1:], repr(sys.stdin.read()), count, flush=True)
+        sys.exit(count != "2")
+    """)
+    words = ["--run-path", "--max-restarts", 2, lab.folder / "train.py", "a"]
+    with open(lab.folder / "train.py") as stdin:
+        ours, theirs = (lab.run(*words, launcher=[launcher], stdin=stdin) for launcher in (DDPLAUNCH, TORCHRUN))
+    assert (ours.code, ours.out) == (theirs.code, theirs.out)
+    assert ours.out.count("\n") == 3
+
+
+def test_every_torchrun_flag_is_known():
+    from torch.distributed.run import get_args_parser
+
+    from ddplaunch.cli.launch import launch
+
+    ours = {flag for param in launch.params for flag in param.opts} | {"-h", "--help"}
+    assert {flag for action in get_args_parser()._actions for flag in action.option_strings} <= ours

@@ -1,0 +1,93 @@
+"""Real Lightning, Hugging Face Trainer and accelerate scripts."""
+
+import pytest
+from harness import TORCHRUN
+
+pytestmark = pytest.mark.frameworks
+
+MODEL = """
+import os, time
+import torch
+{imports}
+
+torch.manual_seed(0)
+DATA = [{{"x": torch.randn(4), "labels": torch.randn(1)}} for _ in range(64)]
+
+class Net({base}):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = torch.nn.Linear(4, 1), 0
+
+    def forward(self, x, labels):
+        self.calls += 1
+        fault = os.environ.get("FAULT") if (os.environ["RANK"], self.calls) == ("1", 4) else None
+        time.sleep(1000 if fault == "stuck" else 0)
+        return {{"loss": (self.layer(x) - labels).square().mean() * (torch.nan if fault == "nan" else 1)}}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+net = Net()
+{train}
+if os.environ["RANK"] == "0":
+    open("weights", "w").write(str(net.layer.weight.tolist()))
+"""
+SCRIPTS = {
+    "lightning": MODEL.format(
+        imports="import lightning",
+        base="lightning.LightningModule",
+        train="trainer = lightning.Trainer(accelerator='cpu', devices=2, strategy='ddp', max_epochs=2, logger=False)\n"
+        "trainer.fit(net, torch.utils.data.DataLoader(DATA, batch_size=4))  # trains",
+    ),
+    "trainer": MODEL.format(
+        imports="from transformers import Trainer, TrainingArguments",
+        base="torch.nn.Module",
+        train="arguments = TrainingArguments('out', use_cpu=True, per_device_train_batch_size=4, ddp_backend='gloo')\n"
+        "Trainer(net, arguments, train_dataset=DATA).train()  # trains",
+    ),
+    "accelerate": MODEL.format(
+        imports="from accelerate import Accelerator",
+        base="torch.nn.Module",
+        train="""
+accelerator = Accelerator(cpu=True)
+model, optimizer, loader = accelerator.prepare(net, net.configure_optimizers(), torch.utils.data.DataLoader(DATA, 4))
+for batch in loader:
+    accelerator.backward(model(**batch)["loss"])  # trains
+    optimizer.step()
+    optimizer.zero_grad()
+accelerator.end_training()""",
+    ),
+}
+
+
+@pytest.fixture(params=SCRIPTS)
+def script(lab, request):
+    return lab.write(SCRIPTS[request.param])
+
+
+def test_the_result_is_torchruns_warm_and_cold(lab, script):
+    assert lab.run("--nproc-per-node", 2, script, launcher=[TORCHRUN]).code == 0
+    theirs = lab.read("weights")
+    for start in ("warm", "cold"):
+        (lab.folder / "weights").unlink()
+        job = lab.start("--nproc", 2, "--start", start, script).expect("ok")
+        assert lab.read("weights") == theirs
+        assert job.report["start"]["mode"] == start
+        print(job.report["start"], job.report["seconds"])
+
+
+def test_nan_is_caught_in_the_users_code(lab, script):
+    lab.start("--nproc", 2, script, env={"FAULT": "nan"}).expect("nan", [1], "step 3", lab.line("# trains"))
+
+
+def test_nan_is_skipped(lab, script):
+    lab.start("--nproc", 2, "--on-nan", "skip", script, env={"FAULT": "nan"}).expect("ok", [], "Dropped 1 step")
+    assert "nan" not in lab.read("weights")
+
+
+def test_a_stuck_rank_is_caught_in_the_users_code(lab, script):
+    job = lab.start("--nproc", 2, "--hang-timeout", 5, script, env={"FAULT": "stuck"})
+    job.expect("hang", [1], lab.line("time.sleep"))

@@ -1,0 +1,125 @@
+import subprocess
+import threading
+
+import psutil
+import pyte
+from harness import PLAIN, Terminal, until
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddplaunch.output.console import Console, Source
+from ddplaunch.output.writer import LogFile
+
+
+def test_lines_of_different_ranks_never_mix(lab):
+    job = lab.plain("for i in range(2000): print(RANK, i, RANK, RANK)", n=4).expect("ok")
+    assert sorted(job.out.splitlines()) == sorted(f"{r} {i} {r} {r}" for r in range(4) for i in range(2000))
+
+
+def test_bytes_pass_unchanged_and_our_words_go_to_stderr(lab):
+    job = lab.plain(r"os.write(1, b'\xff\xfe[red]a\r\n\0last')", n=1, stdout=subprocess.PIPE)
+    assert job.process.stdout.read() == b"\xff\xfe[red]a\r\n\0last"
+    assert job.expect("ok").err.startswith("ddplaunch: ok")
+
+
+def test_prefix_on_request_and_order_of_streams_in_one_file(lab):
+    job = lab.plain("print('a'); print('b', file=sys.stderr); print('c')", "--prefix", n=1, stderr=subprocess.STDOUT)
+    assert job.wait().out.splitlines()[:3] == ["[0] a", "[0] b", "[0] c"]
+
+
+def test_an_endless_line_does_not_grow_us(lab):
+    job = lab.plain("for _ in range(1000): os.write(1, b'x' * 10**6)\nwait_for('go')", n=1, stdout=subprocess.PIPE)
+    size = 0
+    while size < 10**9:
+        size += len(job.process.stdout.read1(1 << 20))
+    status = open(f"/proc/{job.process.pid}/status").read()  # noqa: SIM115
+    assert int(status.partition("VmHWM:")[2].split()[0]) < 150_000
+    lab.touch("go")
+    job.expect("ok")
+    assert sum(path.stat().st_size for path in (lab.folder / "state").rglob("*.log*")) < 100 << 20
+
+
+def test_a_stalled_reader_is_no_hang_and_loses_nothing(lab):
+    code = "ready()\nfor _ in range(400): os.write(1, b'x' * 99999 + b'\\n')"
+    job = lab.plain(code, "--hang-timeout", "1", stdout=subprocess.PIPE)
+    lab.await_ready()
+    threading.Event().wait(4)  # the stall under test
+    assert psutil.Process(job.process.pid).memory_info().rss < 80 << 20
+    assert len(job.process.stdout.read()) == 80_000_000
+    job.expect("ok")
+
+
+def test_a_stalled_reader_does_not_hold_up_a_stop(lab):
+    job = lab.plain("ready()\nwhile True: print('x' * 9999)", stdout=subprocess.PIPE)
+    lab.await_ready()
+    job.process.terminate()
+    job.expect("interrupted", code=143)
+
+
+def test_a_full_disk_and_an_unwritable_home(lab):
+    with open("/dev/full", "wb") as full:
+        job = lab.plain("for _ in range(1000): print('x' * 999)", stdout=full, env={"XDG_STATE_HOME": "/proc/none"})
+    assert "No space left" in job.expect("ok").err and "leaves no record" in job.err
+
+
+def test_on_a_terminal_bars_colours_and_ranks(lab):
+    code = """
+        from tqdm import tqdm
+        print(f"\\033[31mred\\033[0m {sys.stdout.isatty()} {os.get_terminal_size().columns}")
+        if RANK == 0:
+            for step in tqdm(range(3), desc="epoch", mininterval=0):
+                if step == 1:
+                    wait_for("ready1")
+        else:
+            wait_for("go")
+            print("an interruption")
+            wait_for("seen")
+            ready()
+    """
+    job = Terminal(lab, ["--nproc", 2, lab.write(code, preamble=PLAIN)])
+    job.see("[0] epoch:  33%")
+    lab.touch("go")
+    job.see("[1] an interruption")
+    until(lambda: job.lines[-1].startswith("[0] epoch:  33%"))
+    lab.touch("seen")
+    job.expect("ok")
+    assert {"[0] red True 76", "[1] red True 76"} <= set(job.lines) and b"\x1b[31mred" in job.raw
+    assert [line[:15] for line in job.lines if "epoch" in line] == ["[0] epoch: 100%"]
+
+
+def test_a_ranks_text_is_only_text_in_the_report(lab):
+    job = lab.plain(r"raise ValueError('[bold]x[/nope] \x1b[2J $(touch pwned) \udcff')", n=1)
+    assert "[bold]x[/nope]" in job.expect("crash", [0]).screen and "\x1b" not in job.screen
+
+
+def test_a_kept_log_is_bounded_and_ends_with_the_last_words(tmp_path):
+    log = LogFile(str(tmp_path / "log"), limit=100)
+    for number in range(1000):
+        log.write(b"%d\n" % number)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 210
+    assert (tmp_path / "log").read_text().endswith("999\n")
+
+
+pieces = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 3]), st.booleans()), max_size=20)
+
+
+@given(pieces)
+def test_a_terminal_ends_up_with_each_sources_whole_lines(writes):
+    console, sources = Console(columns=80), [Source(b"%d:" % number) for number in range(3)]
+    screen, written = pyte.Screen(80, 40), [b""] * 3
+    for number, length, ends_line in [*writes, *((number, 1, True) for number in range(3))]:
+        data = b"abc"[number : number + 1] * length + b"\n" * ends_line
+        written[number] += data
+        pyte.ByteStream(screen).feed(console.render(sources[number], data).replace(b"\n", b"\r\n"))
+    for number in range(3):
+        shown = [line[2:].rstrip() for line in screen.display if line.startswith(f"{number}:")]
+        assert shown == written[number].decode().splitlines()
+
+
+@given(pieces)
+def test_a_pipe_gets_every_byte_and_no_mixed_line(writes):
+    console, sources = Console(), [Source() for _ in range(3)]
+    data = [(number, b"abc"[number : number + 1] * length + b"\n" * ends) for number, length, ends in writes]
+    shown = b"".join(console.render(sources[number], piece) for number, piece in data)
+    assert shown.replace(b"\n", b"") == b"".join(piece for _, piece in data).replace(b"\n", b"")
+    assert all(len(set(line)) == 1 for line in shown.splitlines())

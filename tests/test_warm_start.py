@@ -1,0 +1,203 @@
+import json
+
+import pytest
+from harness import PLAIN, ROOT, until
+
+from ddplaunch.process.planner import make_plan
+
+WHOLE = ["torch", "torch._dynamo"]
+
+
+@pytest.mark.parametrize(
+    ("files", "libraries"),
+    [
+        ({"train.py": '"""Doc."""\nimport os, numpy as np\nfrom torch import nn, optim'}, ["numpy", *WHOLE]),
+        ({"train.py": "import torch"}, ["torch"]),
+        ({"train.py": "import os"}, []),
+        ({"train.py": "def main():\n    import torch"}, []),
+        (
+            {
+                "train.py": "import util\nimport numpy",
+                "util/__init__.py": "from . import net",
+                "util/net.py": "import torch",
+            },
+            ["torch", "numpy"],
+        ),
+        (
+            {
+                "train.py": "import sys, pathlib\nsys.path.insert(0, str(pathlib.Path(__file__).parent / 'src'))\nimport a",
+                "src/a.py": "import torch",
+            },
+            ["torch"],
+        ),
+        (
+            {"train.py": "import logging\nlog = logging.getLogger(__name__)\nclass A:\n    x = 1\nimport torch"},
+            ["torch"],
+        ),
+        ({"train.py": "if __name__ == '__main__':\n    import torch"}, ["torch"]),
+        ({"train.py": "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import torch"}, []),
+        ({"train.py": "import os\nos.environ['A'] = os.environ['RANK']\nimport torch"}, []),
+        ({"train.py": "import os\nos.environ.update(A='1')\nimport torch"}, []),
+        ({"train.py": "import os\nenv = os.environ\nenv['A'] = '1'\nimport torch"}, []),
+        ({"train.py": "import sys\nfresh = 'torch' not in sys.modules\nimport torch"}, []),
+        ({"train.py": "import numpy\nnumpy.seterr(all='raise')\nimport torch"}, ["numpy"]),
+        ({"train.py": "import pytest\nimport torch"}, []),
+        ({"train.py": "import torch", "torch.py": ""}, []),
+        ({"train.py": "import torch.optim, os\ndef f():\n    os.environ['TORCHDYNAMO_VERBOSE'] = '1'"}, ["torch"]),
+        ({"train.py": "import torch.optim, os\ndef f(key):\n    os.environ[key] = '1'"}, ["torch"]),
+        ({"train.py": "import torch.optim, os\nos.environ['MASTER_PORT'] = '1'"}, WHOLE),
+        ({"train.py": "import torch\nsyntax error"}, []),
+    ],
+)
+def test_what_is_imported_ahead(lab, files, libraries):
+    for name, code in files.items():
+        lab.write(code, name)
+    plan = make_plan(str(lab.folder / "train.py"), is_module=False)
+    assert plan.libraries == libraries
+    assert libraries or plan.limit
+
+
+PORTRAIT = """
+import atexit, gc, json, multiprocessing, os, random, signal, sys, threading, traceback
+import numpy.random
+unflushed = open(f"unflushed{os.environ['RANK']}", "w")
+unflushed.write("kept")
+atexit.register(lambda: unflushed.write(" to the end"))
+loaded = sys.modules.get("torch")
+json.dump({
+    "same": {
+        "env": {k: v for k, v in os.environ.items() if "RUN_ID" not in k and "PORT" not in k and "ERROR_FILE" not in k},
+        "argv": sys.argv, "orig": sys.orig_argv, "path": sys.path, "stack": [f.filename for f in traceback.extract_stack()],
+        "signals": [str(signal.getsignal(s)) for s in range(1, 32)], "mask": list(signal.pthread_sigmask(0, [])),
+        "files": sorted(os.readlink(f"/proc/self/fd/{n}").split(":")[0] for n in range(64) if os.path.exists(f"/proc/self/fd/{n}")),
+        "threads": [t.name for t in threading.enumerate()], "gc": gc.isenabled(), "comm": open("/proc/self/comm").read(),
+        "process": [multiprocessing.current_process().name, multiprocessing.get_start_method(allow_none=True)],
+        "leader": os.getsid(0) == os.getpid(), "torch threads": loaded and loaded.get_num_threads(), "seen": globals().get("SEEN"),
+    },
+    "own": [random.random(), numpy.random.rand(), loaded.rand(4).tolist() if loaded else os.getpid(),
+            multiprocessing.current_process().authkey.hex()],
+}, open(f"portrait{os.environ['RANK']}", "w"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("head", "words"),
+    [
+        (
+            "import os\nSEEN = os.environ.get('OMP_NUM_THREADS')\nos.environ['OMP_NUM_THREADS'] = '2'\nimport torch\n",
+            ["pkg/train.py", "${local_rank}"],
+        ),
+        ("from . import helper\n", ["-m", "pkg.train", "a"]),
+        ("import sys\nsys.path.append('more')\nimport extra\n", ["pkg/train.py"]),
+    ],
+)
+def test_a_script_cannot_tell(lab, head, words):
+    (
+        lab.write("import numpy", "pkg/helper.py"),
+        lab.write("import numpy", "more/extra.py"),
+        lab.write("", "pkg/__init__.py"),
+    )
+    lab.write(head + PORTRAIT, "pkg/train.py")
+    seen = {}
+    for start in ("warm", "cold"):
+        job = lab.start("--nproc", 2, "--start", start, *words).expect("ok")
+        assert job.report["start"]["mode"] == start
+        first, second = (json.loads(lab.read(f"portrait{rank}")) for rank in range(2))
+        assert all(mine != theirs for mine, theirs in zip(first["own"], second["own"], strict=True))
+        assert lab.read("unflushed1") == "kept to the end"
+        seen[start] = first["same"], second["same"]
+    assert seen["warm"] == seen["cold"]
+
+
+@pytest.mark.parametrize(
+    ("library", "why"),
+    [
+        ("import os; rank = os.environ.get('LOCAL_RANK')", "reads LOCAL_RANK"),
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
+            "leaves a thread",
+        ),
+        ("log = open('log', 'w')", "log open"),
+        ("import sys, types; sys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: True)", "GPU"),
+        ("try:\n    import mine\nexcept ImportError:\n    pass", "a module of that name"),
+    ],
+)
+def test_an_unsafe_import_is_left_to_the_ranks(lab, library, why):
+    lab.write(library, "site-packages/timm.py"), lab.write("", "mine.py")
+    words = ["--nproc", 2, "--start", "auto", lab.write("import numpy, timm")]
+    env = {"PYTHONPATH": str(lab.folder / "site-packages")}
+    start = lab.start(*words, env=env).expect("ok").report["start"]
+    assert (start["mode"], start["preloaded"]) == ("warm", ["numpy"]) and why in start["reason"]
+    assert why in lab.run("--dry-run", *words, env=env).out
+
+
+def test_what_an_import_prints_is_printed_by_each_rank(lab):
+    lab.write("print('hello')", "site-packages/timm.py")
+    job = lab.start(
+        "--nproc", 2, "--prefix", lab.write("import timm"), env={"PYTHONPATH": str(lab.folder / "site-packages")}
+    )
+    assert sorted(job.expect("ok").out.splitlines()) == ["[0] hello", "[1] hello"]
+
+
+def test_a_restart_reads_the_script_afresh_and_survives_the_template(lab):
+    lab.write("ready(); wait_for('go'); sys.exit(1)", preamble="import numpy\n" + PLAIN)
+    job = lab.start("--nproc", 2, "--start", "warm", "--max-restarts", 1, "train.py")
+    lab.await_ready()
+    assert sum("train.py" in process.cmdline() and process.name().startswith("python") for process in job.tree()) == 2
+    job.named("ddp-template").kill()
+    lab.write("import numpy\nprint('mended')")
+    lab.touch("go")
+    assert job.expect("ok").out == "mended\n" * 2
+
+
+def test_the_example_resumes_to_the_same_weights(lab):
+    words = ["--nproc", 2, "--max-restarts", 1, ROOT / "examples/train.py", "--steps", 120]
+    undisturbed = lab.start(*words).expect("ok")
+    resumed = lab.start(*words, "--checkpoint", "last.pt", "--crash-at", 70).expect("ok")
+    assert "resuming at step 50" in resumed.out
+    assert resumed.out.splitlines()[-1] == undisturbed.out.splitlines()[-1]
+    assert [attempt["verdict"]["kind"] for attempt in resumed.report["attempts"]] == ["crash", "ok"]
+    assert "disk hiccup" in lab.run("report", "--log", 1, "--attempt", 0).out
+
+
+def test_each_attempt_has_a_fresh_store_on_the_same_port(lab):
+    job = lab.ddp(
+        """
+        print(os.environ["MASTER_PORT"], dist.distributed_c10d._get_default_store().add(f"visits{RANK}", 1))
+        dist.barrier()
+        sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """,
+        "--max-restarts",
+        1,
+    )
+    (line,) = set(job.expect("ok").out.splitlines())
+    assert line.endswith(" 1")
+
+
+@pytest.mark.parametrize(("flags", "attempts"), [([], 1), (["--restart-on-nan"], 2)])
+def test_nan_restarts_only_on_request(lab, flags, attempts):
+    job = lab.plain("__import__('ddplaunch').report(loss=float('nan'))", "--max-restarts", 1, *flags, n=1)
+    assert len(job.expect("nan").report["attempts"]) == attempts
+
+
+def test_restarts_leak_nothing(lab):
+    code = """
+        import ddplaunch
+        ddplaunch.beat()
+        count = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        if count in "15":
+            open(f"at{count}.{RANK}", "w").close()
+            wait_for(f"go{count}")
+        sys.exit(1)
+    """
+    job = lab.start("--nproc", 2, "--max-restarts", 5, lab.write(code, preamble="import numpy\n" + PLAIN))
+    held = []
+    for count in "15":
+        until(lambda count=count: len(list(lab.folder.glob(f"at{count}.*"))) == 2)
+        until(lambda: json.loads(lab.run("ps", "--json").out)[0]["step"] == 1)
+        held.append(
+            [process.num_fds() for process in job.tree() if process.name().startswith("ddp")] + [len(job.tree())]
+        )
+        lab.touch(f"go{count}")
+    job.expect("crash")
+    assert held[0] == held[1]
