@@ -1,6 +1,7 @@
 """Lays the output of many sources on one console so that their lines never mix. Bytes in, bytes out."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
@@ -13,6 +14,7 @@ _LONGEST_REDRAWN = 4096
 class Source:
     prefix: bytes = b""
     unfinished: bytes = b""  # what is on the screen of its current line
+    is_prompting: Callable[[], bool] = bool  # then the user's typing moves the cursor, and the line cannot be redrawn
     was_cut: bool = False  # we ended that line for it
 
 
@@ -26,14 +28,18 @@ class Console:
         lead, lifted = b"", None
         if self._open and self._open is not source:
             lifted = self._open if self._fits(self._open) else None
-            lead = _ERASE_LINE if lifted else self.end_line()
+            lead = _ERASE_LINE if lifted else self._end_line()
             self._open = None
         if source.was_cut:
             data, source.was_cut = data.removeprefix(b"\n"), False
         shown = lead + self._continue(source, data)
         return shown + self._continue(lifted, b"") if lifted and not self._open else shown
 
-    def end_line(self) -> bytes:
+    def retire(self, source: Source) -> bytes:
+        """It has ended. On a terminal its last line stays where it is; into a pipe nothing is added."""
+        return self._end_line() if self.columns and self._open is source else b""
+
+    def _end_line(self) -> bytes:
         source, self._open = self._open, None
         if source is None:
             return b""
@@ -42,7 +48,7 @@ class Console:
 
     def _fits(self, source: Source) -> bool:
         visible = _ESCAPES.sub(b"", source.prefix + source.unfinished).decode(errors="replace")
-        return bool(source.unfinished) and len(visible) <= self.columns
+        return len(visible) <= self.columns and not source.is_prompting()
 
     def _continue(self, source: Source, data: bytes) -> bytes:
         starts_line = self._open is not source

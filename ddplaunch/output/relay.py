@@ -51,6 +51,7 @@ class Relay:
         self._holding_up = [self._asked_files, *{sink.writer for sink in self._sinks.values()}]
         self._files: dict[str, LogFile] = {}
         self._streams: dict[Stream, _Sink] = {}
+        self._sources: dict[Stream, Source] = {}
         self._holding: set[Stream] = set()
         self._own = Source()
         self.is_blocked = False
@@ -97,7 +98,7 @@ class Relay:
         wants_prefix = sink.is_terminal if self._logs.prefix is None else self._logs.prefix
         label = route.tee_prefix or (f"[{rank:>{len(str(world - 1))}}] " if wants_prefix else "")
         coloured = f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{label}\x1b[0m" if sink.has_colour and label else label
-        source = Source(os.fsencode(coloured))
+        source = Source(os.fsencode(coloured), is_prompting=lambda: transcript.is_prompting)
         file, filtered = self._file(route.file), self._file(route.filtered_file)
         wanted = [os.fsencode(text) for text in self._logs.filters.get(route.stream, ())]
 
@@ -105,8 +106,6 @@ class Relay:
             if route.shown:
                 sink.carried_ranks = True
                 sink.writer.write(sink.target, sink.console.render(source, data))
-                if transcript.is_prompting:  # the user's typing moves the cursor, so a prompt cannot be redrawn
-                    source.unfinished = b""
             if kept:
                 self._kept_files.write(kept, data)
             if file:
@@ -125,7 +124,7 @@ class Relay:
             )
         except OSError:  # out of pseudo-terminals
             stream = Stream(transcript, deliver, terminal=False, hold=hold)
-        stream.margin = len(label)
+        stream.margin, self._sources[stream] = len(label), source
         return self._add(stream, sink)
 
     def _file(self, path: str) -> LogFile | None:
@@ -174,8 +173,10 @@ class Relay:
                     break
 
     def close(self, stream: Stream) -> None:
-        if self._streams.pop(stream, None):
+        if sink := self._streams.pop(stream, None):
             stream.flush()
+            if line_end := sink.console.retire(self._sources.pop(stream, Source())):
+                sink.writer.write(sink.target, line_end)
             stream.close_rank_end()
             self._loop.unwatch(stream.fd)
             os.close(stream.fd)

@@ -20,7 +20,7 @@ _ITEM_SIZES = {"Double": 8, "Long": 8, "ComplexFloat": 8, "Float": 4, "Int": 4, 
 
 
 @dataclass
-class _Created:
+class Created:
     members: list[int]
     at_ns: int
 
@@ -28,7 +28,7 @@ class _Created:
 class Groups:
     def __init__(self, link: Link, cuda: Cuda, wake: Callable[[int], None]) -> None:
         self._link, self._cuda, self._wake = link, cuda, wake
-        self._created: dict[str, _Created] = {}
+        self._created: dict[str, Created] = {}
         self._cached: tuple[object, list[Group]] = (None, [])
         self._c10d: Any = None
         self.world = 0
@@ -53,7 +53,7 @@ class Groups:
                 self._created = {}  # a new default group: names and numbers start again
                 self._joining(given["group_rank"], given["group_size"])
             whole = len(members) == self.world
-            self._created[str(given["group_name"])] = _Created([] if whole else sorted(members), time.time_ns())
+            self._created[str(given["group_name"])] = Created([] if whole else sorted(members), time.time_ns())
 
         self._c10d = c10d
         self._link.wrap(c10d, "_new_process_group_helper", before=creating)
@@ -120,7 +120,7 @@ class Groups:
         return self._cached[1] if allowed else []
 
 
-def summarise(entries: list[dict[str, Any]], created: dict[str, _Created]) -> list[Group]:
+def summarise(entries: list[dict[str, Any]], created: dict[str, Created]) -> list[Group]:
     """The flight recorder's entries, oldest first, as one record for each group and backend."""
     groups: dict[tuple[str, str], Group] = {}
     misnumbered = set()

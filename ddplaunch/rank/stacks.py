@@ -48,7 +48,7 @@ Position = tuple[FrameType, int]
 
 def is_user_file(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path or "/lib/python3." in path
-    return not (installed or path.startswith((_STANDARD_LIBRARY, OWN_FOLDER, "<frozen")))
+    return not (installed or path.startswith((_STANDARD_LIBRARY, OWN_FOLDER, "<")))
 
 
 def describe(positions: Iterable[Position]) -> list[Frame]:

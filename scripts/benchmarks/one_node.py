@@ -73,8 +73,8 @@ def relay(repeats):
             lines, began = run.process.stdout.read(1).count(b"\n"), time.monotonic()
             while chunk := run.process.stdout.read1(1 << 20):
                 lines, ended = lines + chunk.count(b"\n"), time.monotonic()
-            assert lines >= 4_000_000, lines
-            return 400 / (ended - began)
+            assert lines == 4_000_000 or launcher == "torchrun", lines  # whose tee splits some lines
+            return lines * 100 / MB / (ended - began)
 
     show("rank output relayed", *paired(measure, repeats), unit="MB/s", digits=0)
 

@@ -1,0 +1,178 @@
+import json
+import os
+import stat
+import subprocess
+
+import pytest
+from harness import DDP, PLAIN, TORCHRUN, Terminal, until
+
+from ddplaunch.output import records
+from ddplaunch.output.live import sparkline
+
+WAITING = "ready(); wait_for('go')"
+
+
+def as_json(lab, *words):
+    return json.loads(lab.run(*words, "--json").out)
+
+
+def test_ps_stop_and_report(lab):
+    assert "no job of yours" in lab.run("stop").err
+    code = "__import__('ddplaunch').beat(); print('hello [red]', RANK); ready(); time.sleep(1000)"
+    first = lab.plain(code, env={"API_TOKEN": "hush-hush"})
+    lab.await_ready()
+    (row,) = until(lambda: [row for row in as_json(lab, "ps") if row["step"] == 1])
+    assert (row["state"], row["verdict"]) == ("running", None)
+    second = lab.start(lab.write("import time; time.sleep(1000)", "other.py"), "[/bold]")
+    until(lambda: [row["state"] for row in as_json(lab, "ps")] == ["running"] * 2)
+    ambiguous = lab.run("stop")
+    assert ambiguous.code == 2 and row["run_id"] in ambiguous.err
+    assert lab.run("stop", row["run_id"][:5].upper()).code == 0
+    first.expect("interrupted", code=143)
+    assert as_json(lab, "report") == first.report
+    assert lab.run("report", row["run_id"], "--log", 1).out == "hello [red] 1\n"
+    second.process.kill()
+    second.wait()
+    table = lab.run("ps").out
+    assert all(text in table for text in ("lost", "interrupted", "other.py '[/bold]'"))
+    assert not any(b"hush-hush" in path.read_bytes() for path in (lab.folder / "state").rglob("*") if path.is_file())
+    until(lambda: not lab.processes())
+
+
+def test_the_socket_and_the_record_are_the_owners_alone(lab):
+    job = lab.plain(WAITING)
+    lab.await_ready()
+    (info,) = (lab.folder / "state").rglob("run.json")
+    socket = json.loads(info.read_text())["socket"]
+    assert [stat.S_IMODE(os.stat(path).st_mode) for path in (socket, os.path.dirname(socket), info.parent)] == [
+        0o600,
+        0o700,
+        0o700,
+    ]
+    lab.touch("go")
+    job.expect("ok")
+
+
+def test_a_past_runs_stacks(lab):
+    lab.plain("def stuck(): time.sleep(1000)\nstuck()", "--hang-timeout", 1).expect("hang", [0, 1])
+    shown = lab.run("report", "--stacks").out
+    assert shown.startswith("ddplaunch: hang") and "ranks 0-1\n  main thread" in shown and "in stuck" in shown
+
+
+def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
+    from ddplaunch.cli.jobs import ask
+
+    job = lab.ddp(
+        """
+        import concurrent.futures, itertools
+        def result():
+            def part(seed):
+                matrix = torch.rand(30, 30, generator=torch.Generator().manual_seed(seed))
+                return sum((matrix @ matrix).sum().item() for _ in range(20))
+            with concurrent.futures.ThreadPoolExecutor(4) as pool:
+                return list(pool.map(part, range(8)))
+        expected = result()
+        ready()
+        while RANK == 1 and not os.path.exists("go"):
+            assert result() == expected
+        dist.barrier()
+    """,
+        n=3,
+    )
+    lab.await_ready(3)
+    until(lambda: [group["ranks"] for group in as_json(lab, "stacks")] == [[1], [0, 2]])
+    assert f"{lab.line('dist.barrier()')}  dist.barrier()" in lab.run("stacks").out
+    record = records.Record.load(next((lab.folder / "state").rglob("run.json")).parent)
+    assert all(ask(record, "stacks", timeout=30)["ranks"] for _ in range(200))
+    lab.touch("go")
+    job.expect("ok")
+
+
+@pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}], ids=["colour", "no colour"])
+def test_top_marks_the_straggler_at_80_columns(lab, env):
+    lab.write("while True:\n    time.sleep(0.1 * (RANK == 1))\n    update(loss_of())\n    ready()", preamble=DDP)
+    job = lab.start("--nproc", 3, "train.py")
+    lab.await_ready(3)
+    top = Terminal(lab, ["top"], env=env)
+    top.see("Rank 1 is a straggler")
+    top.type("q")
+    assert top.wait().code == 0
+    assert top.lines[1].split() == ["RANK", "STEP", "STEP/S", "LOSS", "TREND", "CPU", "MEM", "STATE"]
+    assert [line.split()[0] for line in top.lines[2:5]] == ["0", "1", "2"] and "…" not in top.err
+    assert (b"\x1b[33m" in top.raw) == (not env)
+    table = Terminal(lab, ["ps"], env=env).wait()
+    assert len(table.lines) == 2 and (b"\x1b[" in table.raw) == (not env)
+    lab.run("stop")
+    job.expect("interrupted", code=143)
+
+
+def test_sparkline():
+    assert sparkline([9, 0, 7, None, 3], 4) == "▁█!▄"
+
+
+def test_clean_ends_torchruns_leftovers_only_once_confirmed_and_no_live_job(lab):
+    code = """
+        if os.fork() == 0:  # a daemon, which is an orphan even while its job lives
+            os.fork() and os._exit(0)
+        else:
+            open(f"pid{sys.argv[1]}", "w").write(str(os.getpid()))
+        time.sleep(1000)
+    """
+    lab.write(code, preamble=PLAIN)
+    # In a pid namespace, so that no process but this test's own is in reach.
+    script = f"""
+        {TORCHRUN} train.py dead & dead=$!
+        {TORCHRUN} train.py live &
+        ddplaunch train.py ours &
+        until [ -s piddead -a -s pidlive -a -s pidours ]; do sleep 0.1; done
+        kill -9 $dead; wait $dead
+        echo n | ddplaunch clean > declined
+        ddplaunch clean --json > listed
+        echo y | ddplaunch clean > confirmed
+        ddplaunch clean > after
+        kill -0 $(cat pidlive) $(cat pidours)
+    """
+    unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("no pid namespaces here")
+    assert lab.run("-c", script, launcher=[*unshare, "bash"]).code == 0
+    assert "Nothing was ended" in lab.read("declined")
+    assert [found["command"][-1] for found in json.loads(lab.read("listed"))["leftovers"]] == ["dead"] * 2
+    assert "Ended 2 processes" in lab.read("confirmed") and lab.read("after") == "No leftover ranks.\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "says"),
+    [
+        ("run.json", "{cut", "damaged"),
+        ("run.json", '{"format": 1}', "damaged"),
+        ("report.json", '{"format": 1, "exit_code": 1, "verdict": 3}', "damaged"),
+        ("report.json", '{"format": 2}', "newer ddplaunch"),
+    ],
+)
+def test_a_bad_record_is_reported_and_skipped(lab, file, text, says):
+    good, bad = (lab.plain("", n=1).expect("ok").report["run_id"] for _ in range(2))
+    (lab.folder / "state/ddplaunch/runs" / bad / file).write_text(text)
+    for command in ("ps", "report"):
+        job = lab.run(command, "--json")
+        assert job.code == 0 and says in job.err and good in job.out and bad not in job.out
+
+
+def test_a_record_of_format_1_opens(lab):
+    lab.env["XDG_STATE_HOME"] = os.path.join(os.path.dirname(__file__), "stored", "format_1")
+    shown = lab.run("report", "--stacks")
+    assert shown.err == "" and "rank 1 skipped a backward pass" in shown.out and "main thread" in shown.out
+
+
+def test_pruning_spares_running_jobs_and_other_hosts(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(records, "KEPT_RUNS", 2)
+    running, elsewhere, *finished = (records.Record.create(["x"], "") for _ in range(6))
+    elsewhere.info.host, elsewhere.info.machine, elsewhere.info.pid = "far", "far", 1
+    records.write_json(elsewhere.folder / "run.json", elsewhere.info)
+    for record in finished:
+        records.write_json(record.folder / "report.json", {"format": 1})
+    records.prune()
+    assert {record.folder for record in records.load_all()[0]} == {
+        r.folder for r in (running, elsewhere, *finished[2:])
+    }

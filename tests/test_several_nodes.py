@@ -1,0 +1,230 @@
+"""Two and three launchers on loopback."""
+
+import json
+import signal
+import socket
+
+import pytest
+from harness import DDP, PLAIN, free_port, needs_recorder, until
+
+from ddplaunch.cluster import slurm
+from ddplaunch.cluster.liveness import Heartbeats
+
+SHOW = """
+    names = "RANK WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT"
+    print(*(os.environ[name] for name in names.split()))
+"""
+RESIZING = """
+    world = os.environ["WORLD_SIZE"]
+    open(f"world{world}.{RANK}", "w").close()
+    wait_for("go")
+"""
+
+
+def static(lab, sizes, *flags, nodes=None, port=None, address="127.0.0.1"):
+    shared = ["--nnodes", nodes or len(sizes), "--master-addr", address, "--master-port", port or free_port(), *flags]
+    return [lab.start(*shared, "--node-rank", node, "--nproc", size, "train.py") for node, size in enumerate(sizes)]
+
+
+def c10d(lab, port, nnodes, *flags, is_host=0):
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-id", "job", "--nnodes", nnodes]
+    return lab.start(*meeting, "--rdzv-conf", f"is_host={is_host},last_call_timeout=1", *flags, "train.py")
+
+
+def agree(jobs, *expected, **options):
+    for job in jobs:
+        job.expect(*expected, **options)
+    assert all(job.verdict == jobs[0].verdict for job in jobs)
+    return jobs[0].verdict
+
+
+def await_world(lab, size):
+    until(lambda: len(list(lab.folder.glob(f"world{size}.*"))) == size)
+    for path in lab.folder.glob("world*"):
+        path.unlink()
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+def test_unequal_nodes_train_together_by_kubeflows_variables(lab):
+    lab.write(SHOW + "    update(loss_of())\n    dist.barrier()", preamble=DDP)
+    port, address = free_port(), "::1" if has_ipv6() else "localhost"
+    shared = {"PET_NNODES": "2", "PET_MASTER_ADDR": address, "PET_MASTER_PORT": str(port)}
+    jobs = [
+        lab.start("train.py", env=shared | {"PET_NODE_RANK": str(n), "PET_NPROC_PER_NODE": str(n + 1)}) for n in (1, 0)
+    ]
+    agree(jobs, "ok")
+    expected = [f"{rank} 3 {min(rank, 1)} 2 {rank} 3 {address} {port}" for rank in range(3)]
+    assert sorted((jobs[0].out + jobs[1].out).splitlines()) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "sizes", "kind"),
+    [
+        ("raise KeyError('label')", [1, 1, 1], "crash"),
+        ("loss = loss * torch.nan", [1, 2], "nan"),
+        pytest.param("continue", [2, 1], "desync", marks=needs_recorder),
+        ("time.sleep(1000)", [2, 1], "hang"),
+    ],
+)
+def test_one_verdict_on_every_node(lab, fault, sizes, kind):
+    code = f"""
+        for step in range(20):
+            loss = loss_of()
+            if (RANK, step) == (2, 5):
+                {fault}
+            update(loss)
+        dist.barrier()
+    """
+    lab.write(code, preamble=DDP)
+    verdict = agree(static(lab, sizes, *["--hang-timeout", 8] * (kind == "hang")), kind, [2])
+    assert verdict["hosts"] == [f"{socket.gethostname()} (node {len(sizes) - 1})"]
+    assert verdict["where"] == lab.line(fault if kind in ("crash", "hang") else "loss.backward()")
+
+
+def test_a_node_that_has_finished_still_shares_the_failure(lab):
+    lab.write("ready() if RANK == 0 else (wait_for('ready0'), time.sleep(1), sys.exit(7))", preamble=PLAIN)
+    agree(static(lab, [1, 1]), "crash", [1], code=7)
+
+
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+def test_restarts_are_job_wide_with_a_fresh_store(lab, backend):
+    code = """
+        count = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print(count, dist.distributed_c10d._get_default_store().add(f"visits{RANK}", 1))
+        dist.barrier()
+        sys.exit(RANK) if count == "0" else dist.barrier()
+    """
+    lab.write(code, preamble=DDP)
+    port, flags = free_port(), ["--max-restarts", 1]
+    jobs = (
+        static(lab, [1, 1], *flags) if backend == "static" else [c10d(lab, port, 2, *flags, is_host=n) for n in (1, 0)]
+    )
+    agree(jobs, "ok")
+    assert [job.out for job in jobs] == ["0 1\n1 1\n"] * 2
+
+
+@pytest.mark.parametrize(("victim", "how"), [(0, "killed"), (0, "frozen"), (2, "killed"), (1, "frozen")])
+def test_a_lost_node_ends_the_job(lab, victim, how):
+    lab.write("ready(); time.sleep(1000)", preamble=PLAIN)
+    jobs = static(lab, [1] * max(victim + 1, 2))
+    lab.await_ready(len(jobs))
+    lost = jobs.pop(victim)
+    processes = lost.tree()
+    for process in processes if how == "frozen" else processes[:1]:
+        process.send_signal(signal.SIGSTOP if how == "frozen" else signal.SIGKILL)
+    agree(jobs, "node_lost", [victim])
+    if how == "frozen":
+        for process in processes[::-1]:
+            process.resume()
+        lost.expect("node_lost")
+    until(lambda: not lab.processes())
+
+
+def test_a_few_seconds_of_silence_stop_nothing(lab):
+    lab.write("ready(); wait_for('go')", preamble=PLAIN)
+    jobs = static(lab, [1, 1])
+    lab.await_ready()
+    courier = jobs[0].named("ddp-courier")
+    courier.suspend()
+    lab.run("6", launcher=["sleep"])
+    courier.resume()
+    lab.touch("go")
+    agree(jobs, "ok")
+
+
+def test_elastic_nodes_join_leave_and_are_lost(lab):
+    lab.write(RESIZING, preamble=PLAIN)
+    port = free_port()
+    host = c10d(lab, port, "1:3", is_host=1)
+    await_world(lab, 1)
+    leaving, dying = c10d(lab, port, "1:3"), c10d(lab, port, "1:3")
+    await_world(lab, 3)
+    leaving.process.terminate()
+    leaving.expect("interrupted", code=143)
+    await_world(lab, 2)
+    dying.process.kill()
+    await_world(lab, 1)
+    lab.touch("go")
+    assert "node_lost" in [attempt["verdict"]["kind"] for attempt in host.expect("ok").report["attempts"]]
+
+
+def test_gathering_shows_who_is_missing_and_turns_away_misfits(lab):
+    lab.write("")
+    port = free_port()
+    gathered = static(lab, [1, 1], "--rdzv-id", "a", nodes=3, port=port)
+    until(lambda: all("2 of 3 nodes" in job.err and "missing: 2" in job.err for job in gathered))
+    for flags, says in [
+        ("--node-rank 1", "node rank 1 is taken"),
+        ("--node-rank 0", "node rank 0 is taken"),
+        ("--node-rank 2 --nnodes 4", "has --nnodes 3, and this launcher has 4"),
+        ("--node-rank 2 --rdzv-id b", "has the id 'a', and ours is 'b'"),
+    ]:
+        misfit = lab.run("--nnodes", 3, "--master-port", port, "--rdzv-id", "a", *flags.split(), "train.py")
+        assert misfit.code == 2 and says in misfit.err and "Traceback" not in misfit.err, misfit.err
+    for job in gathered:
+        job.process.send_signal(signal.SIGINT)
+        job.expect("interrupted", code=130)
+
+
+def test_c10d_gathering(lab):
+    lab.write("")
+    port = free_port()
+    host = c10d(lab, port, 2, is_host=1)
+    until(lambda: "1 of 2 nodes" in host.err)
+    assert "has --nnodes 2" in c10d(lab, port, 3).wait().err
+    assert "has the id 'job'" in c10d(lab, port, 2, "--rdzv-id", "other").wait().err
+    host.process.send_signal(signal.SIGINT)
+    host.expect("interrupted", code=130)
+
+
+def test_nodes_that_never_come(lab):
+    lab.write("")
+    static(lab, [1], "--rdzv-conf", "timeout=1", nodes=2)[0].expect("node_lost", [], "missing: 1")
+
+
+def srun(node, nodes=2, **more):
+    step = {
+        "JOB_ID": 77,
+        "STEP_ID": 0,
+        "STEP_NUM_NODES": nodes,
+        "STEP_NUM_TASKS": nodes,
+        "NODEID": node,
+        "STEP_NODELIST": "localhost,b",
+    }
+    return {f"SLURM_{name}": str(value) for name, value in (step | more).items()}
+
+
+def test_under_srun_no_flags_are_needed_and_stop_ends_all_nodes(lab):
+    lab.write(SHOW + "    ready(); time.sleep(1000)", preamble=PLAIN)
+    job_id = free_port()
+    jobs = [lab.start("train.py", env=srun(node, JOB_ID=job_id)) for node in range(2)]
+    lab.await_ready()
+    lab.run("stop", json.loads(lab.run("ps", "--json").out)[0]["run_id"])
+    agree(jobs, "interrupted", code=143)
+    assert jobs[1].out.startswith("1 2 1 2 1 2 localhost")
+
+
+def test_slurm_steps(lab):
+    crowded = lab.run(lab.write(""), env=srun(0, STEP_NUM_TASKS=16))
+    assert crowded.code == 2 and "--ntasks-per-node=1" in crowded.err
+    assert lab.run("--standalone", "train.py", env=srun(0, STEP_NUM_TASKS=16)).code == 0
+    assert slurm.current_step(srun(0, PTY_PORT=1)) is slurm.current_step(srun(0, STEP_ID=0xFFFFFFFA)) is None
+    assert slurm.current_step(srun(0)).port != slurm.current_step(srun(0, STEP_ID=1)).port
+    assert [slurm.first_host(hosts) for hosts in ("gpu[07-09,12],b1", "a,b", "r[1-2]n[3,4]")] == ["gpu07", "a", "r1n3"]
+
+
+def test_our_own_deafness_is_not_a_neighbours_silence():
+    heartbeats = Heartbeats()
+    for now in (0, 1, 40, 41):
+        heartbeats.see({1: b"5"}, now)
+    assert heartbeats.silent(15, 41) == []
+    for now in range(42, 56):
+        heartbeats.see({1: b"5", 2: now}, now)
+    assert heartbeats.silent(15, 55) == [1]

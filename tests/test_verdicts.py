@@ -1,0 +1,247 @@
+"""The verdicts as pure functions. NCCL's recorder entries follow torch's FlightRecorderDetail.hpp."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddplaunch.observations import Call, Ending, Evidence, Frame, NanFinding, RankView, Stack
+from ddplaunch.output.report import Report, render
+from ddplaunch.rank.groups import Created, summarise
+from ddplaunch.supervisor.progress import ProgressClock, Traffic
+from ddplaunch.verdict.hints import HINTS, classify, explain_signal, hints_for
+from ddplaunch.verdict.judge import judge, notices
+from ddplaunch.verdict.model import Policy
+from ddplaunch.verdict.places import located
+from ddplaunch.verdict.restart import Backoff, may_restart
+from ddplaunch.verdict.straggler import straggler
+from ddplaunch.verdict.words import number_ranges
+from ddplaunch.wire import decode, dumps
+
+AUTO = Policy()
+WATCHDOG = (
+    "[rank0]:[E ProcessGroupNCCL.cpp:685] [Rank 0] Watchdog caught collective operation timeout: "
+    "WorkNCCL(SeqNum=8, OpType=ALLREDUCE, NumelIn=10, NumelOut=10, Timeout(ms)=600000) ran for 600012 milliseconds"
+)
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711"
+
+
+def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more):
+    return {
+        "process_group": [group, "default_pg"],
+        "collective_seq_id": seq,
+        "profiling_name": f"nccl:{name}",
+        "input_sizes": [[numel]],
+        "input_dtypes": ["Float"],
+        "state": state,
+        "retired": False,  # the watchdog has not been round yet
+        "is_p2p": False,
+        "time_created_ns": 5,
+        "timeout_ms": 600_000,
+        **more,
+    }
+
+
+def nccl_rank(rank, *entries, done=7, world=2, quiet=5.0, busy=True, call=None, **fields):
+    """By default it spins in `loss.item()`, with no frame of torch.distributed on its stack."""
+    recorded = [entry(seq) for seq in range(1, done + 1)] + list(entries)
+    groups = summarise(recorded, {"0": Created([], 0), "1": Created([0, 1], 0)})
+    stack = Stack("main", [Frame("/a/train.py", 90 + rank % 2, "main", "print(loss.item())", True)])
+    evidence = Evidence([stack], world, groups, call, still=quiet, busy=busy)
+    return RankView(rank, **{"quiet": quiet, "joined": True, "backwards": done, "evidence": evidence} | fields)
+
+
+def pending(seq=8, name="all_reduce", numel=10, **more):
+    return entry(seq, name, numel, "scheduled", **more)
+
+
+def outcome(views, policy=AUTO, waited=10.0):
+    verdict = judge(views, policy, waited, answered=True)
+    return verdict and (verdict.kind, verdict.ranks)
+
+
+def test_nccl_mismatch_behind_a_host_that_ran_ahead():
+    ahead = [pending(seq) for seq in range(8, 200)]
+    views = [
+        nccl_rank(0, *ahead, world=3),
+        nccl_rank(1, pending(8, "broadcast"), world=3),
+        nccl_rank(2, *ahead, world=3),
+    ]
+    assert outcome(views) == ("desync", [1])
+
+
+def test_an_nccl_barrier_is_an_all_reduce_of_one_float():
+    barrier = nccl_rank(1, pending(8, "all_reduce_barrier", 1), call=Call("collective", "barrier"))
+    assert outcome([nccl_rank(0, pending()), barrier])[0] == "desync"
+    assert outcome([nccl_rank(0, pending(numel=1)), barrier]) is None
+
+
+def test_a_dead_nccl_peer_raises_nothing():
+    assert outcome([nccl_rank(0, pending()), nccl_rank(1, exit_code=0)]) == ("desync", [1])
+    assert outcome([nccl_rank(0, pending()), nccl_rank(1, entry(8), exit_code=0)]) is None
+
+
+def test_a_slow_device_is_no_deadlock():
+    assert (
+        outcome([nccl_rank(0, pending(), pending(9, "broadcast"), quiet=300), nccl_rank(1, pending(), quiet=300)])
+        is None
+    )
+
+
+def test_sends_that_skew_nccls_numbers_prove_nothing():
+    send = entry(7, "send 0->1", is_p2p=True)
+    assert outcome([nccl_rank(0, send, pending()), nccl_rank(1, entry(8, "broadcast"), busy=False)]) is None
+
+
+def test_entries_of_a_destroyed_group_are_ignored():
+    assert summarise([pending(time_created_ns=1)], {"0": Created([], 2)}) == []
+
+
+def test_auto_stops_only_once_torchs_timeout_is_well_past():
+    def views(quiet):
+        return [nccl_rank(0, pending(), quiet=quiet), nccl_rank(1, quiet=quiet, busy=False)]
+
+    assert not notices(views(59), AUTO)
+    (warning,) = notices(views(61), AUTO)
+    assert [(place.ranks, place.doing) for place in warning.places] == [
+        ([1], "idle"),
+        ([0], "waiting in all_reduce #8"),
+    ]
+    assert outcome(views(629)) is None
+    assert outcome(views(631)) == ("hang", [1])
+    assert outcome(views(10**6), Policy(math.inf)) is None
+    assert not notices([replace(view, longest_gap=100) for view in views(200)], AUTO)
+
+
+def test_nccls_watchdog_aborts_the_waiter_and_the_awaited_is_blamed():
+    aborted = nccl_rank(0, pending(), exit_code=-6, tail=WATCHDOG)
+    assert outcome([aborted, nccl_rank(1, quiet=600)]) == ("hang", [1])
+
+
+@pytest.mark.parametrize("entries", [[pending(1)], []], ids=["in the kernel", "in NCCL's set-up"])
+def test_a_first_collective_that_never_ends_is_the_transports_fault(entries):
+    views = [nccl_rank(rank, *entries, done=0, quiet=45, call=Call("collective", "barrier")) for rank in range(2)]
+    (warning,) = notices(views, AUTO)
+    assert "--nccl-p2p-off" in warning.text and "ddplaunch doctor" in warning.text
+    assert outcome(views) is None
+
+
+def test_beats_ask_for_ten_minutes_or_ten_gaps():
+    def views(quiet, gap):
+        return [RankView(0, beats=5, quiet=quiet, longest_gap=gap), RankView(1, beats=9)]
+
+    assert [outcome(views(*case)) for case in [(599, 1), (601, 1), (601, 100), (1001, 100)]] == [
+        None,
+        ("hang", [0]),
+    ] * 2
+
+
+def test_an_idle_rank_that_nobody_waits_for_is_no_hang():
+    assert outcome([RankView(0), RankView(1, quiet=999)], Policy(5)) is None
+
+
+def failed(rank, text, order):
+    return RankView(rank, raised=True, order=order, ending=Ending("raised", 1, text, text))
+
+
+def test_the_first_cause_is_by_arrival_and_never_by_another_hosts_clock():
+    views = [failed(0, CLOSED, [1, 1.0]), failed(1, "KeyError", [3, 2.0]), failed(2, "OSError", [2, 9999.0])]
+    verdict = judge(views, AUTO)
+    assert (verdict.ranks, verdict.victims) == ([2], [0])
+
+
+def test_a_victim_waits_for_its_cause():
+    views = [failed(0, CLOSED, [0, 1.0]), RankView(1)]
+    assert outcome(views, waited=0.1) is None
+    assert outcome(views, waited=9) == ("crash", [0])
+
+
+def test_nan_is_traced_to_the_rank_whose_loss_it_was():
+    poisoned = RankView(0, nan=NanFinding(5, "gradient", "weights"))
+    assert outcome([poisoned, RankView(1, nan=NanFinding(5, "loss"))]) == ("nan", [1])
+    assert outcome([RankView(1, nan=NanFinding(5, "loss"))]) is None
+
+
+@given(st.data())
+def test_ranks_at_any_points_of_one_program_are_never_stopped(data):
+    operations = st.tuples(
+        st.sampled_from(["all_reduce", "broadcast", "all_gather"]), st.integers(1, 3), st.sampled_from("01")
+    )
+    program, numbers = [], {"0": 0, "1": 0}
+    for name, numel, group in data.draw(st.lists(operations, min_size=1, max_size=8)):
+        numbers[group] += 1
+        program.append((numbers[group], name, numel, group))
+    reached = [data.draw(st.integers(0, len(program))) for _ in range(3)]
+    views = []
+    for rank, end in enumerate(reached):
+        entries = [
+            entry(
+                seq, name, numel, "completed" if step < min(reached[: 3 if group == "0" else 2]) else "scheduled", group
+            )
+            for step, (seq, name, numel, group) in enumerate(program[:end])
+            if group == "0" or rank < 2
+        ]
+        call = Call("collective", "all_reduce") if any(e["state"] == "scheduled" for e in entries) else None
+        views.append(nccl_rank(rank, *entries, done=0, world=3, quiet=data.draw(st.floats(0, 600)), call=call))
+    assert outcome(views) is None
+
+
+@given(st.integers(3, 40), st.data())
+def test_the_one_stuck_rank_is_found_in_any_order_and_over_the_wire(world, data):
+    stuck = data.draw(st.integers(0, world - 1))
+    views = [nccl_rank(rank, *[pending()] * (rank != stuck), world=world, quiet=20) for rank in range(world)]
+    views = [decode(RankView, json.loads(dumps(view))) for view in data.draw(st.permutations(views))]
+    assert outcome(views, Policy(10)) == ("hang", [stuck])
+    views[0].paused = True
+    assert outcome(views, Policy(10)) is None
+
+
+def test_thousands_of_ranks_fit_one_screen():
+    views = [
+        nccl_rank(rank, *[pending()] * (rank % 7 > 0), world=4096, quiet=20, host=f"n{rank // 8}")
+        for rank in range(4096)
+    ]
+    verdict = located(judge(views, Policy(10)), views, everyone=True)
+    assert len(render(Report(124, verdict), width=80).splitlines()) <= 24
+
+
+def test_what_counts_as_progress():
+    def quiet_after(**per_second):
+        clock = ProgressClock(0)
+        for now in range(11):
+            clock.see_traffic(Traffic(**{"output": 0} | {name: rate * now for name, rate in per_second.items()}), now)
+        return clock.quiet
+
+    assert quiet_after() == quiet_after(output=50, written=50) == quiet_after(main_read=100, everything=100) == 10
+    assert quiet_after(output=50) == quiet_after(main_written=1) == quiet_after(everything=10**6) == 0
+
+
+def test_restarts_and_backing_off():
+    kinds = ["ok", "crash", "hang", "desync", "nan", "interrupted", "node_lost"]
+    assert [kind for kind in kinds if may_restart(kind, 1, on_nan=False)] == ["crash", "hang", "desync"]
+    assert not may_restart("crash", 0, on_nan=True)
+    backoff = Backoff()
+    assert [backoff.after(1, trained=False) for _ in range(9)] == [0, 0.25, 0.5, 1, 2, 4, 8, 10, 10]
+    assert backoff.after(3600, trained=True) == 0
+
+
+def test_hints():
+    assert all(hints_for(f"RuntimeError: {hint.needle}.") == [hint.advice] for hint in HINTS if not hint.is_warning)
+    assert "use_reentrant" in hints_for("Expected to mark a variable ready only once.")[0]
+    assert [classify(text) for text in (CLOSED, WATCHDOG, "ConnectionResetError: Connection reset by peer")] == [
+        "gone",
+        "timeout",
+        "own",
+    ]
+    assert "ran out of memory" in explain_signal("SIGKILL", 1, 0, 0)[0]
+    assert "ran out of memory" not in explain_signal("SIGKILL", 0, 0, 0)[0]
+    assert "--shm-size" in explain_signal("SIGBUS", 0, 60 << 20, 64 << 20)[0]
+
+
+def test_stragglers_and_ranges():
+    assert straggler({0: 0.75, 1: 0.25, 2: 0.75}) == (1, 0.5)
+    assert straggler({0: 0.5, 1: 0.4}) is None
+    assert number_ranges([7, 0, 2, 3, 4]) == "0,2-4,7"
