@@ -8,6 +8,7 @@ import psutil
 
 from ddplaunch.process.linux import become_subreaper
 
+os.environ["RES_OPTIONS"] = "attempts:0"  # torch's store asks DNS for the name of each loopback caller
 become_subreaper()  # orphans then stay among our descendants
 
 

@@ -189,6 +189,7 @@ class Lab:
         )
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
         self.env |= {"TEST_MARK": self._mark, "XDG_STATE_HOME": str(folder / "state"), "GLOO_SOCKET_IFNAME": "lo"}
+        self.env["RES_OPTIONS"] = "attempts:0"  # torch's store asks DNS for the name of each loopback caller
         self.env["PATH"] = f"{BIN}{os.pathsep}{self.env['PATH']}"
 
     def write(self, code, name="train.py", preamble=""):

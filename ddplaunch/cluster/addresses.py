@@ -24,13 +24,21 @@ def with_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int) -> socket.socket:
+def _is_ipv4(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).version == 4
+    except ValueError:
+        return False
+
+
+def listen(host: str, port: int, *, everywhere: bool = False) -> socket.socket:
     """On loopback alone if `host` is that. Any other name may reach us through any interface."""
     try:
-        if is_loopback(host):
+        if is_loopback(host) and not everywhere:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             return socket.create_server((host.replace("localhost", "127.0.0.1"), port), family=family, backlog=_BACKLOG)
-        if socket.has_dualstack_ipv6():
+        # torch's store looks up each caller's name, and stalls on IPv4 addresses in IPv6 form: /etc/hosts has none.
+        if socket.has_dualstack_ipv6() and not _is_ipv4(host):
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
         return socket.create_server(("", port), backlog=_BACKLOG)
     except OSError as error:

@@ -56,8 +56,9 @@ class DynamicGathering:
         member = member | {"hosts_store": self.hosts_store}
         if found.rank == 0:
             board.open()
-            self._ranks_store = serve(0)
-            member |= {"address": self._own_address(), "port": self._ranks_store.port}
+            address = self._own_address()
+            self._ranks_store = serve(address, 0)
+            member |= {"address": address, "port": self._ranks_store.port}
             if not self._rendezvous.serve_store:
                 self._ranks_store = None
         board.introduce(member)

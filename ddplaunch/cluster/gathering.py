@@ -52,9 +52,9 @@ class Gathering(Protocol):
     def close(self, *, job_is_over: bool) -> None: ...
 
 
-def serve(port: int) -> Any:
+def serve(host: str, port: int) -> Any:
     """On every interface, and with no authentication, as torchrun does."""
-    listener = addresses.listen("", port)
+    listener = addresses.listen(host, port, everywhere=True)
     port, fd = listener.getsockname()[1], listener.detach()
     return TCPStore(
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd, timeout=STORE_TIMEOUT

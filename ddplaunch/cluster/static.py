@@ -67,7 +67,7 @@ class StaticGathering:
 
     def _host(self, member: Message) -> Board:
         try:
-            self._store = serve(self._rendezvous.port)
+            self._store = serve(self._rendezvous.host, self._rendezvous.port)
         except addresses.PortBusy:
             self._refuse_second_node_zero("127.0.0.1")
             raise

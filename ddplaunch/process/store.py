@@ -1,5 +1,6 @@
 """The process that serves torch's TCPStore for one attempt on one node."""
 
+import gc
 import signal
 import socket
 from typing import NoReturn
@@ -19,6 +20,7 @@ def serve(listener_fd: int) -> NoReturn:
     listener = socket.socket(fileno=listener_fd)
     host, port = listener.getsockname()[:2]
 
+    gc.disable()  # it only slows the import, and nothing else in this process is Python
     from torch.distributed import TCPStore
 
     own_address = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(host, host)

@@ -32,23 +32,23 @@ class Template:
 
     def serve(self) -> Message:
         """Returns only in a fork, with the request that it answers."""
-        own_name = linux.read_text("/proc/self/comm").strip()
+        own_name, keeper = linux.read_text("/proc/self/comm").strip(), os.getppid()
         linux.set_name("ddp-template")
         self._prepare()
         while True:
             requests = self._channel.receive(wait=True)
             if self._channel.closed:
                 os._exit(0)
-            for position, request in enumerate(requests):
-                if self._gpu_in_use():
-                    os._exit(1)
-                if _fork_for_adoption(request["fds"][0]):
-                    self._channel.close()
-                    close_all([fd for later in requests[position + 1 :] for fd in later["fds"]])
-                    linux.set_name(own_name)
-                    _reseed()
-                    return request
-                close_all(request["fds"])
+            if self._gpu_in_use():
+                os._exit(1)
+            own = _fork_for_adoption(requests)
+            close_all([fd for request in requests if request is not own for fd in request["fds"]])
+            if own:
+                self._channel.close()
+                _await_adoption(own["fds"][0], keeper)
+                linux.set_name(own_name)
+                _reseed()
+                return own
 
     def _prepare(self) -> None:
         gc.disable()  # imports make almost no garbage, and collecting takes a fifth of their time
@@ -152,24 +152,31 @@ def _thread_outlives_fork() -> bool:
     return len(linux.threads(os.getpid())) > 1
 
 
-def _fork_for_adoption(handshake_fd: int) -> bool:
-    """True in a new process whose parent is the keeper, which an orphan falls to; false in the template."""
-    keeper = os.getppid()
+def _fork_for_adoption(requests: list[Message]) -> Message | None:
+    """In each new process, its request; None in the template. A go-between forks them, and leaves them orphans."""
     if go_between := _fork():
         os.waitpid(go_between, 0)
-        return False
+        return None
     go_between = os.getpid()
-    if _fork():
-        os._exit(0)
-    os.setsid()
-    while os.getppid() == go_between:
-        time.sleep(0.001)
+    for request in requests:
+        if not _fork():
+            os.setsid()
+            while os.getppid() == go_between:
+                time.sleep(0.002)
+            return request
+    os._exit(0)
+
+
+def _await_adoption(handshake_fd: int, keeper: int) -> None:
     linux.die_with_parent(keeper)
     with socket.socket(fileno=handshake_fd) as handshake:
-        handshake.sendall(str(os.getpid()).encode())
-        if not handshake.recv(2):
-            os._exit(0)
-    return True
+        try:
+            handshake.sendall(str(os.getpid()).encode())
+            is_wanted = bool(handshake.recv(2))
+        except OSError:
+            is_wanted = False
+    if not is_wanted:
+        os._exit(0)
 
 
 def _reseed() -> None:

@@ -1,6 +1,7 @@
 """The probe's dealings with CUDA: reading a number without waiting for it, and staying clear of graph capture."""
 
 import ctypes
+import functools
 import sys
 import threading
 from collections import deque
@@ -94,13 +95,13 @@ class Cuda:
         with self._capture_lock:
             yield not self.capturing
 
-    def read(self, value: Any, receiver: Receiver) -> None:
-        """Give a one-element tensor's value to `receiver`: now from the CPU, some steps later from a GPU."""
+    def read(self, value: Any, receiver: Callable[..., None], *first: object) -> None:
+        """Give a one-element tensor's value to `receiver`, after `first`: now from the CPU, later from a GPU."""
         tensor = plain_tensor(value)
         if tensor is None or tensor.numel() != 1 or tensor.is_complex():
             return
         if tensor.is_cpu:
-            receiver(tensor.item())
+            receiver(*first, tensor.item() if tensor.ndim else tensor.tolist())  # tolist skips the dispatcher
             return
         torch = sys.modules["torch"]
         with torch.cuda.device(tensor.device):
@@ -110,7 +111,7 @@ class Cuda:
                 with torch.inference_mode(False):
                     self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
             self._mailbox.deliver()
-            if (slot := self._mailbox.expect(receiver)) is not None:
+            if (slot := self._mailbox.expect(functools.partial(receiver, *first))) is not None:
                 slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
 
     def deliver(self) -> bool:

@@ -1,7 +1,6 @@
 """Records how the script ends: its exception or its exit line, and what was not finite there."""
 
 import builtins
-import functools
 import math
 import os
 import re
@@ -128,7 +127,7 @@ class Endings:
                 elif tensor is None or not tensor.is_floating_point() or tensor.is_sparse or tensor.is_nested:
                     continue
                 elif tensor.numel() == 1 and (tensor.is_cpu or wait):
-                    self._cuda.read(tensor, functools.partial(keep, name))
+                    self._cuda.read(tensor, keep, name)
                 elif tensor.is_cpu and tensor.numel() <= _LARGEST_INSPECTED and _has_nan(tensor):
                     found.setdefault(name, "a tensor with nan")
         deadline = time.monotonic() + _GPU_READ_LIMIT

@@ -64,7 +64,7 @@ class Link:
 
     def safely(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
         """Run a hook of ours unseen by torch.compile. If it fails it is switched off, and the job goes on."""
-        if hook in self._broken:
+        if self._broken and hook in self._broken:
             return None
         compiler = self._set_eval_frame(None)
         try:

@@ -19,6 +19,7 @@ class NanWatch:
     def __init__(self, link: Link, cuda: Cuda, weights: Weights) -> None:
         self._link, self._cuda, self._weights = link, cuda, weights
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_had_scaler = False  # a flag is cheaper than a weak set, in every step
         self.forget()
         link.on_import("torch.amp.grad_scaler", self._watch_scalers)
 
@@ -36,6 +37,7 @@ class NanWatch:
         def created(scaler: Any, /, *_: Any, **__: Any) -> None:
             if getattr(scaler, "_enabled", False):
                 self._scalers.add(scaler)
+                self._has_had_scaler = True
 
         self._link.wrap(module.GradScaler, "__init__", after=created)
 
@@ -51,12 +53,12 @@ class NanWatch:
     def before_backward(self, loss: Any, step: int) -> None:
         if self._weights.has_newcomers and self._is_judging and not self._cuda.capturing:
             self._weights.note_newcomers()
-        if self._scalers:
+        if self._has_had_scaler and self._scalers:
             for scaler in self._scalers:
-                self._cuda.read(scaler._scale, functools.partial(self._saw_scale, id(scaler)))
+                self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):
-                    self._cuda.read(scaler._growth_tracker, functools.partial(self._saw_good_steps, id(scaler)))
-        self._cuda.read(loss, functools.partial(self._saw_loss, step))
+                    self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
+        self._cuda.read(loss, self._saw_loss, step)
         if self.finding:
             self._follow_suspicion(self.finding, step)
 

@@ -15,6 +15,7 @@ from .muted import MutedOutput
 from .nan import NanWatch
 
 _MOST_TURNS = 64
+_EARLY_STEPS = 1000
 
 
 class Steps:
@@ -26,7 +27,7 @@ class Steps:
 
     def forget(self) -> None:
         self.turns: dict[tuple[str, str], Turn] = {}
-        self._passes: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+        self._passes: dict[int, tuple[str, str]] = {}  # by the id of a living reducer
         self._models = 0
         self._counts: Counter[str] = Counter()
         self._last, self._next_backward = "", "backward 0"
@@ -42,10 +43,12 @@ class Steps:
             self._link.wrap(module.dist.Reducer, "prepare_for_forward", before=self._forward)
 
     def _forward(self, reducer: Any) -> None:
-        if reducer not in self._passes:
-            self._passes[reducer] = f"forward {self._models}", f"backward {self._models}"
+        key = id(reducer)
+        if key not in self._passes:
+            self._passes[key] = f"forward {self._models}", f"backward {self._models}"
             self._models += 1
-        name, self._next_backward = self._passes[reducer]
+            weakref.finalize(reducer, self._passes.pop, key, None).atexit = False
+        name, self._next_backward = self._passes[key]
         self._link.pulse.values[pulse.FORWARDS] += 1
         self._turn_to(name)
         self._forwards_in_a_row += 1
@@ -72,7 +75,8 @@ class Steps:
         before, self._last = self._last, name
         step = self._counts[before] - 1
         self._counts[name] += 1
-        self._muted.notice_muting()
+        if step < _EARLY_STEPS:  # from then on, the probe's thread is soon enough
+            self._muted.notice_muting()
         if turn := self.turns.get((before, name)):
             turn.count += 1
             turn.last_step = step

@@ -21,7 +21,7 @@ def _simulate(nodes, seconds):
     from ddplaunch.cluster.gathering import connect, serve
     from ddplaunch.process.linux import tcp_bytes_received
 
-    server = serve(0)
+    server = serve("127.0.0.1", 0)
     boards = [Board(connect("127.0.0.1", server.port), node, nodes) for node in range(nodes)]
     boards[0].open()
     heard = []
@@ -47,6 +47,7 @@ def _simulate(nodes, seconds):
     Board(server, 0, nodes).propose({"verdict": {"summary": "x" * 4000}})
     for thread in threads:
         thread.join()
+    assert len(heard) == nodes
     return traffic, max(heard) - decided
 
 
