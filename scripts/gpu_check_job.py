@@ -54,6 +54,8 @@ for number in range(10**9 if task == "nan" else 40):
     loss = step(torch.nan if is_odd and task in ("nan", "skip") else 1.0, skip=is_odd and task == "desync")
     if task == "no-sync":
         ddplaunch.report(loss=loss)
+for _ in range(2 * (task == "train")):  # workers forked from a rank that has begun to read its losses
+    assert len(list(torch.utils.data.DataLoader(range(4), num_workers=2))) == 4
 if task == "graph":
     plain = torch.nn.Linear(64, 1).to(device)
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -65,6 +65,8 @@ def test_exceptions_and_exits_that_the_script_survives(lab):
         except SystemExit:
             sys.excepthook(*sys.exc_info())
         __import__("code").InteractiveInterpreter().runsource("1 / 0")
+        if RANK:
+            sys.last_value = ImportError("as PyErr_Print leaves it, from a C extension")
     """)
     job.expect("ok")
 
@@ -73,6 +75,10 @@ def test_a_wrapper_script_may_survive_its_python(lab):
     lab.write("raise ValueError('first try')")
     lab.start("--no-python", "sh", "-c", "python train.py || sleep 1").expect("ok")
     lab.start("--no-python", "sh", "-c", "python train.py; exit $?").expect("crash", [0], "first try", "train.py:1")
+
+
+def test_a_syntax_error_in_the_script(lab):
+    lab.start(lab.write("def broken(:")).expect("crash", [0], "raised SyntaxError", "def broken(:")
 
 
 def test_a_damaged_error_file(lab):

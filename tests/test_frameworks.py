@@ -30,6 +30,10 @@ class Net({base}):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 
+for name, module in list(__import__("sys").modules.items()):
+    if name.endswith(("lightning.fabric.utilities.rank_zero", "torchmetrics.utilities.prints")):
+        assert module.rank_zero_only.rank == int(os.environ["RANK"]), name
+
 net = Net()
 {train}
 if os.environ["RANK"] == "0":
@@ -76,6 +80,7 @@ def test_the_result_is_torchruns_warm_and_cold(lab, script):
         job = lab.start("--nproc", 2, "--start", start, script).expect("ok")
         assert lab.read("weights") == theirs
         assert job.report["start"]["mode"] == start
+        assert start == "cold" or "torch._dynamo" in job.report["start"]["preloaded"]
         print(job.report["start"], job.report["seconds"])
 
 

@@ -1,7 +1,12 @@
 """Jobs that look alarming and are fine. They end as under torchrun, with the same bits."""
 
+import threading
+import weakref
+
 import pytest
 from harness import DDP, TORCHRUN, free_port
+
+from ddplaunch.rank import stacks
 
 ALARMING = """
     import contextlib, copy, hashlib
@@ -152,3 +157,23 @@ def test_a_fault_in_the_probe_is_not_the_jobs(lab):
         n=1,
     )
     assert job.wait().code == 0 and "part of the probe is off" in job.err
+
+
+def test_looking_at_a_stack_keeps_no_variable_alive():
+    class Activations:
+        pass
+
+    def step():
+        activations = Activations()
+        held.append(weakref.ref(activations))
+        entered.set()
+        seen.wait()
+
+    held, entered, seen = [], threading.Event(), threading.Event()
+    thread = threading.Thread(target=step)
+    thread.start()
+    entered.wait()
+    stack = stacks.of_threads()[thread.ident]
+    seen.set()
+    thread.join()
+    assert "step" in [position.code.co_name for position in stack] and held[0]() is None

@@ -43,6 +43,8 @@ WHOLE = ["torch", "torch._dynamo"]
         ({"train.py": "import numpy\nnumpy.seterr(all='raise')\nimport torch"}, ["numpy"]),
         ({"train.py": "import pytest\nimport torch"}, []),
         ({"train.py": "import torch", "torch.py": ""}, []),
+        ({"train.py": "import datasets, torch", "datasets.py": "import os\nos.nice(1)"}, []),
+        ({"train.py": "import torch.optim\nimport pytest"}, ["torch"]),
         ({"train.py": "import torch.optim, os\ndef f():\n    os.environ['TORCHDYNAMO_VERBOSE'] = '1'"}, ["torch"]),
         ({"train.py": "import torch.optim, os\ndef f(key):\n    os.environ[key] = '1'"}, ["torch"]),
         ({"train.py": "import torch.optim, os\nos.environ['MASTER_PORT'] = '1'"}, WHOLE),
@@ -55,6 +57,11 @@ def test_what_is_imported_ahead(lab, files, libraries):
     plan = make_plan(str(lab.folder / "train.py"), is_module=False)
     assert plan.libraries == libraries
     assert libraries or plan.limit
+
+
+def test_native_libraries_keep_their_place_in_the_order(lab):
+    plan = make_plan(str(lab.folder / lab.write("import sqlite3, tqdm, psutil, numpy, json")), is_module=False)
+    assert [step.name for step in plan.steps] == ["sqlite3", "psutil", "numpy"]
 
 
 PORTRAIT = """

@@ -8,7 +8,8 @@ from importlib.machinery import PathFinder
 
 @dataclass
 class Step:
-    # "import", or "late" for what DDP and the optimizers import; "set" or "setdefault" a variable; "ignore" warnings
+    # "import" a large library, take a smaller one "along", import "late" what DDP and the optimizers will;
+    # "set" or "setdefault" a variable; "ignore" warnings
     kind: str
     name: str
     values: list[str] = field(default_factory=list)  # names imported from the module, or the variable's value

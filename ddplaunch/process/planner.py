@@ -13,14 +13,30 @@ from .plan import Plan, Step
 from .sources import Source, Sources, imported_by, survey
 
 # Worth importing once. The template still checks each of them as it imports it.
-_PRELOADED = {"torch", "numpy", "torchvision", "torchaudio", "transformers", "accelerate", "torchmetrics", "timm"}
-# Lightning reads RANK as it is imported, so ranks import it themselves, on top of the bulk that it would pull in.
-_STAND_INS = {name: ["torch", "torchmetrics"] for name in ("lightning", "pytorch_lightning")}
+_PRELOADED = {
+    *("torch", "numpy", "torchvision", "torchaudio", "transformers", "accelerate", "torchmetrics", "timm"),
+    *("lightning", "pytorch_lightning"),
+}
+# These load native code, whose order matters: the template takes them along when they come before one of the above.
+_NATIVE = {
+    "scipy",
+    "pandas",
+    "matplotlib",
+    "PIL",
+    "datasets",
+    "sklearn",
+    "cv2",
+    "h5py",
+    "yaml",
+    "psutil",
+    "safetensors",
+}
 # Left to the ranks, and known to change nothing for the imports that follow.
 _BYSTANDERS = {
-    *("ddplaunch", "tqdm", "yaml", "PIL", "click", "rich", "typer", "psutil", "requests", "omegaconf", "hydra"),
-    *("einops", "safetensors", "scipy", "pandas", "matplotlib", "wandb", "datasets", "typing_extensions"),
+    *("ddplaunch", "tqdm", "click", "rich", "typer", "requests", "omegaconf", "hydra", "einops", "wandb"),
+    *("typing_extensions", "__future__", "readline"),
 }
+_KNOWN = _PRELOADED | _NATIVE | _BYSTANDERS | sys.stdlib_module_names
 _LATE_IMPORT = "torch._dynamo"
 _LATE_IMPORT_USERS = {"optim", "DistributedDataParallel", "compile", "Trainer", "fully_shard", "_dynamo"}
 _LATE_IMPORT_SETTINGS = ("TORCHDYNAMO", "TORCHINDUCTOR", "TORCH_COMPILE", "TORCH_LOGS", "TRITON")
@@ -47,12 +63,13 @@ def make_plan(target: str, is_module: bool) -> Plan:
         plan.steps.pop()
 
     whole = survey(sources, entries)
-    if not plan.steps and not whole.words & {*_PRELOADED, *_STAND_INS}:
+    if not plan.steps and not whole.words & _PRELOADED:
         plan.limit = "the script imports no large library"
     elif set(plan.libraries) - {"numpy"} and whole.words & _LATE_IMPORT_USERS:
         settings = sorted(name for name in whole.variables if name.startswith(_LATE_IMPORT_SETTINGS))
-        if doubt := whole.doubt or (settings and f"the script sets {settings[0]}"):
-            plan.limit = str(doubt)
+        doubts = [*(f"the script sets {name}" for name in settings), *map(_unknown, sorted(whole.libraries - _KNOWN))]
+        if whole.doubt or doubts:
+            plan.limit = whole.doubt or doubts[0]
         else:
             plan.steps.append(Step("late", _LATE_IMPORT))
     wanted = whole.words & _PRELOADED | ({_LATE_IMPORT} if whole.words & _LATE_IMPORT_USERS else set())
@@ -161,22 +178,26 @@ class _Reader:
                 _require(names.is_inert(call))
 
     def _set(self, kind: str, key: object, value: object) -> None:
-        _require(isinstance(key, str) and isinstance(value, str))
+        _require(isinstance(key, str) and isinstance(value, str) and key not in ("RANK", "LOCAL_RANK"))
         self.plan.steps.append(Step(kind, str(key), [str(value)]))
 
     def _import(self, module: str, taken: list[str]) -> None:
         library = module.split(".")[0]
-        if self._sources.is_own(library) and library not in _BYSTANDERS:
+        if self._sources.is_own(library) and library != "ddplaunch":
             _require(library not in _PRELOADED)
             for name in [module, *(f"{module}.{name}" for name in taken)]:
                 for source in self._sources.chain(name):
                     self.read_file(source)
-        elif library in _PRELOADED or library in _STAND_INS:
-            _require(self._sources.locate(library) is not None)
-            steps = [Step("import", name) for name in _STAND_INS.get(library, [])] or [Step("import", module, taken)]
-            self.plan.steps += [step for step in steps if step not in self.plan.steps]
-        elif library not in sys.stdlib_module_names and library not in _BYSTANDERS:
-            raise _End(f"{library} is not known to leave later imports alone")
+        elif library not in _KNOWN:
+            raise _End(_unknown(library))
+        elif library not in _BYSTANDERS:
+            _require(library not in _PRELOADED or self._sources.locate(library) is not None)
+            step = Step("import" if library in _PRELOADED else "along", module, taken)
+            self.plan.steps += [step] * (step not in self.plan.steps)
+
+
+def _unknown(library: str) -> str:
+    return f"{library} is not known to leave later imports alone"
 
 
 def _require(condition: bool) -> None:

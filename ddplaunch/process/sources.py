@@ -4,7 +4,7 @@ import ast
 import os
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 
 from .inert import Names, Unknown
@@ -99,6 +99,7 @@ class Survey:
 
     words: set[str]
     variables: set[str]
+    libraries: set[str] = field(default_factory=set)  # the installed packages that it imports
     doubt: str = ""
 
 
@@ -112,6 +113,10 @@ def survey(sources: Sources, entries: list[Source]) -> Survey:
                 names.note_import(node)
                 for module, taken in imported_by(source, node):
                     result.words.update(module.split("."), taken)
+                    library = module.split(".")[0]
+                    if not sources.is_own(library):
+                        result.libraries.update([library] if sources.locate(library) else [])
+                        continue
                     try:
                         found = _files_behind(sources, module, taken)
                     except Unknown:
@@ -132,8 +137,6 @@ def survey(sources: Sources, entries: list[Source]) -> Survey:
 
 
 def _files_behind(sources: Sources, module: str, taken: list[str]) -> list[Source]:
-    if not sources.is_own(module.split(".")[0]):
-        return []
     return [file for name in [module, *(f"{module}.{name}" for name in taken)] for file in sources.chain(name)]
 
 

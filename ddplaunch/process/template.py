@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,21 @@ from .plan import Plan, Step, shadowed_by
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/accel")
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
+
+
+# Modules that keep the rank from their import in `rank_zero_only.rank`, and how each works it out.
+_REMEMBER_THE_RANK: dict[str, Callable[[Any], int]] = {
+    "torchmetrics.utilities.prints": lambda module: int(os.environ["LOCAL_RANK"]),
+    "lightning.fabric.utilities.rank_zero": lambda module: int(module._get_rank()),
+    "lightning_fabric.utilities.rank_zero": lambda module: int(module._get_rank()),
+}
+
+
+def retell_the_rank() -> None:
+    """In a fork, once its own variables are set."""
+    for name, rank_for in _REMEMBER_THE_RANK.items():
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = rank_for(module)
 
 
 class Template:
@@ -81,7 +96,8 @@ class Template:
                 for name in step.values:
                     getattr(module, name, None)  # lazy packages import on first touch
         except Exception as error:
-            return f"failed to import ({type(error).__name__})"
+            is_optional = step.kind == "along" and isinstance(error, ModuleNotFoundError)  # the script will see to it
+            return "" if is_optional else f"failed to import ({type(error).__name__})"
         if read := variables & self._rank_variables:
             return f"reads {min(read)} while it is imported"
         if step.kind == "late" and (read := variables & set(self._plan.script_variables)):
@@ -108,7 +124,11 @@ def _recording_variables() -> Iterator[set[str]]:
     original = environ_class.__getitem__
 
     def recording(self: Any, key: Any) -> Any:
-        if sys._getframe(1).f_code.co_name != "__iter__":  # a walk over all variables asks for none of them
+        caller = sys._getframe(1)
+        is_walk = caller.f_code.co_name == "__iter__"  # over all variables, which asks for none of them
+        while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
+            caller = caller.f_back
+        if not is_walk and caller.f_globals.get("__name__") not in _REMEMBER_THE_RANK:
             names.add(os.fsdecode(key))
         return original(self, key)
 

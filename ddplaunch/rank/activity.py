@@ -42,7 +42,7 @@ class Activity:
     def sample(self, stack: list[stacks.Position], now: float) -> None:
         """Look closer, while no counter moves."""
         values = self._link.pulse.values
-        position = [(frame.f_code, frame.f_lasti) for frame, _ in stack]
+        position = [(frame.code, frame.instruction) for frame in stack]
         if position != self._position:
             self._position, self._still_since = position, now
         self._cpu = self._cpu or (now, linux.main_thread_cpu_seconds())

@@ -56,7 +56,7 @@ def _serve_store(settings: Settings, listener: int = SERVICE_FD) -> None:
 
 def _serve_template(settings: Settings) -> None:
     from ..process.plan import Plan
-    from ..process.template import Template
+    from ..process.template import Template, retell_the_rank
 
     dormant = _install_probe(settings)  # before the imports, as in a cold start
     channel = Channel.from_fd(SERVICE_FD)
@@ -65,6 +65,7 @@ def _serve_template(settings: Settings) -> None:
     if request["settings"]["role"] == "store":
         _serve_store(settings, request["fds"][1])
     _take_rank(request)
+    retell_the_rank()
     dormant.link.settings = Settings(**request["settings"])
     try:
         dormant.start()

@@ -13,6 +13,7 @@ from .nan import NanWatch
 
 _NAN_EXIT_CODE = 65
 _SIGNAL_WAIT = 2.0
+_NOTICEABLE, _SHARE_FOR_CHECKS = 0.02, 0.01
 
 
 class Checkpoints:
@@ -25,7 +26,7 @@ class Checkpoints:
 
     def forget(self) -> None:
         self._writes: list[int] = []  # a thread's id for each
-        self._checked_at_step = 0.0
+        self._checked_at_step = self._affordable_at = 0.0
         self._poisoned = False
         self._new_files: set[str] = set()
 
@@ -59,9 +60,14 @@ class Checkpoints:
 
     def _guard(self, target: object) -> None:
         step = self._link.pulse.values[pulse.BACKWARDS]
-        if step != self._checked_at_step and not self._poisoned:
+        began = time.monotonic()
+        overwrites = isinstance(target, str | os.PathLike) and os.path.exists(target)
+        if step != self._checked_at_step and not self._poisoned and (overwrites or began >= self._affordable_at):
             self._checked_at_step = step
-            if self._nan.check_weights():
+            is_poisoned, cost = self._nan.check_weights(), time.monotonic() - began
+            # A script that saves something new in every step must not be slowed by looking at a large model.
+            self._affordable_at = began + cost / _SHARE_FOR_CHECKS if cost > _NOTICEABLE else 0.0
+            if is_poisoned:
                 self._poisoned = True
                 # A write to a new file may be a dump for debugging, so it goes ahead. But it may also be the first
                 # half of a rename or a rotation. Audit hooks are slow and permanent; this rank is about to stop.

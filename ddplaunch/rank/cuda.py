@@ -32,6 +32,8 @@ class Mailbox:
 
     def __init__(self, host_tensor: Any) -> None:
         self._host = host_tensor
+        # Never freed: that is a CUDA call, which would abort a forked loader worker.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(host_tensor))
         self._bits = (ctypes.c_uint32 * _SLOTS).from_address(host_tensor.data_ptr())
         self._numbers = (ctypes.c_float * _SLOTS).from_address(host_tensor.data_ptr())
         self._expected: deque[tuple[int, Receiver]] = deque()

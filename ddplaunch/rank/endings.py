@@ -43,8 +43,7 @@ class Endings:
     def note_stack(self, stack: list[stacks.Position]) -> None:
         """Keep the script's top frame: after `raise SystemExit`, it alone still knows the line."""
         if not self._over and not self._link.is_child:
-            frames = (frame for frame, _ in stack if frame.f_code.co_name == "<module>")
-            self._top_level = next((f for f in frames if f.f_globals.get("__name__") == "__main__"), self._top_level)
+            self._top_level = next((at.detail for at in stack if isinstance(at.detail, FrameType)), self._top_level)
 
     @property
     def knows_top_level(self) -> bool:
@@ -65,9 +64,7 @@ class Endings:
         if not self._link.channel or self._over:
             return
         error = getattr(sys, "last_value", None)
-        top = error and error.__traceback__ and error.__traceback__.tb_frame
-        # pytest and embedded consoles set last_value too, for exceptions that ended nothing.
-        if error and (not top or (top.f_back is None and top.f_code.co_name in ("<module>", "_run_module_as_main"))):
+        if error is not None and _ended_the_script(error):
             self.finish(self.describe_exception(error))
         elif self._requested:
             self.finish(self._requested)
@@ -87,12 +84,15 @@ class Endings:
         self._over, self._top_level = True, None
         self._script_ended(ending)
 
-    def _describe_exit(self, code: object, stack: list[stacks.Position], handled: BaseException | None) -> Ending:
+    def _describe_exit(self, code: object, stack: stacks.LiveStack, handled: BaseException | None) -> Ending:
         number = code & 0xFF if isinstance(code, int) else int(code is not None)
         ending = self.describe_exception(handled) if handled and number else Ending("exit", at=time.monotonic())
         ending.how, ending.code, ending.muted = "exit", number, self._muted.lines()
-        if any(frame.user for frame in stacks.describe(stack)):
-            ending.frames, ending.non_finite = stacks.describe(stack), self._non_finite(stack, wait=bool(number))
+        if any(frame.user for frame in stacks.describe(stacks.positions(stack))):
+            ending.frames, ending.non_finite = (
+                stacks.describe(stacks.positions(stack)),
+                self._non_finite(stack, wait=bool(number)),
+            )
         if isinstance(code, str):
             ending.headline = code[:500]
         return ending
@@ -105,13 +105,13 @@ class Endings:
         text = "".join(summary.format())
         lines = [line for line in summary.format_exception_only() if not line.startswith(" ")]
         ending = Ending("raised", 1, "".join(lines).strip()[:2000], text[-_LONGEST_TRACEBACK:], at=time.monotonic())
-        ending.frames, ending.muted = stacks.describe(stack), self._muted.lines()
+        ending.frames, ending.muted = stacks.describe(stacks.positions(stack)), self._muted.lines()
         if not in_flight:
             ending.non_finite = self._non_finite(stack, wait=False)
             ending.unused_parameters = _unused_parameters(text, stack)
         return ending
 
-    def _non_finite(self, stack: list[stacks.Position], *, wait: bool) -> list[str]:
+    def _non_finite(self, stack: stacks.LiveStack, *, wait: bool) -> list[str]:
         found: dict[str, str] = {}
 
         def keep(name: str, value: float) -> None:
@@ -137,6 +137,15 @@ class Endings:
         return [f"{name} = {found[name]}" for name in names if name not in ("nan", "inf", "NaN")][:8]
 
 
+def _ended_the_script(error: BaseException) -> bool:
+    """pytest, embedded consoles and C extensions set `sys.last_value` too, for exceptions that ended nothing."""
+    if error.__traceback__ is None:
+        return isinstance(error, SyntaxError) and error.filename == os.path.abspath(sys.argv[0])
+    top = error.__traceback__.tb_frame
+    is_script = top.f_code.co_name == "<module>" and top.f_globals.get("__name__") == "__main__"
+    return top.f_back is None and (is_script or top.f_code.co_name == "_run_module_as_main")
+
+
 def _has_nan(tensor: Any) -> bool:
     return bool(tensor.numel() and tensor.untyped_storage().size() and tensor.detach().float().isnan().any())
 
@@ -149,7 +158,7 @@ def _named_values(variables: dict[str, Any]) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _unused_parameters(text: str, stack: list[stacks.Position]) -> list[str]:
+def _unused_parameters(text: str, stack: stacks.LiveStack) -> list[str]:
     """DDP's error gives them by their position among the parameters that it averages."""
     listed = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", text)
     for frame, _ in reversed(stack):

@@ -109,7 +109,14 @@ class Groups:
         return total, waiting
 
     def snapshot(self) -> list[Group]:
-        if not self.world:
+        # Without its cache, torch frees CUDA events that the recorder may be about to query.
+        if not self.world or os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1").lower() in (
+            "0",
+            "n",
+            "no",
+            "f",
+            "false",
+        ):
             return []
         # Reading NCCL's entries queries CUDA events, which would break a graph capture.
         with self._cuda.no_capture() as allowed:

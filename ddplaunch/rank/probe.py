@@ -116,29 +116,32 @@ class Probe:
         if moved:
             self._activity.moved(now)
         if not moved or not self._endings.knows_top_level:
-            stack = stacks.walk(stacks.current_frames().get(self._main_thread))
+            stack = stacks.of_threads(self._main_thread).get(self._main_thread, [])
             self._endings.note_stack(stack)
             self._activity.sample(stack, now)
 
     def _send_stacks(self) -> None:
-        self.link.send("stacks", stacks=stacks.all_stacks(stacks.current_frames(), self._main_thread))
+        self.link.send("stacks", stacks=stacks.all_stacks(stacks.of_threads(), self._main_thread))
 
     def _send_evidence(self) -> None:
-        now, frames = time.monotonic(), stacks.current_frames()
-        main = stacks.walk(frames.get(self._main_thread))
-        handled: Any = sys._current_exceptions().get(self._main_thread)  # type: ignore[attr-defined,unused-ignore]
-        handled = handled[1] if isinstance(handled, tuple) else handled
+        now, threads, in_flight = time.monotonic(), stacks.of_threads(), self._exception_in_flight()
+        main = threads.get(self._main_thread, [])
         evidence = Evidence(
-            stacks=stacks.all_stacks(frames, self._main_thread),
+            stacks=stacks.all_stacks(threads, self._main_thread),
             world=self._groups.world,
             groups=self.link.safely(self._groups.snapshot) or [],
             call=stacks.blocking_call(main),
-            in_flight=self._endings.describe_exception(handled, in_flight=True) if handled else None,
+            in_flight=in_flight,
             still=self._activity.still(now),
             busy=self._activity.is_busy(now),
             lock_file=stacks.awaited_lock_file(main),
         )
         self._tell(evidence)
+
+    def _exception_in_flight(self) -> Ending | None:
+        handled: Any = sys._current_exceptions().get(self._main_thread)  # type: ignore[attr-defined,unused-ignore]
+        handled = handled[1] if isinstance(handled, tuple) else handled
+        return None if handled is None else self._endings.describe_exception(handled, in_flight=True)
 
     def _tell(self, evidence: Evidence) -> None:
         turns, progress = list(self._steps.turns.values()), sum(self.link.pulse.values[pulse.PROGRESS])

@@ -4,11 +4,12 @@ import gc
 import linecache
 import operator
 import os
+import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from ..observations import Call, Frame, Stack
 
@@ -43,7 +44,52 @@ _COMPILERS = (
 )
 _LOCK_WAITS = ("torch/utils/file_baton.py", "/filelock/")
 
-Position = tuple[FrameType, int]
+LiveStack = list[tuple[FrameType, int]]
+
+
+class Position(NamedTuple):
+    """A frame without its variables. Holding the frame itself would keep its tensors alive after it returns."""
+
+    code: CodeType
+    line: int
+    instruction: int
+    detail: object  # a send's peer, a lock's file, or the script's top frame, whose variables live on anyway
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line)
+
+
+def _detail(frame: FrameType) -> object:
+    name, path = frame.f_code.co_name, frame.f_code.co_filename
+    if name in ("send", "recv") and path.endswith(_C10D):
+        return frame.f_locals.get("src", frame.f_locals.get("dst"))
+    if name == "wait" and path.endswith(_LOCK_WAITS[0]):
+        return str(getattr(frame.f_locals.get("self"), "lock_file_path", ""))
+    return frame if name == "<module>" and frame.f_globals.get("__name__") == "__main__" else None
+
+
+def positions(stack: LiveStack) -> list[Position]:
+    found = (Position(frame.f_code, line or 0, frame.f_lasti, _detail(frame)) for frame, line in stack)
+    return [position for position in found if not position.file.startswith(OWN_FOLDER)]
+
+
+def walk(frame: FrameType) -> LiveStack:
+    """Outermost first."""
+    return list(traceback.walk_stack(frame))[::-1]
+
+
+def of_threads(only: int | None = None) -> dict[int, list[Position]]:
+    # A collection that starts inside _current_frames can deadlock Python 3.11. Chained in C, no other thread
+    # gets to run while the collector is off.
+    calls = (gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable)
+    frames: dict[int, FrameType] = list(map(operator.methodcaller("__call__"), calls))[1]
+    del frames[threading.get_ident()]  # this very frame, which would make a cycle that holds all the others
+    return {ident: positions(walk(frame)) for ident, frame in frames.items() if only in (None, ident)}
 
 
 def is_user_file(path: str) -> bool:
@@ -51,47 +97,29 @@ def is_user_file(path: str) -> bool:
     return not (installed or path.startswith((_STANDARD_LIBRARY, OWN_FOLDER, "<")))
 
 
-def describe(positions: Iterable[Position]) -> list[Frame]:
-    frames = []
-    for frame, line in positions:
-        path = frame.f_code.co_filename
-        if not path.startswith(OWN_FOLDER):
-            code = linecache.getline(path, line or 0).strip()[:200]
-            frames.append(Frame(path, line or 0, frame.f_code.co_name, code, is_user_file(path)))
-    return frames if len(frames) <= _DEEPEST else frames[: _DEEPEST // 2] + frames[-_DEEPEST // 2 :]
-
-
-def walk(frame: FrameType | None) -> list[Position]:
-    """Outermost first."""
-    return list(traceback.walk_stack(frame))[::-1] if frame else []
+def describe(stack: list[Position]) -> list[Frame]:
+    kept = stack if len(stack) <= _DEEPEST else stack[: _DEEPEST // 2] + stack[-_DEEPEST // 2 :]
+    return [Frame(at.file, at.line, at.code.co_name, at.source.strip()[:200], is_user_file(at.file)) for at in kept]
 
 
 def here() -> list[Frame]:
-    return describe(walk(sys._getframe()))
+    return describe(positions(walk(sys._getframe(1))))
 
 
-def current_frames() -> dict[int, FrameType]:
-    # A collection that starts inside _current_frames can deadlock Python 3.11. Chained in C, no other thread
-    # gets to run while the collector is off.
-    calls = (gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable)
-    frames: dict[int, FrameType] = list(map(operator.methodcaller("__call__"), calls))[1]
-    return frames
-
-
-def all_stacks(frames: dict[int, FrameType], main: int) -> list[Stack]:
+def all_stacks(threads: dict[int, list[Position]], main: int) -> list[Stack]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    others = [Stack(names.get(ident, "thread"), describe(walk(frames[ident]))) for ident in frames if ident != main]
-    return [Stack("main", describe(walk(frames.get(main)))), *(stack for stack in others if stack.frames)][:50]
+    others = [Stack(names.get(ident, "thread"), describe(stack)) for ident, stack in threads.items() if ident != main]
+    return [Stack("main", describe(threads.get(main, []))), *(stack for stack in others if stack.frames)][:50]
 
 
 def _in_any(stack: list[Position], files: tuple[str, ...]) -> bool:
-    return any(part in frame.f_code.co_filename for frame, _ in stack for part in files)
+    return any(part in position.file for position in stack for part in files)
 
 
 def is_debugging(stack: list[Position]) -> bool:
-    if stack and "input(" in linecache.getline(stack[-1][0].f_code.co_filename, stack[-1][1] or 0):
-        return os.isatty(0)
-    return any((os.path.basename(frame.f_code.co_filename), frame.f_code.co_name) in _DEBUGGERS for frame, _ in stack)
+    if stack and re.search(r"(?<![\w.])input\(", stack[-1].source) and os.isatty(0):
+        return True
+    return any((os.path.basename(position.file), position.code.co_name) in _DEBUGGERS for position in stack)
 
 
 def is_compiling(stack: list[Position]) -> bool:
@@ -103,29 +131,23 @@ def is_reading_network(stack: list[Position]) -> bool:
 
 
 def awaited_lock_file(stack: list[Position]) -> str:
-    for frame, _ in stack:
-        if frame.f_code.co_filename.endswith(_LOCK_WAITS[0]):
-            return str(getattr(frame.f_locals.get("self"), "lock_file_path", ""))
-    return ""
+    return next((position.detail for position in stack if isinstance(position.detail, str)), "")
 
 
 def blocking_call(stack: list[Position]) -> Call | None:
-    stack = [position for position in stack if not position[0].f_code.co_filename.startswith(OWN_FOLDER)]
     if not stack:
         return None
-    top, line = stack[-1]
-    path = top.f_code.co_filename
-    if "torch/distributed/" in path:
-        calls = [frame for frame, _ in stack if frame.f_code.co_filename.endswith(_C10D)]
-        for frame in reversed(calls):
-            if kind := _CALL_KINDS.get(frame.f_code.co_name):
-                peer = frame.f_locals.get("src", frame.f_locals.get("dst")) if kind == "p2p" else None
-                return Call(kind, frame.f_code.co_name, peer if isinstance(peer, int) else None)
+    top = stack[-1]
+    if "torch/distributed/" in top.file:
+        calls = [position for position in stack if position.file.endswith(_C10D)]
+        for call in reversed(calls):
+            if kind := _CALL_KINDS.get(call.code.co_name):
+                return Call(kind, call.code.co_name, call.detail if isinstance(call.detail, int) else None)
         if calls:
-            return Call("collective", calls[0].f_code.co_name)
-    if _in_any(stack[-2:] if path.endswith("torch/_ops.py") else stack[-1:], _MAY_WAIT_INSIDE):
-        return Call("inside", "backward" if "autograd" in path else top.f_code.co_name)
+            return Call("collective", calls[0].code.co_name)
+    if _in_any(stack[-2:] if top.file.endswith("torch/_ops.py") else stack[-1:], _MAY_WAIT_INSIDE):
+        return Call("inside", "backward" if "autograd" in top.file else top.code.co_name)
     # Python's own waits have frames in the standard library; one that has none is most likely a torch Work.
-    if not path.startswith(_STANDARD_LIBRARY) and ".wait()" in linecache.getline(path, line or 0):
+    if not top.file.startswith(_STANDARD_LIBRARY) and ".wait()" in top.source:
         return Call("inside", "wait")
     return None

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +25,9 @@ def _holds_nan(parameter: Any) -> Any:
     torch, tensor = sys.modules["torch"], plain_tensor(parameter)
     if tensor is None or tensor.layout != torch.strided or not tensor.is_floating_point():
         return False
-    # FSDP frees the storage of tensors that still have a shape.
+    # FSDP frees the storage of tensors that still have a shape, and may do so under another thread's feet.
+    if getattr(parameter, "_fsdp_flattened", False) and threading.current_thread() is not threading.main_thread():
+        return False
     if not tensor.numel() or tensor.element_size() < 2 or not tensor.untyped_storage().size():
         return False
     return tensor.detach().max().isnan()  # max spreads NaN and, unlike isnan, needs no copy
@@ -61,7 +64,13 @@ class Weights:
     def poisoned(self) -> list[str]:
         """The names of the parameters that training has turned to NaN."""
         known = self._nan_from_the_start
-        hit = {id(p): p for p in self._parameters() if id(p) in known and _holds_nan(p) and not known[id(p)]}
+        flagged = [(p, flag) for p in self._parameters() if id(p) in known and (flag := _holds_nan(p)) is not False]
+        by_device: dict[Any, list[Any]] = {}
+        for _, flag in flagged:
+            by_device.setdefault(flag.device, []).append(flag)
+        if not any(sys.modules["torch"].stack(flags).any() for flags in by_device.values()):  # one wait for each device
+            return []
+        hit = {id(parameter): parameter for parameter, flag in flagged if flag and not known[id(parameter)]}
         if not hit:
             return []
         names: dict[int, str] = {}

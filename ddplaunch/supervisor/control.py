@@ -88,7 +88,7 @@ class Control:
                 self._answer(channel, str(message.get("ask")))
 
         read = self._node.loop.listen(
-            channel, on_message, lambda: crew.probe_left(*speaker[0]) if crew and speaker else None
+            channel, on_message, lambda: crew.probe_left(speaker[0][0]) if crew and speaker else None
         )
         read()
 

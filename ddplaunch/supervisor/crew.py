@@ -25,6 +25,7 @@ from .rank import ProbeLink, Rank
 
 # mp.spawn ends the other workers at once when one fails. If they are still there after this, nobody will.
 _PARENT_REACTS_WITHIN = 5.0
+_MOST_STORE_DEATHS = 3
 _KILLED_WORKER = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
 
 
@@ -53,6 +54,7 @@ class Crew:
         self.take_in_probes: Callable[[], None] = lambda: None
         self._probes: list[ProbeLink] = []
         self._store: Child | None = None
+        self._store_deaths = 0
         self._oom_kills = linux.oom_kills()
 
     @property
@@ -117,11 +119,15 @@ class Crew:
         """Only once it is wanted: a job that never uses torch.distributed should not pay for an import of torch."""
         if self._listener and not self._store and not self.is_frozen:
             self._node.loop.unwatch(self._listener.fileno())
-            self._store = self._node.starter.start_store(self._listener, self._on_store_change)
+            is_retry = self._store_deaths > 0
+            self._store = self._node.starter.start_store(self._listener, self._on_store_change, is_retry=is_retry)
 
     def _on_store_change(self, store: Child) -> None:
         if store.is_over and self._listener and not self.is_frozen:
-            self._store = None
+            self._store, self._store_deaths = None, self._store_deaths + 1
+            if self._store_deaths == _MOST_STORE_DEATHS:
+                self.start_failure = "the process that serves torch's store keeps dying; does `import torch` work?"
+                return
             if store.exit_code is not None and any(rank.view.joined for rank in self.all_ranks):
                 self._node.warn(
                     "store", "the process that serves torch's store died; ranks that still need it will fail"
@@ -144,14 +150,15 @@ class Crew:
                     stream.feed(bytes(text), time.monotonic())
             return
         self.take_in_probes()
-        for probe in self._probes:
+        for probe in list(self._probes):
             if probe is seat.rank.probe or self.workers:
                 probe.read()
         self._node.relay.drain(seat.streams)
         self._node.log_event("rank_exited", rank=view.rank, exit_code=child.exit_code)
         seat.rank.read_pulse(time.monotonic())
         view.exit_code, view.tail, view.paused = child.exit_code, seat.rank.transcript.tail, False
-        view.raised = view.raised or bool(view.ending and view.ending.how == "raised" and child.exit_code == 1)
+        was_raised = view.raised or bool(view.ending and view.ending.how == "raised" and child.exit_code == 1)
+        view.raised = was_raised and child.exit_code != 0
         view.order[1] = view.order[1] or child.exited_at
         if child.exit_code and not self.is_frozen:
             error_file = self._node.layout.error_file(self._placement.attempt, seat.local_rank)
@@ -167,11 +174,20 @@ class Crew:
         if index is not None:
             rank = Rank(RankView(index, self._node.host, probe.pid), seat.rank.transcript, is_worker=True)
             if self._placement.world_size == 1:
-                if index in self.workers:  # a new round of them
+                if index in self.workers or not any(
+                    worker.is_probed for worker in self.workers.values()
+                ):  # a new round
                     self.workers = {other: worker for other, worker in self.workers.items() if worker.is_probed}
                 self.workers[index] = rank
         rank.attach(probe)
+        self._close_spent_probes()
         return rank
+
+    def _close_spent_probes(self) -> None:
+        current = [rank.probe for rank in self.all_ranks]
+        for probe in [probe for probe in self._probes if probe.channel.closed and probe not in current]:
+            self._probes.remove(probe)
+            probe.close()
 
     def hear(self, rank: Rank, probe: ProbeLink, message: Message) -> None:
         event, node = message["event"], self._node
@@ -202,13 +218,10 @@ class Crew:
             )
         self.has_news |= event in ("ending", "nan", "evidence")
 
-    def probe_left(self, rank: Rank, probe: ProbeLink) -> None:
+    def probe_left(self, rank: Rank) -> None:
         if rank.is_worker:
             rank.view.order[1] = rank.view.order[1] or time.monotonic()
             self.has_news = True
-        elif probe is not rank.probe and probe in self._probes:
-            self._probes.remove(probe)
-            probe.close()
 
     def _settle_workers(self) -> None:
         """We are not the workers' parent, so their exit codes are pieced together."""

@@ -174,9 +174,9 @@ class Starter:
             ranks.command(program, local_rank), environment, {STDOUT: ends[0], STDERR: ends[1]}, on_change, cpus
         )
 
-    def start_store(self, listener: socket.socket, on_change: OnChange) -> Child:
-        settings, python = Settings("store"), self._spec.program.python
-        if self.is_warm and self._plan and set(self._plan.libraries) != {"numpy"}:
+    def start_store(self, listener: socket.socket, on_change: OnChange, *, is_retry: bool) -> Child:
+        settings, python = Settings("store"), sys.executable if is_retry else self._spec.program.python
+        if self.is_warm and self._plan and set(self._plan.libraries) != {"numpy"} and not is_retry:
             return self._fork({"settings": settings}, [listener.fileno()], on_change)
         command = [python if is_plain_interpreter(python) else sys.executable, "-c", "'ddplaunch store'"]
         with open(os.devnull, "r+") as nothing:
