@@ -67,8 +67,8 @@ def main():
         weights = str([parameter.tolist() for parameter in network.parameters()])
         print(f"accuracy {accuracy:.1%}  weights {hashlib.sha256(weights.encode()).hexdigest()[:16]}")
     dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # once the model is gone

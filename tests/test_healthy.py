@@ -177,3 +177,23 @@ def test_looking_at_a_stack_keeps_no_variable_alive():
     seen.set()
     thread.join()
     assert "step" in [position.code.co_name for position in stack] and held[0]() is None
+
+
+def test_a_model_that_outlives_its_group_does_not_deadlock_torch(lab):
+    job = lab.ddp(
+        f"""
+        del model
+        dist.destroy_process_group()
+        def main(round):
+            dist.init_process_group("gloo", init_method="file://{lab.folder}/store" + str(round), rank=RANK, world_size=2)
+            model = DDP(nn.Linear(2, 2))
+            model(torch.ones(2)).sum().backward()
+            dist.barrier()
+            dist.destroy_process_group()
+        for round in range(15):
+            main(round)
+    """,
+        "--hang-timeout",
+        20,
+    )
+    job.expect("ok")

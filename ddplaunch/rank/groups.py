@@ -16,6 +16,7 @@ from .cuda import Cuda
 from .link import Link
 
 _KEPT = 24
+_GLOO_CLEAN_UP = 0.05
 _ITEM_SIZES = {"Double": 8, "Long": 8, "ComplexFloat": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 
 
@@ -57,6 +58,13 @@ class Groups:
 
         self._c10d = c10d
         self._link.wrap(c10d, "_new_process_group_helper", before=creating)
+        self._link.wrap(c10d, "destroy_process_group", after=self.let_gloo_finish)
+
+    def let_gloo_finish(self, *_: Any, **__: Any) -> None:
+        """gloo's threads need the GIL to let go of the last collective. If the group is freed first, torch joins
+        them while holding the GIL, and a job that has done all its work hangs for ever."""
+        if self._created:
+            time.sleep(_GLOO_CLEAN_UP)
 
     def _watch_store_client(self, rendezvous: Any) -> None:
         """torch takes a launcher to serve whatever address it is given; make that hold for ours alone."""

@@ -149,6 +149,7 @@ class Probe:
 
     def _script_ended(self, ending: Ending) -> None:
         if not ending.code:
+            self._groups.let_gloo_finish()
             self._cuda.deliver()
             if self._nan.finding:
                 self._nan.check_weights()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..observations import Frame, RankView
-from .model import Place, Verdict
+from .model import STALL, Place, Verdict
 from .waits import first_pending, is_waiting
 from .words import short_place
 
@@ -26,7 +26,7 @@ def doing(view: RankView) -> str:
             return f"waiting in {pending[1].name.removeprefix('all_reduce_')} #{pending[1].seq}"
         return f"waiting in {call.name}" + (f" with rank {call.peer}" if call.peer is not None else "") if call else ""
     if view.evidence is None or not view.evidence.stacks:
-        return "running"
+        return "running" if view.quiet < 2 * STALL or not view.joined else "not answering"
     return "busy" if view.evidence.busy else "idle"
 
 
