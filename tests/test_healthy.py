@@ -1,5 +1,6 @@
 """Jobs that look alarming and are fine. They end as under torchrun, with the same bits."""
 
+import sys
 import threading
 import weakref
 
@@ -197,3 +198,9 @@ def test_a_model_that_outlives_its_group_does_not_deadlock_torch(lab):
         20,
     )
     job.expect("ok")
+
+
+def test_a_fault_in_the_judge_is_not_the_jobs(lab):
+    broken = "from ddplaunch.verdict import judge; judge.judge = None; from ddplaunch.cli.main import main; main()"
+    job = lab.plain("time.sleep(1); print('done')", launcher=[sys.executable, "-c", broken]).expect("ok")
+    assert job.out == "done\n" * 2 and "fault in judging" in job.err

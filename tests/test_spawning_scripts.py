@@ -58,3 +58,24 @@ def test_under_several_ranks_we_say_what_to_run(lab):
 def test_ranks_that_train_alone_are_warned(lab):
     lab.write("import torch\nfor _ in range(3): torch.ones(1, requires_grad=True).sum().backward()")
     assert "never joined a process group" in lab.start("--nproc", 2, "train.py").expect("ok").err
+
+
+@pytest.mark.parametrize("trainer", ["parent", "worker"])
+def test_one_of_the_family_trains_while_the_other_idles(lab, trainer):
+    job = lab.plain(
+        f"""
+        import torch, torch.multiprocessing as mp
+        def act(_, role):
+            for step in range(20 if role == {trainer!r} else 0):
+                torch.ones(1, requires_grad=True).sum().backward()
+                time.sleep(0.2)
+            ready() if role == {trainer!r} else wait_for("ready0")
+        workers = mp.start_processes(act, ["worker"], join=False, start_method="fork")
+        act(0, "parent")
+        workers.join()
+    """,
+        "--hang-timeout",
+        2,
+        n=1,
+    )
+    job.expect("ok")

@@ -245,3 +245,15 @@ def test_stragglers_and_ranges():
     assert straggler({0: 0.75, 1: 0.25, 2: 0.75}) == (1, 0.5)
     assert straggler({0: 0.5, 1: 0.4}) is None
     assert number_ranges([7, 0, 2, 3, 4]) == "0,2-4,7"
+
+
+def test_a_mismatch_waits_a_moment_for_the_last_member_to_show():
+    def views(quiet):
+        shown = [
+            nccl_rank(rank, pending(8, name), world=3, quiet=quiet)
+            for rank, name in enumerate(["broadcast", "all_reduce"])
+        ]
+        return [*shown, RankView(2, joined=True)]
+
+    assert outcome(views(2)) is None
+    assert outcome(views(3))[0] == "desync"

@@ -141,10 +141,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
     if rank is not None:
         _print_log(record, rank, attempt, as_json)
         return
-    try:
-        final = _load_report(record)
-    except DamagedRecord as problem:
-        raise LaunchError(str(problem), jobs.NOT_THERE) from None
+    final = _load_report(record)
     if final is None:
         why = {
             "running": "is still running",

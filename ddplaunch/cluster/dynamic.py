@@ -44,7 +44,9 @@ class DynamicGathering:
             with self._calling_the_roll():
                 found = self._handler.next_rendezvous()
         except elastic.RendezvousClosedError:
-            raise JobOver from None
+            raise Refused(
+                f"the job {self._rendezvous.job_id!r} at {self._where} is over; use a new --rdzv-id"
+            ) from None
         except elastic.RendezvousError as error:
             if type(error).__name__ == "RendezvousGracefulExitError":
                 raise JobOver from None

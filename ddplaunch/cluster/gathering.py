@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch.distributed import TCPStore
 
+from ..process.store import open_server
 from ..wire import Message
 from . import addresses
 from .board import Board
@@ -54,11 +55,7 @@ class Gathering(Protocol):
 
 def serve(host: str, port: int) -> Any:
     """On every interface, and with no authentication, as torchrun does."""
-    listener = addresses.listen(host, port, everywhere=True)
-    port, fd = listener.getsockname()[1], listener.detach()
-    return TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd, timeout=STORE_TIMEOUT
-    )
+    return open_server(addresses.listen(host, port, everywhere=True), timeout=STORE_TIMEOUT)
 
 
 def within(seconds: float, work: Callable[[], Result]) -> Result | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..errors import LaunchError
 from ..process import linux
 from ..wire import decode
 from .writer import LogFile
@@ -19,8 +20,9 @@ KEPT_RUNS, KEPT_BYTES = 100, 1 << 30
 _LOG_BYTES_FOR_A_NODE, _LEAST_LOG_BYTES = 32 << 20, 64 << 10
 
 
-class DamagedRecord(Exception):
-    pass
+class DamagedRecord(LaunchError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, exit_code=1)
 
 
 @dataclass

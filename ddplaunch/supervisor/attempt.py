@@ -52,7 +52,8 @@ class Attempt:
                 return self._withdraw(Verdict("crash", [], f"a rank could not be started: {crew.start_failure}", 1))
             is_due = time.monotonic() >= self._last_tick + tick
             if is_due:
-                self._observe()
+                with node.shielded("watching the ranks"):
+                    self._observe()
             if is_due or crew.has_news or cluster.has_news:
                 crew.has_news = cluster.has_news = False
                 self._answer_inquiry()
@@ -78,11 +79,9 @@ class Attempt:
             for rank in self.crew.all_ranks:
                 rank.clock.pause(elapsed, now)
         self._was_suspended = False
+        self.crew.observe(now)
         for rank in ranks:
-            rank.observe(now)
             rank.view.paused |= blocked and rank.view.alive
-        if ranks[0].is_worker:  # their parent only waits for them
-            self.crew.seats[0].rank.clock.pause(elapsed, now)
 
     def suspend(self, suspended: bool) -> None:
         self._was_suspended = True
@@ -114,9 +113,11 @@ class Attempt:
             return
         if self._trouble_since is None and judge.is_troubled(views, policy):
             self._trouble_since = now
-        found = judge.judge(views, policy, now - (self._trouble_since or now), cluster.is_answered)
-        for notice in judge.notices(views, policy) if not found or found.kind == "ok" else []:
-            self._node.notify(notice)
+        found = judge.by_exit_codes(views)
+        with self._node.shielded("judging"):
+            found = judge.judge(views, policy, now - (self._trouble_since or now), cluster.is_answered)
+            for notice in judge.notices(views, policy) if not found or found.kind == "ok" else []:
+                self._node.notify(notice)
         if found and found.kind in ("hang", "desync"):
             self._conviction = found, now + _FINAL_ANSWERS_WAIT
             cluster.inquire(final=True, suspects=found.ranks[:1] if found.kind == "hang" else [])

@@ -77,6 +77,10 @@ class Control:
         speaker: list[tuple[Rank, ProbeLink]] = []
 
         def on_message(message: Message) -> None:
+            with self._node.shielded("reading a message"):
+                handle(message)
+
+        def handle(message: Message) -> None:
             if crew and speaker:
                 crew.hear(*speaker[0], message)
             elif crew and message.get("event") == "hello":

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import signal
@@ -53,6 +54,7 @@ class Crew:
         self.start_failure = ""
         self.take_in_probes: Callable[[], None] = lambda: None
         self._probes: list[ProbeLink] = []
+        self._unjudged_workers: list[Rank] = []  # in a job of several ranks
         self._store: Child | None = None
         self._store_deaths = 0
         self._oom_kills = linux.oom_kills()
@@ -61,14 +63,27 @@ class Crew:
     def ranks(self) -> list[Rank]:
         """Those to judge: the script's own workers while it has them, in a job of one rank."""
         parent, workers = self.seats[0].rank, [self.workers[index] for index in sorted(self.workers)]
-        blamed = parent.view.failed and any(worker.view.failed for worker in workers)
-        if blamed or (not parent.view.failed and any(worker.is_probed for worker in workers)):
-            return workers
+        if any(worker.view.joined for worker in workers):  # otherwise they are mere helpers
+            blamed = parent.view.failed and any(worker.view.failed for worker in workers)
+            if blamed or (not parent.view.failed and any(worker.is_probed for worker in workers)):
+                return workers
         return [seat.rank for seat in self.seats]
 
     @property
     def all_ranks(self) -> list[Rank]:
         return [*(seat.rank for seat in self.seats), *self.workers.values()]
+
+    def observe(self, now: float) -> None:
+        """A rank and its workers are one family: when those not being judged take a step, that is progress too."""
+        judged = self.ranks
+        others = [rank for rank in (*self.all_ranks, *self._unjudged_workers) if rank not in judged and rank.is_probed]
+        at_work = {id(rank.transcript) for rank in others if rank.read_pulse(now)}
+        for rank in judged:
+            if id(rank.transcript) in at_work:
+                rank.clock.pause(math.inf, now)
+            rank.observe(now)
+        if judged[0].is_worker:  # their parent only waits for them
+            self.seats[0].rank.clock.pause(math.inf, now)
 
     def views(self) -> list[RankView]:
         self._settle_workers()
@@ -179,6 +194,8 @@ class Crew:
                 ):  # a new round
                     self.workers = {other: worker for other, worker in self.workers.items() if worker.is_probed}
                 self.workers[index] = rank
+            else:
+                self._unjudged_workers = [*(worker for worker in self._unjudged_workers if worker.is_probed), rank]
         rank.attach(probe)
         self._close_spent_probes()
         return rank

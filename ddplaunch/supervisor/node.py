@@ -1,5 +1,6 @@
 """What lasts for a whole run on this node, and is shared by its attempts."""
 
+import contextlib
 import json
 import os
 import resource
@@ -9,6 +10,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 
 from ..errors import LaunchError
 from ..job.spec import JobSpec
@@ -77,6 +79,16 @@ class Node:
             if len(self.warnings) > _MOST_WARNINGS:
                 del self.warnings[next(iter(self.warnings))]
             self.relay.say(render_notice(notice, self.relay.own_width, self.relay.own_colour))
+
+    @contextlib.contextmanager
+    def shielded(self, what: str) -> Iterator[None]:
+        """For watching and judging, where a fault of ours must not end the user's job."""
+        try:
+            yield
+        except LaunchError:
+            raise
+        except Exception as error:
+            self.warn(f"fault in {what}", f"ddplaunch has a fault in {what}, and the job goes on: {error!r}")
 
     def log_event(self, name: str, **fields: object) -> None:
         if self.spec.logs.events:

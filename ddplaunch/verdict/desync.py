@@ -11,7 +11,7 @@ from .words import at, count, name_ranks
 
 # Operations whose inputs must have the same size on every member.
 _EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
-_CYCLE_QUIET = 3.0
+_SURE_AFTER = 3.0
 # Calls that may block on something other than the collectives that we see pending.
 _OTHER_WAITS = {"wait", "new_group", "new_subgroups", "split_group", "monitored_barrier", "send_object_list"}
 
@@ -21,7 +21,7 @@ _SAME_ORDER = (
 )
 _UNEVEN = (
     "If ranks have different numbers of batches, give them equally many or train inside `with model.join():`. "
-    "To stop early, stop together:  if ddplaunch.any_rank(done): break"
+    "To stop early, stop together:\n  if ddplaunch.any_rank(done): break"
 )
 
 Sides = dict[str, list[int]]
@@ -54,6 +54,10 @@ def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
                     blocking.add(collective.seq)
         for seq in sorted(blocking):
             if len(calls[seq]) > 1:
+                # Until all members have shown their call, the odd one out may look like the majority.
+                is_early = all(waits.views[rank].quiet < _SURE_AFTER for rank in members if rank in waiting)
+                if waits.absent(next(iter(members.values())), seq) and is_early and not after_error:
+                    return None
                 return _mismatch([waits.views[rank] for rank in members], next(iter(members.values())), seq, calls[seq])
     return None
 
@@ -151,7 +155,7 @@ def _cycle(waits: Waits) -> Verdict | None:
 def _cannot_act(view: RankView) -> bool:
     """Its main thread is blocked on what we think it is, and no other thread of the script could break the tie."""
     evidence = view.evidence
-    if evidence is None or evidence.call is None or evidence.call.name in _OTHER_WAITS or view.quiet < _CYCLE_QUIET:
+    if evidence is None or evidence.call is None or evidence.call.name in _OTHER_WAITS or view.quiet < _SURE_AFTER:
         return False
     if evidence.call.kind == "inside" and evidence.call.name != "backward":
         return False

@@ -7,8 +7,8 @@ from .model import Verdict
 from .words import count, name_ranks, short_place
 
 SKIP_FIX = (
-    "Ranks must skip a batch together:  if not ddplaunch.all_finite(loss): continue\n"
-    "For another condition use ddplaunch.any_rank(flag). Or drop the check, and pass --on-nan skip."
+    "Ranks must skip a batch together (or drop the check, and pass --on-nan skip):\n"
+    "  if not ddplaunch.all_finite(loss): continue    # or any_rank(flag)"
 )
 
 

@@ -37,14 +37,22 @@ def _judge(views: Sequence[RankView], policy: Policy, waited: float, answered: b
         return verdict if answered else None
     if any(view.failed for view in views):
         return judge_failures(views, waited, answered)
-    if not any(view.alive for view in views):
-        return Verdict.of("ok", [], "every rank finished")
+    if finished := by_exit_codes(views):
+        return finished
     if any(view.paused for view in views) or all(view.quiet < STALL for view in views if view.alive):
         return None
     waits = Waits(views)
     if verdict := prove_deadlock(waits):
         return blame_exception_in_flight(verdict, views)
     return judge_hang(waits, policy)
+
+
+def by_exit_codes(views: Sequence[RankView]) -> Verdict | None:
+    """All that torchrun would know."""
+    for view in views:
+        if code := view.exit_code:
+            return Verdict("crash", [view.rank], f"rank {view.rank} failed", code if code > 0 else 128 - code)
+    return None if any(view.alive for view in views) else Verdict.of("ok", [], "every rank finished")
 
 
 def notices(views: Sequence[RankView], policy: Policy) -> list[Notice]:
