@@ -104,6 +104,16 @@ def probe(repeats):
         show(f"  the probe's cost ({(ours - theirs) / theirs:.2%})", ours - theirs, unit="us", digits=0)
 
 
+def hooks(repeats):
+    """The probe's hooks in a 20 ms step, within one process: two processes differ by more than the hooks cost."""
+
+    def measure(launcher):
+        with running(launcher, 1, "hooks.py", stdout=subprocess.PIPE, env={"OMP_NUM_THREADS": "1"}) as run:
+            return float(run.process.communicate()[0])
+
+    show("hooks in a 20 ms step", *paired(measure, repeats, ["ddplaunch"]), unit="us", digits=0)
+
+
 def start(repeats):
     """Command to the first optimizer step of the last rank."""
     for ranks in (8, 2, 1):
