@@ -113,7 +113,8 @@ def test_a_script_cannot_tell(lab, head, words):
         assert all(mine != theirs for mine, theirs in zip(first["own"], second["own"], strict=True))
         assert lab.read("unflushed1") == "kept to the end"
         seen[start] = first["same"], second["same"]
-    assert seen["warm"] == seen["cold"]
+    for warm, cold in zip(seen["warm"], seen["cold"], strict=True):
+        assert {key: (warm[key], cold[key]) for key in warm if warm[key] != cold[key]} == {}
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,9 @@ class Template:
         own_name, keeper = linux.read_text("/proc/self/comm").strip(), os.getppid()
         linux.set_name("ddp-template")
         self._prepare()
+        if (name := linux.read_text("/proc/self/comm").strip()) != "ddp-template":  # torch 2.4 renames its importer
+            own_name = name
+            linux.set_name("ddp-template")
         while True:
             requests = self._channel.receive(wait=True)
             if self._channel.closed:
