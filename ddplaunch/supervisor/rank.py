@@ -44,6 +44,7 @@ class ProbeLink:
 
     def close(self) -> None:
         os.close(self._dump_fd)
+        self.pulse = pulse.Pulse()  # the mapping holds a descriptor, which would otherwise wait for the collector
 
 
 class Rank:

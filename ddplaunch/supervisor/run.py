@@ -1,6 +1,7 @@
 """A whole run: gather, start, watch, stop, perhaps again; then the report."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -91,6 +92,7 @@ class Supervisor:
             self._announce_restart(decision, restarts, delay)
             if node.loop.until(node.must_stop, delay):
                 return outside_verdict(node)
+            gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself
             cluster.join(placement.attempt + 1, restarts)
 
     def _prepare(self) -> None:
