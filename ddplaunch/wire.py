@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 Message = dict[str, Any]
 Record = TypeVar("Record")
 
+# Where the template, the store and the courier find their socket.
+SERVICE_FD = 3
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _LONGEST_MESSAGE = 64 << 20
 

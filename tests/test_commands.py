@@ -60,7 +60,7 @@ def test_a_past_runs_stacks(lab):
 
 
 def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
-    from ddplaunch.cli.jobs import ask
+    from ddplaunch.cli.commands.jobs import ask
 
     job = lab.ddp(
         """

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddplaunch.observations import Call, Ending, Evidence, Frame, NanFinding, RankView, Stack
-from ddplaunch.output.report import Report, render
-from ddplaunch.rank.groups import Created, summarise
+from ddplaunch.output.closing import render
+from ddplaunch.output.report import Report
+from ddplaunch.rank.recorder import Created, summarise
 from ddplaunch.supervisor.progress import ProgressClock, Traffic
 from ddplaunch.verdict.hints import HINTS, classify, explain_signal, hints_for
 from ddplaunch.verdict.judge import judge, notices
@@ -18,8 +19,8 @@ from ddplaunch.verdict.model import Policy
 from ddplaunch.verdict.places import located
 from ddplaunch.verdict.restart import Backoff, may_restart
 from ddplaunch.verdict.straggler import straggler
-from ddplaunch.verdict.words import number_ranges
 from ddplaunch.wire import decode, dumps
+from ddplaunch.words import number_ranges
 
 AUTO = Policy()
 WATCHDOG = (

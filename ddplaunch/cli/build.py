@@ -31,11 +31,8 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     nproc = hardware.count_ranks(flags, visible, warnings)
     check_program(program, nproc)
     environment = hardware.environment_from(flags, visible, warnings)
-    devices, logs, report_path = (
-        hardware.devices_from(flags, visible, nproc),
-        _logs(flags, warnings),
-        _report_path(flags["report"]),
-    )
+    devices = hardware.devices_from(flags, visible, nproc)
+    logs, report_path = _logs(flags, warnings), _report_path(flags["report"])
     if flags["nccl_p2p"] == "auto" and not flags["dry_run"]:
         hardware.test_p2p(visible, nproc, program.python, environment, warnings)
     return JobSpec(

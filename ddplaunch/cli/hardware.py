@@ -10,6 +10,7 @@ from ..gpu import devices, nccl, numa, nvml
 from ..gpu.devices import Visible
 from ..job.spec import MOST_RANKS, Devices
 from ..process import linux
+from ..words import count
 
 _P2P_TEST_DEADLINE = 20.0
 
@@ -29,9 +30,7 @@ def count_ranks(flags: Mapping[str, Any], visible: Visible, warnings: list[str])
         raise LaunchError("--nproc gpu: no GPU is visible")
     if isinstance(asked, int):
         if asked > gpus > 0:
-            warnings.append(
-                f"{asked} ranks, but only {gpus} visible GPU{'s' * (gpus > 1)}; NCCL needs one for each rank"
-            )
+            warnings.append(f"{asked} ranks, but only {count(gpus, 'visible GPU')}; NCCL needs one for each rank")
         return asked
     cpus = min(len(linux.usable_cpus()), MOST_RANKS)
     return cpus if asked == "cpu" else gpus or (cpus if asked == "auto" else 1)
@@ -51,10 +50,8 @@ def devices_from(flags: Mapping[str, Any], visible: Visible, nproc: int) -> Devi
                 f"--numa-binding needs an NVIDIA GPU for each of {nproc} ranks, and {len(bus_ids)} are visible"
             )
         cpus = numa.bindings(mode, bus_ids, linux.usable_cpus())
-    entries, uuids = (
-        tuple(device.entry for device in visible.devices),
-        devices.known_uuids(visible, os.environ, nvml.gpus()),
-    )
+    entries = tuple(device.entry for device in visible.devices)
+    uuids = devices.known_uuids(visible, os.environ, nvml.gpus())
     return Devices(entries, uuids, visible.mask_variable, flags["virtual_local_rank"], flags["set_device"], cpus)
 
 

@@ -6,9 +6,8 @@ import time
 
 from ..errors import LaunchError
 from ..job.spec import Rendezvous
-from ..process.store import become_service
-from ..rank.settings import SERVICE_FD
-from ..wire import Channel, Message, decode
+from ..process.services import become_service
+from ..wire import SERVICE_FD, Channel, Message, decode
 from .board import Board
 from .dynamic import DynamicGathering
 from .gathering import Gathering, JobOver, NotGathered, Refused

@@ -15,8 +15,8 @@ from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from ..job.spec import Rendezvous
-from ..verdict.words import listing
 from ..wire import Message, dumps
+from ..words import listing
 from . import addresses
 from .board import Board
 from .gathering import JobOver, NotGathered, Refused, Round, Tell, check_same_job, connect, serve

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import LaunchError
+from ..words import count
 
 # Below the kernel's range for outgoing connections, and clear of 29400 and 29500.
 _FIRST_PORT, _PORTS = 15000, 14000
@@ -26,7 +27,7 @@ class Step:
     def require_one_task_a_node(self) -> None:
         if self.tasks > self.nodes:
             raise LaunchError(
-                f"srun started {self.tasks} tasks on {self.nodes} node{'s' * (self.nodes > 1)}, but ddplaunch starts "
+                f"srun started {self.tasks} tasks on {count(self.nodes, 'node')}, but ddplaunch starts "
                 "the ranks itself: use srun --ntasks-per-node=1 (or --standalone, for a separate job in each task)"
             )
 

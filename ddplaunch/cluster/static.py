@@ -11,8 +11,8 @@ from typing import Any
 from torch.distributed import PrefixStore
 
 from ..job.spec import Rendezvous
-from ..verdict.words import listing, number_ranges
 from ..wire import Message, dumps
+from ..words import listing, number_ranges
 from . import addresses
 from .board import Board
 from .gathering import POLL, STORE_ERRORS, NotGathered, Refused, Round, Tell, check_same_job, connect, serve, within

@@ -82,14 +82,8 @@ def _visible_rocm(environment: Mapping[str, str], count: int) -> Visible:
     """ROCR filters first, and HIP's numbers count within what it leaves; so we write HIP's variable alone."""
     if ROCR_MASK in environment:
         words = [word.strip() for word in environment[ROCR_MASK].split(",")]
-        count = next(
-            (
-                n
-                for n, word in enumerate(words)
-                if not word.startswith("GPU-") and not (word.isdigit() and int(word) < count)
-            ),
-            len(words),
-        )
+        valid = [word.startswith("GPU-") or (word.isdigit() and int(word) < count) for word in words]
+        count = [*valid, False].index(False)
     variable = CUDA_MASK if CUDA_MASK in environment and HIP_MASK not in environment else HIP_MASK
     devices = []
     for entry in parse_mask(environment.get(variable, ",".join(map(str, range(count))))):

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..process.linux import read_text
+from ..words import size
 from . import nccl, nvml
 from .devices import Visible
-from .memory import filled_by_others, size
+from .memory import filled_by_others
 
 _SMALL_SHM = 1 << 30
 _ACS_CAPABILITY, _ACS_REDIRECTS = 0x000D, 0b1101  # source validation, request and completion redirect
@@ -91,22 +92,13 @@ def acs(has_peers: bool, sysfs: str = "/sys") -> Finding:
 
 
 def limits() -> Finding:
-    def shown(limit: int, unit: bool) -> str:
-        return (
-            "unlimited"
-            if limit == resource.RLIM_INFINITY
-            else (size(limit) if limit >> 20 else f"{limit >> 10} kB")
-            if unit
-            else str(limit)
-        )
-
     files, locked = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
-    finding = Finding("limits", f"{shown(files, False)} open files, {shown(locked, True)} of locked memory")
+    most_files = "unlimited" if files == resource.RLIM_INFINITY else files
+    most_locked = "unlimited" if locked == resource.RLIM_INFINITY else size(locked)
+    finding = Finding("limits", f"{most_files} open files, {most_locked} locked memory")
     if glob.glob("/sys/class/infiniband/*") and locked != resource.RLIM_INFINITY:
-        finding.state, finding.advice = (
-            "warning",
-            "InfiniBand needs `ulimit -l unlimited` (Docker: --ulimit memlock=-1)",
-        )
+        finding.state = "warning"
+        finding.advice = "InfiniBand needs `ulimit -l unlimited` (Docker: --ulimit memlock=-1)"
     return finding
 
 

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from ..verdict.words import name_ranks
+from ..words import name_ranks, size
 from .nvml import Usage
 
 _FILLED_SHARE = 0.25
 _NOISE = 200 << 20
-
-
-def size(amount: int) -> str:
-    return f"{amount / (1 << 30):.1f} GB" if amount >= 1 << 30 else f"{amount >> 20} MB"
 
 
 def filled_by_others(entries: Sequence[str], usages: Sequence[Usage]) -> list[str]:

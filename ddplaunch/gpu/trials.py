@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..supervisor.keeper_link import own_command
+from ..process.services import own_command
 
 _START_ALLOWANCE = 300.0
 

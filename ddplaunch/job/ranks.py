@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from ..verdict.words import signal_name
+from ..words import signal_name
 from .spec import JobSpec, Placement, Program
 
 # These differ between ranks or attempts, so a library that reads one at import cannot be imported ahead.

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..verdict.model import Policy
-
 MOST_RANKS = 1024  # on one node
 STDOUT, STDERR = 1, 2
 EVERY_RANK = -1
@@ -78,10 +76,6 @@ class JobSpec:
     nccl_logs: bool = False
     report_path: str | None = None
     warnings: tuple[str, ...] = ()  # found while checking the flags
-
-    @property
-    def policy(self) -> Policy:
-        return Policy(self.hang_timeout, self.on_nan in ("stop", "skip"))
 
 
 @dataclass

@@ -4,77 +4,22 @@ import contextlib
 import os
 import select
 import termios
-import time
 import tty
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
-import psutil
 from rich.console import Group, RenderableType
 from rich.live import Live
 
 from ..durations import format_duration
-from ..gpu import nvml
-from ..supervisor.control import RankStatus, Status
 from ..verdict.model import STALL
-from ..verdict.straggler import straggler
-from . import tables
-from .records import Record
-from .tables import cell
+from ..words import size
+from . import screen
+from .sampler import Row, Sample, Sampler
+from .screen import cell
 
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
-_REFRESH, _FIRST_SAMPLE = 1.0, 0.3
-
-
-@dataclass
-class Row(RankStatus):
-    cpu_percent: float | None = None
-    memory: int | None = None
-    gpu_percent: int | None = None
-    gpu_memory: int | None = None
-
-
-@dataclass
-class Sample:
-    run_id: str
-    state: str
-    age: float
-    attempt: int = 0
-    ranks: list[Row] = field(default_factory=list)
-    straggler: int | None = None
-    straggler_cost: float | None = None  # the share of the others' time
-
-
-class Sampler:
-    def __init__(self, record: Record, ask: Callable[[], Status | None]) -> None:
-        self.record, self._ask = record, ask
-        self._processes: dict[int, psutil.Process] = {}
-
-    def first_sample(self) -> Sample:
-        self.sample()  # CPU use is a difference between two looks
-        time.sleep(_FIRST_SAMPLE)
-        return self.sample()
-
-    def sample(self) -> Sample:
-        status, info = self._ask() or Status("no answer"), self.record.info
-        sample = Sample(
-            info.run_id, status.state, time.time() - info.started, status.attempt, list(map(self._row, status.ranks))
-        )
-        shares = {rank.rank: rank.wait_share for rank in status.ranks if rank.wait_share is not None}
-        sample.straggler, sample.straggler_cost = straggler(shares) or (None, None)
-        return sample
-
-    def _row(self, rank: RankStatus) -> Row:
-        row = Row(**vars(rank))
-        with contextlib.suppress(psutil.Error):
-            if rank.pid and rank.doing not in ("exited", "failed"):
-                process = self._processes[rank.pid] = self._processes.get(rank.pid) or psutil.Process(rank.pid)
-                row.cpu_percent, row.memory = process.cpu_percent(), process.memory_info().rss
-        if rank.gpu:
-            usage = nvml.usage(rank.gpu)
-            row.gpu_percent, row.gpu_memory = usage.busy_percent, usage.used
-        return row
+_REFRESH = 1.0
 
 
 def sparkline(losses: Sequence[float | None], width: int, bars: str = _BARS) -> str:
@@ -85,7 +30,7 @@ def sparkline(losses: Sequence[float | None], width: int, bars: str = _BARS) -> 
 
 
 def _short_size(amount: int | None) -> str:
-    return "-" if amount is None else f"{amount / (1 << 30):.1f}G" if amount >= 1 << 30 else f"{amount >> 20}M"
+    return "-" if amount is None else size(amount).replace(" ", "").removesuffix("B")
 
 
 def _state(row: Row, sample: Sample) -> str:
@@ -104,9 +49,9 @@ def _state(row: Row, sample: Sample) -> str:
 def draw(sample: Sample, width: int, height: int = 10**6) -> RenderableType:
     has_gpus = any(row.gpu for row in sample.ranks)
     headers = ("RANK", "STEP", "STEP/S", "LOSS", "TREND", "CPU", "MEM", *["GPU"] * has_gpus, "STATE")
-    rows = tables.table(*headers, numbers=set(headers) - {"TREND", "STATE"}, flexible="STATE")  # type: ignore[arg-type]
+    rows = screen.table(*headers, numbers=set(headers) - {"TREND", "STATE"}, flexible="STATE")
     rows.padding = (0, 1, 0, 0) if width < 100 else (0, 1)
-    bars = _BARS if tables.console().encoding.startswith("utf") else _ASCII_BARS
+    bars = _BARS if screen.console().encoding.startswith("utf") else _ASCII_BARS
     room = max(height - 6, 1)
     # If not all fit, the ranks in trouble come first.
     ranks = sorted(
@@ -163,7 +108,7 @@ def _single_keys() -> Iterator[list[int]]:
 
 def follow(sampler: Sampler) -> None:
     """Until the job ends, or the user presses q or Ctrl-C."""
-    console = tables.console()
+    console = screen.console()
     with (
         contextlib.suppress(KeyboardInterrupt),
         _single_keys() as keyboard,

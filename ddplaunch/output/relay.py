@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..job.spec import STDERR, STDOUT, Logs
-from ..supervisor.loop import Loop
+from ..loop import Loop
 from ..verdict.hints import HINTS
 from .console import Console, Source
 from .layout import Route
+from .screen import wants_colour
 from .stream import Stream, Transcript
 from .writer import Descriptor, LogFile, Writer
 
@@ -26,7 +27,7 @@ _WARNINGS = [(hint.needle.encode(), hint.advice) for hint in HINTS if hint.is_wa
 class _Sink:
     def __init__(self, fd: int, loop: Loop) -> None:
         self.target, self.writer = Descriptor(fd), Writer(loop.wake)
-        self.is_terminal = os.isatty(fd)
+        self.is_terminal, self.has_colour = os.isatty(fd), wants_colour(fd)
         self.rows, self.console = 0, Console()
         self.carried_ranks = False
         self.measure()
@@ -36,10 +37,6 @@ class _Sink:
             with contextlib.suppress(OSError):
                 columns, rows = os.get_terminal_size(self.target.fd)
                 self.console.columns, self.rows = columns or 80, rows or 24
-
-    @property
-    def has_colour(self) -> bool:
-        return self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 class Relay:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..answers import RankStacks
 from ..observations import Frame, Stack
-from ..supervisor.control import RankStacks
-from ..verdict.words import count, name_ranks
-from .report import frame_line, plain
+from ..words import count, name_ranks
+from .closing import frame_line
+from .screen import plain
 
 
 @dataclass

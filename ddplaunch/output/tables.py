@@ -1,29 +1,24 @@
-"""The tables of `ps`, `clean` and `doctor`. Every cell is `Text`, so that nothing a user typed is read as markup."""
+"""The tables of `ps`, `clean` and `doctor`."""
 
-import functools
 import os
 import shlex
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..cli.leftovers import Leftover
+from ..answers import Status
 from ..durations import format_duration
-from ..supervisor.control import Status
+from ..words import size
 from .records import Record
-from .report import Report, plain
+from .report import Report
+from .screen import cell, console, table
 
 if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     from ..gpu.doctor import Diagnosis
+    from ..process.leftovers import Leftover
 
 _STYLES = {"ok": "green", "running": "green", "warning": "yellow", "interrupted": "yellow", "finished": ""}
-_PIPE_WIDTH = 160
 
 
 @dataclass
@@ -59,39 +54,6 @@ def job_row(record: Record, status: Status | None, report: Report | None) -> Job
     )
 
 
-def screen() -> tuple[int, bool]:
-    """The width to fit, or 0 into a pipe; and whether to use colour."""
-    is_terminal = sys.stdout.isatty()
-    return os.get_terminal_size().columns if is_terminal else 0, is_terminal and not os.environ.get("NO_COLOR")
-
-
-@functools.cache
-def console() -> "Console":
-    from rich.console import Console
-
-    width = None if sys.stdout.isatty() else _PIPE_WIDTH
-    return Console(
-        width=width, markup=False, emoji=False, highlight=False, color_system="auto" if screen()[1] else None
-    )
-
-
-def cell(value: object, style: str = "") -> "Text":
-    from rich.text import Text
-
-    return Text(plain(str(value).replace("\n", " ")).encode(errors="replace").decode(), style)
-
-
-def table(*headers: str, numbers: Sequence[str] = (), flexible: str = "") -> "Table":
-    """The flexible column gives way when the screen is narrow."""
-    from rich.table import Table
-
-    result = Table(box=None, pad_edge=False, header_style="bold", expand=bool(flexible) and sys.stdout.isatty())
-    for header in headers:
-        justify = "right" if header in numbers else "left"
-        result.add_column(header, justify=justify, no_wrap=True, ratio=1 if header == flexible else None)  # type: ignore[arg-type]
-    return result
-
-
 def _command_line(words: Sequence[str]) -> str:
     return shlex.join(os.path.basename(word) if os.path.isabs(word) else word for word in words)[:100]
 
@@ -122,18 +84,14 @@ def print_jobs(rows: Sequence[JobRow]) -> None:
     console().print(shown)
 
 
-def print_leftovers(found: Sequence[Leftover]) -> None:
+def print_leftovers(found: Sequence["Leftover"]) -> None:
     shown = table(
         "PID", "RANK", "AGE", "MEMORY", "COMMAND", numbers=("PID", "RANK", "AGE", "MEMORY"), flexible="COMMAND"
     )
     for process in found:
         age = format_duration(max(time.time() - process.started, 0))
-        shown.add_row(
-            *map(
-                cell,
-                (process.pid, process.rank or "-", age, f"{process.memory >> 20} MB", _command_line(process.command)),
-            )
-        )
+        cells = process.pid, process.rank or "-", age, size(process.memory), _command_line(process.command)
+        shown.add_row(*map(cell, cells))
     console().print(shown)
 
 

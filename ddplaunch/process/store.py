@@ -5,14 +5,7 @@ import signal
 import socket
 from typing import Any, NoReturn
 
-from . import linux
-
-
-def become_service(name: str) -> None:
-    """A scheduler signals every process of a job, and ranks that save on the way out still need this one."""
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(signum, signal.SIG_IGN)
-    linux.set_name(name)
+from .services import become_service
 
 
 def open_server(listener: socket.socket, **options: Any) -> Any:

@@ -4,10 +4,11 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..wire import Channel, Message, close_all, decode, dumps
-from .settings import SERVICE_FD, Settings
+from ..wire import SERVICE_FD, Channel, Message, close_all, decode, dumps
+from .settings import Settings
 
 if TYPE_CHECKING:
     from .probe import Probe
@@ -18,10 +19,7 @@ probe: "Probe | None" = None  # what the public API looks for
 def main(encoded_settings: str) -> None:
     settings = Settings(**json.loads(encoded_settings))
     if settings.role in ("rank", "child"):
-        try:
-            _install_probe(settings).start()
-        except Exception as error:
-            sys.stderr.write(f"ddplaunch: this rank runs unwatched; its probe failed to start: {error!r}\n")
+        _try_to_watch(lambda: _install_probe(settings).start())
         return
     try:
         {"plan": _print_plan, "store": _serve_store, "template": _serve_template}[settings.role](settings)
@@ -30,6 +28,13 @@ def main(encoded_settings: str) -> None:
         if isinstance(error, Exception):
             traceback.print_exc()
         os._exit(1)
+
+
+def _try_to_watch(start_probe: Callable[[], None]) -> None:
+    try:
+        start_probe()
+    except Exception as error:
+        sys.stderr.write(f"ddplaunch: this rank runs unwatched; its probe failed to start: {error!r}\n")
 
 
 def _install_probe(settings: Settings) -> "Probe":
@@ -67,10 +72,7 @@ def _serve_template(settings: Settings) -> None:
     _take_rank(request)
     retell_the_rank()
     dormant.link.settings = Settings(**request["settings"])
-    try:
-        dormant.start()
-    except OSError as error:
-        sys.stderr.write(f"ddplaunch: this rank runs unwatched; its probe failed to start: {error!r}\n")
+    _try_to_watch(dormant.start)
 
 
 def _take_rank(request: Message) -> None:

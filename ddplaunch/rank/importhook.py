@@ -6,6 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .stacks import drop_catching_frame
+
 
 class ImportHook:
     def __init__(self) -> None:
@@ -47,6 +49,6 @@ class _Loader:
         try:
             self._loader.exec_module(module)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            drop_catching_frame(error)
             raise
         self._loaded(module)

@@ -13,6 +13,7 @@ from ..wire import Channel
 from .importhook import ImportHook
 from .pulse import Pulse
 from .settings import Settings
+from .stacks import drop_catching_frame
 
 Hook = Callable[..., object]
 
@@ -91,7 +92,7 @@ class Link:
                     safely(before, *args, **kwargs)
                 return original(*args, **kwargs)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drops this frame
+                drop_catching_frame(error)
                 raise
             finally:
                 if after:

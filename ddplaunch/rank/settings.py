@@ -7,8 +7,6 @@ from ..wire import dumps
 
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 BOOT_VARIABLE = "_DDPLAUNCH_BOOT"
-# Where the template, the store and the courier find their socket.
-SERVICE_FD = 3
 
 
 @dataclass

@@ -106,6 +106,11 @@ def here() -> list[Frame]:
     return describe(positions(walk(sys._getframe(1))))
 
 
+def drop_catching_frame(error: BaseException) -> None:
+    """Before a bare `raise` in a wrapper of ours, so that the script's traceback does not show it."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
 def all_stacks(threads: dict[int, list[Position]], main: int) -> list[Stack]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     others = [Stack(names.get(ident, "thread"), describe(stack)) for ident, stack in threads.items() if ident != main]

@@ -2,14 +2,14 @@
 
 import time
 
-from ..cluster.base import Cluster, Decision
 from ..job.spec import Placement
 from ..verdict import judge
-from ..verdict.model import Verdict
+from ..verdict.model import Policy, Verdict
 from ..verdict.places import located
 from ..verdict.restart import may_restart
-from ..verdict.words import signal_name
+from ..words import signal_name
 from . import autopsy
+from .cluster import Cluster, Decision
 from .crew import Crew
 from .node import Node
 
@@ -33,6 +33,7 @@ class Attempt:
     def __init__(self, node: Node, cluster: Cluster, placement: Placement) -> None:
         self._node, self._cluster, self._placement = node, cluster, placement
         self.crew = Crew(node, placement, cluster.listener)
+        self._policy = Policy(node.spec.hang_timeout, stop_on_nan=node.spec.on_nan in ("stop", "skip"))
         self._answered = 0
         self._trouble_since: float | None = None
         self._conviction: tuple[Verdict, float] | None = None  # waiting for the last evidence, until that time
@@ -91,7 +92,8 @@ class Attempt:
         inquiry, loop = self._cluster.inquiry, self._node.loop
         if inquiry.number == self._answered:
             return
-        self.crew.is_frozen |= inquiry.final
+        if inquiry.final:
+            self.crew.freeze()
         asked = [rank for rank in self.crew.ranks if rank.is_probed and not (inquiry.final and rank.view.frames)]
         probes = [rank.probe for rank in asked if rank.probe]
         for probe in probes:
@@ -104,7 +106,7 @@ class Attempt:
         self._answered = inquiry.number
 
     def _judge(self) -> None:
-        cluster, policy, now = self._cluster, self._node.spec.policy, time.monotonic()
+        cluster, policy, now = self._cluster, self._policy, time.monotonic()
         views = cluster.everyone(self.crew.views())
         if self._conviction:
             verdict, deadline = self._conviction

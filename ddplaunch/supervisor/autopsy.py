@@ -10,12 +10,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from ..loop import Loop
 from ..observations import Ending, Evidence, Frame, Stack
 from ..process import linux
 from ..rank.stacks import OWN_FOLDER, is_user_file
 from ..verdict.hints import explain_signal
-from ..verdict.words import signal_name
-from .loop import Loop
+from ..words import signal_name
 from .rank import Rank
 
 _DUMP_START = re.compile(r"^(?:Stack|Current thread \w+.*) \(most recent call first\):$", re.MULTILINE)

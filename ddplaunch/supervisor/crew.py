@@ -1,10 +1,9 @@
-"""This node's processes in one attempt: the ranks, the workers that a rank spawns, and the store."""
+"""This node's ranks in one attempt: starts them, hears their probes and their exits, and signals them."""
 
 import contextlib
 import functools
 import math
 import os
-import re
 import signal
 import socket
 import time
@@ -17,17 +16,15 @@ from ..observations import RankView
 from ..output.stream import Stream, Transcript
 from ..process import linux
 from ..rank.settings import Settings
-from ..verdict.words import signal_name
 from ..wire import Message
+from ..words import signal_name
 from . import autopsy
 from .keeper_link import Child
 from .node import Node
-from .rank import ProbeLink, Rank
-
-# mp.spawn ends the other workers at once when one fails. If they are still there after this, nobody will.
-_PARENT_REACTS_WITHIN = 5.0
-_MOST_STORE_DEATHS = 3
-_KILLED_WORKER = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
+from .probe_link import ProbeLink
+from .rank import Rank
+from .store_host import StoreHost
+from .workers import Workers
 
 
 @dataclass(eq=False)
@@ -42,41 +39,43 @@ class Seat:
 
 class Crew:
     def __init__(self, node: Node, placement: Placement, listener: socket.socket | None) -> None:
-        self._node, self._placement, self._listener = node, placement, listener
+        self._node, self._placement = node, placement
         first = placement.first_rank(placement.node_rank)
         host = placement.members[placement.node_rank].host
         self.seats = [
             Seat(local, Rank(RankView(first + local, host), Transcript())) for local in range(node.spec.nproc)
         ]
-        self.workers: dict[int, Rank] = {}
+        self.workers = Workers(may_be_judged=placement.world_size == 1)
         self.has_news = False
-        self.is_frozen = False  # the verdict is final, and what happens now is our own doing
-        self.start_failure = ""
+        self.is_frozen = False
+        self._start_failure = ""
         self.take_in_probes: Callable[[], None] = lambda: None
         self._probes: list[ProbeLink] = []
-        self._unjudged_workers: list[Rank] = []  # in a job of several ranks
-        self._store: Child | None = None
-        self._store_deaths = 0
+        self._store = StoreHost(node, listener, lambda: any(rank.view.joined for rank in self.all_ranks))
         self._oom_kills = linux.oom_kills()
+
+    @property
+    def start_failure(self) -> str:
+        return self._start_failure or self._store.failure
+
+    def freeze(self) -> None:
+        """The verdict is final, and what happens from now on is our own doing."""
+        self.is_frozen = True
+        self._store.retire()
 
     @property
     def ranks(self) -> list[Rank]:
         """Those to judge: the script's own workers while it has them, in a job of one rank."""
-        parent, workers = self.seats[0].rank, [self.workers[index] for index in sorted(self.workers)]
-        if any(worker.view.joined for worker in workers):  # otherwise they are mere helpers
-            blamed = parent.view.failed and any(worker.view.failed for worker in workers)
-            if blamed or (not parent.view.failed and any(worker.is_probed for worker in workers)):
-                return workers
-        return [seat.rank for seat in self.seats]
+        return self.workers.in_place_of(self.seats[0].rank.view) or [seat.rank for seat in self.seats]
 
     @property
     def all_ranks(self) -> list[Rank]:
-        return [*(seat.rank for seat in self.seats), *self.workers.values()]
+        return [*(seat.rank for seat in self.seats), *self.workers.candidates]
 
     def observe(self, now: float) -> None:
         """A rank and its workers are one family: when those not being judged take a step, that is progress too."""
         judged = self.ranks
-        others = [rank for rank in (*self.all_ranks, *self._unjudged_workers) if rank not in judged and rank.is_probed]
+        others = [rank for rank in (*self.all_ranks, *self.workers.unjudged) if rank not in judged and rank.is_probed]
         at_work = {id(rank.transcript) for rank in others if rank.read_pulse(now)}
         for rank in judged:
             if id(rank.transcript) in at_work:
@@ -86,7 +85,7 @@ class Crew:
             self.seats[0].rank.clock.pause(math.inf, now)
 
     def views(self) -> list[RankView]:
-        self._settle_workers()
+        self.workers.settle(self.seats[0].rank.view, self._oom_kills)
         for rank in self.all_ranks:
             if rank.view.ending or not rank.view.alive:
                 rank.view.tail = rank.transcript.tail
@@ -94,8 +93,7 @@ class Crew:
 
     def start(self) -> None:
         node, attempt = self._node, self._placement.attempt
-        if self._listener:
-            node.loop.watch(self._listener.fileno(), self._start_store)
+        self._store.start_when_called()
         try:
             for seat in self.seats:
                 rank = seat.rank.view.rank
@@ -110,9 +108,9 @@ class Crew:
                 )
                 self._launch(seat)
                 if seat.local_rank == 0 and "torch" in node.starter.start.preloaded:
-                    self._start_store()
+                    self._store.start()
         except OSError as error:
-            self.start_failure = error.strerror or str(error)
+            self._start_failure = error.strerror or str(error)
 
     def _launch(self, seat: Seat, *, cold: bool = False) -> None:
         node, spec, placement = self._node, self._node.spec, self._placement
@@ -125,36 +123,17 @@ class Crew:
         )
         settings.device = int(variables["LOCAL_RANK"]) if spec.devices.set_device else None
         settings.store_port = placement.master_port
-        settings.store_host = placement.master_addr if self._listener else ""
+        settings.store_host = placement.master_addr if self._store.is_serving else ""
         is_fork = node.starter.is_warm and not cold
         on_change = functools.partial(self._on_change, seat, is_fork)
         seat.child = node.starter.start_rank(seat.local_rank, variables, settings, seat.streams, on_change, cold=cold)
-
-    def _start_store(self) -> None:
-        """Only once it is wanted: a job that never uses torch.distributed should not pay for an import of torch."""
-        if self._listener and not self._store and not self.is_frozen:
-            self._node.loop.unwatch(self._listener.fileno())
-            is_retry = self._store_deaths > 0
-            self._store = self._node.starter.start_store(self._listener, self._on_store_change, is_retry=is_retry)
-
-    def _on_store_change(self, store: Child) -> None:
-        if store.is_over and self._listener and not self.is_frozen:
-            self._store, self._store_deaths = None, self._store_deaths + 1
-            if self._store_deaths == _MOST_STORE_DEATHS:
-                self.start_failure = "the process that serves torch's store keeps dying; does `import torch` work?"
-                return
-            if store.exit_code is not None and any(rank.view.joined for rank in self.all_ranks):
-                self._node.warn(
-                    "store", "the process that serves torch's store died; ranks that still need it will fail"
-                )
-            self._node.loop.watch(self._listener.fileno(), self._start_store)
 
     def _on_change(self, seat: Seat, is_fork: bool, child: Child) -> None:
         view, self.has_news = seat.rank.view, True
         if child.failure and is_fork and not self.is_frozen:
             self._launch(seat, cold=True)
             return
-        self.start_failure = self.start_failure or child.failure
+        self._start_failure = self._start_failure or child.failure
         for stream in seat.streams:
             stream.close_rank_end()
         if child.exit_code is None:
@@ -166,7 +145,7 @@ class Crew:
             return
         self.take_in_probes()
         for probe in list(self._probes):
-            if probe is seat.rank.probe or self.workers:
+            if probe is seat.rank.probe or self.workers.candidates:
                 probe.read()
         self._node.relay.drain(seat.streams)
         self._node.log_event("rank_exited", rank=view.rank, exit_code=child.exit_code)
@@ -188,14 +167,7 @@ class Crew:
         rank, index = seat.rank, hello["worker"]
         if index is not None:
             rank = Rank(RankView(index, self._node.host, probe.pid), seat.rank.transcript, is_worker=True)
-            if self._placement.world_size == 1:
-                if index in self.workers or not any(
-                    worker.is_probed for worker in self.workers.values()
-                ):  # a new round
-                    self.workers = {other: worker for other, worker in self.workers.items() if worker.is_probed}
-                self.workers[index] = rank
-            else:
-                self._unjudged_workers = [*(worker for worker in self._unjudged_workers if worker.is_probed), rank]
+            self.workers.add(rank)
         rank.attach(probe)
         self._close_spent_probes()
         return rank
@@ -209,7 +181,7 @@ class Crew:
     def hear(self, rank: Rank, probe: ProbeLink, message: Message) -> None:
         event, node = message["event"], self._node
         if event == "importing_torch":
-            self._start_store()
+            self._store.start()
         elif event == "degraded":
             node.warn(
                 f"degraded {message['what'][:40]}", f"part of the probe is off, and the job goes on: {message['what']}"
@@ -240,28 +212,9 @@ class Crew:
             rank.view.order[1] = rank.view.order[1] or time.monotonic()
             self.has_news = True
 
-    def _settle_workers(self) -> None:
-        """We are not the workers' parent, so their exit codes are pieced together."""
-        parent = self.seats[0].rank.view
-        killed = _KILLED_WORKER.search(parent.ending.headline) if parent.ending else None
-        for index, worker in self.workers.items():
-            view, ending = worker.view, worker.view.ending
-            if worker.is_probed or not view.alive:
-                continue
-            if ending and not ending.code:
-                view.exit_code = 0
-            elif killed and int(killed[1]) == index and killed[2] in signal.Signals.__members__:
-                view.exit_code = -signal.Signals[killed[2]]
-                autopsy.examine_death(worker, "", self._oom_kills)
-            elif ending and (parent.failed or time.monotonic() - ending.at > _PARENT_REACTS_WITHIN):
-                view.exit_code = ending.code
-                ending.how = "raised" if ending.traceback else ending.how
-            view.paused = False
-            worker.clock.pause(view.quiet, time.monotonic())
-
     def signal(self, seats: list[Seat], signum: int) -> None:
         """To the ranks alone, so that their loader workers and loggers can help them finish."""
-        pids = [worker.view.pid for worker in self.workers.values() if worker.is_probed] if seats else []
+        pids = [worker.view.pid for worker in self.workers.living] if seats else []
         groups = self._node.spec.program.kind == "executable"
         self._node.keeper.signal([seat.child for seat in seats], signum, signal.SIGCONT, groups=groups, pids=pids)
 
@@ -281,8 +234,6 @@ class Crew:
         self._node.keeper.signal([seat.child for seat in self.seats], signum, groups=True)
 
     def close(self) -> None:
-        if self._listener:
-            self._node.loop.unwatch(self._listener.fileno())
         for seat in self.seats:
             self._node.relay.drain(seat.streams)
             for stream in seat.streams:

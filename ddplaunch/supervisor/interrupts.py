@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from .loop import Loop
+from ..loop import Loop
 
 # nohup, and a shell's `&` in a script, ask for these to be ignored.
 _RESPECTED_IF_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)

@@ -9,19 +9,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..loop import Loop
 from ..process import linux, tree
-from ..wire import Channel, Message
-from .loop import Loop
-
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-
-
-def own_command(module: str, *flags: str) -> list[str]:
-    """Runs a module's main() from this very copy of the package, whatever the working folder holds."""
-    code = (
-        f"import sys; sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]; from {module} import main; main()"
-    )
-    return [sys.executable, *flags, "-c", code]
+from ..process.services import own_command
+from ..wire import SERVICE_FD, Channel, Message
 
 
 @dataclass(eq=False)
@@ -91,6 +82,13 @@ class KeeperLink:
         request = {"argv": argv, "env": env, "targets": list(fds), "cpus": cpus, "ignore": self._ignored}
         self._send({"do": "spawn", "name": child.name, **request}, list(fds.values()))
         return child
+
+    def spawn_service(
+        self, argv: Sequence[str], env: Mapping[str, str], fd: int, on_change: Callable[[Child], None] | None = None
+    ) -> Child:
+        """A helper that has `fd` for its socket, and no input or output."""
+        with open(os.devnull, "r+") as nothing:
+            return self.spawn(argv, env, dict.fromkeys((0, 1, 2), nothing.fileno()) | {SERVICE_FD: fd}, on_change)
 
     def adopt(self, handshake: int, on_change: Callable[[Child], None] | None = None) -> Child:
         child = self._new_child(on_change)

@@ -14,14 +14,14 @@ from collections.abc import Iterator
 
 from ..errors import LaunchError
 from ..job.spec import JobSpec
+from ..loop import Loop
+from ..output.closing import render_notice
 from ..output.layout import Layout
 from ..output.records import Record
 from ..output.relay import Relay
-from ..output.report import render_notice
 from ..verdict.model import Notice
 from .interrupts import Interrupts
 from .keeper_link import KeeperLink
-from .loop import Loop
 from .starter import Starter
 
 _LONGEST_SOCKET_FOLDER = 70  # a Unix socket's path has room for about a hundred bytes

@@ -1,50 +1,18 @@
 """Keeps one rank's view up to date, from its probe, its output and /proc."""
 
-import os
 import time
 from collections import deque
-from collections.abc import Callable
 
 from ..observations import Ending, Evidence, NanFinding, RankView, Stack, Turn
 from ..output.stream import Transcript
 from ..process import linux, tree
 from ..rank import pulse
 from ..verdict.model import STALL
-from ..wire import Channel, Message, decode
+from ..wire import Message, decode
+from .probe_link import ProbeLink
 from .progress import ProgressClock, Traffic
 
 _HISTORY = 40
-
-
-class ProbeLink:
-    """The supervisor's end of one probe. Its page outlives the process."""
-
-    def __init__(self, channel: Channel, hello: Message, pid: int, read: Callable[[], None]) -> None:
-        pulse_fd, self._dump_fd = hello["fds"]
-        self.channel, self.pid, self.read = channel, pid, read
-        self.pulse = pulse.Pulse(pulse_fd)
-        os.close(pulse_fd)
-        self.joined = False
-        self.unanswered: set[str] = set()
-
-    def ask(self, question: str) -> None:
-        if question not in self.unanswered and not self.channel.closed:
-            self.unanswered.add(question)
-            self.channel.send({"ask": question}, wait=False)
-
-    def owes(self, question: str) -> bool:
-        return question in self.unanswered and not self.channel.closed
-
-    @property
-    def dump(self) -> str:
-        """The end of what faulthandler has written."""
-        return os.pread(self._dump_fd, 1 << 16, max(os.fstat(self._dump_fd).st_size - (1 << 16), 0)).decode(
-            errors="replace"
-        )
-
-    def close(self) -> None:
-        os.close(self._dump_fd)
-        self.pulse = pulse.Pulse()  # the mapping holds a descriptor, which would otherwise wait for the collector
 
 
 class Rank:

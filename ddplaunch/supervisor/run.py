@@ -1,29 +1,28 @@
 """A whole run: gather, start, watch, stop, perhaps again; then the report."""
 
-import contextlib
 import gc
-import os
-import signal
 import sys
-import termios
 import threading
 import time
-from collections.abc import Iterator
 
-from ..cluster.base import Cluster, Decision
-from ..gpu.watch import GpuWatch, nccl_warnings
+from ..gpu.nccl_logs import nccl_warnings
 from ..job.spec import STDERR, STDOUT, JobSpec
 from ..output import records
-from ..output.report import AttemptReport, RankReport, Report, render, render_verdict
+from ..output.closing import render_verdict
+from ..output.report import AttemptReport, RankReport, Report
 from ..verdict.model import Verdict
 from ..verdict.restart import Backoff
 from .attempt import Attempt, outside_verdict
+from .cluster import Cluster, Decision
+from .conclusion import LAST_WORDS_AFTER_SIGNAL, conclude
 from .control import Control
+from .gpu_watch import GpuWatch
 from .node import Node
+from .questions import Questions
 from .stopping import stop
+from .terminal import terminal_restored
 
 _GPU_RELEASE_BEFORE_RESTART, _GPU_RELEASE_AT_END = 30.0, 2.0
-_LAST_WORDS_AFTER_SIGNAL = 1.0
 
 
 class Supervisor:
@@ -37,22 +36,22 @@ class Supervisor:
 
     def run(self) -> int:
         node = self._node
-        with _terminal_restored():
+        with terminal_restored():
             try:
                 verdict = self._run_attempts()
             finally:
                 survivors = node.close()
                 if sys.exc_info()[1]:
-                    node.loop.until(node.relay.is_written, _LAST_WORDS_AFTER_SIGNAL)
+                    node.loop.until(node.relay.is_written, LAST_WORDS_AFTER_SIGNAL)
                     node.discard_record()
         self._report.survivors = self._report.survivors or survivors
-        self._conclude(verdict)
+        conclude(node, self._report, verdict, time.monotonic() - self._began)
         return self._report.exit_code
 
     def _make_cluster(self) -> Cluster:
         if not self._spec.rendezvous.backend:
             return Cluster(self._spec)
-        from ..cluster.peers import Peers
+        from .peers import Peers
 
         return Peers(self._node)
 
@@ -60,11 +59,12 @@ class Supervisor:
         node, spec = self._node, self._spec
         self._cluster = cluster = self._make_cluster()
         cluster.join(0, 0)
-        self._control = Control(node)
+        self._questions = Questions(node)
+        self._control = Control(node, self._questions.answer)
         self._gpus = GpuWatch(node)
         node.open_record()
         threading.Thread(target=records.prune, daemon=True).start()
-        node.interrupts.suspend_job = self._suspend
+        node.interrupts.suspend_job, node.interrupts.pass_on = self._suspend, self._pass_on
         for warning in spec.warnings:
             node.warn(warning, warning)
         if node.layout.is_temporary:
@@ -99,7 +99,7 @@ class Supervisor:
         """The template imports while the nodes gather."""
         node, cluster = self._node, self._cluster
         node.starter.begin([node.layout.route(stream, 0, 0, 0, node.host) for stream in (STDOUT, STDERR)])
-        self._control.state = "starting" if cluster.placement else "gathering"
+        self._questions.state = "starting" if cluster.placement else "gathering"
         node.starter.finish()
         node.loop.until(lambda: cluster.placement or cluster.decision or node.must_stop())
         self._report.start = start = node.starter.start
@@ -107,15 +107,15 @@ class Supervisor:
             node.warn("cold", f"--start warm is not safe here, so the ranks start cold: {start.reason}")
 
     def _run_attempt(self, attempt: Attempt) -> Decision:
-        node, control, crew, report = self._node, self._control, attempt.crew, self._report
+        node, questions, crew, report = self._node, self._questions, attempt.crew, self._report
         assert self._cluster.placement
         number = self._cluster.placement.attempt
-        self._attempt, control.crew, control.state, control.attempt = attempt, crew, "running", number
-        crew.take_in_probes, node.interrupts.pass_on = control.accept, crew.pass_on
+        self._set_attempt(attempt)
+        questions.state, questions.attempt = "running", number
         node.log_event("attempt_started", attempt=number)
         with self._gpus.watching(lambda: [seat.child.pid for seat in crew.seats]):
             decision = attempt.run()
-        judged, control.state = crew.ranks, "stopping"
+        judged, questions.state = crew.ranks, "stopping"
         spare = [*self._cluster.services, *filter(None, [node.starter.template])]
         swept = stop(node, crew, spare, succeeded=decision.verdict.kind == "ok")
         node.log_event("attempt_ended", attempt=number, verdict=decision.verdict.kind)
@@ -127,13 +127,23 @@ class Supervisor:
         if self._spec.nccl_logs:
             for line in nccl_warnings([node.layout.nccl_log(number, seat.local_rank) for seat in crew.seats]):
                 node.warn(line, line)
-        self._attempt, control.crew, node.interrupts.pass_on = None, None, lambda signum: None
+        self._set_attempt(None)
         return decision
 
+    def _set_attempt(self, attempt: Attempt | None) -> None:
+        self._attempt = attempt
+        self._control.crew = self._questions.crew = attempt.crew if attempt else None
+        if attempt:
+            attempt.crew.take_in_probes = self._control.accept
+
+    def _pass_on(self, signum: int) -> None:
+        if self._attempt:
+            self._attempt.crew.pass_on(signum)
+
     def _announce_restart(self, decision: Decision, restarts: int, delay: float) -> None:
-        node, self._control.state = self._node, "restarting"
+        node, self._questions.state = self._node, "restarting"
         seconds = time.monotonic() - self._began
-        blocks = render_verdict(decision.verdict, seconds, node.relay.own_width or 120, node.relay.own_colour)
+        blocks = render_verdict(decision.verdict, seconds, node.relay.own_width, node.relay.own_colour)
         node.relay.say("\n".join(line for block in blocks for line in block))
         if decision.next == "restart":
             node.say(f"restart {restarts} of {self._spec.max_restarts}" + (f" in {delay:g}s" if delay else ""))
@@ -144,51 +154,3 @@ class Supervisor:
         self._cluster.suspend(suspended)
         if self._attempt:
             self._attempt.suspend(suspended)
-
-    def _conclude(self, verdict: Verdict) -> None:
-        node, report = self._node, self._report
-        for loss in node.relay.losses():
-            node.warn(loss, loss)
-        report.verdict, report.exit_code = verdict, verdict.exit_code or int(bool(report.survivors))
-        report.seconds, report.warnings = round(time.monotonic() - self._began, 3), list(node.warnings.values())
-        report.run_id = node.record.info.run_id if node.record else ""
-        documents: list[tuple[str | None, object]] = [(self._spec.report_path, report)]
-        documents.append((str(node.record.folder / "report.json") if node.record else None, report))
-        if verdict.kind not in ("ok", "interrupted"):
-            documents.append((os.environ.get("TORCHELASTIC_ERROR_FILE"), _as_elastic_error(verdict)))
-        for path, document in documents:
-            try:
-                if path:
-                    records.write_json(path, document)
-            except OSError as error:
-                node.warn(str(path), f"could not write {path}: {error.strerror}")
-        node.relay.say("\n" * bool(report.exit_code) + render(report, node.relay.own_width, node.relay.own_colour))
-        # Like any program in a pipeline we wait for a slow reader, unless we have been told to go.
-        node.loop.until(lambda: node.relay.is_written() or node.interrupts.signum)
-        node.loop.until(node.relay.is_written, _LAST_WORDS_AFTER_SIGNAL)
-
-
-def _as_elastic_error(verdict: Verdict) -> dict[str, object]:
-    details = {"py_callstack": verdict.traceback, "timestamp": str(int(time.time()))}
-    message = verdict.traceback.rstrip().rpartition("\n")[2] or verdict.summary
-    return {"message": {"message": message, "extraInfo": details, "errorCode": verdict.exit_code}}
-
-
-@contextlib.contextmanager
-def _terminal_restored() -> Iterator[None]:
-    """A rank that is killed at a debugger's prompt leaves the terminal without echo."""
-
-    def modes() -> object:
-        with contextlib.suppress(OSError, termios.error):
-            if os.tcgetpgrp(0) == os.getpgrp() and os.isatty(STDOUT):  # not in the background, or under a pager
-                return termios.tcgetattr(0)
-        return None
-
-    before = modes()
-    try:
-        yield
-    finally:
-        if isinstance(before, list) and modes() not in (None, before):
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-            with contextlib.suppress(termios.error):
-                termios.tcsetattr(0, termios.TCSANOW, before)

@@ -12,16 +12,16 @@ from dataclasses import replace
 from ..job import ranks
 from ..job.checks import is_plain_interpreter
 from ..job.spec import STDERR, STDOUT, JobSpec
+from ..loop import Loop
 from ..output.layout import Route
 from ..output.relay import Relay
 from ..output.report import Start
 from ..output.stream import Stream
 from ..process import linux
 from ..process.plan import Plan
-from ..rank.settings import SERVICE_FD, Settings
-from ..wire import Channel, Message, decode
+from ..rank.settings import Settings
+from ..wire import SERVICE_FD, Channel, Message, decode
 from .keeper_link import Child, KeeperLink
-from .loop import Loop
 
 _PLAN_WAIT, _IMPORT_WAIT = 30.0, 300.0
 _MOST_IMPORT_OUTPUT = 1 << 16
@@ -179,6 +179,4 @@ class Starter:
         if self.is_warm and self._plan and set(self._plan.libraries) != {"numpy"} and not is_retry:
             return self._fork({"settings": settings}, [listener.fileno()], on_change)
         command = [python if is_plain_interpreter(python) else sys.executable, "-c", "'ddplaunch store'"]
-        with open(os.devnull, "r+") as nothing:
-            fds = dict.fromkeys((0, STDOUT, STDERR), nothing.fileno()) | {SERVICE_FD: listener.fileno()}
-            return self._keeper.spawn(command, settings.added_to(self._environment), fds, on_change)
+        return self._keeper.spawn_service(command, settings.added_to(self._environment), listener.fileno(), on_change)

@@ -16,7 +16,8 @@ _MENTION_AFTER = 1.5
 
 
 def stop(node: Node, crew: Crew, spare: list[Child], *, succeeded: bool) -> Swept:
-    crew.is_frozen, node.relay.never_block = True, True
+    crew.freeze()
+    node.relay.never_block = True
     deadline = time.monotonic() + node.spec.shutdown_timeout
 
     def hurry() -> bool:
@@ -66,7 +67,7 @@ def _signal_and_wait(node: Node, crew: Crew, deadline: float) -> None:
     crew.signal([seat for seat in crew.seats if seat not in leaving], signum)
     started = time.monotonic()
     mentioned = False
-    while any(not seat.child.is_over for seat in crew.seats) or any(rank.is_probed for rank in crew.workers.values()):
+    while any(not seat.child.is_over for seat in crew.seats) or crew.workers.living:
         now = time.monotonic()
         if now >= deadline or node.interrupts.is_urgent or node.keeper.is_dead:
             return

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..observations import Ending, RankView
+from ..words import listing, name_ranks, signal_name
 from .desync import find_mismatch, left_early, mismatch_from_error
+from .frames import at, short_place
 from .hang import describe_hang
 from .hints import classify, hints_for
 from .model import Verdict
 from .waits import Waits, first_pending
-from .words import at, listing, name_ranks, short_place, signal_name
 
 # How long after the first failure to wait for its cause to show; longer for a rank that is already on its way out.
 SETTLE, SETTLE_FOR_EXIT = 1.5, 5.0

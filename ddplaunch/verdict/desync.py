@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..observations import Collective, Group, RankView
+from ..words import count, name_ranks
 from .divergence import skipped_step
+from .frames import at
 from .model import Verdict
 from .waits import Ranks, Waits, runs_ahead, spread, union
-from .words import at, count, name_ranks
 
 # Operations whose inputs must have the same size on every member.
 _EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}

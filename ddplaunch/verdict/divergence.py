@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from ..observations import RankView, Turn
+from ..words import count, name_ranks
+from .frames import short_place
 from .model import Verdict
-from .words import count, name_ranks, short_place
 
 SKIP_FIX = (
     "Ranks must skip a batch together (or drop the check, and pass --on-nan skip):\n"

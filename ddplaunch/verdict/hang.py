@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from ..durations import format_duration
 from ..observations import RankView
+from ..words import name_ranks
 from .divergence import skipped_step
 from .hints import lock_hint
 from .model import Policy, Verdict
 from .waits import Waits, first_pending, runs_ahead, spread, union
-from .words import name_ranks
 
 WARN_AFTER = 60.0
 FIRST_COLLECTIVE_WARN_AFTER = 40.0

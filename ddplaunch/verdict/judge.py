@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..observations import RankView
+from ..words import name_ranks, signal_name
 from .crash import add_last_words, blame_exception_in_flight, judge_failures
 from .desync import prove_deadlock
 from .hang import judge_hang, warn_of_stall
@@ -10,7 +11,6 @@ from .model import STALL, Notice, Policy, Verdict
 from .nan import judge_nan
 from .places import places
 from .waits import Waits
-from .words import name_ranks, signal_name
 
 _TRAINING = 10  # backward passes
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from ..observations import NanFinding, RankView
+from ..words import count, listing, name_ranks
+from .frames import short_place
 from .model import Verdict
-from .words import count, listing, name_ranks, short_place
 
 _GO_ON = "To drop such updates on all ranks and train on, pass --on-nan skip; to be told only, --on-nan warn."
 

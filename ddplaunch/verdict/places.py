@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..observations import Frame, RankView
+from .frames import short_place
 from .model import STALL, Place, Verdict
 from .waits import first_pending, is_waiting
-from .words import short_place
 
 _MOST_PLACES = 5
 

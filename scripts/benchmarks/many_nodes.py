@@ -8,7 +8,8 @@ import time
 from common import show
 
 from ddplaunch.observations import Call, Collective, Evidence, Frame, Group, RankView, Stack
-from ddplaunch.output.report import Report, render
+from ddplaunch.output.closing import render
+from ddplaunch.output.report import Report
 from ddplaunch.verdict.judge import judge
 from ddplaunch.verdict.model import Policy
 from ddplaunch.verdict.places import located

@@ -1,10 +1,7 @@
-"""Small pieces of wording that the verdicts share."""
+"""Small pieces of wording that all our messages share."""
 
-import os
 import signal
 from collections.abc import Iterable, Sequence
-
-from ..observations import Frame
 
 _MOST_RANGES = 6
 
@@ -42,15 +39,7 @@ def signal_name(signum: int) -> str:
         return f"signal {signum}"
 
 
-def own_frame(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's code, or failing that of any code."""
-    return next((frame for frame in reversed(frames) if frame.user), frames[-1] if frames else None)
-
-
-def short_place(frames: Sequence[Frame]) -> str:
-    frame = own_frame(frames)
-    return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
-
-
-def at(frames: Sequence[Frame]) -> str:
-    return f" at {short_place(frames)}" if frames else ""
+def size(amount: int) -> str:
+    if amount >= 1 << 30:
+        return f"{amount / (1 << 30):.1f} GB"
+    return f"{amount >> 10} kB" if 0 < amount < 1 << 20 else f"{amount >> 20} MB"

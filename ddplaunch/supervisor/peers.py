@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..cluster.liveness import LOST_AFTER, SUSPECT_AFTER
 from ..errors import LaunchError
-from ..job.spec import STDERR, STDOUT, Member, Placement
+from ..job.spec import Member, Placement
 from ..observations import RankView
-from ..rank.settings import SERVICE_FD
-from ..supervisor.keeper_link import Child, own_command
-from ..supervisor.node import Node
+from ..process.services import own_command
 from ..verdict.model import STALL, Verdict
-from ..verdict.words import name_ranks
 from ..wire import Channel, Message, decode, dumps
-from .base import Cluster, Decision, Inquiry
-from .liveness import LOST_AFTER, SUSPECT_AFTER
+from ..words import name_ranks
+from .cluster import Cluster, Decision, Inquiry
+from .keeper_link import Child
+from .node import Node
 
 _TICK = 0.5
 _ROLL_DELAY = 1.0  # nodes that arrive together need no commentary
@@ -34,9 +34,9 @@ class Peers(Cluster):
         super().__init__(node.spec)
         self._node = node
         ours, theirs = socket.socketpair()
-        with theirs, open(os.devnull, "r+") as nothing:
-            fds = dict.fromkeys((0, STDOUT, STDERR), nothing.fileno()) | {SERVICE_FD: theirs.fileno()}
-            self._courier = node.keeper.spawn(own_command("ddplaunch.cluster.courier"), dict(os.environ), fds)
+        with theirs:
+            command = own_command("ddplaunch.cluster.courier")
+            self._courier = node.keeper.spawn_service(command, dict(os.environ), theirs.fileno())
         self._channel = Channel(ours)
         node.loop.listen(self._channel, self._on_message, self._on_courier_gone)
         node.loop.after_each_turn(self._tick)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..wire import Channel, Message
+from .wire import Channel, Message
 
 Result = TypeVar("Result")
 

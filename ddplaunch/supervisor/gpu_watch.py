@@ -3,16 +3,16 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from ..gpu import memory, nvml
 from ..process import linux
-from ..supervisor.node import Node
-from . import memory, nvml
+from ..words import size
+from .node import Node
 
 _FIRST_LOOK, _SLOWEST_LOOK = 1.0, 30.0
 _NVML_WAIT = 5.0
-_MOST_NCCL_WARNINGS = 3
 
 
 class GpuWatch:
@@ -63,22 +63,8 @@ class GpuWatch:
         while held := memory.still_held(before, self._read_in_time() or before, is_stranger):
             if time.monotonic() >= deadline or node.loop.until(lambda: node.interrupts.is_urgent, 0.1):
                 entries = node.spec.devices.entries
-                where = ", ".join(
-                    f"{memory.size(amount)} on GPU {entries[position]}" for position, amount in held.items()
-                )
+                where = ", ".join(f"{size(amount)} on GPU {entries[position]}" for position, amount in held.items())
                 node.warn("held", f"the job's processes are gone, but memory has not come back: {where}")
                 return
             if node.interrupts.signum:
                 deadline = min(deadline, time.monotonic() + 2)
-
-
-def nccl_warnings(paths: Sequence[str]) -> list[str]:
-    """The first few distinct warnings in the ranks' NCCL logs."""
-    found: dict[str, str] = {}
-    for path in paths:
-        with suppress(OSError), open(path, "rb") as log:
-            log.seek(max(log.seek(0, 2) - (4 << 20), 0))
-            for line in log:
-                if text := line.partition(b"NCCL WARN ")[2].decode(errors="replace").strip()[:300]:
-                    found.setdefault(text, f"NCCL warned: {text} (in {path})")
-    return list(found.values())[:_MOST_NCCL_WARNINGS]

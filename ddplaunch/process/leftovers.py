@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from ..process import linux
+from . import linux
 
 # Only a launcher sets all of these, and its ranks' descendants inherit them.
 _MARKS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_USE_AGENT_STORE")

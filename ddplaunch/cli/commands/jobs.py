@@ -6,18 +6,24 @@ from collections.abc import Sequence
 
 import click
 
-from ..errors import LaunchError
-from ..output.records import Record, load_all
-from ..supervisor.control import Status
-from ..wire import Channel, Message, decode
+from ...answers import Status
+from ...errors import LaunchError
+from ...output.closing import render
+from ...output.records import DamagedRecord, Record, load_all
+from ...output.report import Report
+from ...wire import Channel, Message, decode
 
 NOT_THERE = 1
+
+
+def say_skipped(problem: object) -> None:
+    click.echo(f"ddplaunch: skipped: {problem}", err=True)
 
 
 def all_records() -> list[Record]:
     records, problems = load_all()
     for problem in problems:
-        click.echo(f"ddplaunch: skipped: {problem}", err=True)
+        say_skipped(problem)
     return records
 
 
@@ -50,6 +56,16 @@ def running(prefix: str | None) -> Record:
     if len(found) > 1:
         raise LaunchError(f"several jobs are running; give an id:{_choices(found)}")
     return found[0]
+
+
+def load_report(record: Record) -> Report | None:
+    try:
+        report = decode(Report, record.report) if record.report else None
+        if report:
+            render(report)  # the surest check of its fields
+        return report
+    except (TypeError, ValueError, AttributeError):
+        raise DamagedRecord(f"{record.folder / 'report.json'} is damaged (a field is missing or wrong)") from None
 
 
 def ask(record: Record, question: str, timeout: float = 5.0) -> Message | None:

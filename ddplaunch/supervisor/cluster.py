@@ -5,11 +5,11 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..cluster import addresses
 from ..job.spec import JobSpec, Member, Placement
 from ..observations import RankView
-from ..supervisor.keeper_link import Child
 from ..verdict.model import Verdict
-from . import addresses
+from .keeper_link import Child
 
 
 @dataclass

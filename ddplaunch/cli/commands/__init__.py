@@ -1,0 +1,11 @@
+"""The commands besides launching."""
+
+import click
+
+from . import clean, doctor, report, watch
+
+commands = click.Group(
+    "ddplaunch",
+    [watch.ps, watch.top, watch.stacks, watch.stop, report.report, clean.clean, doctor.doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)

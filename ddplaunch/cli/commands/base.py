@@ -1,0 +1,28 @@
+"""What the commands share: `--json`, their help, and the RUN argument."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..launch import COMMANDS
+from . import jobs
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def command(function: Callable[..., int | None]) -> click.Command:
+    with_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
+    return click.command(help=f"{COMMANDS[function.__name__]}\n\n{function.__doc__ or ''}")(with_json)
+
+
+def run_argument(function: Function) -> Function:
+    def complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+        return [record.info.run_id for record in jobs.all_records() if record.info.run_id.startswith(incomplete)]
+
+    return click.argument("run", required=False, shell_complete=complete)(function)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, default=vars, indent=1))

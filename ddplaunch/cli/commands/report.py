@@ -1,0 +1,74 @@
+"""`report`: what is kept of a past run."""
+
+import click
+
+from ...answers import RankStacks
+from ...errors import LaunchError
+from ...output import screen
+from ...output.closing import render
+from ...output.records import DamagedRecord, Record
+from ...output.stacks import group_stacks, render_stacks
+from . import jobs
+from .base import command, print_json, run_argument
+
+
+@command
+@run_argument
+@click.option("--stacks", "with_stacks", is_flag=True, help="Add the stacks that were taken at the end.")
+@click.option(
+    "--log", "--rank", "rank", type=click.IntRange(0), metavar="RANK", help="Print that rank's output instead."
+)
+@click.option(
+    "--attempt", type=click.IntRange(0), metavar="N", help="With --log: which attempt, from 0. Default: the last."
+)
+def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | None, as_json: bool) -> None:
+    """RUN is a run's id or its beginning; the default is the latest run."""
+    record = jobs.by_id(run) if run else _latest(finished=rank is None)
+    if rank is not None:
+        _print_log(record, rank, attempt, as_json)
+        return
+    final = jobs.load_report(record)
+    if final is None:
+        why = {
+            "running": "is still running",
+            "lost": "lost its launcher",
+            "elsewhere": f"has not ended on {record.info.host}",
+        }
+        raise LaunchError(
+            f"run {record.info.run_id} {why[record.state]}, so it has no report; try --log 0", jobs.NOT_THERE
+        )
+    if as_json:
+        print_json(record.report)
+        return
+    click.echo(render(final, screen.columns(), screen.wants_colour(1), footer=False))
+    if with_stacks:
+        ranks = [
+            RankStacks(rank.rank, rank.stacks, "" if rank.stacks else "no stack was taken") for rank in final.ranks
+        ]
+        click.echo("\n" + render_stacks(group_stacks(ranks, every_thread=True), screen.columns(), every_frame=True))
+    else:
+        click.echo(f"\n  Add --stacks, or --log RANK. The files are in {record.folder}")
+
+
+def _latest(*, finished: bool) -> Record:
+    records = jobs.all_records()
+    for record in records:
+        try:
+            if not finished or record.state == "lost" or jobs.load_report(record):
+                return record
+        except DamagedRecord as problem:
+            jobs.say_skipped(problem)
+    if not records:
+        raise LaunchError("there are no runs yet", jobs.NOT_THERE)
+    return records[0]
+
+
+def _print_log(record: Record, rank: int, attempt: int | None, as_json: bool) -> None:
+    attempts = [int(folder.name.removeprefix("attempt_")) for folder in record.folder.glob("attempt_[0-9]*")]
+    path = record.log_path(max(attempts, default=0) if attempt is None else attempt, rank)
+    if not path.exists():
+        raise LaunchError(
+            f"run {record.info.run_id} has no output of rank {rank} in {path.parent.name}", jobs.NOT_THERE
+        )
+    data = b"".join(part.read_bytes() for part in (path.with_suffix(".log.1"), path) if part.exists())
+    print_json({"rank": rank, "log": data.decode(errors="replace")}) if as_json else click.echo(data, nl=False)

@@ -1,0 +1,24 @@
+"""What our own helper processes have in common."""
+
+import os
+import signal
+import sys
+
+from . import linux
+
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def own_command(module: str, *flags: str) -> list[str]:
+    """Runs a module's main() from this very copy of the package, whatever the working folder holds."""
+    code = (
+        f"import sys; sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]; from {module} import main; main()"
+    )
+    return [sys.executable, *flags, "-c", code]
+
+
+def become_service(name: str) -> None:
+    """A scheduler signals every process of a job, and ranks that save on the way out still need this one."""
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, signal.SIG_IGN)
+    linux.set_name(name)
