@@ -30,4 +30,4 @@ class Status:
 class RankStacks:
     rank: int
     stacks: list[Stack] = field(default_factory=list)
-    note: str = ""  # why there are none
+    note: str = ""  # why the rank did not answer itself

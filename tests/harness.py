@@ -246,3 +246,4 @@ class Lab:
 
 
 needs_recorder = pytest.mark.skipif(version("torch").startswith("2.4."), reason="no flight recorder for gloo")
+needs_py_spy = pytest.mark.skipif(not (BIN / "py-spy").exists(), reason="needs the py-spy extra")

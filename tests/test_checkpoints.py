@@ -4,6 +4,7 @@ SAVERS = {
     "torch": ("", "torch.save(state, 'last')"),
     "rename": ("", "torch.save(state, 'new'); os.replace('new', 'last')"),
     "buffer": ("import io", "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())"),
+    "opened by a library": ("", "file = open('last', 'w' + 'b'); torch.save(state, file); file.close()"),
     "safetensors": ("from safetensors.torch import save_file", "save_file(state, 'last')"),
     "distributed": ("import torch.distributed.checkpoint as dcp", "dcp.save(state, checkpoint_id='last')"),
 }
@@ -26,6 +27,21 @@ def test_nan_weights_never_replace_a_checkpoint(lab, saver):
     )
     job.expect("nan", [0], "was kept as it was")
     assert lab.run("-r", "good", "last", launcher=["diff"]).code == 0
+
+
+def test_a_resumed_runs_first_save_spares_the_checkpoint_that_it_would_open(lab):
+    job = lab.ddp("""
+        if RANK == 0:
+            torch.save(model.state_dict(), "last")
+            os.system("cp last good")
+        update(loss_of(torch.nan if RANK == 1 else 1))
+        if RANK == 0:
+            with open("last", "wb") as file:
+                torch.save(model.state_dict(), file)
+        time.sleep(1000)
+    """)
+    job.expect("nan", [1], "was kept as it was")
+    assert (lab.folder / "last").read_bytes() == (lab.folder / "good").read_bytes()
 
 
 def test_a_dump_of_nan_weights_to_a_new_file_is_written(lab):

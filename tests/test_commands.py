@@ -4,7 +4,7 @@ import stat
 import subprocess
 
 import pytest
-from harness import DDP, PLAIN, TORCHRUN, Terminal, until
+from harness import DDP, PLAIN, TORCHRUN, Terminal, needs_py_spy, until
 
 from ddplaunch.output import records
 from ddplaunch.output.live import sparkline
@@ -57,6 +57,21 @@ def test_a_past_runs_stacks(lab):
     lab.plain("def stuck(): time.sleep(1000)\nstuck()", "--hang-timeout", 1).expect("hang", [0, 1])
     shown = lab.run("report", "--stacks").out
     assert shown.startswith("ddplaunch: hang") and "ranks 0-1\n  main thread" in shown and "in stuck" in shown
+
+
+def test_an_earlier_attempts_verdict(lab):
+    lab.plain("sys.exit(7 - int(os.environ['TORCHELASTIC_RESTART_COUNT']))", "--max-restarts", 1, n=1).wait()
+    assert "code 7" in lab.run("report", "--attempt", 0).out and "code 6" in lab.run("report", "--attempt", 1).out
+    assert as_json(lab, "report", "--attempt", 0)["verdict"]["exit_code"] == 7
+    assert "no attempt 2; it has 0-1" in lab.run("report", "--attempt", 2).err
+
+
+@needs_py_spy
+def test_stacks_see_into_a_rank_that_holds_the_gil(lab):
+    job = lab.plain("def held(): ready(); __import__('ctypes').PyDLL(None).sleep(1000)\nheld()", n=1)
+    lab.await_ready(1)
+    shown = until(lambda: "GIL" in (out := lab.run("stacks").out) and out)
+    assert f"{lab.line('def held')} in held" in shown and job.process.poll() is None
 
 
 def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):

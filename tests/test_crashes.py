@@ -108,8 +108,26 @@ def test_a_muted_rank_is_heard(lab, mute, leave, kind):
                 update(loss)
         epoch()
     """)
-    job.expect(kind, [1], "Loss is nan, stopping")
-    assert "raise" in leave or ("loss = nan" in job.screen and lab.line(leave) in job.screen)
+    job.expect(kind, [1], "Loss is nan, stopping", "loss = nan", lab.line(leave))
+
+
+@pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]], ids=["script", "module"])
+@pytest.mark.parametrize("call", ["work()", "with open(__file__): work()"])
+def test_a_raised_system_exit_is_placed_at_its_line(lab, target, call):
+    lab.write(f"""
+        import pickle, sys
+        class Quit(SystemExit): pass
+        try:
+            sys.exit(1)
+        except SystemExit as earlier:
+            earlier.code += 1
+            assert pickle.loads(pickle.dumps(earlier)).args == (1,) and earlier.code == 2
+        def work():
+            loss = float("nan")
+            raise Quit("no use going on")
+        {call}
+    """)
+    lab.start(*target).expect("crash", [0], lab.line("raise Quit"), "loss = nan", "no use going on", code=1)
 
 
 def test_unused_parameters_by_name(lab):

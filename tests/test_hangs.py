@@ -1,5 +1,5 @@
 import pytest
-from harness import BIN, DDP, PLAIN, Terminal
+from harness import DDP, PLAIN, Terminal, needs_py_spy
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_stuck_at_exit(lab):
     job.expect("hang", [1], "script has ended", lab.line("atexit.register"))
 
 
-@pytest.mark.skipif(not (BIN / "py-spy").exists(), reason="needs the py-spy extra")
+@needs_py_spy
 def test_native_frames(lab):
     job = lab.plain("__import__('ctypes').PyDLL(None).pause()", "--hang-timeout", 1, n=1).expect("hang", [0])
     if "native frames" not in job.screen:

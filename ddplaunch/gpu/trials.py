@@ -11,6 +11,7 @@ from pathlib import Path
 from ..process.services import own_command
 
 _START_ALLOWANCE = 300.0
+_LONGEST_WAIT = 86400.0  # poll() overflows on a few weeks
 
 
 @dataclass
@@ -42,7 +43,7 @@ def run_trial(
                 env=environment | {"XDG_STATE_HOME": folder},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=deadline + _START_ALLOWANCE,
+                timeout=deadline + _START_ALLOWANCE if deadline < _LONGEST_WAIT else None,
             )
             verdict = json.loads(Path(folder, "report.json").read_text())["verdict"]
             last_line = verdict["traceback"].strip().rpartition("\n")[2][:200]

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from ..process import linux
@@ -29,7 +30,8 @@ class Link:
         self._broken: set[Hook] = set()
         self._unreported: list[str] = []
         self._set_eval_frame: Callable[[Any], Any] = lambda callback: None
-        self.on_import("torch", self._hide_from_compiler)
+        self._eval_frame: Any = None
+        self.on_import("torch", self._hide_hooks_from_compiler)
 
     def connect(self, rank: int) -> None:
         channel = Channel.connect(self.settings.socket, timeout=60)
@@ -100,16 +102,20 @@ class Link:
 
         setattr(owner, name, wrapper)
 
-    def _hide_from_compiler(self, torch: Any) -> None:
-        frames = torch._C._dynamo.eval_frame
+    def _hide_hooks_from_compiler(self, torch: Any) -> None:
+        self._eval_frame = torch._C._dynamo.eval_frame
         (wrapper,) = (code for code in Link.wrap.__code__.co_consts if hasattr(code, "co_name"))
-        for code in (wrapper, Link.safely.__code__):
-            if hasattr(frames, "set_code_exec_strategy"):
-                actions = frames._FrameAction
-                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-            else:
-                frames.skip_code(code)
-        self._set_eval_frame = frames.set_eval_frame
+        self.hide_from_compiler(wrapper)
+        self.hide_from_compiler(Link.safely.__code__)
+        self._set_eval_frame = self._eval_frame.set_eval_frame
+
+    def hide_from_compiler(self, code: CodeType) -> None:
+        frames = self._eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):
+            actions = frames._FrameAction
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+        elif frames:
+            frames.skip_code(code)
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:

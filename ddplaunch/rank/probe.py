@@ -2,7 +2,6 @@
 
 import _thread
 import atexit
-import math
 import os
 import select
 import signal
@@ -22,6 +21,8 @@ from .groups import Groups
 from .link import Link
 from .muted import MutedOutput
 from .nan import NanWatch
+from .overwrites import OverwriteGuard
+from .phase import Phase
 from .settings import Settings
 from .skip import UpdateSkipper
 from .steps import Steps
@@ -39,7 +40,8 @@ class Probe:
         self._steps = Steps(link, self._nan, self._muted)
         self._groups = Groups(link, self._cuda, self._wake_child)
         self._endings = Endings(link, self._cuda, self._muted, self._script_ended)
-        self._checkpoints = Checkpoints(link, self._nan)
+        self._guard = OverwriteGuard(link, self._nan)
+        self._checkpoints = Checkpoints(link, self._guard)
         self._activity = Activity(link)
         Children(link, self._endings, self._wake_child)
         if settings.on_nan == "skip":
@@ -76,7 +78,8 @@ class Probe:
     def _forked(self) -> None:
         self.link.forked()
         self._looking = threading.RLock()
-        for watcher in (self._cuda, self._nan, self._steps, self._groups, self._endings, self._checkpoints):
+        watchers = self._cuda, self._nan, self._steps, self._groups, self._endings, self._guard, self._checkpoints
+        for watcher in watchers:
             watcher.forget()
 
     def _retire(self) -> None:
@@ -170,27 +173,5 @@ class Probe:
     def voted(self, finite: bool) -> None:
         self.link.safely(self._nan.count, "votes", bad=not finite)
 
-    def phase(self, name: str, limit: float | None) -> "_Phase":
-        return _Phase(self.link.pulse, name, limit)
-
-
-class _Phase:
-    """Begins when it is made, so that it works with or without `with`."""
-
-    def __init__(self, page: pulse.Pulse, name: str, limit: float | None) -> None:
-        values = page.values
-        self._page = page
-        self._outer = page.phase, values[pulse.PHASE_LIMIT], values[pulse.PHASE_ENDS_AFTER]
-        steps = values[pulse.BEATS] + values[pulse.BACKWARDS]
-        self._set(name, limit or math.inf, steps if limit is None else math.inf)
-
-    def _set(self, name: str, limit: float, ends_after: float) -> None:
-        values = self._page.values
-        self._page.phase, values[pulse.PHASE_LIMIT], values[pulse.PHASE_ENDS_AFTER] = name, limit, ends_after
-        values[pulse.OWN_WORK] += 1
-
-    def __enter__(self) -> None:
-        self._page.values[pulse.PHASE_ENDS_AFTER] = math.inf
-
-    def __exit__(self, *_: object) -> None:
-        self._set(*self._outer)
+    def phase(self, name: str, limit: float | None) -> Phase:
+        return Phase(self.link.pulse, name, limit)

@@ -97,9 +97,18 @@ def is_user_file(path: str) -> bool:
     return not (installed or path.startswith((_STANDARD_LIBRARY, OWN_FOLDER, "<")))
 
 
+def frames_at(places: list[tuple[str, int, str]]) -> list[Frame]:
+    """From files, lines and functions, outermost first."""
+    kept = places if len(places) <= _DEEPEST else places[: _DEEPEST // 2] + places[-_DEEPEST // 2 :]
+    return [
+        Frame(path, line, function, linecache.getline(path, line).strip()[:200], is_user_file(path))
+        for path, line, function in kept
+        if not path.startswith(OWN_FOLDER)
+    ]
+
+
 def describe(stack: list[Position]) -> list[Frame]:
-    kept = stack if len(stack) <= _DEEPEST else stack[: _DEEPEST // 2] + stack[-_DEEPEST // 2 :]
-    return [Frame(at.file, at.line, at.code.co_name, at.source.strip()[:200], is_user_file(at.file)) for at in kept]
+    return frames_at([(at.file, at.line, at.code.co_name) for at in stack])
 
 
 def here() -> list[Frame]:

@@ -1,41 +1,33 @@
 """Evidence about a rank that cannot speak for itself: it is dead, frozen, or holds the GIL."""
 
+import itertools
 import json
-import linecache
 import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from collections.abc import Sequence
 
 from ..loop import Loop
 from ..observations import Ending, Evidence, Frame, Stack
 from ..process import linux
-from ..rank.stacks import OWN_FOLDER, is_user_file
+from ..rank.stacks import frames_at
 from ..verdict.hints import explain_signal
 from ..words import signal_name
+from . import spy
 from .rank import Rank
 
 _DUMP_START = re.compile(r"^(?:Stack|Current thread \w+.*) \(most recent call first\):$", re.MULTILINE)
 _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_DUMP_WAIT, _PY_SPY_WAIT = 0.5, 2.5
-_NATIVE_FRAMES = 6
+_DUMP_WAIT = 0.5
 
 
 def parse_dump(text: str) -> list[Frame]:
     """The last stack that faulthandler wrote for the thread that took the signal."""
-    frames = []
-    for line in _DUMP_START.split(text)[1:][-1].split("\n")[1:] if _DUMP_START.search(text) else []:
-        if not (found := _DUMP_FRAME.fullmatch(line)):
-            break
-        path, number = found[1], int(found[2])
-        if not path.startswith(OWN_FOLDER):
-            frames.append(
-                Frame(path, number, found[3], linecache.getline(path, number).strip()[:200], is_user_file(path))
-            )
-    return frames[::-1]
+    stacks = _DUMP_START.split(text)[1:]
+    lines = stacks[-1].split("\n")[1:] if stacks else []
+    matches = itertools.takewhile(bool, map(_DUMP_FRAME.fullmatch, lines))
+    return frames_at([(found[1], int(found[2]), found[3]) for found in matches if found][::-1])
 
 
 def _keep_stack(rank: Rank, frames: list[Frame]) -> None:
@@ -86,22 +78,8 @@ def force_stacks(loop: Loop, silent: Sequence[Rank]) -> None:
 
 
 def add_native_stack(loop: Loop, rank: Rank) -> None:
-    """With the optional py-spy: the native frames on top of the main thread's Python stack."""
-    py_spy = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
-    if not py_spy or not rank.probe or not rank.is_probed or rank.view.stopped:
+    if not spy.find() or not rank.probe or not rank.is_probed or rank.view.stopped:
         return
     pid = rank.probe.pid
-    command = [py_spy, "dump", "--native", "--json", "--pid", str(pid)]
-
-    def native_frames() -> list[str]:
-        threads = json.loads(subprocess.run(command, capture_output=True, timeout=_PY_SPY_WAIT).stdout)
-        names = []
-        for frame in next(thread for thread in threads if thread["os_thread_id"] == pid)["frames"]:
-            if frame["filename"].endswith(".py"):
-                break
-            if not frame["name"].startswith("0x"):
-                names.append(f"  {frame['name'][:100]} ({os.path.basename(frame['filename'])})")
-        return names[:_NATIVE_FRAMES]
-
-    if frames := loop.offload(native_frames, _PY_SPY_WAIT + 1):
+    if frames := loop.offload(lambda: spy.native_frames(pid), spy.WAIT + 1):
         rank.view.native_stack = [f"Rank {rank.view.rank}'s native frames, innermost first:", *frames]

@@ -2,12 +2,15 @@
 
 import math
 import signal
+import threading
 import time
 
 from ..answers import RankStacks, RankStatus, Status
+from ..observations import Stack
 from ..rank import pulse
 from ..verdict.places import doing
 from ..wire import Channel
+from . import spy
 from .crew import Crew
 from .node import Node
 from .rank import Rank
@@ -58,9 +61,29 @@ class Questions:
         for channel, deadline in list(self._awaiting_stacks):
             if complete or time.monotonic() >= deadline:
                 self._awaiting_stacks.remove((channel, deadline))
-                channel.send({"ranks": [_stacks_of(rank) for rank in ranks]}, wait=False)
-                self._node.loop.wake()
+                self._complete_and_send(channel, ranks)
             self._node.loop.wake_at(deadline)
+
+    def _complete_and_send(self, channel: Channel, ranks: list[Rank]) -> None:
+        answers = [_stacks_of(rank) for rank in ranks]
+        silent = [(a, r.probe.pid) for a, r in zip(answers, ranks, strict=True) if r.probe and r.probe.owes("stacks")]
+
+        def send() -> None:
+            self._node.loop.call_soon(lambda: channel.send({"ranks": answers}, wait=False))
+
+        def spy_and_send() -> None:
+            deadline = time.monotonic() + spy.WAIT
+            for answer, pid in silent:
+                if time.monotonic() < deadline and (frames := spy.python_frames(pid)):
+                    answer.stacks = [Stack("main", frames)]
+            send()
+
+        if silent and spy.find():
+            threading.Thread(target=spy_and_send, daemon=True).start()
+            return
+        for answer, _ in silent:
+            answer.note += "; install ddplaunch's py-spy extra to see where"
+        send()
 
 
 def _stacks_of(rank: Rank) -> RankStacks:
@@ -70,7 +93,6 @@ def _stacks_of(rank: Rank) -> RankStacks:
     if rank.probe is None or not rank.is_probed:
         return RankStacks(number, note="has no probe: it is starting, or is not a Python that we can see into")
     if rank.probe.owes("stacks"):
-        return RankStacks(
-            number, note="is stopped" if rank.view.stopped else "does not answer: native code holds the GIL"
-        )
+        why = "is stopped" if rank.view.stopped else "does not answer: native code holds the GIL"
+        return RankStacks(number, note=why)
     return RankStacks(number, rank.stacks)

@@ -68,7 +68,7 @@ def load_report(record: Record) -> Report | None:
         raise DamagedRecord(f"{record.folder / 'report.json'} is damaged (a field is missing or wrong)") from None
 
 
-def ask(record: Record, question: str, timeout: float = 5.0) -> Message | None:
+def ask(record: Record, question: str, timeout: float) -> Message | None:
     """None if the launcher does not answer: it is suspended, or has just ended."""
     try:
         channel = Channel.connect(record.info.socket, timeout)
@@ -86,7 +86,7 @@ def ask(record: Record, question: str, timeout: float = 5.0) -> Message | None:
 
 
 def require_answer(record: Record, question: str) -> Message:
-    if (answer := ask(record, question)) is None:
+    if (answer := ask(record, question, timeout=10.0)) is None:
         raise LaunchError(
             f"run {record.info.run_id} (pid {record.info.pid}) does not answer; is it suspended?", NOT_THERE
         )

@@ -7,7 +7,9 @@ from ...errors import LaunchError
 from ...output import screen
 from ...output.closing import render
 from ...output.records import DamagedRecord, Record
+from ...output.report import Report
 from ...output.stacks import group_stacks, render_stacks
+from ...words import number_ranges
 from . import jobs
 from .base import command, print_json, run_argument
 
@@ -19,7 +21,7 @@ from .base import command, print_json, run_argument
     "--log", "--rank", "rank", type=click.IntRange(0), metavar="RANK", help="Print that rank's output instead."
 )
 @click.option(
-    "--attempt", type=click.IntRange(0), metavar="N", help="With --log: which attempt, from 0. Default: the last."
+    "--attempt", type=click.IntRange(0), metavar="N", help="That attempt's verdict or log, from 0. Default: the last."
 )
 def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | None, as_json: bool) -> None:
     """RUN is a run's id or its beginning; the default is the latest run."""
@@ -37,6 +39,9 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
         raise LaunchError(
             f"run {record.info.run_id} {why[record.state]}, so it has no report; try --log 0", jobs.NOT_THERE
         )
+    if attempt is not None and attempt not in [last.attempt for last in final.attempts[-1:]]:
+        _print_earlier_attempt(final, attempt, as_json)
+        return
     if as_json:
         print_json(record.report)
         return
@@ -63,8 +68,21 @@ def _latest(*, finished: bool) -> Record:
     return records[0]
 
 
+def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
+    found = next((attempt for attempt in final.attempts if attempt.attempt == number), None)
+    if found is None:
+        had = number_ranges(attempt.attempt for attempt in final.attempts) or "none"
+        raise LaunchError(f"run {final.run_id} has no attempt {number}; it has {had}", jobs.NOT_THERE)
+    if as_json:
+        print_json(found)
+    else:
+        earlier = Report(found.verdict.exit_code, found.verdict, seconds=found.seconds)
+        click.echo(render(earlier, screen.columns(), screen.wants_colour(1)))
+
+
 def _print_log(record: Record, rank: int, attempt: int | None, as_json: bool) -> None:
-    attempts = [int(folder.name.removeprefix("attempt_")) for folder in record.folder.glob("attempt_[0-9]*")]
+    numbers = [folder.name.removeprefix("attempt_") for folder in record.folder.glob("attempt_*")]
+    attempts = [int(number) for number in numbers if number.isdecimal()]
     path = record.log_path(max(attempts, default=0) if attempt is None else attempt, rank)
     if not path.exists():
         raise LaunchError(

@@ -1,0 +1,119 @@
+"""Under `--on-nan stop`, keeps NaN weights off files that exist."""
+
+import contextlib
+import io
+import os
+import re
+import sys
+import threading
+import time
+from types import ModuleType
+from typing import Any
+
+from . import pulse, stacks
+from .link import Link
+from .nan import NanWatch
+
+_NAN_EXIT_CODE = 65
+_NOTICEABLE, _SHARE_FOR_CHECKS = 0.02, 0.01
+_TORCH_FILE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\nl")  # its zip format, and the one before
+_BINARY_WRITE = re.compile(rb"""["'](wb|w\+b|wb\+)["']""")
+_MOST_SOURCE = 1 << 20
+
+
+class OverwriteGuard:
+    def __init__(self, link: Link, nan: NanWatch) -> None:
+        self._link, self._nan = link, nan
+        self._is_auditing = self._has_read_script = False
+        self.forget()
+        if link.settings.on_nan == "stop":
+            link.on_import("torch.optim.optimizer", self._watch_optimizers)
+
+    def forget(self) -> None:
+        self._checked_at_step = self._affordable_at = 0.0
+        self._poisoned = False
+        self._new_files: set[str] = set()
+
+    def _watch_optimizers(self, module: Any) -> None:
+        def created(*_: Any, **__: Any) -> None:
+            if not self._has_read_script:
+                self._has_read_script = True
+                if _script_opens_files_to_save():
+                    self._start_auditing()
+
+        self._link.wrap(module.Optimizer, "__init__", after=created)
+
+    def before_save(self, target: object) -> None:
+        if self._link.settings.on_nan != "stop":
+            return
+        if isinstance(target, io.BufferedWriter | io.BufferedRandom):
+            # Its opening has emptied it, so next time is the first that we can be in time.
+            self._start_auditing()
+        self._check(overwrites=isinstance(target, str | os.PathLike) and os.path.exists(target))
+        self._refuse_if_valuable(target)
+
+    def _check(self, *, overwrites: bool) -> None:
+        step, began = self._link.pulse.values[pulse.BACKWARDS], time.monotonic()
+        if step != self._checked_at_step and not self._poisoned and (overwrites or began >= self._affordable_at):
+            self._checked_at_step = step
+            self._poisoned, cost = self._nan.check_weights(), time.monotonic() - began
+            # A script that saves something new in every step must not be slowed by looking at a large model.
+            self._affordable_at = began + cost / _SHARE_FOR_CHECKS if cost > _NOTICEABLE else 0.0
+            if self._poisoned:
+                # A write to a new file may be a dump for debugging, so it goes ahead. But it may also be the first
+                # half of a rename or a rotation.
+                self._start_auditing()
+
+    def _start_auditing(self) -> None:
+        """Only where it is needed: an audit hook cannot be removed, and is called even for `id()`."""
+
+        def audit(event: str, args: tuple[Any, ...]) -> None:
+            if event == "open" or self._poisoned:
+                self._link.safely(self._audit, event, args)
+
+        if not self._is_auditing:
+            self._is_auditing = True
+            self._link.hide_from_compiler(audit.__code__)
+            sys.addaudithook(audit)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and args[2] & os.O_TRUNC:
+            if self._link.channel and not self._poisoned and _is_torch_file(args[0]):
+                self._check(overwrites=True)
+            self._refuse_if_valuable(args[0])
+        elif event == "os.rename":
+            self._refuse_if_valuable(args[1])
+        elif event in ("os.remove", "shutil.rmtree"):
+            is_cleaning_up = "/dev/shm" in str(args[0]) or not threading.main_thread().is_alive()
+            self._refuse_if_valuable(None if is_cleaning_up else args[0])
+
+    def _refuse_if_valuable(self, target: object) -> None:
+        if not (self._poisoned and isinstance(target, str | bytes | os.PathLike)):
+            return
+        path = os.path.abspath(os.fsdecode(target))
+        holds_data = os.listdir(path) if os.path.isdir(path) else os.path.isfile(path) and os.path.getsize(path)
+        if not holds_data:
+            self._new_files.add(path)
+        elif path not in self._new_files and not path.endswith(".pyc"):
+            self._nan.spared(path)
+            raise SystemExit(_NAN_EXIT_CODE)
+
+
+def _beginning(path: Any, length: int) -> bytes:
+    with contextlib.suppress(OSError):
+        if not isinstance(path, int) and os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(length)
+    return b""
+
+
+def _is_torch_file(path: object) -> bool:
+    return _beginning(path, 8).startswith(_TORCH_FILE_STARTS)
+
+
+def _script_opens_files_to_save() -> bool:
+    """Whether its own code looks as if it has `with open(path, "wb") as file: torch.save(state, file)`."""
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # a lazy one would load
+    paths = [path for module in modules if isinstance(path := vars(module).get("__file__"), str)]
+    sources = (_beginning(path, _MOST_SOURCE) for path in paths if path.endswith(".py") and stacks.is_user_file(path))
+    return any(b"torch.save(" in source and _BINARY_WRITE.search(source) for source in sources)

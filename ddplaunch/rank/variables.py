@@ -1,0 +1,62 @@
+"""What the variables of a failing stack can tell."""
+
+import math
+import re
+import time
+from typing import Any
+
+from . import stacks
+from .cuda import Cuda, plain_tensor
+
+_LARGEST_INSPECTED = 1 << 16
+_GPU_READ_LIMIT = 0.2
+
+
+def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> list[str]:
+    found: dict[str, str] = {}
+
+    def keep(name: str, value: float) -> None:
+        if not math.isfinite(value):
+            found.setdefault(name, str(float(value)))
+
+    own_frames = [frame for frame, _ in stack if stacks.is_user_file(frame.f_code.co_filename)]
+    for frame in own_frames[:-3:-1]:
+        for name, value in _named_values(dict(frame.f_locals)):
+            tensor = plain_tensor(value) if "torch" in type(value).__module__ else None
+            if issubclass(type(value), float) or type(value).__name__ in ("float32", "float16"):
+                keep(name, value)
+            elif tensor is None or not tensor.is_floating_point() or tensor.is_sparse or tensor.is_nested:
+                continue
+            elif tensor.numel() == 1 and (tensor.is_cpu or wait):
+                cuda.read(tensor, keep, name)
+            elif tensor.is_cpu and tensor.numel() <= _LARGEST_INSPECTED and _has_nan(tensor):
+                found.setdefault(name, "a tensor with nan")
+    deadline = time.monotonic() + _GPU_READ_LIMIT
+    while wait and not cuda.deliver() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    names = sorted(found, key=lambda name: "nan" not in found[name])
+    return [f"{name} = {found[name]}" for name in names if name not in ("nan", "inf", "NaN")][:8]
+
+
+def _has_nan(tensor: Any) -> bool:
+    return bool(tensor.numel() and tensor.untyped_storage().size() and tensor.detach().float().isnan().any())
+
+
+def _named_values(variables: dict[str, Any]) -> list[tuple[str, Any]]:
+    pairs = list(variables.items())
+    for name, value in variables.items():
+        if type(value) is dict and len(value) <= 50 and not name.startswith("__"):
+            pairs += [(f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str)]
+    return pairs
+
+
+def unused_parameters(text: str, stack: stacks.LiveStack) -> list[str]:
+    """DDP's error gives them by their position among the parameters that it averages."""
+    listed = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", text)
+    for frame, _ in reversed(stack):
+        model: Any = frame.f_locals.get("self") if listed else None
+        if listed and frame.f_code.co_filename.endswith("nn/parallel/distributed.py") and model is not None:
+            parameters = model.module.named_parameters()
+            names = [name for name, p in parameters if p.requires_grad and name not in model.parameters_to_ignore]
+            return [names[index] for index in map(int, listed[1].split()) if index < len(names)]
+    return []
