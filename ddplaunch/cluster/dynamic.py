@@ -54,6 +54,7 @@ class DynamicGathering:
                 f"the rendezvous at {self._where} failed: {type(error).__name__} {error}".strip()
             ) from None
         self._shorten_last_call()
+        self._meeting_store = found.store  # one written in Python, as etcd's is, loses its methods once unreferenced
         board = Board(PrefixStore("ddplaunch", found.store), found.rank, found.world_size)
         member = member | {"hosts_store": self.hosts_store}
         if found.rank == 0:
