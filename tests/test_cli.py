@@ -1,3 +1,4 @@
+import shlex
 import socket
 import subprocess
 import sys
@@ -36,11 +37,27 @@ from ddplaunch.job.ranks import expand
         ("--nccl P2P_DISABLED=1 train.py", 2, "did you mean NCCL_P2P_DISABLE"),
         ("--nccl-p2p-off --nccl-p2p-level nvl train.py", 2, "one of the two"),
         ("--numa-binding node train.py", 2, "needs an NVIDIA GPU"),
+        ("--report train.py train.py", 2, "exists and is not a report"),
+        ("--log-dir train.py --dry-run train.py", 2, "is a file"),
+        ("--master-addr localhost:29500 train.py", 2, "--master-port"),
+        ("--nnodes 1-2 train.py", 2, "MIN:MAX"),
+        ("--rdzv-backend c1od train.py", 2, "not one of static, c10d"),
+        ("--nprocs_per_node 2 train.py", 2, "did you mean --nproc-per-node"),
+        ("-nproc 2 train.py", 2, "no flag -nproc; did you mean --nproc"),
+        ("--lr 3 train.py", 2, "go after its name"),
+        ("stack", 127, "`ddplaunch stacks`"),
+        ("--nproc 2 top", 127, "before any flag"),
+        ("run.sh", 2, "--no-python bash run.sh"),
+        ("stop ''", 2, "id is empty"),
+        ("report --log all", 2, "not a whole number"),
+        ("report --log 0 --stacks", 2, "exclude each other"),
         ("", 2, "no script"),
     ],
 )
 def test_bad_input_is_one_line_before_any_rank(lab, command, code, says):
-    job = lab.run(*command.split(), env={"X": lab.write("open('ran', 'w')")})
+    lab.write("open('ran', 'w')")
+    lab.write("touch ran", "run.sh")
+    job = lab.run(*shlex.split(command))
     assert (job.code, job.err.count("\n")) == (code, 1), job.err
     assert says in job.err
     assert not (lab.folder / "ran").exists()
@@ -80,6 +97,7 @@ def test_dry_run_shows_commands_and_variables_and_runs_nothing(lab):
 
 def test_a_flag_without_effect_is_not_passed_over_in_silence(lab):
     assert "--master-port has no effect" in lab.run("--standalone", "--master-port", 1234, lab.write("")).err
+    assert "names local rank 7" in lab.run("--local-ranks-filter", "0,7", "--on-nan", "Off", "train.py").err
 
 
 def test_a_script_may_have_a_commands_name(lab):
@@ -90,7 +108,7 @@ def test_a_script_may_have_a_commands_name(lab):
 def test_help_is_grouped_and_fits(lab):
     job = lab.run("--help", launcher=[sys.executable, "-m", "ddplaunch"])
     assert all(title in job.out for title in ("Examples:", "Commands:", "GPUs and NCCL:", "Several nodes:"))
-    assert max(map(len, job.out.splitlines())) <= 80
+    assert max(map(len, job.out.splitlines())) <= 80 and "WORDS" not in job.out
 
 
 @pytest.mark.parametrize(

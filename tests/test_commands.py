@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import stat
 import subprocess
 
@@ -57,6 +58,33 @@ def test_a_past_runs_stacks(lab):
     lab.plain("def stuck(): time.sleep(1000)\nstuck()", "--hang-timeout", 1).expect("hang", [0, 1])
     shown = lab.run("report", "--stacks").out
     assert shown.startswith("ddplaunch: hang") and "ranks 0-1\n  main thread" in shown and "in stuck" in shown
+
+
+def test_a_crashs_stack_is_kept(lab):
+    lab.plain("def fail(): 1 / 0\nfail()", n=1).expect("crash", [0])
+    assert f"{lab.line('def fail')} in fail" in lab.run("report", "--stacks").out
+
+
+def test_a_suspended_job_is_called_so_and_can_be_stopped(lab):
+    job = lab.plain(WAITING)
+    lab.await_ready()
+    job.process.send_signal(signal.SIGSTOP)
+    until(lambda: as_json(lab, "ps")[0]["state"] == "suspended")
+    assert "is suspended" in lab.run("stacks").err and "suspended" in lab.run("top").out
+    assert lab.run("stop").code == 0
+    job.expect("interrupted", code=143)
+
+
+def test_ps_into_a_pipe_that_takes_only_ascii(lab):
+    lab.run(lab.write(""), "Größe")
+    listed = lab.run("ps", env={"PYTHONIOENCODING": "ascii"})
+    assert listed.code == 0 and "Gr??e" in listed.out and " \n" not in listed.out
+
+
+def test_a_narrow_top_keeps_the_state(lab):
+    lab.plain(WAITING)
+    lab.await_ready()
+    assert Terminal(lab, ["top", "--once"], columns=40).wait().lines[1].split() == ["RANK", "STEP", "LOSS", "STATE"]
 
 
 def test_an_earlier_attempts_verdict(lab):

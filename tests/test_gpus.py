@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -250,6 +251,12 @@ def break_all_reduce(lab, fault, when):
 WITH_P2P = "os.environ['NCCL_P2P_DISABLE'] != '1'"
 
 
+def test_doctor_says_when_the_interpreter_has_no_torch(lab):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", lab.folder / "bare"], check=True)
+    job = lab.run("doctor", "--python", "bare/bin/python", "--timeout", "off")
+    assert job.code == 1 and "has no torch" in job.out, job.err
+
+
 def test_doctor_on_a_healthy_machine(lab):
     job = lab.run("doctor")
     assert job.code == 0, job.out + job.err
@@ -278,7 +285,7 @@ def test_doctor_describes_the_gpus_that_it_cannot_use(lab, gpus):
     gpus(IDLE, IDLE)
     job = lab.run("doctor")
     assert job.code == 1 and all(
-        text in job.out for text in ("999.1", "A6000", "host bridge, P2P claimed: 0-1", "Nothing worked")
+        text in job.out for text in ("999.1", "A6000", "host bridge, P2P claimed: 0-1", "no torch that can run nccl")
     )
 
 

@@ -120,6 +120,16 @@ def test_a_debugger_gets_a_prompt_and_pauses_the_clocks(lab, call):
     job.expect("ok")
 
 
+def test_a_prompt_in_a_rank_whose_output_is_hidden(lab):
+    lab.write("RANK == 1 and breakpoint()\npass", preamble=PLAIN)
+    job = Terminal(lab, ["--nproc", 2, "--local-ranks-filter", 0, "train.py"])
+    job.see("rank 1 waits at a prompt")
+    job.type("p 6 * 7000\n")
+    job.see("42000")
+    job.type("c\n")
+    job.expect("ok")
+
+
 def test_the_terminal_is_usable_after_a_kill_at_the_prompt(lab):
     lab.write("import readline\nbreakpoint()\npass", preamble=PLAIN)
     shell = Terminal(lab, ["-c", "ddplaunch train.py; stty -a | grep -o ' -*echo '"], launcher=["sh"])

@@ -1,15 +1,19 @@
 """From parsed flags to a checked JobSpec."""
 
+import contextlib
+import difflib
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..durations import parse_duration
-from ..errors import LaunchError
+from ..errors import NOT_FOUND, LaunchError
 from ..job.checks import check_program, other_environment_warning
 from ..job.spec import STDERR, STDOUT, JobSpec, Logs, Program
+from ..words import count, number_ranges
 from . import hardware, values
+from .launch import COMMANDS
 from .topology import rendezvous_from
 
 _UNSUPPORTED_VARIABLES = {
@@ -32,7 +36,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     check_program(program, nproc)
     environment = hardware.environment_from(flags, visible, warnings)
     devices = hardware.devices_from(flags, visible, nproc)
-    logs, report_path = _logs(flags, warnings), _report_path(flags["report"])
+    logs, report_path = _logs(flags, nproc, warnings), _report_path(flags["report"])
     if flags["nccl_p2p"] == "auto" and not flags["dry_run"]:
         hardware.test_p2p(visible, nproc, program.python, environment, warnings)
     return JobSpec(
@@ -69,12 +73,21 @@ def _program(flags: Mapping[str, Any], words: Sequence[str], warnings: list[str]
     if not python and kind != "executable":
         warnings += other_environment_warning()
     target, *arguments = words
+    if kind == "script" and not os.path.exists(target) and not os.path.exists(f"{target}.py"):
+        _refuse_mistyped_command(target)
     # torchrun drops this one, and commands written for it have it there.
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     return Program(kind, target, tuple(arguments), os.path.expanduser(python or sys.executable))
 
 
-def _logs(flags: Mapping[str, Any], warnings: list[str]) -> Logs:
+def _refuse_mistyped_command(word: str) -> None:
+    meant = {name: name for name in COMMANDS} | {"help": "--help", "status": "ps", "list": "ps", "logs": "report"}
+    if word.isalpha() and (close := difflib.get_close_matches(word.lower(), meant, 1, 0.8)):
+        advice = "commands come before any flag" if word in COMMANDS else f"did you mean `ddplaunch {meant[close[0]]}`?"
+        raise LaunchError(f"the script {word!r} was not found; {advice}", NOT_FOUND)
+
+
+def _logs(flags: Mapping[str, Any], nproc: int, warnings: list[str]) -> Logs:
     if flags["logs_specs"] not in (None, "default"):
         raise LaunchError(
             f"--logs-specs {flags['logs_specs']} cannot be honoured: such plugins need torch in the launcher"
@@ -82,8 +95,15 @@ def _logs(flags: Mapping[str, Any], warnings: list[str]) -> Logs:
     filters = {STDOUT: flags["duplicate_stdout_filters"], STDERR: flags["duplicate_stderr_filters"]}
     if any(filters.values()) and not any((flags["tee"] or {}).values()):
         warnings.append("--duplicate-stdout-filters and --duplicate-stderr-filters have no effect without --tee")
+    for name in ("tee", "redirects", "local_ranks_filter"):
+        if absent := number_ranges(rank for rank in flags[name] or () if rank >= nproc):
+            flag = name.replace("_", "-")
+            warnings.append(f"--{flag} names local rank {absent}, but this node has {count(nproc, 'rank')}, from 0")
+    directory = os.path.expanduser(flags["log_dir"]) if flags["log_dir"] else None
+    if directory and os.path.isfile(directory):
+        raise LaunchError(f"--log-dir takes a folder, and {flags['log_dir']} is a file")
     return Logs(
-        directory=os.path.expanduser(flags["log_dir"]) if flags["log_dir"] else None,
+        directory=directory,
         redirects=flags["redirects"] or {},
         tee=flags["tee"] or {},
         shown_ranks=flags["local_ranks_filter"] or frozenset(),
@@ -108,7 +128,18 @@ def _report_path(given: str | None) -> str | None:
     path = os.path.abspath(os.path.expanduser(given))
     if os.path.isdir(path):
         raise LaunchError(f"--report {given} is a folder; name a file")
+    if _holds_something_else(path):
+        raise LaunchError(f"--report takes a path to write, and {given} exists and is not a report; try report.json")
     folder = os.path.dirname(path)
     if not os.access(path if os.path.exists(path) else folder, os.W_OK) or not os.path.isdir(folder):
         raise LaunchError(f"--report {given} cannot be written: {folder} is missing or read-only")
     return path
+
+
+def _holds_something_else(path: str) -> bool:
+    """Taken for a switch, `--report` swallows the script's name."""
+    if path.endswith(".json") or path.startswith(("/dev/", "/proc/")) or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(100).lstrip()[:1] not in (b"", b"{")
+    return False

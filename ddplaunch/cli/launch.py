@@ -7,7 +7,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from .. import __version__
-from .options import GROUPS
+from .options import GROUPS, Option
 from .values import Choice
 
 COMPLETION_VARIABLE = "_DDPLAUNCH_COMPLETE"
@@ -32,9 +32,23 @@ class _Launch(click.Command):
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write("Usage: ddplaunch [FLAGS] SCRIPT [ARGUMENTS]...\n       ddplaunch COMMAND [--help]\n")
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        typed = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:  # click would offer hidden spellings, and sees only "-n" in "-nproc"
+            import difflib
+
+            word = next((word for word in typed if word.startswith(error.option_name)), error.option_name)
+            word = word.partition("=")[0] if word.count("-") == 1 else error.option_name
+            shown = [flag for options in GROUPS.values() for option in options for flag in option.shown_flags]
+            close = difflib.get_close_matches("--" + word.lstrip("-").lower().replace("_", "-"), shown, 2, 0.7)
+            advice = f"did you mean {' or '.join(close)}?" if close else "the script's own flags go after its name"
+            raise click.UsageError(f"there is no flag {word}; {advice}") from None
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         grouped = [option for options in GROUPS.values() for option in options]
-        others = [param for param in self.get_params(ctx) if param not in grouped]
+        others = [param for param in self.get_params(ctx) if isinstance(param, click.Option) and param not in grouped]
         with formatter.section("Examples"):
             formatter.write_dl(list(_EXAMPLES.items()), col_max=48)
         with formatter.section("Commands"):
@@ -67,25 +81,26 @@ def _print_completion(ctx: click.Context, param: click.Parameter, shell: str | N
         ctx.exit()
 
 
+_COMPLETION = Option(
+    "--print-completion",
+    "Print a completion script for bash, zsh or fish.",
+    type=Choice("bash", "zsh", "fish"),
+    metavar="SHELL",
+    is_eager=True,
+    expose_value=False,
+    callback=_print_completion,
+)
+
+
 @click.command(
     cls=_Launch,
-    params=[option for options in GROUPS.values() for option in options],
+    params=[*(option for options in GROUPS.values() for option in options), _COMPLETION],
     context_settings={
         "allow_interspersed_args": False,
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,
     },
     epilog="Flags also take underscores, and a variable such as DDPLAUNCH_HANG_TIMEOUT (torchrun's also PET_*).",
-)
-@click.option(
-    "--print-completion",
-    "--print_completion",
-    type=Choice("bash", "zsh", "fish"),
-    metavar="SHELL",
-    is_eager=True,
-    expose_value=False,
-    callback=_print_completion,
-    help="Print a completion script for bash, zsh or fish.",
 )
 @click.version_option(__version__, message="ddplaunch %(version)s")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, shell_complete=_complete_script)

@@ -1,6 +1,7 @@
 """The entry point: picks the command, and turns errors into one line and an exit code."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -54,6 +55,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it arrives ignored, the kernel discards exit codes
     if os.getpid() == 1:  # which gets no signal that it has no handler for
         signal.signal(signal.SIGTERM, lambda signum, _: os._exit(128 + signum))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # past runs hold whatever their users typed
     code = _run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError):

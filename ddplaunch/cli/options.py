@@ -42,10 +42,9 @@ def _value(flags: str, metavar: str, parse: Callable[[str], Any], help: str, **d
     return Option(flags, help, type=Parsed(metavar, parse), metavar=metavar, **details)
 
 
-def _choice(flags: str, choices: str, help: str, **details: Any) -> Option:
-    return Option(
-        flags, help, type=Choice(*choices.split("|")), metavar=choices if len(choices) < 24 else "MODE", **details
-    )
+def _choice(flags: str, choices: str, help: str, aliases: dict[str, str] | None = None, **details: Any) -> Option:
+    kind = Choice(*choices.split("|"), aliases=aliases)
+    return Option(flags, help, type=kind, metavar=choices if len(choices) < 24 else "MODE", **details)
 
 
 def _switch(flags: str, help: str, **details: Any) -> Option:
@@ -92,7 +91,7 @@ GROUPS: dict[str, list[Option]] = {
         _value("--hang-timeout", "TIME", values.hang_timeout, "Stop after this long without progress: 90s, 5m, 1.5h "
                "or off. Default: auto, which only warns until torch's own timeout."),
         _choice("--on-nan", "stop|skip|warn|ignore", "When NaN is beyond repair. skip drops the update on all ranks. "
-                "Default: stop.", default="stop"),
+                "Default: stop.", aliases={"off": "ignore"}, default="stop"),
         _value("--nan-patience", "N", whole_number(1, 10**9), "NaN or dropped steps in a row that count as beyond "
                "repair. Default: 100.", default=100),
         _value("--max-restarts", "N", whole_number(0, 10**9), "Restarts after a crash, hang or desync. Default: 0.",
@@ -137,16 +136,16 @@ GROUPS: dict[str, list[Option]] = {
                hidden_flags="--nnode"),
         _value("--node-rank", "N", whole_number(0, values.MOST_NODES), "This node's number, with the static backend.",
                torchrun=True),
-        _value("--master-addr", "HOST", lambda text: text.strip("[]"), "Node 0's address. Default: 127.0.0.1.",
+        _value("--master-addr", "HOST", values.host, "Node 0's address. Default: 127.0.0.1.",
                torchrun=True),
         _value("--master-port", "PORT", whole_number(0, 65535), "Default: a free one on one node, else 29500.",
                torchrun=True),
-        _value("--rdzv-backend", "NAME", lambda text: text.lower() if text.lower() in ("static", "c10d") else text,
-               "static (the default), c10d, etcd, etcd-v2, or a plugin.", torchrun=True),
+        _value("--rdzv-backend", "NAME", values.backend, "static (the default), c10d, etcd, etcd-v2, or a plugin.",
+               torchrun=True),
         _value("--rdzv-endpoint", "HOST:PORT", str, "Where the nodes meet.", torchrun=True),
         _value("--rdzv-id", "ID", str, "The job's id, the same on all nodes.", torchrun=True),
         _value("--rdzv-conf", "K=V,...", values.settings, "Settings of the rendezvous backend.", torchrun=True),
-        _value("--local-addr", "HOST", lambda text: text.strip("[]"), "This node's address, with c10d.", torchrun=True),
+        _value("--local-addr", "HOST", values.host, "This node's address, with c10d.", torchrun=True),
         _switch("--standalone", "One node, on a free port.", torchrun=True),
     ],
     "Other torchrun flags": [

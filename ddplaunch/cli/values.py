@@ -3,7 +3,7 @@
 import math
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -28,11 +28,13 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 
 class Choice(click.Choice):  # type: ignore[type-arg]
-    def __init__(self, *choices: str) -> None:
+    def __init__(self, *choices: str, aliases: Mapping[str, str] | None = None) -> None:
         super().__init__(choices, case_sensitive=False)
+        self._aliases = aliases or {}
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return super().convert(value.strip().replace("_", "-"), param, ctx)
+        word = value.strip().replace("_", "-")
+        return super().convert(self._aliases.get(word.lower(), word), param, ctx)
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -56,11 +58,13 @@ def rank_count(text: str) -> int | str:
     if text.lower() in ("auto", "gpu", "cpu"):
         return text.lower()
     if text.isalpha():
-        raise ValueError(f"devices of the kind {text[:40]!r} cannot be counted; give a number, or gpu, cpu or auto")
+        raise ValueError(f"{text[:40]!r} cannot be counted; give a number such as 8, or gpu, cpu or auto")
     return whole_number(1, MOST_RANKS)(text)
 
 
 def node_range(text: str) -> tuple[int, int]:
+    if re.fullmatch(r"\d+\s*(-|,|\.\.)\s*\d+", text):
+        raise ValueError(f"{text[:40]!r} is not N or MIN:MAX, like 2:4")
     least, _, most = text.partition(":")
     counts = whole_number(1, MOST_NODES)(least), whole_number(1, MOST_NODES)(most or least)
     if counts[0] > counts[1]:
@@ -85,6 +89,24 @@ def endpoint(text: str) -> tuple[str, int | None]:
         raise ValueError(f"{text[:60]!r} is not HOST or HOST:PORT; an IPv6 address goes in brackets")
     port = found[2] or found[4]
     return found[1] or found[3] or found[5] or "", whole_number(0, 65535)(port) if port else None
+
+
+def host(text: str) -> str:
+    if re.fullmatch(r"(\[.*\]|[^:]*):\d*|\w+://.*", text):
+        raise ValueError(f"{text[:60]!r} is more than a host name or address; a port has its own flag, --master-port")
+    return text.strip("[]")
+
+
+def backend(text: str) -> str:
+    own = ("static", "c10d", "etcd", "etcd-v2")
+    if not text or text.lower() in own:
+        return text.lower()
+    from importlib.metadata import entry_points
+
+    plugins = sorted(entry_points(group="torchrun.handlers").names)
+    if text not in plugins:
+        raise ValueError(f"{text[:40]!r} is not one of {', '.join([*own, *plugins])}")
+    return text
 
 
 def settings(text: str) -> dict[str, str]:

@@ -18,6 +18,7 @@ class Diagnosis:
     trials: list[Trial]
     p2p_off_cost: float | None  # the share of all-reduce bandwidth
     command: str  # empty if nothing worked
+    advice: str  # for that case
 
 
 def transport_for(visible: Visible) -> tuple[str, int]:
@@ -45,8 +46,8 @@ def examine(
         *(_describe(trial, backend) for trial in trials),
     ]
     if on.copy_problem:
-        advice = "tensor.to(another GPU) is unsafe here, whatever NCCL's settings; see IOMMU and ACS"
-        findings.append(Finding("GPU copies", on.copy_problem, "broken", advice))
+        unsafe = "tensor.to(another GPU) is unsafe here, whatever NCCL's settings; see IOMMU and ACS"
+        findings.append(Finding("GPU copies", on.copy_problem, "broken", unsafe))
     cost = cost_of_turning_off(on, off)
     if cost is not None:
         measured = f"{cost:.0%} of all-reduce bandwidth"
@@ -55,10 +56,19 @@ def examine(
         findings.append(
             Finding("P2P off costs", "speed only, since traffic goes through host memory; results are the same")
         )
-    flags = [f"--gpus {gpus_flag}"] * bool(gpus_flag) + [f"--nproc {nproc}"] + ["--nccl-p2p-off"] * bool(on.problem)
+    flags = [f"--gpus {gpus_flag}"] if gpus_flag and backend == "nccl" else []
+    flags += [f"--nproc {nproc}"] + ["--nccl-p2p-off"] * bool(on.problem)
     command = "" if on.problem and off.problem else f"ddplaunch {' '.join(flags)} train.py"
+    advice = "" if command else _what_next(backend, python, has_torch="torch" in versions)
     healthy = all(finding.state != "broken" for finding in findings)
-    return Diagnosis(healthy, backend, findings, trials, cost if has_peers else None, command)
+    return Diagnosis(healthy, backend, findings, trials, cost if has_peers else None, command, advice)
+
+
+def _what_next(backend: str, python: str, *, has_torch: bool) -> str:
+    if not has_torch:
+        return f"{python} has no torch that can run {backend}. Name another interpreter with --python."
+    remedy = "Try --nccl-shm-off, and --nccl-debug INFO." if backend == "nccl" else "Try --nccl-ifname lo."
+    return f"Nothing worked, so P2P is not the cause. {remedy}"
 
 
 def _describe(trial: Trial, backend: str) -> Finding:

@@ -44,6 +44,8 @@ def check_program(program: Program, nproc: int) -> None:
             raise LaunchError(f"the script {target!r} was not found{_suggestion(target)}", NOT_FOUND)
         elif not os.access(target, os.R_OK):
             raise LaunchError(f"the script {target!r} is not readable", NOT_EXECUTABLE)
+        elif target.endswith((".sh", ".bash")) and is_plain_interpreter(program.python):
+            raise LaunchError(f"{target!r} is a shell script; run it with: --no-python bash {target}")
         elif os.path.isdir(target) and not os.path.exists(os.path.join(target, "__main__.py")):
             raise LaunchError(f"{target!r} is a folder without a __main__.py", NOT_EXECUTABLE)
 

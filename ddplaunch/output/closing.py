@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import textwrap
 
 import click
@@ -11,7 +12,7 @@ from ..observations import Frame
 from ..verdict.model import Notice, Place, Verdict
 from ..words import count, listing, name_ranks
 from .report import Report
-from .screen import plain
+from .screen import clip, plain
 
 _TRACEBACK_HEAD, _TRACEBACK_TAIL = 5, 20
 _LONGEST_LINE = 400
@@ -22,7 +23,7 @@ def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> li
     lines = []
     for line in plain(text).split("\n"):
         if line.startswith("  "):  # quoted: keep its shape
-            lines.append(rest + line[:_LONGEST_LINE])
+            lines.append(rest + clip(line, _LONGEST_LINE))
         else:
             lead = rest if lines else first
             options = {"break_long_words": False, "break_on_hyphens": False}
@@ -42,7 +43,7 @@ def place_lines(places: list[Place], width: int) -> list[str]:
     lines = []
     for label, place in zip(labels, places, strict=True):
         lines.append(f"  {label:{max(map(len, labels))}}  {place.doing}")
-        lines += [f"      {frame_line(frame)}"[: max(width, 80)] for frame in place.frames]
+        lines += [clip(f"      {frame_line(frame)}", max(width, 80)) for frame in place.frames]
     return lines
 
 
@@ -51,11 +52,15 @@ def _traceback_lines(traceback: str) -> list[str]:
     left_out = len(lines) - _TRACEBACK_HEAD - _TRACEBACK_TAIL
     if left_out > 1:
         lines[_TRACEBACK_HEAD:-_TRACEBACK_TAIL] = [f"  ... {left_out} more lines, in the report's JSON ..."]
-    return [f"  {line[:_LONGEST_LINE]}{'...' * (len(line) > _LONGEST_LINE)}" for line in lines]
+    return [f"  {clip(line, _LONGEST_LINE)}" for line in lines]
 
 
 def _styled(text: str, colour: str, use_colour: bool) -> str:
     return click.style(text, fg=colour, bold=True) if use_colour else text
+
+
+def render_remark(text: str, width: int) -> str:
+    return "\n".join(_paragraph(f"ddplaunch: {text}", width or sys.maxsize, first=""))
 
 
 def render_notice(notice: Notice, width: int, colour: bool) -> str:
@@ -88,7 +93,7 @@ def render(report: Report, width: int = 0, colour: bool = False, *, footer: bool
         notes.append(f"Dropped {count(report.dropped_steps, 'step')} whose gradients were not finite.")
     if len(report.attempts) > 1:
         earlier = listing([attempt.verdict.kind for attempt in report.attempts[:-1]])
-        notes.append(f"This was attempt {len(report.attempts)}; the earlier ones ended in: {earlier}.")
+        notes.append(f"Earlier attempts, from attempt {report.attempts[0].attempt} on, ended in: {earlier}.")
     if report.survivors:
         notes.append(f"These could not be killed, and may be stuck in a driver: {listing(report.survivors, 8)}.")
     elif report.exit_code and report.ranks:

@@ -12,7 +12,7 @@ from rich.live import Live
 
 from ..durations import format_duration
 from ..verdict.model import STALL
-from ..words import size
+from ..words import count, size
 from . import screen
 from .sampler import Row, Sample, Sampler
 from .screen import cell
@@ -20,6 +20,9 @@ from .screen import cell
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
 _REFRESH = 1.0
+_WIDE = 100
+# With the narrowest screen that each is shown on.
+_COLUMNS = {"RANK": 0, "STEP": 0, "STEP/S": 50, "LOSS": 0, "TREND": 75, "CPU": 60, "MEM": 60, "GPU": 70, "STATE": 0}
 
 
 def sparkline(losses: Sequence[float | None], width: int, bars: str = _BARS) -> str:
@@ -46,50 +49,45 @@ def _state(row: Row, sample: Sample) -> str:
     )
 
 
-def draw(sample: Sample, width: int, height: int = 10**6) -> RenderableType:
-    has_gpus = any(row.gpu for row in sample.ranks)
-    headers = ("RANK", "STEP", "STEP/S", "LOSS", "TREND", "CPU", "MEM", *["GPU"] * has_gpus, "STATE")
-    rows = screen.table(*headers, numbers=set(headers) - {"TREND", "STATE"}, flexible="STATE")
-    rows.padding = (0, 1, 0, 0) if width < 100 else (0, 1)
+def _cells(row: Row, sample: Sample, width: int) -> dict[str, object]:
     bars = _BARS if screen.console().encoding.startswith("utf") else _ASCII_BARS
-    room = max(height - 6, 1)
-    # If not all fit, the ranks in trouble come first.
-    ranks = sorted(
-        sample.ranks, key=lambda row: (row.rank != sample.straggler, row.doing.startswith(("running", "waiting")))
-    )[:room]
-    for row in sorted(ranks, key=lambda row: row.rank):
-        loss = "-" if not row.losses else "nan" if row.losses[-1] is None else f"{row.losses[-1]:.4g}"
-        gpu = f"{'-' if row.gpu_percent is None else row.gpu_percent}% {_short_size(row.gpu_memory)}"
-        cpu = "-" if row.cpu_percent is None else f"{row.cpu_percent:.0f}%"
-        trend = sparkline(row.losses, 10 if width < 100 else 24, bars)
-        cells = (
-            row.rank,
-            row.step,
-            f"{row.rate:.{0 if row.rate >= 100 else 2}f}",
-            loss,
-            trend,
-            cpu,
-            _short_size(row.memory),
-        )
-        rows.add_row(
-            *map(cell, (*cells, *[gpu] * has_gpus, _state(row, sample))),
-            style="yellow" * (row.rank == sample.straggler),
-        )
-    attempt = f", attempt {sample.attempt + 1}" if sample.attempt else ""
-    parts: list[RenderableType] = [
-        cell(f"run {sample.run_id}: {sample.state} for {format_duration(sample.age)}{attempt}", "bold"),
-        rows,
-    ]
-    if len(ranks) < len(sample.ranks):
-        parts.append(cell(f"and {len(sample.ranks) - len(ranks)} more ranks"))
+    return {
+        "RANK": row.rank,
+        "STEP": row.step,
+        "STEP/S": f"{row.rate:.{0 if row.rate >= 100 else 2}f}",
+        "LOSS": "-" if not row.losses else "nan" if row.losses[-1] is None else f"{row.losses[-1]:.4g}",
+        "TREND": sparkline(row.losses, 10 if width < _WIDE else 24, bars),
+        "CPU": "-" if row.cpu_percent is None else f"{row.cpu_percent:.0f}%",
+        "MEM": _short_size(row.memory),
+        "GPU": f"{'-' if row.gpu_percent is None else row.gpu_percent}% {_short_size(row.gpu_memory)}",
+        "STATE": _state(row, sample),
+    }
+
+
+def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
+    has_gpus = any(row.gpu for row in sample.ranks)
+    headers = [name for name, least in _COLUMNS.items() if width >= least and (has_gpus or name != "GPU")]
+    table = screen.table(*headers, numbers=set(headers) - {"TREND", "STATE"}, flexible="STATE")
+    table.padding = (0, 1, 0, 0) if width < _WIDE else (0, 1)
+    for row in ranks:
+        cells = _cells(row, sample, width)
+        table.add_row(*(cell(cells[name]) for name in headers), style="yellow" * (row.rank == sample.straggler))
+    return table
+
+
+def draw(sample: Sample, width: int, height: int = 10**6) -> RenderableType:
+    def trouble_first(row: Row) -> tuple[bool, bool]:
+        return row.rank != sample.straggler, row.doing.startswith(("running", "waiting"))
+
+    shown = sorted(sorted(sample.ranks, key=trouble_first)[: max(height - 6, 1)], key=lambda row: row.rank)
+    attempt = f", attempt {sample.attempt}" if sample.attempt else ""
+    headline = f"run {sample.run_id}, {format_duration(sample.age)} old{attempt}: {sample.state}"
+    parts: list[RenderableType] = [cell(headline, "bold"), *([_table(sample, shown, width)] if shown else [])]
+    if len(shown) < len(sample.ranks):
+        parts.append(cell(f"and {count(len(sample.ranks) - len(shown), 'more rank')}"))
     if sample.straggler_cost:
-        parts.append(
-            cell(
-                f"Rank {sample.straggler} is a straggler: waiting for it takes "
-                f"{sample.straggler_cost:.0%} of the others' time.",
-                "yellow",
-            )
-        )
+        cost = f"waiting for it takes {sample.straggler_cost:.0%} of the others' time"
+        parts.append(cell(f"Rank {sample.straggler} is a straggler: {cost}.", "yellow"))
     return Group(*parts)
 
 

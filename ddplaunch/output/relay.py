@@ -100,7 +100,7 @@ class Relay:
         wanted = [os.fsencode(text) for text in self._logs.filters.get(route.stream, ())]
 
         def deliver(data: bytes) -> None:
-            if route.shown:
+            if route.shown or transcript.is_prompting:
                 sink.carried_ranks = True
                 sink.writer.write(sink.target, sink.console.render(source, data))
             if kept:

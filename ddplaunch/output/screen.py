@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
     from rich.table import Table
     from rich.text import Text
 
@@ -18,6 +18,11 @@ _PIPE_WIDTH = 160
 
 def plain(text: str) -> str:
     return _CONTROL.sub("", text)
+
+
+def clip(line: str, width: int) -> str:
+    """A width of 0 is no limit."""
+    return line if not width or len(line) <= width else line[: max(width - 3, 1)] + "..."
 
 
 def wants_colour(fd: int) -> bool:
@@ -37,6 +42,13 @@ def console() -> "Console":
     return Console(
         width=width, markup=False, emoji=False, highlight=False, color_system="auto" if wants_colour(1) else None
     )
+
+
+def show(renderable: "RenderableType") -> None:
+    """Without the spaces that rich pads each line with."""
+    with console().capture() as captured:
+        console().print(renderable)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def cell(value: object, style: str = "") -> "Text":

@@ -7,7 +7,7 @@ from ..answers import RankStacks
 from ..observations import Frame, Stack
 from ..words import count, name_ranks
 from .closing import frame_line
-from .screen import plain
+from .screen import clip, plain
 
 
 @dataclass
@@ -48,5 +48,5 @@ def render_stacks(groups: Sequence[StackGroup], width: int, *, every_frame: bool
         lines = [name_ranks(group.ranks) + (f": {group.note}" if group.note else "")]
         for stack in group.stacks:
             lines += [plain(f"  {stack.thread} thread"), *_frame_lines(stack.frames, every_frame)]
-        blocks.append("\n".join(line[: width or None] for line in lines))
+        blocks.append("\n".join(clip(line, width) for line in lines))
     return "\n\n".join(blocks) or "No rank has started yet."

@@ -12,7 +12,7 @@ from ..durations import format_duration
 from ..words import size
 from .records import Record
 from .report import Report
-from .screen import cell, console, table
+from .screen import cell, show, table
 
 if TYPE_CHECKING:
     from ..gpu.doctor import Diagnosis
@@ -71,6 +71,7 @@ def print_jobs(rows: Sequence[JobRow]) -> None:
         numbers=("STEP", "AGE"),
         flexible="COMMAND",
     )
+    shown.columns[0].min_width = max(len(row.run_id) for row in rows)
     for row in rows:
         shown.add_row(
             cell(row.run_id),
@@ -81,7 +82,7 @@ def print_jobs(rows: Sequence[JobRow]) -> None:
             *[cell(row.host[:16])] * several_hosts,
             cell(_command_line(row.command[1:])),
         )
-    console().print(shown)
+    show(shown)
 
 
 def print_leftovers(found: Sequence["Leftover"]) -> None:
@@ -92,7 +93,7 @@ def print_leftovers(found: Sequence["Leftover"]) -> None:
         age = format_duration(max(time.time() - process.started, 0))
         cells = process.pid, process.rank or "-", age, size(process.memory), _command_line(process.command)
         shown.add_row(*map(cell, cells))
-    console().print(shown)
+    show(shown)
 
 
 def print_diagnosis(diagnosis: "Diagnosis") -> None:
@@ -101,11 +102,6 @@ def print_diagnosis(diagnosis: "Diagnosis") -> None:
     for finding in diagnosis.findings:
         found = f"{finding.value}: {finding.advice}" if finding.advice else finding.value
         shown.add_row(cell(finding.name), cell(finding.state, _STYLES.get(finding.state, "red")), cell(found))
-    console().print(shown)
-    console().print()
-    if diagnosis.command:
-        console().print(cell(f"This works here:  {diagnosis.command}", "bold"))
-    else:
-        console().print(
-            cell("Nothing worked, so P2P is not the cause. Try --nccl-shm-off, and --nccl-debug INFO.", "bold")
-        )
+    show(shown)
+    print()
+    show(cell(f"This works here:  {diagnosis.command}" if diagnosis.command else diagnosis.advice, "bold"))

@@ -68,6 +68,9 @@ def _serve_template(settings: Settings) -> None:
     (orders,) = channel.receive(wait=True)
     request = Template(channel, decode(Plan, orders["plan"]), orders["rank_variables"]).serve()
     if request["settings"]["role"] == "store":
+        with open(os.devnull, "w") as nothing:  # what the template prints is repeated for every rank
+            os.dup2(nothing.fileno(), 1)
+            os.dup2(nothing.fileno(), 2)
         _serve_store(settings, request["fds"][1])
     _take_rank(request)
     retell_the_rank()

@@ -35,6 +35,7 @@ class Seat:
     rank: Rank
     streams: list[Stream] = field(default_factory=list)
     child: Child = field(default_factory=lambda: Child(""))
+    is_shown: bool = True
 
 
 class Crew:
@@ -83,6 +84,10 @@ class Crew:
             rank.observe(now)
         if judged[0].is_worker:  # their parent only waits for them
             self.seats[0].rank.clock.pause(math.inf, now)
+        for seat in self.seats:
+            if seat.rank.transcript.is_prompting and not seat.is_shown:
+                text = f"rank {seat.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
+                self._node.warn(text, text)
 
     def views(self) -> list[RankView]:
         self.workers.settle(self.seats[0].rank.view, self._oom_kills)
@@ -102,6 +107,7 @@ class Crew:
                 routes = [
                     node.layout.route(stream, attempt, seat.local_rank, rank, node.host) for stream in (STDOUT, STDERR)
                 ]
+                seat.is_shown = routes[0].shown
                 kept = node.record.open_log(attempt, rank, node.spec.nproc) if node.record else None
                 seat.streams = node.relay.open_rank(
                     routes, rank, self._placement.world_size, seat.rank.transcript, kept

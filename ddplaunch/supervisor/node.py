@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from ..errors import LaunchError
 from ..job.spec import JobSpec
 from ..loop import Loop
-from ..output.closing import render_notice
+from ..output.closing import render_notice, render_remark
 from ..output.layout import Layout
 from ..output.records import Record
 from ..output.relay import Relay
@@ -68,7 +68,7 @@ class Node:
         return bool(self.interrupts.signum) or self.keeper.is_dead
 
     def say(self, text: str) -> None:
-        self.relay.say(f"ddplaunch: {text}")
+        self.relay.say(render_remark(text, self.relay.own_width))
 
     def warn(self, key: str, text: str) -> None:
         self.notify(Notice(key, text))

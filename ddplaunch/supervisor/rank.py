@@ -58,6 +58,7 @@ class Rank:
             view.ending, view.evidence = decode(Ending, message["ending"]), None
             view.raised = view.ending.how == "raised" and probe.pid == view.pid and not self.is_worker
             view.order[1] = view.ending.at
+            self.stacks = [Stack("main", view.ending.frames)] if view.ending.frames else self.stacks
         elif event == "evidence":
             self.read_pulse(time.monotonic())
             evidence = decode(Evidence, message["evidence"])

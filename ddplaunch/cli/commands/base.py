@@ -21,7 +21,12 @@ def run_argument(function: Function) -> Function:
     def complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
         return [record.info.run_id for record in jobs.all_records() if record.info.run_id.startswith(incomplete)]
 
-    return click.argument("run", required=False, shell_complete=complete)(function)
+    def check(ctx: click.Context, param: click.Parameter, run: str | None) -> str | None:
+        if run is not None and not run.strip():  # an unset variable must not come to mean "my running job"
+            raise click.UsageError("the run's id is empty; `ddplaunch ps` lists them")
+        return run
+
+    return click.argument("run", required=False, shell_complete=complete, callback=check)(function)
 
 
 def print_json(value: object) -> None:

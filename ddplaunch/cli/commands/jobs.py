@@ -11,6 +11,7 @@ from ...errors import LaunchError
 from ...output.closing import render
 from ...output.records import DamagedRecord, Record, load_all
 from ...output.report import Report
+from ...process import linux
 from ...wire import Channel, Message, decode
 
 NOT_THERE = 1
@@ -69,7 +70,7 @@ def load_report(record: Record) -> Report | None:
 
 
 def ask(record: Record, question: str, timeout: float) -> Message | None:
-    """None if the launcher does not answer: it is suspended, or has just ended."""
+    """None if the launcher does not answer: it is overloaded, or has just ended."""
     try:
         channel = Channel.connect(record.info.socket, timeout)
     except OSError:
@@ -85,14 +86,23 @@ def ask(record: Record, question: str, timeout: float) -> Message | None:
         channel.close()
 
 
+def suspended_launcher(record: Record) -> linux.Process | None:
+    """Of a run that is known to be running."""
+    launcher = linux.describe(record.info.pid)
+    return launcher if launcher and launcher.state == "T" else None
+
+
 def require_answer(record: Record, question: str) -> Message:
+    name = f"run {record.info.run_id} (pid {record.info.pid})"
+    if suspended_launcher(record):
+        raise LaunchError(f"{name} is suspended; continue it with fg or bg", NOT_THERE)
     if (answer := ask(record, question, timeout=10.0)) is None:
-        raise LaunchError(
-            f"run {record.info.run_id} (pid {record.info.pid}) does not answer; is it suspended?", NOT_THERE
-        )
+        raise LaunchError(f"{name} does not answer", NOT_THERE)
     return answer
 
 
 def status_of(record: Record, timeout: float = 1.0) -> Status | None:
+    if suspended_launcher(record):
+        return Status("suspended")
     answer = ask(record, "status", timeout)
     return decode(Status, answer["status"]) if answer else None

@@ -10,21 +10,22 @@ from ...output.records import DamagedRecord, Record
 from ...output.report import Report
 from ...output.stacks import group_stacks, render_stacks
 from ...words import number_ranges
+from .. import values
 from . import jobs
 from .base import command, print_json, run_argument
+
+_NUMBER = values.Parsed("N", values.whole_number(0, 10**9))
 
 
 @command
 @run_argument
 @click.option("--stacks", "with_stacks", is_flag=True, help="Add the stacks that were taken at the end.")
-@click.option(
-    "--log", "--rank", "rank", type=click.IntRange(0), metavar="RANK", help="Print that rank's output instead."
-)
-@click.option(
-    "--attempt", type=click.IntRange(0), metavar="N", help="That attempt's verdict or log, from 0. Default: the last."
-)
+@click.option("--log", "--rank", "rank", type=_NUMBER, metavar="RANK", help="Print that rank's output instead.")
+@click.option("--attempt", type=_NUMBER, metavar="N", help="That attempt's verdict or log, from 0. Default: the last.")
 def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | None, as_json: bool) -> None:
     """RUN is a run's id or its beginning; the default is the latest run."""
+    if with_stacks and rank is not None:
+        raise click.UsageError("--stacks and --log exclude each other")
     record = jobs.by_id(run) if run else _latest(finished=rank is None)
     if rank is not None:
         _print_log(record, rank, attempt, as_json)
@@ -40,6 +41,8 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
             f"run {record.info.run_id} {why[record.state]}, so it has no report; try --log 0", jobs.NOT_THERE
         )
     if attempt is not None and attempt not in [last.attempt for last in final.attempts[-1:]]:
+        if with_stacks:
+            raise click.UsageError("stacks are kept for the last attempt only; an earlier verdict has each rank's line")
         _print_earlier_attempt(final, attempt, as_json)
         return
     if as_json:
@@ -48,7 +51,8 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
     click.echo(render(final, screen.columns(), screen.wants_colour(1), footer=False))
     if with_stacks:
         ranks = [
-            RankStacks(rank.rank, rank.stacks, "" if rank.stacks else "no stack was taken") for rank in final.ranks
+            RankStacks(rank.rank, rank.stacks, "" if rank.stacks else "ended before a stack was taken")
+            for rank in final.ranks
         ]
         click.echo("\n" + render_stacks(group_stacks(ranks, every_thread=True), screen.columns(), every_frame=True))
     else:

@@ -54,7 +54,7 @@ def top(run: str | None, once: bool, as_json: bool) -> None:
     if as_json:
         print_json(sampler.first_sample())
     elif once or not sys.stdout.isatty():
-        screen.console().print(live.draw(sampler.first_sample(), screen.console().width))
+        screen.show(live.draw(sampler.first_sample(), screen.console().width))
     else:
         live.follow(sampler)
         if final := jobs.load_report(record):
@@ -76,7 +76,7 @@ def stacks(run: str | None, everything: bool, as_json: bool) -> None:
 def stop(run: str | None, as_json: bool) -> None:
     """RUN is a run's id or its beginning; the default is your only running job. Returns once the job is gone."""
     record = jobs.running(run)
-    if (launcher := linux.describe(record.info.pid)) and launcher.state == "T":
+    if launcher := jobs.suspended_launcher(record):
         linux.send_signal(launcher, signal.SIGCONT)
     jobs.require_answer(record, "stop")
     while record.state == "running":
