@@ -129,7 +129,7 @@ class RankView:
     phase_limit: float | None = None
     joined: bool = False
     evidence: Evidence | None = None  # cleared by progress, so never out of date
-    native_stack: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     turns: list[Turn] = field(default_factory=list)
     nan: NanFinding | None = None
 

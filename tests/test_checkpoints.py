@@ -5,6 +5,8 @@ SAVERS = {
     "rename": ("", "torch.save(state, 'new'); os.replace('new', 'last')"),
     "buffer": ("import io", "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())"),
     "opened by a library": ("", "file = open('last', 'w' + 'b'); torch.save(state, file); file.close()"),
+    "deleted first": ("", "step and os.remove('last'); torch.save(state, 'last')"),
+    "pickle": ("import pickle", "file = open('last', 'wb'); pickle.dump(state, file); file.close()"),
     "safetensors": ("from safetensors.torch import save_file", "save_file(state, 'last')"),
     "distributed": ("import torch.distributed.checkpoint as dcp", "dcp.save(state, checkpoint_id='last')"),
 }
@@ -45,9 +47,7 @@ def test_a_resumed_runs_first_save_spares_the_checkpoint_that_it_would_open(lab)
 
 
 def test_a_dump_of_nan_weights_to_a_new_file_is_written(lab):
-    lab.ddp("update(loss_of(torch.nan)); torch.save(model.state_dict(), 'dump'); time.sleep(1000)", n=1).expect(
-        "nan", [0]
-    )
+    lab.ddp("update(loss_of(torch.nan)); torch.save(model.state_dict(), 'dump')", n=1).expect("nan", [0])
     assert lab.run("-c", "import zipfile; assert not zipfile.ZipFile('dump').testzip()", launcher=["python"]).code == 0
 
 
@@ -70,6 +70,28 @@ def test_a_write_under_way_finishes(lab, saver):
     job.process.terminate()
     job.expect("interrupted", code=143)
     assert (lab.folder / ("last/.metadata" if saver == "distributed" else "last")).exists()
+
+
+@pytest.mark.parametrize("call", ["save()", "multiprocessing.Process(target=save).start()"])
+def test_a_write_that_the_probe_does_not_see_finishes(lab, call):
+    job = lab.plain(
+        f"""
+        import multiprocessing
+        def save():
+            with open("last.pkl", "w") as file:
+                ready()
+                time.sleep(1.5)
+                file.write("whole")
+        if __name__ == "__main__":
+            log = open("kept_open.bin", "ab")
+            {call}
+            time.sleep(1000)
+    """,
+        n=1,
+    )
+    lab.await_ready(1)
+    job.process.terminate()
+    assert "last.pkl is written" in job.expect("interrupted", code=143).err and lab.read("last.pkl") == "whole"
 
 
 def test_a_rank_can_save_in_its_sigterm_handler_with_its_peers(lab):

@@ -122,12 +122,14 @@ def test_a_raised_system_exit_is_placed_at_its_line(lab, target, call):
         except SystemExit as earlier:
             earlier.code += 1
             assert pickle.loads(pickle.dumps(earlier)).args == (1,) and earlier.code == 2
-        def work():
-            loss = float("nan")
-            raise Quit("no use going on")
+        class Trainer:
+            def work(self):
+                self.loss = float("nan")
+                raise Quit("no use going on")
+        work = Trainer().work
         {call}
     """)
-    lab.start(*target).expect("crash", [0], lab.line("raise Quit"), "loss = nan", "no use going on", code=1)
+    lab.start(*target).expect("crash", [0], lab.line("raise Quit"), "self.loss = nan", "no use going on", code=1)
 
 
 def test_unused_parameters_by_name(lab):
@@ -135,8 +137,11 @@ def test_unused_parameters_by_name(lab):
         net = nn.ModuleDict({"frozen": nn.Linear(4, 4).requires_grad_(False), "body": nn.Linear(4, 1), "head": nn.Linear(4, 2)})
         net.forward = net["body"].forward
         model = DDP(net)
-        for step in range(3):
-            update(loss_of())
+        try:
+            for step in range(3):
+                update(loss_of())
+        except RuntimeError as error:
+            raise ValueError("training failed") from error
     """)
     job.expect("crash", None, "no gradient: head.weight, head.bias", "find_unused_parameters=True", "freeze")
 

@@ -69,11 +69,12 @@ def test_uneven_batches(lab):
     lab.ddp("for step in range(4 + RANK): update(loss_of())\ndist.barrier()").expect("desync", [0], "model.join()")
 
 
-def test_an_exception_behind_a_blocked_finally(lab):
-    job = lab.ddp("""
+@pytest.mark.parametrize("collective", ["dist.barrier()", "dist.all_reduce(torch.ones(1))"])
+def test_an_exception_behind_a_blocked_finally(lab, collective):
+    job = lab.ddp(f"""
         try:
             update(loss_of(1 / RANK))
         finally:
-            dist.barrier()
+            {collective}
     """)
     job.expect("crash", [0], "ZeroDivisionError", lab.line("1 / RANK"), "clean-up is blocked")

@@ -34,6 +34,7 @@ def test_the_stuck_rank_is_named_and_not_those_who_wait(lab, stuck, says):
         n=3,
     )
     job.expect("hang", [1], says, f"{lab.line(stuck)} in fetch", "ranks 0,2 waiting in barrier")
+    assert "Loader" not in stuck or f"{lab.line('__getitem__')} in <lambda>" in job.screen
     assert all(rank["stacks"] for rank in job.report["ranks"])
 
 
@@ -85,7 +86,7 @@ def test_phases_set_their_own_limit(lab):
 def test_long_work_of_every_kind_is_progress(lab):
     job = lab.ddp(
         """
-        import socket, subprocess
+        import concurrent.futures, logging.handlers, queue, socket, subprocess
         def slowly(step):
             for _ in range(16):
                 step()
@@ -94,6 +95,9 @@ def test_long_work_of_every_kind_is_progress(lab):
             slowly(lambda: open(torch._C.__file__, "rb").read(20000))
             batches = iter(torch.utils.data.DataLoader(range(99)))
             slowly(lambda: next(batches))
+            logging.root.addHandler(logging.handlers.QueueHandler(queue.Queue()))
+            slowly(lambda: logging.error("for another thread to print"))
+            list(concurrent.futures.ThreadPoolExecutor(1).map(time.sleep, [0.25] * 16))
             subprocess.run("for i in 1 2 3 4 5 6 7 8; do echo $i; sleep 0.5; done", shell=True)
             server = socket.create_server(("127.0.0.1", 0))
             if os.fork() == 0:

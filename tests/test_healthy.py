@@ -44,12 +44,15 @@ ALARMING = """
 
 COMPILED = """
     from torch._dynamo.utils import counters
+    def never_called(): torch.save(0, open("x", "wb"))  # brings in the audit hook
     compiled = torch.compile(model, backend="aot_eager")
     step = torch.compile(optimizer.step, backend="eager")
     @torch.compile(backend="eager")
     def whole_step(batch):
         loss = model(batch).square().mean()
         loss.backward()
+        dist.all_reduce(batch)
+        dist.broadcast(batch, 0)
         optimizer.step()
     for _ in range(4):
         optimizer.zero_grad()
@@ -107,6 +110,52 @@ def test_faults_under_fsdp2(lab, fault, flags, kind):
     job = lab.ddp(FSDP, *flags, env={"FAULT": fault})
     job.expect(kind, *([[], "Dropped 1 step"] if kind == "ok" else [[1], "train.py:"]))
     assert "nan" not in job.out
+
+
+def test_scripts_that_get_over_nan_by_themselves(lab):
+    job = lab.ddp("""
+        import copy
+        good = copy.deepcopy(model.state_dict())
+        def start_again():
+            global optimizer
+            model.load_state_dict(good)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for step in range(3):
+                update(loss_of())
+                torch.save(model.state_dict(), f"last{RANK}")
+        start_again()
+        # A range test, which sees that it has diverged only after the step.
+        update((loss_of() * 0).sqrt())
+        update(loss_of())
+        start_again()
+        # A dump of the bad batch, and a roll-back.
+        update(loss_of(torch.nan))
+        torch.save("the batch", f"dump{RANK}")
+        start_again()
+        # A sweep, whose diverged trial is kept.
+        update(loss_of(torch.nan))
+        abandoned, model = (model, optimizer), DDP(nn.Linear(4, 1))
+        start_again()
+        dist.barrier()
+    """)
+    assert "warning" not in job.expect("ok").err
+
+
+def test_a_profile_with_stacks_is_whole(lab):
+    lab.write("def helper(): pass", "late.py")
+    job = lab.ddp(
+        """
+        with torch.profiler.profile(with_stack=True) as profile:
+            import late
+            for step in range(5):
+                update(loss_of())
+                time.sleep(0.15)
+        names = {event.name() for event in profile.profiler.kineto_results.events()}
+        assert any("late.py" in name and "<module>" in name for name in names)
+    """,
+        n=1,
+    )
+    job.expect("ok")
 
 
 def test_long_waits_that_will_end_are_no_deadlock(lab):

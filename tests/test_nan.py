@@ -35,6 +35,47 @@ def test_the_first_rank_and_step_under_accumulation(lab):
     job.expect("nan", [2], "in step 9", "losses before it", "weight, bias", lab.line("loss_of(torch.nan"))
 
 
+@pytest.mark.parametrize(
+    "backward",
+    [
+        "torch.autograd.backward([losses.mean(), losses.sum()])",
+        "losses.backward(torch.ones_like(losses))",
+        "model.weight.grad, model.bias.grad = torch.autograd.grad(losses.mean(), [model.weight, model.bias])",
+    ],
+    ids=["two losses", "a vector", "autograd.grad"],
+)
+def test_nan_without_ddp_an_optimizer_or_a_plain_backward(lab, backward):
+    job = lab.plain(f"""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.Linear(4, 1)
+        for step in range(10**9):
+            losses = model(torch.randn(2, 4)).square() * (torch.nan if (RANK, step) == (1, 6) else 1)
+            model.zero_grad()
+            {backward}
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad)
+                parameter.detach().sub_(parameter.grad, alpha=0.01)
+    """)
+    job.expect("nan", [1], "in step 6", lab.line(backward))
+
+
+@pytest.mark.parametrize(("mode", "is_spoilt"), [("stop", True), ("skip", False)])
+def test_batch_norm_statistics_under_a_scaler(lab, mode, is_spoilt):
+    code = """
+        model = DDP(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)))
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.01), torch.amp.GradScaler("cpu")
+        for step in range(8):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.randn(3, 4) * (torch.nan if step == 3 else 1)).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        print(bool(model.module[0].running_mean.isnan().any()))
+    """
+    job = lab.ddp(code, "--on-nan", mode, n=1).expect("ok")
+    assert job.out == f"{is_spoilt}\n" and ("batch-norm statistics" in job.err) == is_spoilt
+
+
 def test_nan_in_the_last_step(lab):
     lab.ddp("update(loss_of()); update(loss_of(torch.nan if RANK else 1)); dist.barrier()").expect("nan", [1])
 

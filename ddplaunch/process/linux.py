@@ -146,12 +146,21 @@ def main_thread_cpu_seconds() -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0.0
 
 
-def open_files() -> dict[int, str]:
+def open_files(pid: int | str = "self") -> dict[int, str]:
     files = {}
-    for name in _listing("/proc/self/fd"):
+    for name in _listing(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
-            files[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+            files[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
     return files
+
+
+def rewritten_at(pid: int, fd: int) -> float | None:
+    """When its file last changed, if that descriptor is for writing, and not for appending."""
+    flags = int(_field(read_text(f"/proc/{pid}/fdinfo/{fd}"), "flags:") or "0", 8)
+    with contextlib.suppress(OSError):
+        if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
+            return os.stat(f"/proc/{pid}/fd/{fd}").st_mtime
+    return None
 
 
 def tcp_bytes_received() -> int:

@@ -1,6 +1,7 @@
 """What the probe's thread can see of the script's progress between steps."""
 
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -19,6 +20,17 @@ class Activity:
         self._tally = (0, 0)
         self.moved(0.0)
         link.on_import("torch.utils.data.dataloader", self._watch_loaders)
+        # What other threads do and print is no progress, unless the main thread is what drives them.
+        link.on_import("logging.handlers", lambda module: link.wrap(module.QueueHandler, "enqueue", after=self._worked))
+        link.on_import("concurrent.futures._base", lambda module: link.wrap(module.Future, "result", after=self._got))
+
+    def _worked(self, *_: Any, **__: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._link.pulse.values[pulse.OWN_WORK] += 1
+
+    def _got(self, future: Any, *_: Any, **__: Any) -> None:
+        if future.done():
+            self._worked()
 
     def _watch_loaders(self, module: Any) -> None:
         self._link.wrap(module._BaseDataLoaderIter, "__init__", after=lambda self_, *_, **__: self._loaders.add(self_))

@@ -110,7 +110,7 @@ class Endings:
         ending.frames, ending.muted = stacks.describe(stacks.positions(stack)), self._muted.lines()
         if not in_flight:
             ending.non_finite = non_finite_values(stack, self._cuda, wait=False)
-            ending.unused_parameters = unused_parameters(text, stack)
+            ending.unused_parameters = unused_parameters(text, error)
         return ending
 
 

@@ -1,6 +1,8 @@
 """The adapter for torch.distributed's private record of its groups."""
 
 import inspect
+import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +17,12 @@ _GLOO_CLEAN_UP = 0.05
 
 
 class Groups:
-    def __init__(self, link: Link, cuda: Cuda, wake: Callable[[int], None]) -> None:
-        self._link, self._cuda, self._wake = link, cuda, wake
+    def __init__(
+        self, link: Link, cuda: Cuda, wake: Callable[[int], None], on_handled: Callable[[BaseException | None], None]
+    ) -> None:
+        """`on_handled` hears when collectives begin, or cease, to be called while an exception is being handled."""
+        self._link, self._cuda, self._wake, self._on_handled = link, cuda, wake, on_handled
+        self._last_handled = id(None)
         self._created: dict[str, Created] = {}
         self._cached: tuple[object, list[Group]] = (None, [])
         self._c10d: Any = None
@@ -47,6 +53,14 @@ class Groups:
         self._c10d = c10d
         self._link.wrap(c10d, "_new_process_group_helper", before=creating)
         self._link.wrap(c10d, "destroy_process_group", after=self.let_gloo_finish)
+        # Most collectives call this, and unlike them it can be wrapped without torch.compile minding.
+        self._link.wrap(c10d, "_check_single_tensor", before=self._entering_collective)
+
+    def _entering_collective(self, *_: Any, **__: Any) -> None:
+        error = sys.exc_info()[1]
+        if id(error) != self._last_handled and threading.current_thread() is threading.main_thread():
+            self._last_handled = id(error)
+            self._on_handled(error)
 
     def let_gloo_finish(self, *_: Any, **__: Any) -> None:
         """gloo's threads need the GIL to let go of the last collective. If the group is freed first, torch joins

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +12,7 @@ from .stacks import drop_catching_frame
 class ImportHook:
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
+        self._kept_code: list[object] = []
         sys.meta_path.insert(0, self)
 
     def after(self, name: str, callback: Callable[[ModuleType], object]) -> None:
@@ -21,14 +22,29 @@ class ImportHook:
             self._waiting.setdefault(name, []).append(callback)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._waiting:
+        is_profiled = sys.getprofile() is not None
+        if name not in self._waiting and not is_profiled:
             return None
         # Only the finders behind us, so that another hook that does the same cannot send us round in a circle.
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
-                spec.loader = spec.loader and _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
+                if is_profiled and type(spec.loader) is SourceFileLoader:
+                    self._keep_code_of(spec.loader)
+                if name in self._waiting:
+                    spec.loader = spec.loader and _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
                 return spec
         return None
+
+    def _keep_code_of(self, loader: Any) -> None:
+        """torch's profiler keeps bare pointers to the names in code that it saw run, and a module's is freed after
+        its import. Whether the profiler then fails depends on what reuses that memory, which our presence changes."""
+
+        def get_code(name: str) -> Any:
+            del loader.get_code
+            self._kept_code.append(loader.get_code(name))
+            return self._kept_code[-1]
+
+        loader.get_code = get_code
 
     def _loaded(self, module: ModuleType) -> None:
         for callback in self._waiting.pop(module.__name__, []):

@@ -41,7 +41,7 @@ class Link:
         channel.send(hello | {"worker": rank if self.is_child else None}, [pulse_fd, dump_fd])
         os.close(pulse_fd)
         if self.is_child or not faulthandler.is_enabled():
-            faulthandler.enable(dump_fd, all_threads=False)
+            faulthandler.enable(dump_fd)  # all threads, since gloo and NCCL abort from threads without Python
         if linux.DUMP_SIGNAL:
             faulthandler.register(linux.DUMP_SIGNAL, dump_fd, all_threads=False)
         while self._unreported:

@@ -10,9 +10,11 @@ from ..observations import NanFinding
 from . import pulse, stacks
 from .cuda import Cuda
 from .link import Link
-from .weights import Weights
+from .weights import Weights, has_nan_statistics, nan_spreading_summary
 
 _LONGEST_SUSPICION = 256  # backward passes, for optimizers that leave no trace of an update
+_MOST_OUTPUTS = 4
+_MOST_STATISTICS_CHECKS = 3  # each walks the heap
 
 
 class NanWatch:
@@ -28,6 +30,8 @@ class NanWatch:
         self._streaks: dict[object, int] = {}
         self._scales: dict[int, float] = {}
         self._scale = 1.0
+        self._statistics_checks = 0
+        self.passes = 0  # backward passes begun
         self._reports_loss = False
         self._warned: set[str] = set()
         self._version: int | None = None  # of the weights, when first looked at under this suspicion
@@ -43,14 +47,14 @@ class NanWatch:
 
     @property
     def _step(self) -> int:
-        values = self._link.pulse.values
-        return int(values[pulse.BACKWARDS] or max(values[pulse.BEATS] - 1, 0))
+        return self.passes or int(max(self._link.pulse.values[pulse.BEATS] - 1, 0))
 
     @property
     def _is_judging(self) -> bool:
         return self._link.settings.on_nan != "ignore" and not (self.finding and self.finding.fatal)
 
-    def before_backward(self, loss: Any, step: int) -> None:
+    def before_backward(self, outputs: Any, step: int, *, is_the_loss: bool) -> None:
+        """Other outputs may hold NaN where it does no harm, so they can only make us look at the weights."""
         if self._weights.has_newcomers and self._is_judging and not self._cuda.capturing:
             self._weights.note_newcomers()
         if self._has_had_scaler and self._scalers:
@@ -58,9 +62,18 @@ class NanWatch:
                 self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):
                     self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
-        self._cuda.read(loss, self._saw_loss, step)
+        if is_the_loss:
+            self._cuda.read(outputs[0], self._saw_loss, step)
+        elif self._is_judging and not self._cuda.capturing:
+            for output in outputs[:_MOST_OUTPUTS]:
+                self._cuda.read(nan_spreading_summary(output), self._saw_output, step)
         if self.finding:
             self._follow_suspicion(self.finding, step)
+        self.passes = step + 1
+
+    def _saw_output(self, step: int, summary: float) -> None:
+        if summary != summary and self._is_judging and not self.finding:
+            self._publish(NanFinding(step, "loss"))
 
     def _saw_scale(self, scaler: int, scale: float) -> None:
         previous, self._scales[scaler], self._scale = self._scales.get(scaler, scale), scale, scale
@@ -99,29 +112,43 @@ class NanWatch:
             return
         is_first_look, version = self._version is None, self._weights.version()
         if is_first_look:
-            self._version, finding.frames = version, stacks.here()
+            self._version, finding.frames = version, finding.frames or stacks.here()
         settled = version != self._version or step > finding.step + _LONGEST_SUSPICION
         if not (is_first_look or settled or self._streaks.get("loss")):
             return
         if parameters := self._weights.poisoned():
             if is_first_look and step == finding.step:  # they were NaN before this loss had any effect
                 finding.step, finding.cause = max(step - 1, 0), "gradient"
-            self._condemn(finding, "weights", parameters=parameters)
+                self._version = -1  # look again in the next pass: the script may yet see this loss, and roll back
+                self._publish(finding)
+            else:
+                self._condemn(finding, "weights", parameters=parameters)
         elif settled and not self._streaks.get("loss"):
             self._version = None
             self._publish(None)
+            self._check_statistics(finding.step)
         elif is_first_look:
             self._publish(finding)
 
-    def check_weights(self) -> bool:
-        """Look now, whether or not a loss was NaN. True if they hold NaN."""
-        if self._is_judging and not self._cuda.capturing and (parameters := self._weights.poisoned()):
+    def _check_statistics(self, step: int) -> None:
+        self._statistics_checks += 1
+        if self._statistics_checks <= _MOST_STATISTICS_CHECKS and has_nan_statistics():
+            self._statistics_checks = _MOST_STATISTICS_CHECKS
+            self._link.send("nan_statistics", step=step)
+
+    def check_weights(self, *, is_final: bool = True) -> bool:
+        """Look now, whether or not a loss was NaN. True if they hold NaN, which unless `is_final` is a suspicion."""
+        if self._link.settings.on_nan == "ignore" or self._cuda.capturing:
+            return False
+        parameters = self._weights.poisoned()
+        if parameters and self._is_judging:
             self._cuda.deliver()
             first = NanFinding(max(self._step - 1, 0), "gradient", losses=list(self._losses), frames=stacks.here())
-            self._condemn(self.finding or first, "weights", parameters=parameters)
-        elif self.finding and self.finding.fatal and self._link.settings.on_nan != "ignore":
-            return not self._cuda.capturing and bool(self._weights.poisoned())
-        return bool(self.finding and self.finding.fatal == "weights")
+            if is_final:
+                self._condemn(self.finding or first, "weights", parameters=parameters)
+            else:
+                self._publish(self.finding or first)
+        return bool(parameters)
 
     def spared(self, path: str) -> None:
         if self.finding:

@@ -10,14 +10,15 @@ import time
 from types import ModuleType
 from typing import Any
 
-from . import pulse, stacks
+from . import stacks
 from .link import Link
 from .nan import NanWatch
 
 _NAN_EXIT_CODE = 65
 _NOTICEABLE, _SHARE_FOR_CHECKS = 0.02, 0.01
-_TORCH_FILE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\nl")  # its zip format, and the one before
-_BINARY_WRITE = re.compile(rb"""["'](wb|w\+b|wb\+)["']""")
+_SAVES = re.compile(rb"torch\.save\(|pickle\.dump\(|save_file\(")
+_DESTROYS = re.compile(rb"""["'](wb|w\+b|wb\+)["']|os\.remove\(|unlink\(|rmtree\(""")
+_DESTRUCTIVE = frozenset(("open", "os.rename", "os.remove", "shutil.rmtree"))
 _MOST_SOURCE = 1 << 20
 
 
@@ -26,22 +27,20 @@ class OverwriteGuard:
         self._link, self._nan = link, nan
         self._is_auditing = self._has_read_script = False
         self.forget()
-        if link.settings.on_nan == "stop":
-            link.on_import("torch.optim.optimizer", self._watch_optimizers)
+        link.on_import("torch.optim.optimizer", self._watch_optimizers)
+
+    def _watch_optimizers(self, module: Any) -> None:
+        self._link.wrap(module.Optimizer, "__init__", after=self.training_begins)
 
     def forget(self) -> None:
         self._checked_at_step = self._affordable_at = 0.0
         self._poisoned = False
         self._new_files: set[str] = set()
 
-    def _watch_optimizers(self, module: Any) -> None:
-        def created(*_: Any, **__: Any) -> None:
-            if not self._has_read_script:
-                self._has_read_script = True
-                if _script_opens_files_to_save():
-                    self._start_auditing()
-
-        self._link.wrap(module.Optimizer, "__init__", after=created)
+    def training_begins(self, *_: Any, **__: Any) -> None:
+        is_first, self._has_read_script = not self._has_read_script, True
+        if is_first and self._link.settings.on_nan == "stop" and _script_destroys_before_saving():
+            self._start_auditing()
 
     def before_save(self, target: object) -> None:
         if self._link.settings.on_nan != "stop":
@@ -53,10 +52,10 @@ class OverwriteGuard:
         self._refuse_if_valuable(target)
 
     def _check(self, *, overwrites: bool) -> None:
-        step, began = self._link.pulse.values[pulse.BACKWARDS], time.monotonic()
-        if step != self._checked_at_step and not self._poisoned and (overwrites or began >= self._affordable_at):
+        step, began = self._nan.passes, time.monotonic()
+        if step != self._checked_at_step and (overwrites or began >= self._affordable_at):
             self._checked_at_step = step
-            self._poisoned, cost = self._nan.check_weights(), time.monotonic() - began
+            self._poisoned, cost = self._nan.check_weights(is_final=False), time.monotonic() - began
             # A script that saves something new in every step must not be slowed by looking at a large model.
             self._affordable_at = began + cost / _SHARE_FOR_CHECKS if cost > _NOTICEABLE else 0.0
             if self._poisoned:
@@ -66,9 +65,10 @@ class OverwriteGuard:
 
     def _start_auditing(self) -> None:
         """Only where it is needed: an audit hook cannot be removed, and is called even for `id()`."""
+        destructive, is_finalizing = _DESTRUCTIVE, sys.is_finalizing  # the hook outlives this module's variables
 
         def audit(event: str, args: tuple[Any, ...]) -> None:
-            if event == "open" or self._poisoned:
+            if event in destructive and not is_finalizing():
                 self._link.safely(self._audit, event, args)
 
         if not self._is_auditing:
@@ -77,15 +77,15 @@ class OverwriteGuard:
             sys.addaudithook(audit)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and args[2] & os.O_TRUNC:
-            if self._link.channel and not self._poisoned and _is_torch_file(args[0]):
-                self._check(overwrites=True)
-            self._refuse_if_valuable(args[0])
-        elif event == "os.rename":
-            self._refuse_if_valuable(args[1])
-        elif event in ("os.remove", "shutil.rmtree"):
-            is_cleaning_up = "/dev/shm" in str(args[0]) or not threading.main_thread().is_alive()
-            self._refuse_if_valuable(None if is_cleaning_up else args[0])
+        target = args[1] if event == "os.rename" else args[0]
+        is_removal = event in ("os.remove", "shutil.rmtree")
+        if (event == "open" and not args[2] & os.O_TRUNC) or not self._link.channel:
+            return
+        if is_removal and ("/dev/shm" in str(target) or not threading.main_thread().is_alive()):  # mere cleaning up
+            return
+        if event == "shutil.rmtree" or _is_checkpoint(target):
+            self._check(overwrites=True)
+        self._refuse_if_valuable(target)
 
     def _refuse_if_valuable(self, target: object) -> None:
         if not (self._poisoned and isinstance(target, str | bytes | os.PathLike)):
@@ -95,8 +95,10 @@ class OverwriteGuard:
         if not holds_data:
             self._new_files.add(path)
         elif path not in self._new_files and not path.endswith(".pyc"):
-            self._nan.spared(path)
-            raise SystemExit(_NAN_EXIT_CODE)
+            self._poisoned = self._nan.check_weights()  # the script may have rolled back since
+            if self._poisoned:
+                self._nan.spared(path)
+                raise SystemExit(_NAN_EXIT_CODE)
 
 
 def _beginning(path: Any, length: int) -> bytes:
@@ -107,13 +109,15 @@ def _beginning(path: Any, length: int) -> bytes:
     return b""
 
 
-def _is_torch_file(path: object) -> bool:
-    return _beginning(path, 8).startswith(_TORCH_FILE_STARTS)
+def _is_checkpoint(path: object) -> bool:
+    """torch's zip format, a pickle with tensors in it, or safetensors."""
+    start = _beginning(path, 2048)
+    return start[:4] == b"PK\x03\x04" or (start[:1] == b"\x80" and b"torch" in start) or start[8:10] == b'{"'
 
 
-def _script_opens_files_to_save() -> bool:
-    """Whether its own code looks as if it has `with open(path, "wb") as file: torch.save(state, file)`."""
+def _script_destroys_before_saving() -> bool:
+    """Whether its own code looks as if it opens a checkpoint's file itself, or deletes old ones."""
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # a lazy one would load
     paths = [path for module in modules if isinstance(path := vars(module).get("__file__"), str)]
     sources = (_beginning(path, _MOST_SOURCE) for path in paths if path.endswith(".py") and stacks.is_user_file(path))
-    return any(b"torch.save(" in source and _BINARY_WRITE.search(source) for source in sources)
+    return any(_SAVES.search(source) and _DESTROYS.search(source) for source in sources)

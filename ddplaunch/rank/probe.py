@@ -37,10 +37,10 @@ class Probe:
         self._cuda = Cuda(link)
         self._muted = MutedOutput()
         self._nan = NanWatch(link, self._cuda, Weights(link))
-        self._steps = Steps(link, self._nan, self._muted)
-        self._groups = Groups(link, self._cuda, self._wake_child)
-        self._endings = Endings(link, self._cuda, self._muted, self._script_ended)
         self._guard = OverwriteGuard(link, self._nan)
+        self._steps = Steps(link, self._nan, self._muted, self._guard.training_begins)
+        self._groups = Groups(link, self._cuda, self._wake_child, self._tell_of_handled)
+        self._endings = Endings(link, self._cuda, self._muted, self._script_ended)
         self._checkpoints = Checkpoints(link, self._guard)
         self._activity = Activity(link)
         Children(link, self._endings, self._wake_child)
@@ -95,6 +95,7 @@ class Probe:
         poller.register(channel, select.POLLIN)
         while not channel.closed:
             poller.poll(200 + time.monotonic_ns() % 97)  # uneven, so that samples do not lock onto the step's rhythm
+            sys.setprofile(None)  # torch's profiler attaches to every thread, and this one is none of its business
             with self._looking:
                 if self._retired:
                     return
@@ -145,6 +146,12 @@ class Probe:
         handled: Any = sys._current_exceptions().get(self._main_thread)  # type: ignore[attr-defined,unused-ignore]
         handled = handled[1] if isinstance(handled, tuple) else handled
         return None if handled is None else self._endings.describe_exception(handled, in_flight=True)
+
+    def _tell_of_handled(self, error: BaseException | None) -> None:
+        """gloo aborts a rank whose clean-up calls a collective that the others do not, so its exception goes ahead."""
+        if self.link.channel:
+            in_flight = None if error is None else self._endings.describe_exception(error, in_flight=True)
+            self.link.send("handling", in_flight=in_flight, backwards=self.link.pulse.values[pulse.BACKWARDS])
 
     def _tell(self, evidence: Evidence) -> None:
         turns, progress = list(self._steps.turns.values()), sum(self.link.pulse.values[pulse.PROGRESS])

@@ -34,10 +34,10 @@ class _Buffers:
         self._kept = {key: value.clone() for key, value in self._current().items() if not lazy(value)}
         self._predates_training = False
 
-    def restore(self) -> None:
+    def restore(self, *, only_damaged: bool = False) -> None:
         for key, value in self._current().items():
             # A checkpoint may have been loaded since the first copy was made, so that one only mends damage.
-            wanted = not (self._predates_training and value.isfinite().all())
+            wanted = not ((only_damaged or self._predates_training) and value.isfinite().all())
             if wanted and key in self._kept and self._kept[key].shape == value.shape:
                 value.copy_(self._kept[key])
 
@@ -47,7 +47,15 @@ class UpdateSkipper:
         self._link, self._nan = link, nan
         self._buffers: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
         self._hooked = False
+        self._stepped = 0  # the id of the last optimizer to step
         link.on_import("torch.optim.optimizer", lambda module: link.wrap(module.Optimizer, "__init__", after=self._add))
+        link.on_import("torch.amp.grad_scaler", lambda module: link.wrap(module.GradScaler, "step", after=self._scaled))
+
+    def _scaled(self, scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
+        """A scaler drops a step without calling the optimizer, and leaves the buffers as they are."""
+        if self._stepped != id(optimizer) and optimizer is not None and (buffers := self._buffers.get(optimizer)):
+            buffers.restore(only_damaged=True)
+        self._stepped = 0
 
     def _add(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         if not self._hooked:
@@ -57,6 +65,7 @@ class UpdateSkipper:
         self._buffers[optimizer] = _Buffers(optimizer)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._stepped = id(optimizer)
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._link.safely(self._drop_if_poisoned, optimizer)

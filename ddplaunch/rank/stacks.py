@@ -1,6 +1,7 @@
 """Stacks of this process, and what the main thread's says about it."""
 
 import gc
+import itertools
 import linecache
 import operator
 import os
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from ..observations import Call, Frame, Stack
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_ENDINGS = os.path.join(OWN_FOLDER, "rank", "endings.py")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DEEPEST = 100
 
@@ -74,7 +76,8 @@ def _detail(frame: FrameType) -> object:
 
 
 def positions(stack: LiveStack) -> list[Position]:
-    found = (Position(frame.f_code, line or 0, frame.f_lasti, _detail(frame)) for frame, line in stack)
+    scripts = itertools.takewhile(lambda entry: entry[0].f_code.co_filename != _ENDINGS, stack)  # the rest is our doing
+    found = (Position(frame.f_code, line or 0, frame.f_lasti, _detail(frame)) for frame, line in scripts)
     return [position for position in found if not position.file.startswith(OWN_FOLDER)]
 
 

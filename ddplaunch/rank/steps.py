@@ -6,10 +6,12 @@ There is no optimizer hook and no module hook: torch.compile would trace both.
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ..observations import Turn
 from . import pulse, stacks
+from .cuda import plain_tensor
 from .link import Link
 from .muted import MutedOutput
 from .nan import NanWatch
@@ -19,8 +21,8 @@ _EARLY_STEPS = 1000
 
 
 class Steps:
-    def __init__(self, link: Link, nan: NanWatch, muted: MutedOutput) -> None:
-        self._link, self._nan, self._muted = link, nan, muted
+    def __init__(self, link: Link, nan: NanWatch, muted: MutedOutput, training_begins: Callable[[], None]) -> None:
+        self._link, self._nan, self._muted, self._training_begins = link, nan, muted, training_begins
         self.forget()
         link.on_import("torch.autograd", self._watch_backward)
         link.on_import("torch.nn.parallel.distributed", self._watch_forward)
@@ -56,20 +58,29 @@ class Steps:
         if self._forwards_in_a_row == max(self._link.settings.nan_patience, 20):
             self._nan.check_weights()
 
-    def _backward(self, outputs: Any, *_: Any, accumulate_grad: bool = False, **__: Any) -> None:
+    def _backward(self, outputs: Any, *arguments: Any, accumulate_grad: bool = False, **__: Any) -> None:
         if not self._link.channel or self._running_backward() != -1:  # dormant, or nested by checkpointing
             return
         values = self._link.pulse.values
         self._forwards_in_a_row = 0
+        if not self._nan.passes:  # a script need not have an optimizer
+            self._training_begins()
         if not accumulate_grad:
             values[pulse.OWN_WORK] += 1
+            if not values[pulse.BACKWARDS] and self._trains_by_grad(outputs, *arguments[2:3]):
+                self._nan.before_backward(outputs, self._nan.passes, is_the_loss=False)
             return
         step = int(values[pulse.BACKWARDS])
         self._turn_to(self._next_backward)
         try:
-            self._nan.before_backward(outputs[0] if len(outputs) == 1 else None, step)
+            self._nan.before_backward(outputs, step, is_the_loss=_is_one_number(outputs))
         finally:
             values[pulse.BACKWARDS] = step + 1
+
+    def _trains_by_grad(self, outputs: Any, create_graph: bool = False) -> bool:
+        """A call of `autograd.grad` that is neither part of a loss, such as a gradient penalty, nor of `torch.func`."""
+        is_transformed = sys.modules["torch"]._C._are_functorch_transforms_active()
+        return not create_graph and not is_transformed and _is_one_number(outputs)
 
     def _turn_to(self, name: str) -> None:
         before, self._last = self._last, name
@@ -84,3 +95,8 @@ class Steps:
             frames = [frame for frame in stacks.here() if frame.user]
             self.turns[before, name] = Turn(before, name, 1, step, step, frames)
             self._link.send("turns", turns=list(self.turns.values()))  # now, because gloo may abort this rank
+
+
+def _is_one_number(outputs: Any) -> bool:
+    tensor = plain_tensor(outputs[0]) if len(outputs) == 1 else None  # never a stand-in that the compiler is tracing
+    return tensor is not None and tensor.numel() == 1

@@ -1,14 +1,17 @@
 """What the variables of a failing stack can tell."""
 
+import inspect
 import math
 import re
 import time
+import traceback
 from typing import Any
 
 from . import stacks
 from .cuda import Cuda, plain_tensor
 
 _LARGEST_INSPECTED = 1 << 16
+_MOST_ATTRIBUTES = 200
 _GPU_READ_LIMIT = 0.2
 
 
@@ -47,13 +50,19 @@ def _named_values(variables: dict[str, Any]) -> list[tuple[str, Any]]:
     for name, value in variables.items():
         if type(value) is dict and len(value) <= 50 and not name.startswith("__"):
             pairs += [(f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str)]
+        elif name == "self":
+            attributes = inspect.getattr_static(value, "__dict__", None) and vars(value)
+            pairs += [(f"self.{key}", item) for key, item in list((attributes or {}).items())[:_MOST_ATTRIBUTES]]
     return pairs
 
 
-def unused_parameters(text: str, stack: stacks.LiveStack) -> list[str]:
+def unused_parameters(text: str, error: BaseException) -> list[str]:
     """DDP's error gives them by their position among the parameters that it averages."""
     listed = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", text)
-    for frame, _ in reversed(stack):
+    chain = [error]  # the script may have wrapped it in an exception of its own
+    while listed and len(chain) < 10 and (earlier := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(earlier)
+    for frame, _ in reversed([entry for link in chain for entry in traceback.walk_tb(link.__traceback__)]):
         model: Any = frame.f_locals.get("self") if listed else None
         if listed and frame.f_code.co_filename.endswith("nn/parallel/distributed.py") and model is not None:
             parameters = model.module.named_parameters()

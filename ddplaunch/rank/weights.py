@@ -20,46 +20,82 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in getattr(optimizer, "param_groups", []) for parameter in group["params"]]
 
 
-def _holds_nan(parameter: Any) -> Any:
-    """A flag on the parameter's device, or False where there is nothing to look at."""
+def nan_spreading_summary(parameter: Any) -> Any:
+    """One number, on the tensor's device, that is NaN if any of it is. None where there is nothing to look at."""
     torch, tensor = sys.modules["torch"], plain_tensor(parameter)
-    if tensor is None or tensor.layout != torch.strided or not tensor.is_floating_point():
-        return False
+    if tensor is None or tensor.layout != torch.strided or tensor.is_nested or not tensor.is_floating_point():
+        return None
     # FSDP frees the storage of tensors that still have a shape, and may do so under another thread's feet.
     if getattr(parameter, "_fsdp_flattened", False) and threading.current_thread() is not threading.main_thread():
-        return False
+        return None
     if not tensor.numel() or tensor.element_size() < 2 or not tensor.untyped_storage().size():
-        return False
-    return tensor.detach().max().isnan()  # max spreads NaN and, unlike isnan, needs no copy
+        return None
+    return tensor.detach().max()  # unlike isnan, this needs no copy
+
+
+def _holds_nan(parameter: Any) -> Any:
+    """A flag on the parameter's device, or False."""
+    summary = nan_spreading_summary(parameter)
+    return False if summary is None else summary.isnan()
+
+
+class _HandTrained:
+    """Stands in for an optimizer where a script has none, and updates its models by itself."""
+
+    def __init__(self) -> None:
+        self._modules = weakref.WeakValueDictionary({id(module): module for module in live_modules()})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        parameters = (parameter for module in list(self._modules.values()) for parameter in module._parameters.values())
+        return [{"params": [p for p in parameters if p is not None and p.requires_grad]}]
+
+
+def _version_of(optimizer: Any) -> int:
+    return sum(parameter._version for parameter in parameters_of(optimizer))
 
 
 class Weights:
     def __init__(self, link: Link) -> None:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._newcomers: set[int] = set()
+        self._versions_when_overtaken: dict[int, int] = {}  # by optimizer, as a later one began to train
+        self._hand_trained: _HandTrained | None = None
         self._nan_from_the_start: dict[int, Any] = {}
-        self.has_newcomers = False
+        self.has_newcomers = True
         link.on_import("torch.optim.optimizer", lambda module: link.wrap(module.Optimizer, "__init__", after=self._add))
 
     def _add(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
+        self._newcomers.add(id(optimizer))
+        self._versions_when_overtaken.pop(id(optimizer), None)
         self.has_newcomers = True
 
     def _parameters(self) -> Iterator[Any]:
-        for optimizer in list(self._optimizers.values()):
-            yield from parameters_of(optimizer)
+        """Without those of an optimizer that was left behind, such as a sweep's diverged trial."""
+        for key, optimizer in list(self._optimizers.items()):
+            if self._versions_when_overtaken.get(key) != _version_of(optimizer):
+                yield from parameters_of(optimizer)
 
     def note_newcomers(self) -> None:
         """Remember, without waiting, what held NaN before any training: placeholders and unused memory may."""
-        self.has_newcomers = False
-        known = self._nan_from_the_start
+        if not self._newcomers and not self._hand_trained:
+            self._hand_trained = _HandTrained()
+            self._add(self._hand_trained)
+        optimizers, known = dict(self._optimizers), self._nan_from_the_start
+        self._versions_when_overtaken = {
+            key: _version_of(optimizer) for key, optimizer in optimizers.items() if key not in self._newcomers
+        }
         self._nan_from_the_start = {
             id(parameter): known[id(parameter)] if id(parameter) in known else _holds_nan(parameter)
-            for parameter in self._parameters()
+            for optimizer in optimizers.values()
+            for parameter in parameters_of(optimizer)
         }
+        self._newcomers, self.has_newcomers = set(), False
 
     def version(self) -> int:
         """Moves when an optimizer updates a parameter."""
-        return sum(parameter._version for parameter in self._parameters())
+        return sum(map(_version_of, list(self._optimizers.values())))
 
     def poisoned(self) -> list[str]:
         """The names of the parameters that training has turned to NaN."""
@@ -79,3 +115,9 @@ class Weights:
                 if id(parameter) in hit and len(name) > len(names.get(id(parameter), "")):
                     names[id(parameter)] = name
         return [names.get(key, f"a tensor of shape {list(hit[key].shape)}").removeprefix("module.") for key in hit]
+
+
+def has_nan_statistics() -> bool:
+    """Whether a batch norm's running mean holds NaN, which spoils evaluation and leaves training alone."""
+    means = (value for module in live_modules() for name, value in module._buffers.items() if name == "running_mean")
+    return any(bool(_holds_nan(mean)) for mean in means)

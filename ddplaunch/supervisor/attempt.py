@@ -4,6 +4,7 @@ import time
 
 from ..job.spec import Placement
 from ..verdict import judge
+from ..verdict.hang import exceptions_in_flight
 from ..verdict.model import Policy, Verdict
 from ..verdict.places import located
 from ..verdict.restart import may_restart
@@ -67,6 +68,7 @@ class Attempt:
         views = self.crew.views()
         if verdict.kind == "interrupted" and any(view.alive and view.quiet >= _WORTH_SHOWING for view in views):
             verdict = located(verdict, views, everyone=True)  # most likely that is why the user gave up
+            verdict.details = exceptions_in_flight(views)
         self._cluster.withdraw(verdict, whole_job=bool(self._node.interrupts.by))
         return self._cluster.decision or Decision(verdict)
 
@@ -100,9 +102,12 @@ class Attempt:
             probe.ask("evidence")
         loop.until(lambda: not any(probe.owes("evidence") for probe in probes), _ANSWER_WAIT)
         if inquiry.final:
-            for rank in [rank for rank in self.crew.ranks if rank.view.rank in inquiry.suspects[:1]]:
+            suspects = [rank for rank in self.crew.ranks if rank.view.rank in inquiry.suspects[:1]]
+            for rank in suspects:
                 autopsy.add_native_stack(loop, rank)
             autopsy.force_stacks(loop, [rank for rank in asked if rank.probe and rank.probe.owes("evidence")])
+            for rank in suspects:
+                autopsy.add_loader_stack(loop, rank)
         self._answered = inquiry.number
 
     def _judge(self) -> None:

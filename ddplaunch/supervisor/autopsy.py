@@ -7,9 +7,11 @@ import re
 import shutil
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..loop import Loop
 from ..observations import Ending, Evidence, Frame, Stack
+from ..output.closing import frame_line
 from ..process import linux
 from ..rank.stacks import frames_at
 from ..verdict.hints import explain_signal
@@ -17,17 +19,24 @@ from ..words import signal_name
 from . import spy
 from .rank import Rank
 
-_DUMP_START = re.compile(r"^(?:Stack|Current thread \w+.*) \(most recent call first\):$", re.MULTILINE)
+_DUMP_START = re.compile(r"(Stack|(Current thread|Thread) \w+.*) \(most recent call first\):")
 _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _DUMP_WAIT = 0.5
+_MOST_LOADER_WORKERS = 16
 
 
 def parse_dump(text: str) -> list[Frame]:
-    """The last stack that faulthandler wrote for the thread that took the signal."""
-    stacks = _DUMP_START.split(text)[1:]
-    lines = stacks[-1].split("\n")[1:] if stacks else []
-    matches = itertools.takewhile(bool, map(_DUMP_FRAME.fullmatch, lines))
-    return frames_at([(found[1], int(found[2]), found[3]) for found in matches if found][::-1])
+    """From faulthandler's last dump: the stack of the thread that took the signal, or else the main thread's."""
+    stacks: list[tuple[str, list[tuple[str, int, str]]]] = []
+    for line in text.splitlines():
+        if line.startswith(("Fatal Python error", "Stack (")):
+            stacks = []
+        if _DUMP_START.fullmatch(line):
+            stacks.append((line, []))
+        elif stacks and (found := _DUMP_FRAME.fullmatch(line)):
+            stacks[-1][1].append((found[1], int(found[2]), found[3]))
+    current = (places for title, places in stacks if title.startswith("Current") and places)
+    return frames_at(next(current, stacks[-1][1] if stacks else [])[::-1])  # the oldest thread comes last
 
 
 def _keep_stack(rank: Rank, frames: list[Frame]) -> None:
@@ -44,6 +53,8 @@ def examine_death(rank: Rank, error_file: str, oom_kills_before: int | None) -> 
     if view.exit_code and view.exit_code < 0:
         # @record points faulthandler at stderr.
         _keep_stack(rank, parse_dump(rank.probe.dump if rank.probe else "") or parse_dump(view.tail))
+        if view.exit_code == -signal.SIGABRT and rank.in_flight_at_last_collective:
+            view.evidence = replace(view.evidence or Evidence(), in_flight=rank.in_flight_at_last_collective)
         oom_kills = linux.oom_kills()
         risen = None if oom_kills is None or oom_kills_before is None else oom_kills - oom_kills_before
         shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
@@ -82,4 +93,22 @@ def add_native_stack(loop: Loop, rank: Rank) -> None:
         return
     pid = rank.probe.pid
     if frames := loop.offload(lambda: spy.native_frames(pid), spy.WAIT + 1):
-        rank.view.native_stack = [f"Rank {rank.view.rank}'s native frames, innermost first:", *frames]
+        rank.view.notes += [f"Rank {rank.view.rank}'s native frames, innermost first:", *frames]
+
+
+def add_loader_stack(loop: Loop, rank: Rank) -> None:
+    """If it waits for a batch, where its loader's worker is. Forked workers answer the same signal as their rank."""
+    probe, view = rank.probe, rank.view
+    if not probe or not any(frame.file.endswith("data/dataloader.py") for frame in view.frames):
+        return
+    workers = [child for child in linux.children(probe.pid) if linux.catches(child.pid, linux.DUMP_SIGNAL)]
+    for worker in workers[:_MOST_LOADER_WORKERS]:
+        before = probe.dump
+        linux.signal_main_thread(worker.pid, linux.DUMP_SIGNAL)
+        loop.until(lambda: "_worker_loop" in probe.dump[len(before) :], _DUMP_WAIT / 4, poll=0.005)  # noqa: B023
+        frames = parse_dump(probe.dump[len(before) :])
+        fetching = itertools.dropwhile(lambda frame: frame.function != "fetch", frames)
+        if own := [frame for frame in fetching if frame.user]:
+            lines = [f"  {frame_line(frame)}" for frame in own[:-4:-1]]
+            view.notes += [f"Its loader's worker (pid {worker.pid}) is at:", *lines]
+            return

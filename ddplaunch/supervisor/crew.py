@@ -195,6 +195,9 @@ class Crew:
         elif event == "nan_metric":
             text = f"rank {rank.view.rank} reported NaN for {message['name']!r} in step {message['step']}"
             node.warn(f"metric {message['name']}", text)
+        elif event == "nan_statistics":
+            text = f"the NaN in step {message['step']} left rank {rank.view.rank}'s batch-norm statistics NaN"
+            node.warn("statistics", f"{text}; training goes on, but evaluation will give NaN. Try --on-nan skip")
         elif event == "joining" and rank.is_worker and self._placement.world_size > 1 and message["world"] > 1:
             node.warn(
                 "nested",

@@ -23,6 +23,7 @@ class Rank:
         self.probe: ProbeLink | None = None
         self.stacks: list[Stack] = []
         self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
+        self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
         self._asked_at = 0.0
         self._is_traced = False  # held by gdb or the like
 
@@ -33,6 +34,10 @@ class Rank:
     @property
     def steps(self) -> int:
         return self.view.backwards or self.view.beats
+
+    @property
+    def in_flight_at_last_collective(self) -> Ending | None:
+        return self._handling[0] if self._handling and self._handling[1] == self.view.backwards else None
 
     def attach(self, probe: ProbeLink) -> None:
         """A wrapper script may run several Pythons: follow the one in a process group, or else the newest."""
@@ -52,6 +57,8 @@ class Rank:
             view.turns = [decode(Turn, turn) for turn in message["turns"]]
         if event == "nan":
             view.nan = message["finding"] and decode(NanFinding, message["finding"])
+        elif event == "handling":
+            self._handling = message["in_flight"] and (decode(Ending, message["in_flight"]), message["backwards"])
         elif event == "stacks":
             self.stacks = [decode(Stack, stack) for stack in message["stacks"]]
         elif event == "ending":

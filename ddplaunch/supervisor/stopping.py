@@ -3,6 +3,7 @@
 import signal
 import time
 
+from ..process import open_writes
 from ..rank import pulse
 from .crew import Crew
 from .keeper_link import Child, Swept
@@ -10,6 +11,7 @@ from .node import Node
 
 _AFTER_SAVE = 0.25  # for the rename, or the second file, that often follows a write
 _FURTHER_SAVES = 1.0
+_LOOK_FOR_WRITES, _SHARE_FOR_UNSEEN_WRITES = 1.0, 1 / 3
 _QUIET_EXIT = 2.0  # a rank that is on its way out is left to it until it has been idle this long
 _HELPERS_AFTER_SUCCESS = 1.0
 _MENTION_AFTER = 1.5
@@ -54,10 +56,27 @@ def _await_checkpoints(node: Node, crew: Crew, deadline: float) -> None:
     if writers := [rank.view.rank for rank in crew.all_ranks if rank.is_saving(time.monotonic(), 0.0)]:
         node.say(f"stopping once rank {writers[0]} has written its checkpoint")
     wait_for_writes(0.0, node.spec.shutdown_timeout)
+    _await_unseen_writes(node, crew, deadline)
     wait_for_writes(_AFTER_SAVE, _FURTHER_SAVES)
     # A write that begins from here on waits for the signal before it opens its file.
     _announce_signal(crew, True)
     wait_for_writes(0.0, node.spec.shutdown_timeout)
+
+
+def _await_unseen_writes(node: Node, crew: Crew, deadline: float) -> None:
+    """These are only a guess, so they get a part of the time, and the ranks keep the rest for their own ending."""
+    pids = [seat.child.pid for seat in crew.seats if seat.child.pid and not seat.child.is_over]
+    if writes := node.loop.offload(lambda: open_writes.find(pids), _LOOK_FOR_WRITES):  # a file system may hang
+        most = min(node.spec.shutdown_timeout * _SHARE_FOR_UNSEEN_WRITES, deadline - time.monotonic(), 600)
+        until = time.monotonic() + most
+
+        def wait() -> None:
+            while time.monotonic() < until and any(write.is_under_way for write in writes):
+                time.sleep(0.01)
+            time.sleep(_AFTER_SAVE)
+
+        node.say(f"stopping once {writes[0].path} is written")
+        node.loop.offload(wait, most, lambda: node.interrupts.is_urgent)
 
 
 def _signal_and_wait(node: Node, crew: Crew, deadline: float) -> None:

@@ -7,6 +7,7 @@ from ..durations import format_duration
 from ..observations import RankView
 from ..words import name_ranks
 from .divergence import skipped_step
+from .frames import at
 from .hints import lock_hint
 from .model import Policy, Verdict
 from .waits import Waits, first_pending, runs_ahead, spread, union
@@ -120,6 +121,11 @@ def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
     elif len(waits.waiting) < len(waits.views):
         verdict.hints = [_LONG_WORK]
     if evidence and evidence.in_flight:
-        verdict.details.append(f"Rank {first.rank} is handling an exception: {evidence.in_flight.headline}")
+        verdict.details += exceptions_in_flight([first])
         verdict.traceback = evidence.in_flight.traceback
     return verdict
+
+
+def exceptions_in_flight(views: Sequence[RankView]) -> list[str]:
+    handled = [(view.rank, error) for view in views if view.evidence and (error := view.evidence.in_flight)]
+    return [f"Rank {rank} is handling an exception{at(error.frames)}: {error.headline}" for rank, error in handled[:3]]

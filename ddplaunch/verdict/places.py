@@ -67,5 +67,5 @@ def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> V
         hosts=verdict.hosts or list(dict.fromkeys(view.host for view in guilty if several_nodes)),
         where=verdict.where or short_place(guilty[0].frames if guilty else []),
         places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
-        details=verdict.details + [line for view in guilty[:1] for line in view.native_stack],
+        details=verdict.details + [line for view in guilty[:1] for line in view.notes],
     )
