@@ -5,7 +5,7 @@ SAVERS = {
     "rename": ("", "torch.save(state, 'new'); os.replace('new', 'last')"),
     "buffer": ("import io", "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())"),
     "opened by a library": ("", "file = open('last', 'w' + 'b'); torch.save(state, file); file.close()"),
-    "deleted first": ("", "step and os.remove('last'); torch.save(state, 'last')"),
+    "rotation": ("", "torch.save(state, 'new'); step and os.remove('last'); os.rename('new', 'last')"),
     "pickle": ("import pickle", "file = open('last', 'wb'); pickle.dump(state, file); file.close()"),
     "safetensors": ("from safetensors.torch import save_file", "save_file(state, 'last')"),
     "distributed": ("import torch.distributed.checkpoint as dcp", "dcp.save(state, checkpoint_id='last')"),
@@ -43,6 +43,29 @@ def test_a_resumed_runs_first_save_spares_the_checkpoint_that_it_would_open(lab)
         time.sleep(1000)
     """)
     job.expect("nan", [1], "was kept as it was")
+    assert (lab.folder / "last").read_bytes() == (lab.folder / "good").read_bytes()
+
+
+def test_a_checkpoint_is_guarded_after_a_roll_back_and_a_later_optimizer(lab):
+    job = lab.ddp(
+        """
+        import copy
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        good = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        update(loss_of(torch.nan))
+        torch.save("the batch", "dump")
+        model.load_state_dict(good[0]), optimizer.load_state_dict(good[1])
+        torch.save(model.state_dict(), "last")
+        later = torch.optim.SGD(nn.Linear(1, 1).parameters())
+        update(loss_of())
+        torch.save(model.state_dict(), "last")
+        os.system("cp last good")
+        update((loss_of() * 0).sqrt())
+        torch.save(model.state_dict(), "last")
+    """,
+        n=1,
+    )
+    job.expect("nan", [0], "was kept as it was")
     assert (lab.folder / "last").read_bytes() == (lab.folder / "good").read_bytes()
 
 

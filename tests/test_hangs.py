@@ -43,6 +43,18 @@ def test_stuck_at_exit(lab):
     job.expect("hang", [1], "script has ended", lab.line("atexit.register"))
 
 
+def test_a_slow_interpreter_shutdown_is_no_hang(lab):
+    code = """
+        class Large:
+            def __del__(self, now=time.monotonic):
+                began = now()
+                while now() < began + 4:
+                    pass
+        large = Large()
+    """
+    lab.plain(code, "--hang-timeout", 2, n=1).expect("ok")
+
+
 @needs_py_spy
 def test_native_frames(lab):
     job = lab.plain("__import__('ctypes').PyDLL(None).pause()", "--hang-timeout", 1, n=1).expect("hang", [0])

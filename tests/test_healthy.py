@@ -114,7 +114,8 @@ def test_faults_under_fsdp2(lab, fault, flags, kind):
 
 def test_scripts_that_get_over_nan_by_themselves(lab):
     job = lab.ddp("""
-        import copy
+        import copy, shutil, tempfile
+        def never_called(): open('x', 'wb')  # brings in the audit hook
         good = copy.deepcopy(model.state_dict())
         def start_again():
             global optimizer
@@ -126,6 +127,7 @@ def test_scripts_that_get_over_nan_by_themselves(lab):
         start_again()
         # A range test, which sees that it has diverged only after the step.
         update((loss_of() * 0).sqrt())
+        torch.save(model.state_dict(), f"routine{RANK}")
         update(loss_of())
         start_again()
         # A dump of the bad batch, and a roll-back.
@@ -134,6 +136,7 @@ def test_scripts_that_get_over_nan_by_themselves(lab):
         start_again()
         # A sweep, whose diverged trial is kept.
         update(loss_of(torch.nan))
+        shutil.rmtree(os.path.dirname(shutil.copy(f"last{RANK}", tempfile.mkdtemp(dir="."))))
         abandoned, model = (model, optimizer), DDP(nn.Linear(4, 1))
         start_again()
         dist.barrier()

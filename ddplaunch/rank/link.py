@@ -99,6 +99,7 @@ class Link:
             finally:
                 if after:
                     safely(after, *args, **kwargs)
+                del args, kwargs  # an exception keeps this frame, and must not keep them through it
 
         setattr(owner, name, wrapper)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import weakref
 from collections import deque
 from typing import Any
@@ -31,6 +32,7 @@ class NanWatch:
         self._scales: dict[int, float] = {}
         self._scale = 1.0
         self._statistics_checks = 0
+        self._last_read, self._last_nan = 0, -1  # steps
         self.passes = 0  # backward passes begun
         self._reports_loss = False
         self._warned: set[str] = set()
@@ -72,6 +74,7 @@ class NanWatch:
         self.passes = step + 1
 
     def _saw_output(self, step: int, summary: float) -> None:
+        self._last_read, self._last_nan = step, self._last_nan if summary == summary else step
         if summary != summary and self._is_judging and not self.finding:
             self._publish(NanFinding(step, "loss"))
 
@@ -88,10 +91,12 @@ class NanWatch:
         loss = scaled_loss / (self._scale or 1.0)
         if not self._reports_loss:
             self._show(loss)
+        self._last_read = step
         if loss == loss:
             self._losses.append(loss)
             self._streaks["loss"] = 0
         elif self._is_judging:
+            self._last_nan = step
             if not self.finding:
                 self._publish(NanFinding(step, "loss", losses=list(self._losses)))
             self.count("loss", bad=True)
@@ -107,6 +112,15 @@ class NanWatch:
             first = NanFinding(max(self._step - streak, 0), "dropped", losses=list(self._losses))
             self._condemn(self.finding or first, "patience", streak=streak)
 
+    def _poisoned(self) -> list[str]:
+        """Without an optimizer, only a NaN loss can tell that a module with NaN is one that is being trained."""
+        if self._weights.are_hand_trained and self._last_nan != self._last_read:
+            return []
+        if threading.current_thread() is threading.main_thread():  # without the lock, which evidence needs in a hang
+            return [] if self._cuda.capturing else self._weights.poisoned()
+        with self._cuda.no_capture() as allowed:
+            return self._weights.poisoned() if allowed else []
+
     def _follow_suspicion(self, finding: NanFinding, step: int) -> None:
         if not self._is_judging or self._cuda.capturing:
             return
@@ -116,9 +130,10 @@ class NanWatch:
         settled = version != self._version or step > finding.step + _LONGEST_SUSPICION
         if not (is_first_look or settled or self._streaks.get("loss")):
             return
-        if parameters := self._weights.poisoned():
+        if parameters := self._poisoned():
             if is_first_look and step == finding.step:  # they were NaN before this loss had any effect
                 finding.step, finding.cause = max(step - 1, 0), "gradient"
+            if is_first_look and finding.cause == "gradient":
                 self._version = -1  # look again in the next pass: the script may yet see this loss, and roll back
                 self._publish(finding)
             else:
@@ -136,24 +151,19 @@ class NanWatch:
             self._statistics_checks = _MOST_STATISTICS_CHECKS
             self._link.send("nan_statistics", step=step)
 
-    def check_weights(self, *, is_final: bool = True) -> bool:
+    def check_weights(self, *, is_final: bool = True, sparing: str = "") -> bool:
         """Look now, whether or not a loss was NaN. True if they hold NaN, which unless `is_final` is a suspicion."""
-        if self._link.settings.on_nan == "ignore" or self._cuda.capturing:
-            return False
-        parameters = self._weights.poisoned()
-        if parameters and self._is_judging:
+        parameters = self._poisoned() if self._link.settings.on_nan != "ignore" else []
+        if parameters:
             self._cuda.deliver()
             first = NanFinding(max(self._step - 1, 0), "gradient", losses=list(self._losses), frames=stacks.here())
-            if is_final:
-                self._condemn(self.finding or first, "weights", parameters=parameters)
+            finding = self.finding or first
+            finding.spared_file = finding.spared_file or sparing
+            if is_final and not finding.fatal:
+                self._condemn(finding, "weights", parameters=parameters)
             else:
-                self._publish(self.finding or first)
+                self._publish(finding)
         return bool(parameters)
-
-    def spared(self, path: str) -> None:
-        if self.finding:
-            self.finding.spared_file = path
-            self._publish(self.finding)
 
     def reported(self, name: str, value: Any) -> None:
         receiver = functools.partial(self._saw_reported, name, self._step)

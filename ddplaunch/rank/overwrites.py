@@ -16,8 +16,8 @@ from .nan import NanWatch
 
 _NAN_EXIT_CODE = 65
 _NOTICEABLE, _SHARE_FOR_CHECKS = 0.02, 0.01
-_SAVES = re.compile(rb"torch\.save\(|pickle\.dump\(|save_file\(")
-_DESTROYS = re.compile(rb"""["'](wb|w\+b|wb\+)["']|os\.remove\(|unlink\(|rmtree\(""")
+_SAVES = re.compile(rb"torch\.save\(|pickle\.dump\(")
+_BINARY_WRITE = re.compile(rb"""["'](wb|w\+b|wb\+)["']""")
 _DESTRUCTIVE = frozenset(("open", "os.rename", "os.remove", "shutil.rmtree"))
 _MOST_SOURCE = 1 << 20
 
@@ -30,16 +30,16 @@ class OverwriteGuard:
         link.on_import("torch.optim.optimizer", self._watch_optimizers)
 
     def _watch_optimizers(self, module: Any) -> None:
-        self._link.wrap(module.Optimizer, "__init__", after=self.training_begins)
+        self._link.wrap(module.Optimizer, "__init__", after=self._read_script)
 
     def forget(self) -> None:
         self._checked_at_step = self._affordable_at = 0.0
         self._poisoned = False
         self._new_files: set[str] = set()
 
-    def training_begins(self, *_: Any, **__: Any) -> None:
+    def _read_script(self, *_: Any, **__: Any) -> None:
         is_first, self._has_read_script = not self._has_read_script, True
-        if is_first and self._link.settings.on_nan == "stop" and _script_destroys_before_saving():
+        if is_first and self._link.settings.on_nan == "stop" and _script_opens_files_to_save():
             self._start_auditing()
 
     def before_save(self, target: object) -> None:
@@ -62,6 +62,8 @@ class OverwriteGuard:
                 # A write to a new file may be a dump for debugging, so it goes ahead. But it may also be the first
                 # half of a rename or a rotation.
                 self._start_auditing()
+            else:
+                self._new_files.clear()
 
     def _start_auditing(self) -> None:
         """Only where it is needed: an audit hook cannot be removed, and is called even for `id()`."""
@@ -83,7 +85,8 @@ class OverwriteGuard:
             return
         if is_removal and ("/dev/shm" in str(target) or not threading.main_thread().is_alive()):  # mere cleaning up
             return
-        if event == "shutil.rmtree" or _is_checkpoint(target):
+        # A script may well delete what a diverged model wrote, so that counts only after a save of NaN weights.
+        if not is_removal and _is_checkpoint(target):
             self._check(overwrites=True)
         self._refuse_if_valuable(target)
 
@@ -95,9 +98,8 @@ class OverwriteGuard:
         if not holds_data:
             self._new_files.add(path)
         elif path not in self._new_files and not path.endswith(".pyc"):
-            self._poisoned = self._nan.check_weights()  # the script may have rolled back since
+            self._poisoned = self._nan.check_weights(sparing=path)  # the script may have rolled back since
             if self._poisoned:
-                self._nan.spared(path)
                 raise SystemExit(_NAN_EXIT_CODE)
 
 
@@ -115,9 +117,9 @@ def _is_checkpoint(path: object) -> bool:
     return start[:4] == b"PK\x03\x04" or (start[:1] == b"\x80" and b"torch" in start) or start[8:10] == b'{"'
 
 
-def _script_destroys_before_saving() -> bool:
-    """Whether its own code looks as if it opens a checkpoint's file itself, or deletes old ones."""
+def _script_opens_files_to_save() -> bool:
+    """Whether its own code looks as if it opens a checkpoint's file itself."""
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # a lazy one would load
     paths = [path for module in modules if isinstance(path := vars(module).get("__file__"), str)]
     sources = (_beginning(path, _MOST_SOURCE) for path in paths if path.endswith(".py") and stacks.is_user_file(path))
-    return any(_SAVES.search(source) and _DESTROYS.search(source) for source in sources)
+    return any(_SAVES.search(source) and _BINARY_WRITE.search(source) for source in sources)

@@ -38,7 +38,7 @@ class Probe:
         self._muted = MutedOutput()
         self._nan = NanWatch(link, self._cuda, Weights(link))
         self._guard = OverwriteGuard(link, self._nan)
-        self._steps = Steps(link, self._nan, self._muted, self._guard.training_begins)
+        self._steps = Steps(link, self._nan, self._muted)
         self._groups = Groups(link, self._cuda, self._wake_child, self._tell_of_handled)
         self._endings = Endings(link, self._cuda, self._muted, self._script_ended)
         self._checkpoints = Checkpoints(link, self._guard)
@@ -85,6 +85,7 @@ class Probe:
     def _retire(self) -> None:
         # A thread that is inside torch when the interpreter finalises would abort the process.
         self._retired = True
+        self.link.pulse.values[pulse.FINALISING_SINCE] = time.monotonic()
         if self._looking.acquire(timeout=5):
             self._looking.release()
 

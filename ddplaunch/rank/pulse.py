@@ -22,10 +22,11 @@ from ..process import linux
     SIGNAL_COMING,  # the one field that the supervisor writes
     PHASE_LIMIT,  # 0 for none
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
-) = range(16)
+    FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
+) = range(17)
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
 
-_NUMBERS = 16 * 8
+_NUMBERS = (FINALISING_SINCE + 1) * 8
 _SIZE = _NUMBERS + 64
 
 

@@ -6,7 +6,6 @@ There is no optimizer hook and no module hook: torch.compile would trace both.
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from ..observations import Turn
@@ -21,8 +20,8 @@ _EARLY_STEPS = 1000
 
 
 class Steps:
-    def __init__(self, link: Link, nan: NanWatch, muted: MutedOutput, training_begins: Callable[[], None]) -> None:
-        self._link, self._nan, self._muted, self._training_begins = link, nan, muted, training_begins
+    def __init__(self, link: Link, nan: NanWatch, muted: MutedOutput) -> None:
+        self._link, self._nan, self._muted = link, nan, muted
         self.forget()
         link.on_import("torch.autograd", self._watch_backward)
         link.on_import("torch.nn.parallel.distributed", self._watch_forward)
@@ -63,8 +62,6 @@ class Steps:
             return
         values = self._link.pulse.values
         self._forwards_in_a_row = 0
-        if not self._nan.passes:  # a script need not have an optimizer
-            self._training_begins()
         if not accumulate_grad:
             values[pulse.OWN_WORK] += 1
             if not values[pulse.BACKWARDS] and self._trains_by_grad(outputs, *arguments[2:3]):

@@ -48,18 +48,13 @@ class _HandTrained:
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         parameters = (parameter for module in list(self._modules.values()) for parameter in module._parameters.values())
-        return [{"params": [p for p in parameters if p is not None and p.requires_grad]}]
-
-
-def _version_of(optimizer: Any) -> int:
-    return sum(parameter._version for parameter in parameters_of(optimizer))
+        return [{"params": [p for p in parameters if p is not None and p.requires_grad and not p.is_inference()]}]
 
 
 class Weights:
     def __init__(self, link: Link) -> None:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._newcomers: set[int] = set()
-        self._versions_when_overtaken: dict[int, int] = {}  # by optimizer, as a later one began to train
         self._hand_trained: _HandTrained | None = None
         self._nan_from_the_start: dict[int, Any] = {}
         self.has_newcomers = True
@@ -68,34 +63,36 @@ class Weights:
     def _add(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
         self._newcomers.add(id(optimizer))
-        self._versions_when_overtaken.pop(id(optimizer), None)
         self.has_newcomers = True
 
     def _parameters(self) -> Iterator[Any]:
-        """Without those of an optimizer that was left behind, such as a sweep's diverged trial."""
-        for key, optimizer in list(self._optimizers.items()):
-            if self._versions_when_overtaken.get(key) != _version_of(optimizer):
-                yield from parameters_of(optimizer)
+        for optimizer in list(self._optimizers.values()):
+            yield from parameters_of(optimizer)
+
+    @property
+    def are_hand_trained(self) -> bool:
+        return self._hand_trained is not None
 
     def note_newcomers(self) -> None:
-        """Remember, without waiting, what held NaN before any training: placeholders and unused memory may."""
-        if not self._newcomers and not self._hand_trained:
-            self._hand_trained = _HandTrained()
+        """Remember, without waiting, what holds NaN as an optimizer begins to train.
+
+        Placeholders and unused memory may, and so may a model that it leaves behind, such as a sweep's diverged trial.
+        """
+        self._hand_trained = None if self._newcomers else _HandTrained()
+        if self._hand_trained:
             self._add(self._hand_trained)
-        optimizers, known = dict(self._optimizers), self._nan_from_the_start
-        self._versions_when_overtaken = {
-            key: _version_of(optimizer) for key, optimizer in optimizers.items() if key not in self._newcomers
-        }
+        newcomers = [optimizer for key, optimizer in list(self._optimizers.items()) if key in self._newcomers]
+        known = self._nan_from_the_start
+        taken_over = {id(parameter) for optimizer in newcomers for parameter in parameters_of(optimizer)} & known.keys()
         self._nan_from_the_start = {
-            id(parameter): known[id(parameter)] if id(parameter) in known else _holds_nan(parameter)
-            for optimizer in optimizers.values()
-            for parameter in parameters_of(optimizer)
+            id(parameter): known[id(parameter)] if id(parameter) in taken_over else _holds_nan(parameter)
+            for parameter in self._parameters()
         }
         self._newcomers, self.has_newcomers = set(), False
 
     def version(self) -> int:
-        """Moves when an optimizer updates a parameter."""
-        return sum(map(_version_of, list(self._optimizers.values())))
+        """Moves when an optimizer updates a parameter, unless it is a fused one."""
+        return sum(parameter._version for parameter in self._parameters())
 
     def poisoned(self) -> list[str]:
         """The names of the parameters that training has turned to NaN."""

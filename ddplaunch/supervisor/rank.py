@@ -1,5 +1,6 @@
 """Keeps one rank's view up to date, from its probe, its output and /proc."""
 
+import math
 import time
 from collections import deque
 
@@ -13,6 +14,7 @@ from .probe_link import ProbeLink
 from .progress import ProgressClock, Traffic
 
 _HISTORY = 40
+_LONGEST_FINALISING = 60.0
 
 
 class Rank:
@@ -101,10 +103,17 @@ class Rank:
             self._note_progress(self.clock.see_traffic(self._traffic(pid), now))
             state = process.state if (process := linux.describe(pid)) else ""
             view.stopped, self._is_traced = state == "T", state == "t"
+            if state in ("R", "D") and self._is_finalising(now):
+                self.clock.pause(math.inf, now)
+                self._note_progress(moved=False)
         view.paused = view.paused or (self._is_traced and view.quiet > 0)
         if self.probe and view.quiet >= STALL and now - self._asked_at >= min(max(view.quiet / 4, 0.9), 10):
             self._asked_at = now
             self.probe.ask("evidence")
+
+    def _is_finalising(self, now: float) -> bool:
+        since = self.probe.pulse.values[pulse.FINALISING_SINCE] if self.probe else 0.0
+        return bool(since) and now - since < _LONGEST_FINALISING
 
     def _note_progress(self, moved: bool) -> None:
         view = self.view
