@@ -97,14 +97,21 @@ class Cuda:
         with self._capture_lock:
             yield not self.capturing
 
-    def read(self, value: Any, receiver: Callable[..., None], *first: object) -> None:
-        """Give a one-element tensor's value to `receiver`, after `first`: now from the CPU, later from a GPU."""
+    def read(self, value: Any, receiver: Callable[..., None], *first: object) -> bool:
+        """Give a tensor's number to `receiver`, after `first`: now from the CPU, later from a GPU.
+
+        False if it is not one plain number.
+        """
         tensor = plain_tensor(value)
         if tensor is None or tensor.numel() != 1 or tensor.is_complex():
-            return
+            return False
         if tensor.is_cpu:
             receiver(*first, tensor.item() if tensor.ndim else tensor.tolist())  # tolist skips the dispatcher
-            return
+        else:
+            self._post(tensor, functools.partial(receiver, *first))
+        return True
+
+    def _post(self, tensor: Any, receiver: Receiver) -> None:
         torch = sys.modules["torch"]
         with torch.cuda.device(tensor.device):
             if self.capturing or torch.cuda.is_current_stream_capturing():
@@ -113,7 +120,7 @@ class Cuda:
                 with torch.inference_mode(False):
                     self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
             self._mailbox.deliver()
-            if (slot := self._mailbox.expect(functools.partial(receiver, *first))) is not None:
+            if (slot := self._mailbox.expect(receiver)) is not None:
                 slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
 
     def deliver(self) -> bool:

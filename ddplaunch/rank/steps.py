@@ -65,12 +65,12 @@ class Steps:
         if not accumulate_grad:
             values[pulse.OWN_WORK] += 1
             if not values[pulse.BACKWARDS] and self._trains_by_grad(outputs, *arguments[2:3]):
-                self._nan.before_backward(outputs, self._nan.passes, is_the_loss=False)
+                self._nan.before_backward(outputs, self._nan.passes, is_backward=False)
             return
         step = int(values[pulse.BACKWARDS])
         self._turn_to(self._next_backward)
         try:
-            self._nan.before_backward(outputs, step, is_the_loss=_is_one_number(outputs))
+            self._nan.before_backward(outputs, step)
         finally:
             values[pulse.BACKWARDS] = step + 1
 
