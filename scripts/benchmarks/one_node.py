@@ -105,13 +105,16 @@ def probe(repeats):
 
 
 def hooks(repeats):
-    """The probe's hooks in a 20 ms step, within one process: two processes differ by more than the hooks cost."""
+    """The probe's hooks, within one process: two processes differ by more than the hooks cost."""
+    for compute in (0, 0.02):
 
-    def measure(launcher):
-        with running(launcher, 1, "hooks.py", stdout=subprocess.PIPE, env={"OMP_NUM_THREADS": "1"}) as run:
-            return float(run.process.communicate()[0])
+        def measure(launcher, compute=compute):
+            options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
+            with running(launcher, 1, "hooks.py", str(compute), **options) as run:
+                return float(run.process.communicate()[0])
 
-    show("hooks in a 20 ms step", *paired(measure, repeats, ["ddplaunch"]), unit="us", digits=0)
+        (cost,) = paired(measure, repeats, ["ddplaunch"])
+        show(f"hooks in a step with {compute * 1000:.0f} ms of work", cost, unit="us", digits=0)
 
 
 def start(repeats):
