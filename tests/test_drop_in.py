@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from harness import DDPLAUNCH, TORCHRUN, free_port
+from harness import DDPLAUNCH, TORCHRUN, free_port, until
 
 pytestmark = pytest.mark.skipif(not version("torch").startswith("2.13"), reason="the contract is torch 2.13's")
 
@@ -112,7 +112,10 @@ def test_run_path_and_restart_counts(lab):
     """)
     words = ["--run-path", "--max-restarts", 2, lab.folder / "train.py", "a"]
     with open(lab.folder / "train.py") as stdin:
-        ours, theirs = (lab.run(*words, launcher=[launcher], stdin=stdin) for launcher in (DDPLAUNCH, TORCHRUN))
+        theirs = lab.run(*words, launcher=[TORCHRUN], stdin=stdin)
+        until(lambda: not lab.processes())  # torchrun's resource tracker outlives it.
+        stdin.seek(0)
+        ours = lab.run(*words, stdin=stdin)
     assert (ours.code, ours.out) == (theirs.code, theirs.out)
     assert ours.out.count("\n") == 3
 
