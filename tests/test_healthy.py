@@ -153,7 +153,9 @@ def test_a_profile_with_stacks_is_whole(lab):
             for step in range(5):
                 update(loss_of())
                 time.sleep(0.15)
-        names = {event.name() for event in profile.profiler.kineto_results.events()}
+        import json
+        profile.export_chrome_trace("trace.json")
+        names = {event["name"] for event in json.load(open("trace.json"))["traceEvents"]}
         assert any("late.py" in name and "<module>" in name for name in names)
     """,
         n=1,
