@@ -31,6 +31,26 @@ def test_nan_weights_never_replace_a_checkpoint(lab, saver):
     assert lab.run("-r", "good", "last", launcher=["diff"]).code == 0
 
 
+def test_a_forked_worker_is_guarded_in_a_module_that_its_parent_imported(lab):
+    lab.write("import torch\ndef save(state): torch.save(state, open('last', 'wb'))", "saving.py")
+    lab.write("""
+        import shutil, torch, torch.distributed as dist, saving
+        def work(rank):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            torch.save(model.state_dict(), "last")
+            shutil.copy("last", "good")
+            (model(torch.ones(2)).sum() * 0).sqrt().backward()
+            optimizer.step()
+            saving.save(model.state_dict())
+        torch.multiprocessing.start_processes(work, start_method="fork")
+    """)
+    job = lab.start("--nproc", 1, "train.py").expect("nan", [0])
+    assert (lab.folder / "last").read_bytes() == (lab.folder / "good").read_bytes()
+    assert "was kept as it was" in " ".join(job.err.split())
+
+
 def test_a_resumed_runs_first_save_spares_the_checkpoint_that_it_would_open(lab):
     job = lab.ddp("""
         if RANK == 0:

@@ -27,8 +27,12 @@ class OverwriteGuard:
     def __init__(self, link: Link, nan: NanWatch) -> None:
         self._link, self._nan = link, nan
         self._is_auditing = self._has_read_script = False
+        self._earlier_modules = 0
         self.forget()
         link.on_import("torch.optim.optimizer", self._watch_optimizers)
+
+    def script_begins(self) -> None:
+        self._earlier_modules = len(sys.modules)
 
     def _watch_optimizers(self, module: Any) -> None:
         self._link.wrap(module.Optimizer, "__init__", after=self._read_script)
@@ -36,12 +40,11 @@ class OverwriteGuard:
     def forget(self) -> None:
         self._checked_at_step = self._affordable_at = 0.0
         self._poisoned = False
-        self._inherited_modules = len(sys.modules)
         self._new_files: set[str] = set()
 
     def _read_script(self, *_: Any, **__: Any) -> None:
         is_first, self._has_read_script = not self._has_read_script, True
-        if is_first and self._link.settings.on_nan == "stop" and _script_opens_files_to_save(self._inherited_modules):
+        if is_first and self._link.settings.on_nan == "stop" and _script_opens_files_to_save(self._earlier_modules):
             self._start_auditing()
 
     def before_save(self, target: object) -> None:
@@ -119,11 +122,12 @@ def _is_checkpoint(path: object) -> bool:
     return start[:4] == b"PK\x03\x04" or (start[:1] == b"\x80" and b"torch" in start) or start[8:10] == b'{"'
 
 
-def _script_opens_files_to_save(inherited_modules: int) -> bool:
+def _script_opens_files_to_save(earlier_modules: int) -> bool:
     """Whether its own code looks as if it opens a checkpoint's file itself."""
     # Even a look at the template's modules would copy the pages that the ranks share.
-    latest = list(itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - inherited_modules, 0)))
+    latest = list(itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - earlier_modules, 0)))
     files = [vars(module).get("__file__") for module in latest if type(module) is ModuleType]  # a lazy one would load
+    # `__main__` is among the earlier ones, so its file comes from the stack.
     paths = {path for path in files if isinstance(path, str)} | {frame.file for frame in stacks.here()}
     sources = (_beginning(path, _MOST_SOURCE) for path in paths if path.endswith(".py") and stacks.is_user_file(path))
     return any(_SAVES.search(source) and _BINARY_WRITE.search(source) for source in sources)

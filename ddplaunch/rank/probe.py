@@ -55,6 +55,7 @@ class Probe:
         atexit.register(self._retire)  # the first to be registered, so the last to run
 
     def start(self) -> None:
+        self._guard.script_begins()
         self.link.is_child = self.link.settings.role == "child"
         if not self.link.is_child:
             self._wake(self.link.settings.rank)
