@@ -55,7 +55,7 @@ class NanWatch:
     def _is_judging(self) -> bool:
         return self._link.settings.on_nan != "ignore" and not (self.finding and self.finding.fatal)
 
-    def before_backward(self, outputs: Any, step: int, *, is_backward: bool = True) -> None:
+    def before_backward(self, outputs: Any, step: int, *, may_be_the_loss: bool = True) -> None:
         """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion."""
         if self._weights.has_newcomers and self._is_judging and not self._cuda.capturing:
             self._weights.note_newcomers()
@@ -64,7 +64,7 @@ class NanWatch:
                 self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):
                     self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
-        is_the_loss = is_backward and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step)
+        is_the_loss = may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step)
         if not is_the_loss and self._is_judging and not self._cuda.capturing:
             for output in outputs[:_MOST_OUTPUTS]:
                 self._cuda.read(nan_spreading_summary(output), self._saw_output, step)

@@ -65,7 +65,7 @@ class Steps:
         if not accumulate_grad:
             values[pulse.OWN_WORK] += 1
             if not values[pulse.BACKWARDS] and self._trains_by_grad(outputs, *arguments[2:3]):
-                self._nan.before_backward(outputs, self._nan.passes, is_backward=False)
+                self._nan.before_backward(outputs, self._nan.passes, may_be_the_loss=False)
             return
         step = int(values[pulse.BACKWARDS])
         self._turn_to(self._next_backward)
