@@ -1,6 +1,7 @@
 """The calls that a script may make."""
 
 import math
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -78,5 +79,19 @@ def _voting_device(torch: Any) -> Any:
     device_types = [pair.split(":")[0] for pair in torch.distributed.get_backend_config().split(",")]
     if "cpu" in device_types:
         return torch.device("cpu")
-    bound = getattr(torch.distributed.group.WORLD, "bound_device_id", None)
-    return bound or torch.device(device_types[0], getattr(torch, device_types[0]).current_device())
+    if bound := getattr(torch.distributed.group.WORLD, "bound_device_id", None):
+        return bound
+    index = _own_gpu(torch) if device_types[0] == "cuda" else getattr(torch, device_types[0]).current_device()
+    return torch.device(device_types[0], index)
+
+
+def _own_gpu(torch: Any) -> int:
+    """A script that never calls `set_device` has GPU 0 current on every rank, and a vote there would deadlock."""
+    current, local_rank = int(torch.cuda.current_device()), int(os.environ.get("LOCAL_RANK", -1))
+    if current != 0:
+        return current
+
+    def likelihood(index: int) -> tuple[bool, ...]:
+        return torch.cuda.memory_reserved(index) > 0, torch._C._cuda_hasPrimaryContext(index), index == local_rank
+
+    return max(range(torch.cuda.device_count()), key=likelihood)

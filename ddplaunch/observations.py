@@ -33,12 +33,24 @@ class Ending:
     at: float = 0.0  # this host's monotonic clock
 
 
+# How a rank's GPU waits for an operation: before all that the script queues next, or at some point of this step.
+AT_ONCE, LATER = "at once", "later"
+
+
 @dataclass
 class Collective:
+    """Or an NCCL send or receive, whose `seq` counts those with that peer in that direction."""
+
     seq: int
-    name: str
+    name: str  # empty if NCCL's set-up has kept it from being recorded
     size: int = 0  # input bytes
     finished: bool = False
+    peer: int | None = None
+    is_batched: bool = False
+    order: int = 0  # among this rank's operations on that backend
+    in_set_up: bool = False  # the host is held in NCCL, where no timeout applies
+    awaited: str = ""  # AT_ONCE or LATER; empty if it may be asynchronous
+    frames: list[Frame] = field(default_factory=list)  # where it was called, if the host may have gone on
 
 
 @dataclass
@@ -49,10 +61,8 @@ class Group:
     members: list[int] = field(default_factory=list)  # empty for the whole job
     collectives: list[Collective] = field(default_factory=list)  # the oldest unfinished and the latest
     comparable: bool = True  # equal numbers mean the same collective on every member
-
-    @property
-    def entered(self) -> int:
-        return self.collectives[-1].seq if self.collectives else 0
+    entered: int = 0  # the number of its latest collective
+    transfers: list[Collective] = field(default_factory=list)  # the unfinished, and the latest of each kind and peer
 
     @property
     def pending(self) -> Collective | None:
@@ -63,7 +73,7 @@ class Group:
 class Call:
     """A place in the main thread's stack where a rank can wait for others."""
 
-    kind: str  # "collective", "p2p", "joining", "leaving", or "inside" code that also computes
+    kind: str  # "collective", "p2p", "joining", "leaving", a wait for the "device", or "inside" code that also computes
     name: str
     peer: int | None = None
 
@@ -84,7 +94,10 @@ class Turn:
 class Evidence:
     stacks: list[Stack] = field(default_factory=list)  # the main thread's first
     world: int = 0  # the size of its default group; 0 if it has none, or goes by another rank there
+    generation: int = 0  # how many default groups it has joined
+    has_left: bool = False  # it has begun to destroy the latest of them
     groups: list[Group] = field(default_factory=list)  # as far as torch's flight recorder has them
+    counts_transfers: bool = False  # the recorder still has every send and receive, so their numbers compare
     call: Call | None = None
     in_flight: Ending | None = None
     still: float = 0.0  # seconds that the main thread has stayed on one instruction
@@ -102,6 +115,16 @@ class NanFinding:
     parameters: list[str] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     spared_file: str = ""
+    is_read_late: bool = False  # from a GPU, once the weights could no longer tell which came first
+
+
+@dataclass
+class GpuFault:
+    gpu: str  # as the job's mask names it
+    host: str
+    uuid: str
+    kind: str  # "xid", "ecc", "recovery" or "lost"
+    number: int  # the Xid, the count of errors, or NVML's recovery action
 
 
 @dataclass
@@ -132,6 +155,7 @@ class RankView:
     notes: list[str] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     turns: list[Turn] = field(default_factory=list)
     nan: NanFinding | None = None
+    gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
 
     @property
     def alive(self) -> bool:
@@ -144,6 +168,10 @@ class RankView:
     @property
     def frames(self) -> list[Frame]:
         return self.evidence.stacks[0].frames if self.evidence and self.evidence.stacks else []
+
+    @property
+    def call(self) -> Call | None:
+        return self.evidence.call if self.evidence else None
 
     @property
     def groups(self) -> list[Group]:

@@ -62,7 +62,7 @@ def environment_from(flags: Mapping[str, Any], visible: Visible, warnings: list[
         (f"NCCL_{name.upper()}", flags[f"nccl_{name}"]) for name in ("p2p_level", "debug") if flags[f"nccl_{name}"]
     ]
     if flags["nccl_p2p"]:
-        settings.append(("NCCL_P2P_DISABLE", "1" if flags["nccl_p2p"] == "off" else None))
+        settings.append(("NCCL_P2P_DISABLE", "1" if flags["nccl_p2p"] == "off" else "0"))  # unset, nccl.conf decides
     try:
         changes = nccl.combine(settings)
     except ValueError as problem:
@@ -85,5 +85,5 @@ def test_p2p(visible: Visible, nproc: int, python: str, changes: dict[str, str |
     if (ranks := min(nproc, most)) > 1:
         print(f"ddplaunch: testing P2P on {ranks} {backend} ranks", file=sys.stderr)
         turn_off, remark = choose_p2p(backend, ranks, python, changes, _P2P_TEST_DEADLINE)
-        changes["NCCL_P2P_DISABLE"] = "1" if turn_off else None
+        changes["NCCL_P2P_DISABLE"] = "1" if turn_off else "0"
         warnings += filter(None, [remark])

@@ -1,5 +1,6 @@
 """The job's shape, read from the Slurm step that started this launcher."""
 
+import os
 import re
 import socket
 import subprocess
@@ -8,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import LaunchError
+from ..process import linux
 from ..words import count
 
 # Below the kernel's range for outgoing connections, and clear of 29400 and 29500.
@@ -37,6 +39,14 @@ def first_host(host_list: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", host_list).split(",")[0]
 
 
+def _is_in_interactive_shell(environment: Mapping[str, str]) -> bool:
+    """The variable alone cannot tell: a step that is started from such a shell inherits it, but not the terminal."""
+    task = environment.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in environment:
+        return False
+    return not task.isdigit() or linux.has_terminal(int(task)) or linux.has_terminal(os.getpid())
+
+
 def current_step(environment: Mapping[str, str]) -> Step | None:
     """None outside srun, and in a shell that `srun --pty` opened: nothing runs on the other nodes then."""
     try:
@@ -45,7 +55,7 @@ def current_step(environment: Mapping[str, str]) -> Step | None:
         tasks, hosts = int(environment.get("SLURM_STEP_NUM_TASKS", nodes)), environment["SLURM_STEP_NODELIST"]
     except (KeyError, ValueError):
         return None
-    if not 0 <= step < _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in environment:
+    if not 0 <= step < _FIRST_SPECIAL_STEP or _is_in_interactive_shell(environment):
         return None
     return Step(
         nodes, node_rank, tasks, first_host(hosts), _FIRST_PORT + (job * 37 + step) % _PORTS, f"slurm-{job}.{step}"

@@ -7,7 +7,7 @@ from .. import __version__
 from . import host
 from .devices import Visible, is_mig
 from .host import Finding
-from .trials import Trial, cost_of_turning_off, run_trial
+from .trials import Trial, cost_of_turning_off, run_again_if_merely_slow, run_trial
 
 
 @dataclass
@@ -32,11 +32,14 @@ def examine(
     visible: Visible, gpus_flag: str, python: str, deadline: float, announce: Callable[[str], None]
 ) -> Diagnosis:
     backend, nproc = transport_for(visible)
-    trials = []
-    for p2p in ("on", "off"):
+
+    def trial(p2p: str) -> Trial:
         announce(f"testing {backend} on {nproc} ranks with P2P {p2p}")
-        trials.append(run_trial(p2p, backend, nproc, python, deadline, visible.changes))
-    on, off = trials
+        return run_trial(p2p, backend, nproc, python, deadline, visible.changes)
+
+    on, off = trial("on"), trial("off")
+    on = run_again_if_merely_slow(on, off, lambda: trial("on"))
+    trials = [on, off]
     versions = {"ddplaunch": __version__} | on.versions | off.versions
     has_peers = backend == "nccl" and nproc > 1
     findings = [

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-P2P_LEVELS = ("LOC", "NVL", "PIX", "PXB", "PHB", "SYS")
+P2P_LEVELS = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
 DEBUG_LEVELS = ("VERSION", "WARN", "INFO", "TRACE")
 _TRUTHS = {**dict.fromkeys(("1", "true", "yes", "on"), "1"), **dict.fromkeys(("0", "false", "no", "off"), "0")}
 
@@ -55,9 +55,10 @@ def _words(*words: str) -> Rule:
 
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(("P2P_DISABLE", "SHM_DISABLE", "IB_DISABLE", "CUMEM_HOST_ENABLE", "RAS_ENABLE"), _switch),
+    **dict.fromkeys(("P2P_DISABLE", "SHM_DISABLE", "IB_DISABLE", "RAS_ENABLE"), _switch),
     **dict.fromkeys(("CROSS_NIC", "NVLS_ENABLE"), _number(0, 2)),
     "CUMEM_ENABLE": _number(-2, 1),
+    "CUMEM_HOST_ENABLE": _number(-1, 1),
     "P2P_LEVEL": _word(*P2P_LEVELS, or_numbers=True),
     "NET_GDR_LEVEL": _word(*P2P_LEVELS, or_numbers=True),
     "DEBUG": _word(*DEBUG_LEVELS, "ABORT"),
@@ -69,6 +70,8 @@ _RULES: dict[str, Rule] = {
     "ALGO": _words("Ring", "Tree", "CollnetChain", "CollnetDirect", "NVLS", "NVLSTree", "PAT"),
 }
 _ANY_CASE = {"DEBUG", "PROTO", "ALGO"}
+_FATAL_IF_BAD = {"PROTO", "ALGO"}
+_OF_PLUGINS = ("SHARP_", "OFI_", "UCX_", "IBEXT_", "FASTRAK_", "GPUDIRECTTCPX_")
 
 
 @functools.cache
@@ -79,6 +82,8 @@ def _known_names() -> frozenset[str]:
 
 def _nearest(name: str) -> str | None:
     """A known name that `name` is probably a slip for; the well-known ones first."""
+    if name.startswith(_OF_PLUGINS):
+        return None
     reordered = [known for known in _RULES if sorted(known.split("_")) == sorted(name.split("_"))]
     close = difflib.get_close_matches(name, _RULES, 1, 0.8) or difflib.get_close_matches(name, _known_names(), 1, 0.9)
     return next(iter(reordered or close), None)
@@ -117,7 +122,7 @@ def inherited_warnings(environment: Mapping[str, str], changes: Changes) -> list
         try:
             normal = _RULES.get(name, str)(value.strip())
         except ValueError as problem:
-            warnings.append(f"NCCL will ignore {key}={value}: {problem}")
+            warnings.append(f"NCCL will {'fail on' if name in _FATAL_IF_BAD else 'ignore'} {key}={value}: {problem}")
             continue
         if normal not in (value, "0") and name in _RULES and name not in _ANY_CASE and not value.strip().isdigit():
             warnings.append(f"NCCL will ignore {key}={value}; write {key}={normal}")
@@ -168,5 +173,5 @@ def combine(settings: Sequence[tuple[str, str | None]]) -> Changes:
     if changes.get("NCCL_P2P_LEVEL"):
         if changes.get("NCCL_P2P_DISABLE") == "1":
             raise ValueError("P2P cannot be both off and at a level; give one of the two")
-        changes.setdefault("NCCL_P2P_DISABLE", None)  # an inherited 1 would beat the level
+        changes.setdefault("NCCL_P2P_DISABLE", "0")  # a 1, inherited or from nccl.conf, would beat the level
     return changes

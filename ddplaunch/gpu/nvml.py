@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 
+_UNCORRECTED, _VOLATILE = 1, 0
+_RECOVERY_ACTION_FIELD = 230  # older bindings have no name for it
+_MOST_EVENTS = 100
 _LINKS = {
     0: "same board",
     10: "one switch",
@@ -103,3 +106,48 @@ def link(first: Gpu, second: Gpu) -> str:
         return "NVLink"
     path = _LINKS.get(_about(first.uuid, "TopologyCommonAncestor", -1, other), "unknown path")
     return f"PCIe, {path}, P2P {'claimed' if _about(first.uuid, 'P2PStatus', None, other, 0) == 0 else 'not offered'}"
+
+
+def uncorrected_ecc_errors(uuid: str) -> int | None:
+    """Since the driver was loaded."""
+    errors: int | None = _about(uuid, "TotalEccErrors", None, _UNCORRECTED, _VOLATILE)
+    return errors
+
+
+def recovery_action(uuid: str) -> int:
+    """What the driver says that the GPU needs before it is healthy again; 0 for nothing."""
+    values = _about(uuid, "FieldValues", None, [_RECOVERY_ACTION_FIELD])
+    return int(values[0].value.uiVal) if values and not values[0].nvmlReturn else 0
+
+
+def is_lost(uuid: str) -> bool:
+    def question(nvml: Any) -> bool:
+        try:
+            nvml.nvmlDeviceGetTotalEccErrors(nvml.nvmlDeviceGetHandleByUUID(uuid), _UNCORRECTED, _VOLATILE)
+        except nvml.NVMLError as error:
+            return bool(error.value == nvml.NVML_ERROR_GPU_IS_LOST)
+        return False
+
+    return _ask(question, False)
+
+
+class XidEvents:
+    """One GPU's. The driver keeps only those that happen after this has been made."""
+
+    def __init__(self, uuid: str) -> None:
+        def subscribe(nvml: Any) -> Any:
+            events, handle = nvml.nvmlEventSetCreate(), nvml.nvmlDeviceGetHandleByUUID(uuid)
+            nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
+            return events
+
+        self._events = _ask(subscribe, None)
+
+    def take(self) -> list[int]:
+        """Those that have happened since the last call."""
+        xids: list[int] = []
+        while self._events and len(xids) < _MOST_EVENTS:
+            event = _ask(lambda nvml: nvml.nvmlEventSetWait(self._events, 0), None)  # it times out when there is none
+            if event is None:
+                break
+            xids.append(int(event.eventData))
+        return xids

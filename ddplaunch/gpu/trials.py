@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,6 +55,11 @@ def run_trial(
         return _read_findings(p2p, Path(folder), failure)
 
 
+def run_again_if_merely_slow(on: Trial, off: Trial, run: Callable[[], Trial]) -> Trial:
+    """The first trial also loads libraries from disk and wakes the GPUs, which can look like a hang."""
+    return run() if on.problem.endswith("hangs") and not off.problem else on
+
+
 def _read_findings(p2p: str, folder: Path, failure: str) -> Trial:
     trial, problems = Trial(p2p), []
     for path in sorted(folder.glob("rank*.jsonl")):
@@ -95,4 +100,7 @@ def choose_p2p(
     off = run_trial("off", backend, nproc, python, deadline, changes)
     if off.problem:
         return False, f"{on.problem}, with P2P on or off, so P2P is left alone; run `ddplaunch doctor`"
+    on = run_again_if_merely_slow(on, off, lambda: run_trial("on", backend, nproc, python, deadline, changes))
+    if not on.problem:
+        return False, ""
     return True, f"with P2P on, {on.problem}; it is off for this job. Pass --nccl-p2p-off to save the test next time"

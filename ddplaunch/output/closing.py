@@ -9,6 +9,7 @@ import click
 
 from ..durations import format_duration
 from ..observations import Frame
+from ..verdict.gpu_faults import describe_faults
 from ..verdict.model import Notice, Place, Verdict
 from ..words import count, listing, name_ranks
 from .report import Report
@@ -44,6 +45,8 @@ def place_lines(places: list[Place], width: int) -> list[str]:
     for label, place in zip(labels, places, strict=True):
         lines.append(f"  {label:{max(map(len, labels))}}  {place.doing}")
         lines += [clip(f"      {frame_line(frame)}", max(width, 80)) for frame in place.frames]
+        if place.host_at:
+            lines.append(clip(f"      the host ran on to {frame_line(place.host_at)}", max(width, 80)))
     return lines
 
 
@@ -78,6 +81,7 @@ def render_verdict(verdict: Verdict, seconds: float, width: int, colour: bool) -
     victims = f"{count(len(verdict.victims), 'other rank')} failed only as a result." if verdict.victims else ""
     return [
         [_styled(headline, tone, colour)],
+        [line for fault in describe_faults(verdict.gpu_faults) for line in _paragraph(fault, width)],
         _traceback_lines(verdict.traceback) if verdict.traceback else [],
         [line for detail in [*verdict.details, victims] for line in _paragraph(detail, width)],
         place_lines(verdict.places, width),

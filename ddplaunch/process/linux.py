@@ -91,6 +91,11 @@ def describe(pid: int) -> Process | None:
     return Process(pid, head.partition("(")[2], fields[0], int(fields[1]), int(fields[2]), int(fields[19]))
 
 
+def has_terminal(pid: int) -> bool:
+    """Whether it has a controlling terminal."""
+    return read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[4:5] not in ([], ["0"])
+
+
 def threads(pid: int) -> list[str]:
     return _listing(f"/proc/{pid}/task")
 
@@ -141,9 +146,13 @@ def io(pid: int, *, main_thread: bool = False) -> Io | None:
     return Io(int(_field(text, "rchar:")) + int(_field(text, "read_bytes:")), int(_field(text, "wchar:")))
 
 
-def main_thread_cpu_seconds() -> float:
-    fields = read_text(f"/proc/self/task/{os.getpid()}/stat").rpartition(") ")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0.0
+def main_thread_cpu_seconds(with_threads_named: str) -> float:
+    ticks = 0
+    for thread in threads(os.getpid()):
+        head, _, tail = read_text(f"/proc/self/task/{thread}/stat").rpartition(") ")
+        if head and (int(thread) == os.getpid() or head.partition("(")[2].startswith(with_threads_named)):
+            ticks += sum(map(int, tail.split()[11:13]))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def open_files(pid: int | str = "self") -> dict[int, str]:
@@ -163,9 +172,9 @@ def rewritten_at(pid: int, fd: int) -> float | None:
     return None
 
 
-def tcp_bytes_received() -> int:
-    """Summed over this process's sockets, which /proc/PID/io leaves out."""
-    total = 0
+def tcp_bytes_received() -> dict[int, int]:
+    """By descriptor, for this process's sockets, which /proc/PID/io leaves out."""
+    totals = {}
     info = ctypes.create_string_buffer(_TCP_INFO_BYTES_RECEIVED + 8)
     for fd, target in open_files().items():
         size = ctypes.c_int(len(info))
@@ -173,8 +182,8 @@ def tcp_bytes_received() -> int:
         if target.startswith("socket:") and not _libc().getsockopt(
             fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)
         ):
-            total += struct.unpack_from("Q", info, _TCP_INFO_BYTES_RECEIVED)[0]
-    return total
+            totals[fd] = struct.unpack_from("Q", info, _TCP_INFO_BYTES_RECEIVED)[0]
+    return totals
 
 
 def peer(connection: socket.socket) -> tuple[int, int] | None:

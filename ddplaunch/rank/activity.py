@@ -11,6 +11,11 @@ from .link import Link
 
 _NETWORK_TRICKLE = 16_000  # bytes a second that a background thread may receive without it being progress
 _BUSY_SHARE = 0.1
+_LONG_WAIT = 1.0
+
+
+def _cpu_seconds() -> float:
+    return linux.main_thread_cpu_seconds(with_threads_named="pt_autograd")  # which run a GPU's backward pass
 
 
 class Activity:
@@ -38,8 +43,9 @@ class Activity:
     def moved(self, now: float) -> None:
         self._position: object = None
         self._still_since = now
+        self._is_in_wait = False
         self._cpu: tuple[float, float] | None = None
-        self._network: tuple[float, int] | None = None
+        self._network: tuple[float, dict[int, int]] | None = None
         self._link.pulse.values[pulse.DEBUGGING] = 0
 
     def count_imports_and_batches(self) -> None:
@@ -56,8 +62,11 @@ class Activity:
         values = self._link.pulse.values
         position = [(frame.code, frame.instruction) for frame in stack]
         if position != self._position:
+            # However long a rank has waited for others, its own time begins when that wait ends.
+            values[pulse.SEEN_WORK] += self._is_in_wait and self.still(now) >= _LONG_WAIT
             self._position, self._still_since = position, now
-        self._cpu = self._cpu or (now, linux.main_thread_cpu_seconds())
+            self._is_in_wait = stacks.blocking_call(stack) is not None
+        self._cpu = self._cpu or (now, _cpu_seconds())
         values[pulse.DEBUGGING] = stacks.is_debugging(stack)
         if stacks.is_compiling(stack) or self._is_downloading(stack, now):
             values[pulse.SEEN_WORK] += 1
@@ -68,13 +77,16 @@ class Activity:
         previous, self._network = self._network, (now, linux.tcp_bytes_received())
         if previous is None:
             return False
-        trickle = 0 if stacks.is_reading_network(stack) else _NETWORK_TRICKLE
-        return self._network[1] - previous[1] > trickle * (now - previous[0])
+        # NCCL's and the store's sockets never fall silent, so a trickle counts only on the one that is waited for.
+        received = {fd: total - previous[1].get(fd, 0) for fd, total in self._network[1].items()}
+        awaited = stacks.socket_being_read(stack)
+        is_arriving = awaited is not None and received.get(awaited, 0) != 0
+        return is_arriving or sum(received.values()) > _NETWORK_TRICKLE * (now - previous[0])
 
     def still(self, now: float) -> float:
         return now - self._still_since if self._position is not None else 0.0
 
     def is_busy(self, now: float) -> bool:
-        """Whether the main thread has used a core since this was last asked."""
-        previous, self._cpu = self._cpu, (now, linux.main_thread_cpu_seconds())
+        """Whether the script has used a core since this was last asked."""
+        previous, self._cpu = self._cpu, (now, _cpu_seconds())
         return previous is None or self._cpu[1] - previous[1] > _BUSY_SHARE * (now - previous[0])

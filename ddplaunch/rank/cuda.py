@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -81,13 +82,17 @@ class Cuda:
             with self._capture_lock:
                 self.capturing = True
 
+        def begun(*_: Any, **__: Any) -> None:  # or it has raised
+            cuda = sys.modules["torch"].cuda
+            self.capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
+
         def end(*_: Any) -> None:
             self.capturing = False
 
         def replayed(*_: Any) -> None:
             self._link.pulse.values[pulse.OWN_WORK] += 1
 
-        self._link.wrap(graphs.CUDAGraph, "capture_begin", before=begin)
+        self._link.wrap(graphs.CUDAGraph, "capture_begin", before=begin, after=begun)
         self._link.wrap(graphs.CUDAGraph, "capture_end", after=end)
         self._link.wrap(graphs.CUDAGraph, "replay", before=replayed)
 
@@ -123,5 +128,18 @@ class Cuda:
             if (slot := self._mailbox.expect(receiver)) is not None:
                 slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
 
+    @property
+    def is_read_from(self) -> bool:
+        return self._mailbox is not None
+
     def deliver(self) -> bool:
         return self._mailbox is None or self._mailbox.deliver()
+
+    def drain(self, limit: float) -> bool:
+        """Wait for what is outstanding, but not for a GPU that is stuck. True if all has arrived."""
+        deadline = time.monotonic() + limit
+        while not self.deliver():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.002)
+        return True

@@ -11,10 +11,12 @@ from ..observations import NanFinding
 from . import pulse, stacks
 from .cuda import Cuda
 from .link import Link
+from .stacks import Site
 from .weights import Weights, has_nan_statistics, nan_spreading_summary
 
 _LONGEST_SUSPICION = 256  # backward passes, for optimizers that leave no trace of an update
 _MOST_OUTPUTS = 4
+_LATEST_LOSS_WAIT = 10.0
 _MOST_STATISTICS_CHECKS = 3  # each walks the heap
 
 
@@ -55,8 +57,16 @@ class NanWatch:
     def _is_judging(self) -> bool:
         return self._link.settings.on_nan != "ignore" and not (self.finding and self.finding.fatal)
 
-    def before_backward(self, outputs: Any, step: int, *, may_be_the_loss: bool = True) -> None:
-        """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion."""
+    @property
+    def device_position(self) -> int:
+        """Two for each loss that the GPU has computed, and one if it has been given the next."""
+        return 2 * self._last_read + (self.passes > self._last_read + 1)
+
+    def before_backward(self, outputs: Any, step: int, site: list[Site], *, may_be_the_loss: bool = True) -> None:
+        """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion.
+
+        `site` is the call's line, for a number that will arrive when the script is elsewhere.
+        """
         if self._weights.has_newcomers and self._is_judging and not self._cuda.capturing:
             self._weights.note_newcomers()
         if self._has_had_scaler and self._scalers:
@@ -64,18 +74,18 @@ class NanWatch:
                 self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):
                     self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
-        is_the_loss = may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step)
+        is_the_loss = may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step, site)
         if not is_the_loss and self._is_judging and not self._cuda.capturing:
             for output in outputs[:_MOST_OUTPUTS]:
-                self._cuda.read(nan_spreading_summary(output), self._saw_output, step)
+                self._cuda.read(nan_spreading_summary(output), self._saw_output, step, site)
         if self.finding:
             self._follow_suspicion(self.finding, step)
         self.passes = step + 1
 
-    def _saw_output(self, step: int, summary: float) -> None:
+    def _saw_output(self, step: int, site: list[Site], summary: float) -> None:
         self._last_read, self._last_nan = step, self._last_nan if summary == summary else step
         if summary != summary and self._is_judging and not self.finding:
-            self._publish(NanFinding(step, "loss"))
+            self._publish(NanFinding(step, "loss", frames=stacks.frames_at(site)))
 
     def _saw_scale(self, scaler: int, scale: float) -> None:
         previous, self._scales[scaler], self._scale = self._scales.get(scaler, scale), scale, scale
@@ -86,7 +96,7 @@ class NanWatch:
         if good_steps:
             self.count(scaler, bad=False)
 
-    def _saw_loss(self, step: int, scaled_loss: float) -> None:
+    def _saw_loss(self, step: int, site: list[Site], scaled_loss: float) -> None:
         loss = scaled_loss / (self._scale or 1.0)
         if not self._reports_loss:
             self._show(loss)
@@ -97,7 +107,7 @@ class NanWatch:
         elif self._is_judging:
             self._last_nan = step
             if not self.finding:
-                self._publish(NanFinding(step, "loss", losses=list(self._losses)))
+                self._publish(NanFinding(step, "loss", losses=list(self._losses), frames=stacks.frames_at(site)))
             self.count("loss", bad=True)
 
     def _show(self, loss: float) -> None:
@@ -130,8 +140,11 @@ class NanWatch:
         if not (is_first_look or settled or self._streaks.get("loss")):
             return
         if parameters := self._poisoned():
-            if is_first_look and step == finding.step:  # they were NaN before this loss had any effect
-                finding.step, finding.cause = max(step - 1, 0), "gradient"
+            follows_infinity = bool(finding.losses) and math.isinf(finding.losses[-1])
+            if is_first_look and (step == finding.step or follows_infinity):  # NaN before this loss had any effect
+                finding.step, finding.cause = max(finding.step - 1, 0), "gradient"
+            elif is_first_look:
+                finding.is_read_late = finding.cause == "loss"
             if is_first_look and finding.cause == "gradient":
                 self._version = -1  # look again in the next pass: the script may yet see this loss, and roll back
                 self._publish(finding)
@@ -152,10 +165,16 @@ class NanWatch:
 
     def check_weights(self, *, is_final: bool = True, sparing: str = "") -> bool:
         """Look now, whether or not a loss was NaN. True if they hold NaN, which unless `is_final` is a suspicion."""
-        parameters = self._poisoned() if self._link.settings.on_nan != "ignore" else []
+        if self._link.settings.on_nan == "ignore":
+            return False
+        if self._weights.are_hand_trained:  # then the latest loss decides whether to look
+            self._cuda.drain(_LATEST_LOSS_WAIT)
+        parameters = self._poisoned()
         if parameters:
             self._cuda.deliver()
             first = NanFinding(max(self._step - 1, 0), "gradient", losses=list(self._losses), frames=stacks.here())
+            if self.finding and self.finding.cause == "loss" and self._version is None and self._cuda.is_read_from:
+                self.finding.is_read_late = True
             finding = self.finding or first
             finding.spared_file = finding.spared_file or sparing
             if is_final and not finding.fatal:
@@ -165,7 +184,7 @@ class NanWatch:
         return bool(parameters)
 
     def reported(self, name: str, value: Any) -> None:
-        receiver = functools.partial(self._saw_reported, name, self._step)
+        receiver = functools.partial(self._saw_reported, name, self._step, stacks.call_site())
         if hasattr(value, "numel"):
             self._cuda.read(value, receiver)
             return
@@ -175,7 +194,7 @@ class NanWatch:
             return
         receiver(number)
 
-    def _saw_reported(self, name: str, step: int, value: float) -> None:
+    def _saw_reported(self, name: str, step: int, site: list[Site], value: float) -> None:
         if name != "loss":
             if math.isnan(value) and name not in self._warned and self._is_judging:
                 self._warned.add(name)
@@ -186,7 +205,7 @@ class NanWatch:
         if self._scalers or self._link.settings.on_nan == "skip":
             self.count("reported", bad=math.isnan(value))
         elif math.isnan(value) and self._is_judging:
-            first = NanFinding(step, "reported", losses=list(self._losses), frames=stacks.here())
+            first = NanFinding(step, "reported", losses=list(self._losses), frames=stacks.frames_at(site))
             self._condemn(self.finding or first, "reported")
         if not math.isnan(value) and not self._link.pulse.values[pulse.BACKWARDS]:
             self._losses.append(value)

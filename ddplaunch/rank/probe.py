@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from ..observations import Ending, Evidence
-from . import pulse, stacks
+from . import pace, pulse, stacks
 from .activity import Activity
 from .checkpoints import Checkpoints
 from .children import Children
@@ -29,6 +29,7 @@ from .steps import Steps
 from .weights import Weights
 
 _WAIT_SHARE_SAMPLES = 60
+_LAST_LOSSES_WAIT = 2.0
 
 
 class Probe:
@@ -45,12 +46,13 @@ class Probe:
         self._activity = Activity(link)
         Children(link, self._endings, self._wake_child)
         if settings.on_nan == "skip":
-            UpdateSkipper(link, self._nan)
+            UpdateSkipper(link, self._cuda, self._nan)
         self._looking = threading.RLock()
         self._retired = False
         self._main_thread = threading.get_ident()
         self._counters: list[float] = []
         self._wait_samples = 0
+        self._pace = pace.Pace()
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._retire)  # the first to be registered, so the last to run
 
@@ -96,15 +98,22 @@ class Probe:
         poller = select.poll()
         poller.register(channel, select.POLLIN)
         while not channel.closed:
-            poller.poll(200 + time.monotonic_ns() % 97)  # uneven, so that samples do not lock onto the step's rhythm
+            poller.poll(pace.milliseconds_to_next_tick(time.monotonic()))
             sys.setprofile(None)  # torch's profiler attaches to every thread, and this one is none of its business
             with self._looking:
                 if self._retired:
                     return
+                self.link.safely(self._note_pace)
                 self.link.safely(self._count_collectives)
                 self.link.safely(self._look)
                 for question in {message["ask"] for message in channel.receive()}:
                     self.link.safely(self._send_stacks if question == "stacks" else self._send_evidence)
+
+    def _note_pace(self) -> None:
+        self._cuda.deliver()
+        if self._cuda.is_read_from:
+            self.link.pulse.values[pulse.ON_GPU] = 1
+            self._pace.note(self.link.pulse, self._nan.device_position, time.monotonic())
 
     def _count_collectives(self) -> None:
         values = self.link.pulse.values
@@ -114,7 +123,6 @@ class Probe:
             values[pulse.WAIT_SHARE] += (waiting - values[pulse.WAIT_SHARE]) / self._wait_samples
 
     def _look(self) -> None:
-        self._cuda.deliver()
         self._muted.notice_muting()
         self._activity.count_imports_and_batches()
         counters, now = list(self.link.pulse.values[: pulse.SEEN_WORK]), time.monotonic()
@@ -122,20 +130,19 @@ class Probe:
         if moved:
             self._activity.moved(now)
         if not moved or not self._endings.knows_top_level:
-            stack = stacks.of_threads(self._main_thread).get(self._main_thread, [])
+            stack = stacks.of_threads(self._main_thread, others=False)[self._main_thread]
             self._endings.note_stack(stack)
             self._activity.sample(stack, now)
 
     def _send_stacks(self) -> None:
-        self.link.send("stacks", stacks=stacks.all_stacks(stacks.of_threads(), self._main_thread))
+        self.link.send("stacks", stacks=stacks.all_stacks(stacks.of_threads(self._main_thread), self._main_thread))
 
     def _send_evidence(self) -> None:
-        now, threads, in_flight = time.monotonic(), stacks.of_threads(), self._exception_in_flight()
-        main = threads.get(self._main_thread, [])
+        now, threads, in_flight = time.monotonic(), stacks.of_threads(self._main_thread), self._exception_in_flight()
+        main = threads[self._main_thread]
+        self._activity.sample(main, now)
         evidence = Evidence(
             stacks=stacks.all_stacks(threads, self._main_thread),
-            world=self._groups.world,
-            groups=self.link.safely(self._groups.snapshot) or [],
             call=stacks.blocking_call(main),
             in_flight=in_flight,
             still=self._activity.still(now),
@@ -156,20 +163,21 @@ class Probe:
             self.link.send("handling", in_flight=in_flight, backwards=self.link.pulse.values[pulse.BACKWARDS])
 
     def _tell(self, evidence: Evidence) -> None:
+        self.link.safely(self._groups.add_to, evidence, self._steps.only_site())
         turns, progress = list(self._steps.turns.values()), sum(self.link.pulse.values[pulse.PROGRESS])
         self.link.send("evidence", evidence=evidence, turns=turns, progress=progress)
 
     def _script_ended(self, ending: Ending) -> None:
+        self.link.pulse.values[pulse.OWN_WORK] += 1
         if not ending.code:
             self._groups.let_gloo_finish()
-            self._cuda.deliver()
-            if self._nan.finding:
+            if self._cuda.drain(_LAST_LOSSES_WAIT) and self._nan.finding:
                 self._nan.check_weights()
         self.link.send("ending", ending=ending)
         if self._groups.world:
             with self._looking:
                 self._count_collectives()
-                self._tell(Evidence(world=self._groups.world, groups=self._groups.snapshot()))
+                self._tell(Evidence())
 
     def beat(self) -> None:
         self.link.pulse.values[pulse.BEATS] += 1

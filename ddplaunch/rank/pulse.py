@@ -16,6 +16,7 @@ from ..process import linux
     HAS_LOSS,
     DROPPED,
     WAIT_SHARE,  # recent share of the time spent in collectives
+    ON_GPU,  # so that share says nothing, and PACE does
     DEBUGGING,
     SAVING,  # checkpoint writes under way
     SAVED_AT,
@@ -23,10 +24,12 @@ from ..process import linux
     PHASE_LIMIT,  # 0 for none
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
     FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
-) = range(17)
+) = range(18)
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
+PACE_SAMPLES = 60
+PACE = slice(FINALISING_SINCE + 1, FINALISING_SINCE + 1 + 2 * PACE_SAMPLES)  # a ring of ticks and the GPU's positions
 
-_NUMBERS = (FINALISING_SINCE + 1) * 8
+_NUMBERS = PACE.stop * 8
 _SIZE = _NUMBERS + 64
 
 

@@ -1,75 +1,68 @@
-"""The adapter for torch's flight recorder, whose calls and entries are private."""
+"""The adapter for torch's flight recorder, whose calls and variables are private."""
 
-import json
 import os
 import pickle
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from math import prod
 from typing import Any
 
-from ..observations import Collective, Group
+Entry = dict[str, Any]
 
-_KEPT = 24
-_ITEM_SIZES = {"Double": 8, "Long": 8, "ComplexFloat": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
-
-
-@dataclass
-class Created:
-    members: list[int]
-    at_ns: int
+_SIZE = "2000"  # torch's own default, from 2.11 on
+_SIZE_VARIABLE, _OLD_SIZE_VARIABLE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
+_NCCL, _OTHERS = "_dump_nccl_trace", "_dump_fr_trace"
 
 
-def _recorders() -> list[Callable[[bool], Any]]:
-    bindings = sys.modules["torch"]._C._distributed_c10d
+def torch_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
 
-    def reader(name: str, parse: Callable[[bytes], Any], **options: bool) -> Callable[[bool], Any]:
-        return lambda entries: parse(getattr(bindings, name)(includeCollectives=entries, **options))
 
-    found = [reader(name, json.loads) for name in dir(bindings) if name.endswith("_trace_json")]
-    if hasattr(bindings, "_dump_nccl_trace") and not hasattr(bindings, "_dump_nccl_trace_json"):
-        found.append(reader("_dump_nccl_trace", pickle.loads, includeStackTraces=False))  # made in this process
-    return found
+def _is_on(*variables: str, default: bool = False) -> bool:
+    given = [os.environ[name].lower() for name in variables if name in os.environ]
+    return given[0] not in ("0", "n", "no", "f", "false") if given else default
+
+
+def turn_on() -> None:
+    """Just before the first group, so that a script's own setting counts too. The old name draws a warning from 2.8."""
+    if torch_version() < (2, 11) and not {_SIZE_VARIABLE, _OLD_SIZE_VARIABLE} & os.environ.keys():
+        os.environ[_SIZE_VARIABLE if torch_version() >= (2, 8) else _OLD_SIZE_VARIABLE] = _SIZE
+
+
+def waits_on_host() -> bool:
+    """Then no watchdog retires NCCL's entries, and their states are those of events that have been reused."""
+    return _is_on("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+
+
+def enforces_timeouts() -> bool:
+    return waits_on_host() or _is_on("TORCH_NCCL_ASYNC_ERROR_HANDLING", default=True)
+
+
+def keeps_events() -> bool:
+    """Without its cache, torch frees CUDA events that an entry which was never retired still points at."""
+    return torch_version() >= (2, 6) and _is_on("TORCH_NCCL_CUDA_EVENT_CACHE", default=True)
+
+
+def _dump(recorder: str, *, entries: bool, frames: bool = False) -> dict[str, Any]:
+    dump = getattr(sys.modules["torch"]._C._distributed_c10d, recorder, None)
+    if dump is None:
+        return {}
+    return dict(pickle.loads(dump(includeCollectives=entries, includeStackTraces=frames, onlyActive=frames)))
 
 
 def statuses() -> list[tuple[int, int]]:
     """For each group, the numbers of the last collective entered and of the last finished."""
-    found = [status for recorder in _recorders() for status in recorder(False).get("pg_status", {}).values()]
+    found = [status for name in (_NCCL, _OTHERS) for status in _dump(name, entries=False).get("pg_status", {}).values()]
     return [(int(status["last_enqueued_collective"]), int(status["last_completed_collective"])) for status in found]
 
 
-def are_entries_safe_to_read() -> bool:
-    """Without its cache, torch frees CUDA events that the recorder may be about to query."""
-    return os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1").lower() not in ("0", "n", "no", "f", "false")
+def other_entries() -> list[Entry]:
+    return list(_dump(_OTHERS, entries=True).get("entries", []))
 
 
-def read_entries() -> list[dict[str, Any]]:
-    return [entry for recorder in _recorders() for entry in recorder(True).get("entries", [])]
-
-
-def summarise(entries: list[dict[str, Any]], created: dict[str, Created]) -> list[Group]:
-    """The flight recorder's entries, oldest first, as one record for each group and backend."""
-    groups: dict[tuple[str, str], Group] = {}
-    misnumbered = set()
-    for entry in entries:
-        name = entry["process_group"][0]
-        backend, _, operation = entry["profiling_name"].partition(":")
-        if name not in created or entry["time_created_ns"] < created[name].at_ns:
-            continue
-        if entry.get("is_p2p"):
-            # Some versions of torch count a batch of NCCL sends as a collective, on its participants only.
-            misnumbered.add((name, backend))
-            continue
-        group = groups.setdefault((name, backend), Group(name, backend, 0.0, created[name].members))
-        group.timeout = entry.get("timeout_ms", 0) / 1000 or float("inf")
-        inputs = zip(entry["input_sizes"], entry.get("input_dtypes", []), strict=False)
-        size = sum(prod(shape) * _ITEM_SIZES.get(dtype, 1) for shape, dtype in inputs)
-        finished = entry["retired"] or entry["state"] == "completed"
-        if group.entered == entry["collective_seq_id"]:  # a coalesced batch has one number and several entries
-            group.collectives.pop()
-        group.collectives.append(Collective(entry["collective_seq_id"], operation, size, finished))
-    for group in groups.values():
-        older, latest = group.collectives[:-_KEPT], group.collectives[-_KEPT:]
-        group.collectives = [collective for collective in older if not collective.finished][:_KEPT] + latest
-    return [replace(group, comparable=key not in misnumbered) for key, group in groups.items()]
+def nccl_entries() -> list[Entry]:
+    """Oldest first, and the unfinished ones with their frames. This queries CUDA events."""
+    entries = _dump(_NCCL, entries=True).get("entries", [])
+    has_native_frames = _is_on("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")  # naming those takes minutes
+    if has_native_frames or all(entry["retired"] for entry in entries):
+        return list(entries)
+    active = {entry["record_id"]: entry for entry in _dump(_NCCL, entries=True, frames=True)["entries"]}
+    return [active.get(entry["record_id"], entry) for entry in entries]

@@ -9,9 +9,10 @@ from typing import Any
 
 from ..api import any_rank
 from . import pulse
+from .cuda import Cuda
 from .link import Link
 from .nan import NanWatch
-from .weights import live_modules, parameters_of
+from .weights import any_is_set, live_modules, parameters_of
 
 
 class _Buffers:
@@ -43,8 +44,8 @@ class _Buffers:
 
 
 class UpdateSkipper:
-    def __init__(self, link: Link, nan: NanWatch) -> None:
-        self._link, self._nan = link, nan
+    def __init__(self, link: Link, cuda: Cuda, nan: NanWatch) -> None:
+        self._link, self._cuda, self._nan = link, cuda, nan
         self._buffers: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
         self._hooked = False
         self._stepped = 0  # the id of the last optimizer to step
@@ -53,7 +54,8 @@ class UpdateSkipper:
 
     def _scaled(self, scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
         """A scaler drops a step without calling the optimizer, and leaves the buffers as they are."""
-        if self._stepped != id(optimizer) and optimizer is not None and (buffers := self._buffers.get(optimizer)):
+        is_dropped = self._stepped != id(optimizer) and optimizer is not None and not self._cuda.capturing
+        if is_dropped and (buffers := self._buffers.get(optimizer)):
             buffers.restore(only_damaged=True)
         self._stepped = 0
 
@@ -81,10 +83,12 @@ class UpdateSkipper:
         return (args[0], checked_closure, *args[2:]), kwargs
 
     def _drop_if_poisoned(self, optimizer: Any) -> None:
+        if self._cuda.capturing:  # reading a flag on the host would spoil the capture
+            self._link.send("captured_update")
+            return
         parameters = parameters_of(optimizer)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        flags = [_values(gradient).isfinite().all() for gradient in gradients]
-        poisoned = _on_any_shard(not all(flags), parameters)
+        poisoned = _on_any_shard(any_is_set(~_values(gradient).isfinite().all() for gradient in gradients), parameters)
         if not (gradients or poisoned):
             return
         buffers = self._buffers.get(optimizer)

@@ -1,5 +1,6 @@
 """Stacks of this process, and what the main thread's says about it."""
 
+import functools
 import gc
 import itertools
 import linecache
@@ -10,7 +11,7 @@ import sys
 import threading
 import traceback
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..observations import Call, Frame, Stack
 
@@ -44,9 +45,13 @@ _COMPILERS = (
     *("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "torch/_inductor/async_compile.py"),
     *("triton/compiler/", "triton/runtime/autotuner.py", "torch/utils/cpp_extension.py"),
 )
+_DEVICE_WAITS = ("torch/cuda/__init__.py", "torch/cuda/streams.py", "torch/accelerator/__init__.py")
+_READS_A_TENSOR = re.compile(r"""\.(item|cpu|tolist)\(\)|\.to\(["']cpu["']\)""")
+_SOCKET_READS = {("socket.py", "readinto"), ("ssl.py", "read"), ("ssl.py", "recv"), ("ssl.py", "recv_into")}
 _LOCK_WAITS = ("torch/utils/file_baton.py", "/filelock/")
 
 LiveStack = list[tuple[FrameType, int]]
+Site = tuple[str, int, str]  # file, line and function
 
 
 class Position(NamedTuple):
@@ -55,7 +60,7 @@ class Position(NamedTuple):
     code: CodeType
     line: int
     instruction: int
-    detail: object  # a send's peer, a lock's file, or the script's top frame, whose variables live on anyway
+    detail: object  # a send's peer, a socket's descriptor, a lock's file, or the script's top frame
 
     @property
     def file(self) -> str:
@@ -70,6 +75,10 @@ def _detail(frame: FrameType) -> object:
     name, path = frame.f_code.co_name, frame.f_code.co_filename
     if name in ("send", "recv") and path.endswith(_C10D):
         return frame.f_locals.get("src", frame.f_locals.get("dst"))
+    if (os.path.basename(path), name) in _SOCKET_READS and path.startswith(_STANDARD_LIBRARY):
+        reader = frame.f_locals.get("self")
+        connection: Any = getattr(reader, "_sock", reader)
+        return connection.fileno() if hasattr(connection, "fileno") else None
     if name == "wait" and path.endswith(_LOCK_WAITS[0]):
         return str(getattr(frame.f_locals.get("self"), "lock_file_path", ""))
     return frame if name == "<module>" and frame.f_globals.get("__name__") == "__main__" else None
@@ -86,21 +95,28 @@ def walk(frame: FrameType) -> LiveStack:
     return list(traceback.walk_stack(frame))[::-1]
 
 
-def of_threads(only: int | None = None) -> dict[int, list[Position]]:
+def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
+    """On a GPU, backward runs on a thread of torch's while its caller sleeps. That stack continues the main one."""
     # A collection that starts inside _current_frames can deadlock Python 3.11. Chained in C, no other thread
     # gets to run while the collector is off.
     calls = (gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable)
     frames: dict[int, FrameType] = list(map(operator.methodcaller("__call__"), calls))[1]
     del frames[threading.get_ident()]  # this very frame, which would make a cycle that holds all the others
-    return {ident: positions(walk(frame)) for ident, frame in frames.items() if only in (None, ident)}
+    stack = positions(walk(frames.pop(main))) if main in frames else []
+    if stack and stack[-1].code.co_name == "_engine_run_backward":
+        # Python's own threads all begin in `threading`.
+        native = [ident for ident, frame in frames.items() if walk(frame)[0][0].f_code.co_name != "_bootstrap"]
+        stack += positions(walk(frames.pop(native[0]))) if len(native) == 1 else []
+    return {main: stack} | {ident: positions(walk(frame)) for ident, frame in frames.items() if others}
 
 
+@functools.lru_cache(maxsize=1024)
 def is_user_file(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path or "/lib/python3." in path
     return not (installed or path.startswith((_STANDARD_LIBRARY, OWN_FOLDER, "<")))
 
 
-def frames_at(places: list[tuple[str, int, str]]) -> list[Frame]:
+def frames_at(places: list[Site]) -> list[Frame]:
     """From files, lines and functions, outermost first."""
     kept = places if len(places) <= _DEEPEST else places[: _DEEPEST // 2] + places[-_DEEPEST // 2 :]
     return [
@@ -116,6 +132,14 @@ def describe(stack: list[Position]) -> list[Frame]:
 
 def here() -> list[Frame]:
     return describe(positions(walk(sys._getframe(1))))
+
+
+def call_site() -> list[Site]:
+    """The innermost line of the user's code, if there is one. Cheap enough for every step."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)] if frame else []
 
 
 def drop_catching_frame(error: BaseException) -> None:
@@ -143,8 +167,9 @@ def is_compiling(stack: list[Position]) -> bool:
     return _in_any(stack, _COMPILERS) and not _in_any(stack, _LOCK_WAITS)
 
 
-def is_reading_network(stack: list[Position]) -> bool:
-    return _in_any(stack[-1:], ("/socket.py", "/ssl.py"))
+def socket_being_read(stack: list[Position]) -> int | None:
+    is_reading = stack and not stack[-1].file.endswith(_C10D) and isinstance(stack[-1].detail, int)
+    return cast(int, stack[-1].detail) if is_reading else None
 
 
 def awaited_lock_file(stack: list[Position]) -> str:
@@ -167,4 +192,15 @@ def blocking_call(stack: list[Position]) -> Call | None:
     # Python's own waits have frames in the standard library; one that has none is most likely a torch Work.
     if not top.file.startswith(_STANDARD_LIBRARY) and ".wait()" in top.source:
         return Call("inside", "wait")
-    return None
+    return _device_wait(stack)
+
+
+def _device_wait(stack: list[Position]) -> Call | None:
+    """Where a host that has run ahead stops for its GPU."""
+    top, cuda = stack[-1], sys.modules.get("torch.cuda")
+    if not getattr(cuda, "_initialized", False):
+        return None
+    if top.code.co_name == "synchronize" and top.file.endswith(_DEVICE_WAITS):
+        return Call("device", "stream" if top.file.endswith("streams.py") else "synchronize")
+    is_read = _in_any(stack, ("torch/_tensor_str.py",)) or _READS_A_TENSOR.search(top.source)
+    return Call("device", "read") if is_read and "sleep(" not in top.source else None

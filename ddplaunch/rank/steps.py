@@ -8,7 +8,7 @@ import weakref
 from collections import Counter
 from typing import Any
 
-from ..observations import Turn
+from ..observations import Frame, Turn
 from . import pulse, stacks
 from .cuda import plain_tensor
 from .link import Link
@@ -33,6 +33,11 @@ class Steps:
         self._counts: Counter[str] = Counter()
         self._last, self._next_backward = "", "backward 0"
         self._forwards_in_a_row = 0
+        self._sites: set[stacks.Site] = set()
+
+    def only_site(self) -> list[Frame]:
+        """Where the script calls backward on a GPU, unless it does so in several places."""
+        return stacks.frames_at(list(self._sites)) if len(self._sites) == 1 else []
 
     def _watch_backward(self, autograd: Any) -> None:
         self._running_backward = sys.modules["torch"]._C._current_graph_task_id
@@ -65,12 +70,14 @@ class Steps:
         if not accumulate_grad:
             values[pulse.OWN_WORK] += 1
             if not values[pulse.BACKWARDS] and self._trains_by_grad(outputs, *arguments[2:3]):
-                self._nan.before_backward(outputs, self._nan.passes, may_be_the_loss=False)
+                self._nan.before_backward(outputs, self._nan.passes, [], may_be_the_loss=False)
             return
         step = int(values[pulse.BACKWARDS])
         self._turn_to(self._next_backward)
+        site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []
+        self._sites.update(site)
         try:
-            self._nan.before_backward(outputs, step)
+            self._nan.before_backward(outputs, step, site)
         finally:
             values[pulse.BACKWARDS] = step + 1
 

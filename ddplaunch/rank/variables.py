@@ -3,7 +3,6 @@
 import inspect
 import math
 import re
-import time
 import traceback
 from typing import Any
 
@@ -34,9 +33,8 @@ def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> lis
                 cuda.read(tensor, keep, name)
             elif tensor.is_cpu and tensor.numel() <= _LARGEST_INSPECTED and _has_nan(tensor):
                 found.setdefault(name, "a tensor with nan")
-    deadline = time.monotonic() + _GPU_READ_LIMIT
-    while wait and not cuda.deliver() and time.monotonic() < deadline:
-        time.sleep(0.005)
+    if wait:
+        cuda.drain(_GPU_READ_LIMIT)
     names = sorted(found, key=lambda name: "nan" not in found[name])
     return [f"{name} = {found[name]}" for name in names if name not in ("nan", "inf", "NaN")][:8]
 

@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .cuda import plain_tensor
@@ -37,6 +37,14 @@ def _holds_nan(parameter: Any) -> Any:
     """A flag on the parameter's device, or False."""
     summary = nan_spreading_summary(parameter)
     return False if summary is None else summary.isnan()
+
+
+def any_is_set(flags: Iterable[Any]) -> bool:
+    """With one wait for each device."""
+    by_device: dict[Any, list[Any]] = {}
+    for flag in flags:
+        by_device.setdefault(flag.device, []).append(flag)
+    return any(sys.modules["torch"].stack(same).any() for same in by_device.values())
 
 
 class _HandTrained:
@@ -98,10 +106,7 @@ class Weights:
         """The names of the parameters that training has turned to NaN."""
         known = self._nan_from_the_start
         flagged = [(p, flag) for p in self._parameters() if id(p) in known and (flag := _holds_nan(p)) is not False]
-        by_device: dict[Any, list[Any]] = {}
-        for _, flag in flagged:
-            by_device.setdefault(flag.device, []).append(flag)
-        if not any(sys.modules["torch"].stack(flags).any() for flags in by_device.values()):  # one wait for each device
+        if not any_is_set(flag for _, flag in flagged):
             return []
         hit = {id(parameter): parameter for parameter, flag in flagged if flag and not known[id(parameter)]}
         if not hit:

@@ -5,13 +5,14 @@ import time
 from ..job.spec import Placement
 from ..verdict import judge
 from ..verdict.hang import exceptions_in_flight
-from ..verdict.model import Policy, Verdict
+from ..verdict.model import STALL, Policy, Verdict
 from ..verdict.places import located
 from ..verdict.restart import may_restart
 from ..words import signal_name
 from . import autopsy
 from .cluster import Cluster, Decision
 from .crew import Crew
+from .gpu_watch import GpuWatch
 from .node import Node
 
 _ANSWER_WAIT = 0.8
@@ -19,6 +20,7 @@ _FINAL_ANSWERS_WAIT = 6.0
 _TROUBLED_TICK = 0.05
 _SUSPENDED_AFTER = 3.0  # a gap this long between our own turns means that we were not running
 _WORTH_SHOWING = 5.0
+_ASK_GPUS_EVERY = 5.0
 
 
 def outside_verdict(node: Node) -> Verdict:
@@ -31,8 +33,9 @@ def outside_verdict(node: Node) -> Verdict:
 
 
 class Attempt:
-    def __init__(self, node: Node, cluster: Cluster, placement: Placement) -> None:
-        self._node, self._cluster, self._placement = node, cluster, placement
+    def __init__(self, node: Node, cluster: Cluster, placement: Placement, gpus: GpuWatch) -> None:
+        self._node, self._cluster, self._placement, self._gpus = node, cluster, placement, gpus
+        self._gpus_asked: tuple[object, float] = (None, 0.0)  # about which trouble, and when
         self.crew = Crew(node, placement, cluster.listener)
         self._policy = Policy(node.spec.hang_timeout, stop_on_nan=node.spec.on_nan in ("stop", "skip"))
         self._answered = 0
@@ -59,6 +62,7 @@ class Attempt:
             if is_due or crew.has_news or cluster.has_news:
                 crew.has_news = cluster.has_news = False
                 self._answer_inquiry()
+                self._ask_about_gpus()
                 cluster.share(crew.views(), self._answered)
                 if cluster.is_judge and not self._has_proposed:
                     self._judge()
@@ -85,6 +89,15 @@ class Attempt:
         self.crew.observe(now)
         for rank in ranks:
             rank.view.paused |= blocked and rank.view.alive
+
+    def _ask_about_gpus(self) -> None:
+        views, now = self.crew.views(), time.monotonic()
+        trouble = [view.rank for view in views if view.failed], self._answered
+        is_stalled = any(view.alive and view.quiet >= STALL for view in views)
+        is_new = any(trouble) and trouble != self._gpus_asked[0]
+        if is_new or (is_stalled and now - self._gpus_asked[1] >= _ASK_GPUS_EVERY):
+            self._gpus_asked = trouble, now
+            views[0].gpu_faults = self._gpus.faults() or views[0].gpu_faults
 
     def suspend(self, suspended: bool) -> None:
         self._was_suspended = True

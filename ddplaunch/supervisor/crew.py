@@ -157,6 +157,7 @@ class Crew:
         self._node.log_event("rank_exited", rank=view.rank, exit_code=child.exit_code)
         seat.rank.read_pulse(time.monotonic())
         view.exit_code, view.tail, view.paused = child.exit_code, seat.rank.transcript.tail, False
+        view.quiet = 0.0
         was_raised = view.raised or bool(view.ending and view.ending.how == "raised" and child.exit_code == 1)
         view.raised = was_raised and child.exit_code != 0
         view.order[1] = view.order[1] or child.exited_at
@@ -198,6 +199,8 @@ class Crew:
         elif event == "nan_statistics":
             text = f"the NaN in step {message['step']} left rank {rank.view.rank}'s batch-norm statistics NaN"
             node.warn("statistics", f"{text}; training goes on, but evaluation will give NaN. Try --on-nan skip")
+        elif event == "captured_update":
+            node.warn(event, "--on-nan skip cannot drop an update that is replayed from a CUDA graph")
         elif event == "joining" and rank.is_worker and self._placement.world_size > 1 and message["world"] > 1:
             node.warn(
                 "nested",

@@ -7,8 +7,9 @@ import time
 
 from ..answers import RankStacks, RankStatus, Status
 from ..observations import Stack
-from ..rank import pulse
+from ..rank import pace, pulse
 from ..verdict.places import doing
+from ..verdict.straggler import shares_ahead
 from ..wire import Channel
 from . import spy
 from .crew import Crew
@@ -38,6 +39,7 @@ class Questions:
             self._awaiting_stacks.append((channel, time.monotonic() + _STACKS_WAIT))
         elif question in ("status", "stop"):
             status = Status(self.state, self.attempt, [self._status(rank, local) for local, rank in enumerate(ranks)])
+            self._add_wait_shares(status, ranks)
             channel.send({"status": status}, wait=False)
 
     def _status(self, rank: Rank, local_rank: int) -> RankStatus:
@@ -48,10 +50,18 @@ class Questions:
         if since and now > since[0][0] and view.alive:
             status.rate = (rank.steps - since[0][1]) / (now - since[0][0])
         status.losses = [loss if math.isfinite(loss) else None for _, _, loss in rank.history if loss is not None]
-        if rank.probe and view.alive and len(rank.history) > 6 and view.joined:
-            status.wait_share = rank.probe.pulse.values[pulse.WAIT_SHARE]
         status.gpu = gpus[local_rank] if local_rank < len(gpus) else ""
         return status
+
+    def _add_wait_shares(self, status: Status, ranks: list[Rank]) -> None:
+        training = [rank for rank in ranks if rank.view.alive and rank.view.joined and len(rank.history) > 6]
+        pages = {rank.view.rank: rank.probe.pulse for rank in training if rank.probe}
+        if any(page.values[pulse.ON_GPU] for page in pages.values()):
+            shares = shares_ahead({rank: pace.samples(page) for rank, page in pages.items()})
+        else:
+            shares = {rank: page.values[pulse.WAIT_SHARE] for rank, page in pages.items()}
+        for row in status.ranks:
+            row.wait_share = shares.get(row.rank)
 
     def _send_stacks(self) -> None:
         if not self._awaiting_stacks:

@@ -26,7 +26,7 @@ class Rank:
         self.stacks: list[Stack] = []
         self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
         self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
-        self._asked_at = 0.0
+        self._asked_at = self._seen_gone_at = 0.0
         self._is_traced = False  # held by gdb or the like
 
     @property
@@ -94,6 +94,9 @@ class Rank:
     def observe(self, now: float) -> None:
         view = self.view
         view.paused = False
+        if not view.alive:
+            self._seen_gone_at = self._seen_gone_at or now
+            view.quiet = STALL if now - self._seen_gone_at >= STALL else 0.0
         if not view.alive or not view.pid:
             return
         if self.read_pulse(now):

@@ -79,7 +79,7 @@ class Supervisor:
                 decision, delay = cluster.decision or Decision(outside_verdict(node)), 0.0
             else:
                 began = time.monotonic()
-                decision = self._run_attempt(Attempt(node, cluster, placement))
+                decision = self._run_attempt(Attempt(node, cluster, placement, self._gpus))
                 lasted, trained = time.monotonic() - began, any(rank.steps for rank in self._report.ranks)
                 self._report.attempts.append(AttemptReport(placement.attempt, round(lasted, 3), decision.verdict))
                 delay = backoff.after(lasted, trained=trained) if decision.next == "restart" else 0.0
@@ -115,6 +115,9 @@ class Supervisor:
         node.log_event("attempt_started", attempt=number)
         with self._gpus.watching(lambda: [seat.child.pid for seat in crew.seats]):
             decision = attempt.run()
+            if decision.verdict.kind not in ("ok", "interrupted"):  # the judge may not have heard from this node
+                known = decision.verdict.gpu_faults
+                known += [fault for fault in self._gpus.faults() or [] if fault not in known]
         judged, questions.state = crew.ranks, "stopping"
         spare = [*self._cluster.services, *filter(None, [node.starter.template])]
         swept = stop(node, crew, spare, succeeded=decision.verdict.kind == "ok")

@@ -8,7 +8,7 @@ from ..observations import Ending, RankView
 from ..words import listing, name_ranks, signal_name
 from .desync import find_mismatch, left_early, mismatch_from_error
 from .frames import at, short_place
-from .hang import describe_hang
+from .hang import describe_hang, is_transport_fault, past_group_timeout
 from .hints import classify, hints_for
 from .model import Verdict
 from .waits import Waits, first_pending
@@ -62,7 +62,8 @@ def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> 
 def _never_entered(waits: Waits, view: RankView) -> set[int]:
     """The ranks missing from the collective that `view` failed in."""
     groups = view.groups if waits.is_in_this_job(view) else []
-    absent = {rank for group in groups for rank in waits.absent(group, (group.pending or group.collectives[-1]).seq)}
+    latest = [(group, group.pending.seq if group.pending else group.entered) for group in groups if group.entered]
+    absent = {rank for group, seq in latest for rank in waits.absent(group, seq)}
     return absent or {rank for rank, other in waits.views.items() if view.joined and not other.joined}
 
 
@@ -77,11 +78,12 @@ def _timed_out(views: Sequence[RankView], first: RankView) -> Verdict:
         return left_early(views, [view.rank for view in suspects])
     ranks = [view.rank for view in suspects if view.alive] or [view.rank for view in views]
     verdict = describe_hang(waits, ranks)
-    verdict.summary = f"{name_ranks(ranks)} kept the others waiting past the process group's timeout"
+    if is_transport_fault(waits):
+        verdict.summary = "the first collective did not finish within the process group's timeout"
+    else:
+        verdict.summary = f"{name_ranks(ranks)} kept the others waiting past the process group's timeout"
     verdict.details.append(f"The timeout ended rank {first.rank}{at(first.ending.frames) if first.ending else ''}.")
-    verdict.hints = [hint for hint in verdict.hints if "honest" not in hint]
-    verdict.hints.append("If the wait is honest, pass a longer timeout= to init_process_group.")
-    return verdict
+    return past_group_timeout(verdict)
 
 
 def _lost_a_peer(views: Sequence[RankView], first: RankView, *, settled: bool) -> Verdict | None:

@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..observations import Collective, Group, RankView
+from ..observations import Collective, Evidence, Group, RankView
 from ..words import count, name_ranks
 from .divergence import skipped_step
 from .frames import at
 from .model import Verdict
-from .waits import Ranks, Waits, runs_ahead, spread, union
+from .waits import Ranks, Waits, all_pending, runs_ahead, spread, union
 
 # Operations whose inputs must have the same size on every member.
 _EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
 _SURE_AFTER = 3.0
+_SURE_ON_DEVICE_AFTER = 5.0  # the host shows only that the GPU is behind, which long kernels do too
 # Calls that may block on something other than the collectives that we see pending.
 _OTHER_WAITS = {"wait", "new_group", "new_subgroups", "split_group", "monitored_barrier", "send_object_list"}
 
@@ -31,7 +32,7 @@ Sides = dict[str, list[int]]
 def prove_deadlock(waits: Waits) -> Verdict | None:
     if not waits.waiting:
         return None
-    return find_mismatch(waits) or _left_behind(waits) or _cycle(waits)
+    return find_mismatch(waits) or _left_behind(waits) or _both_receive(waits) or _cycle(waits)
 
 
 def _signature(group: Group, collective: Collective) -> str:
@@ -44,12 +45,12 @@ def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
     """Members that made different calls under one number. Once the backend has complained, nobody need be waiting."""
     waiting = {view.rank for view in waits.waiting}
     for members in waits.groups.values():
-        if not all(group.comparable for group in members.values()):
+        if not waits.is_comparable(next(iter(members.values()))):
             continue
         calls: dict[int, Sides] = defaultdict(lambda: defaultdict(list))
         blocking = set()
         for rank, group in members.items():
-            for collective in group.collectives:
+            for collective in (each for each in group.collectives if each.name):
                 calls[collective.seq][_signature(group, collective)].append(rank)
                 if after_error or (rank in waiting and not collective.finished):
                     blocking.add(collective.seq)
@@ -93,12 +94,16 @@ def mismatch_from_error(views: Sequence[RankView], complainers: list[int]) -> Ve
 def left_early(views: Sequence[RankView], leavers: list[int]) -> Verdict:
     first = next(view for view in views if view.rank == min(leavers))
     them = "it" if len(leavers) == 1 else "them"
-    how = f"{name_ranks(leavers)} exited with code 0 while other ranks still needed {them}"
+    left = "left the process group" if first.alive and not first.ending else "exited with code 0"
+    how = f"{name_ranks(leavers)} {left} while other ranks still needed {them}"
     if verdict := skipped_step(views):
         verdict.details.append(f"Then {how}.")
         return verdict
     verdict = Verdict.of("desync", leavers, how)
     called_exit = f"called exit{at(first.ending.frames)}" if first.ending and first.ending.how == "exit" else "finished"
+    if first.alive and not first.ending:
+        is_there = first.call and first.call.kind == "leaving"
+        called_exit = f"called destroy_process_group{at(first.frames) if is_there else ''}"
     if not first.joined:
         verdict.details = [f"Rank {first.rank} {called_exit} without ever calling init_process_group."]
     else:
@@ -110,36 +115,77 @@ def left_early(views: Sequence[RankView], leavers: list[int]) -> Verdict:
 
 
 def _certain_needs(waits: Waits, view: RankView) -> list[Ranks]:
-    call = view.evidence and view.evidence.call
+    call = view.call
     needs = waits.known_needs(view)
-    if call and call.kind == "p2p" and needs:
+    if call and call.kind == "p2p" and needs and view.rank not in waits.heads:
         peer = waits.views[min(needs[0])]
-        theirs = peer.evidence and peer.evidence.call
+        theirs = peer.call
+        # On NCCL a first send waits only until the peer begins any transfer with it.
+        may_match = ("send", "recv") if call.name == "send" and any(map(runs_ahead, view.groups)) else ()
         # Between hosts a message may only be late, and a matching call on the other side will complete.
-        if peer.host != view.host or (
-            theirs and theirs.kind == "p2p" and theirs.name != call.name and theirs.peer in (None, view.rank)
-        ):
+        is_answered = theirs and theirs.kind == "p2p" and (theirs.name != call.name or theirs.name in may_match)
+        return [] if peer.host != view.host or (theirs and is_answered and theirs.peer in (None, view.rank)) else needs
+    for _, operation in waits.blockers(view):
+        is_awaited = operation.awaited or (call and call.name == "synchronize")
+        if operation.peer is not None and not (is_awaited and _count_transfers(waits, view.rank, operation.peer)):
             return []
     return needs
 
 
+def _count_transfers(waits: Waits, *ranks: int) -> bool:
+    return all((evidence := waits.views[rank].evidence) and evidence.counts_transfers for rank in ranks)
+
+
 def _left_behind(waits: Waits) -> Verdict | None:
-    gone = frozenset(rank for rank, view in waits.views.items() if view.exit_code == 0)
-    needed: dict[Ranks, Ranks] = {}
-    for view in waits.waiting if gone else []:
-        options = _certain_needs(waits, view)
-        for ranks in options:
-            if ranks not in needed:
-                needed[ranks] = ranks & gone
-        if options and all(needed[ranks] for ranks in options):
+    exited = frozenset(rank for rank, view in waits.views.items() if view.exit_code == 0)
+    leaving = {
+        rank: evidence for rank, view in waits.views.items() if (evidence := view.evidence) and evidence.has_left
+    }
+    needed: dict[tuple[Ranks, int], Ranks] = {}
+    for view in waits.waiting if exited or leaving else []:
+        # A gloo group still works after it is destroyed, for whoever holds on to it.
+        is_on_gpu = all(runs_ahead(group) for group, _ in waits.blockers(view))
+        generation = view.evidence.generation if view.evidence and is_on_gpu else -1
+        options = [(ranks, generation) for ranks in _certain_needs(waits, view)]
+        for ranks, _ in options:
+            if (ranks, generation) not in needed:
+                left = {rank for rank in ranks & leaving.keys() if leaving[rank].generation == generation}
+                needed[ranks, generation] = ranks & (exited | left)
+        if options and all(needed[option] for option in options):
             return left_early(list(waits.views.values()), sorted(needed[options[0]]))
     return None
 
 
+def _both_receive(waits: Waits) -> Verdict | None:
+    """NCCL runs the single transfers between two ranks in the order of their calls, asynchronous ones too."""
+    firsts: dict[tuple[str, int, int], Collective] = {}
+    for view in waits.waiting:
+        for group, transfer in all_pending(view):
+            if transfer.peer is not None and _has_no_helper(view, _SURE_ON_DEVICE_AFTER):
+                firsts.setdefault((group.name, view.rank, transfer.peer), transfer)
+
+    def is_stuck(name: str, rank: int, peer: int) -> bool:
+        first, theirs = firsts.get((name, rank, peer)), firsts.get((name, peer, rank))
+        if not (first and theirs and first.name == "recv" and _count_transfers(waits, rank, peer)):
+            return False
+        group = next(group for group in waits.views[rank].groups if group.name == name and group.transfers)
+        sends = [send for send in waits.counterparts(rank, group, first) if send.seq >= first.seq]
+        is_behind = all(send.order > theirs.order and not (send.finished or send.is_batched) for send in sends)
+        return not first.is_batched and is_behind
+
+    for name, rank, peer in firsts:
+        if is_stuck(name, rank, peer) and is_stuck(name, peer, rank):
+            verdict = Verdict.of("desync", [rank, peer], f"{name_ranks([rank, peer])} wait for each other")
+            verdict.details = ["Each is in a recv from the other, and NCCL starts no send until that has finished."]
+            verdict.hints = ["Let one of the two send first, or put both transfers into one batch_isend_irecv."]
+            return verdict
+    return None
+
+
 def _cycle(waits: Waits) -> Verdict | None:
-    needs = {
-        view.rank: options for view in waits.waiting if _cannot_act(view) and (options := _certain_needs(waits, view))
-    }
+    only_gpus_wait = all(view.rank in waits.heads for view in waits.waiting)
+    held = [view for view in waits.waiting if _cannot_act(waits, view, only_gpus_wait=only_gpus_wait)]
+    needs = {view.rank: options for view in held if (options := _certain_needs(waits, view))}
     can_go_on = spread(waits.everyone - needs.keys(), needs, enough=len)
     stuck = {rank: options for rank, options in needs.items() if rank not in can_go_on}
     if not stuck:
@@ -153,12 +199,22 @@ def _cycle(waits: Waits) -> Verdict | None:
     return verdict
 
 
-def _cannot_act(view: RankView) -> bool:
-    """Its main thread is blocked on what we think it is, and no other thread of the script could break the tie."""
-    evidence = view.evidence
-    if evidence is None or evidence.call is None or evidence.call.name in _OTHER_WAITS or view.quiet < _SURE_AFTER:
-        return False
-    if evidence.call.kind == "inside" and evidence.call.name != "backward":
-        return False
-    others = (frame for stack in evidence.stacks[1:] for frame in stack.frames)
-    return not any(frame.user or "torch/distributed/" in frame.file for frame in others)
+def _cannot_act(waits: Waits, view: RankView, *, only_gpus_wait: bool) -> bool:
+    """It is blocked on what we think it is."""
+    call = view.call
+    is_host_held = bool(call and call.kind != "device" and call.name not in _OTHER_WAITS)
+    is_host_held &= not (call and call.kind == "inside" and call.name != "backward")
+    if view.rank in waits.heads:
+        # Whatever its host does next is queued behind that, unless it is a call on gloo.
+        is_held = only_gpus_wait or call is not None
+        return is_held and _has_no_helper(view, _SURE_ON_DEVICE_AFTER)
+    if call and call.name == "synchronize":
+        return _has_no_helper(view, _SURE_ON_DEVICE_AFTER)
+    is_setting_up = any(operation.in_set_up for _, operation in all_pending(view))
+    return (is_host_held or is_setting_up) and _has_no_helper(view, _SURE_AFTER)
+
+
+def _has_no_helper(view: RankView, seconds: float) -> bool:
+    """It has been blocked for so long, and no other thread of the script could break the tie."""
+    others = (frame for stack in (view.evidence or Evidence()).stacks[1:] for frame in stack.frames)
+    return view.quiet >= seconds and not any(frame.user or "torch/distributed/" in frame.file for frame in others)

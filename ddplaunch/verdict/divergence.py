@@ -52,7 +52,7 @@ def _bypass(view: RankView, reference: RankView) -> tuple[int, Turn] | None:
 
 
 def _is_mid_step(view: RankView) -> bool:
-    call = view.evidence and view.evidence.call
+    call = view.call
     return view.alive and not (call and (call.name == "barrier" or call.kind == "leaving"))
 
 

@@ -9,8 +9,8 @@ from ..words import name_ranks
 from .divergence import skipped_step
 from .frames import at
 from .hints import lock_hint
-from .model import Policy, Verdict
-from .waits import Waits, first_pending, runs_ahead, spread, union
+from .model import STALL, Policy, Verdict
+from .waits import Waits, all_pending, first_pending, runs_ahead, spread, union
 
 WARN_AFTER = 60.0
 FIRST_COLLECTIVE_WARN_AFTER = 40.0
@@ -23,19 +23,30 @@ TRANSPORT_FIX = (
     "script. Run `ddplaunch doctor`. On one node try --nccl-p2p-off; between nodes, --nccl-ifname or --nccl-ib-off."
 )
 _LONG_WORK = 'If that is honest long work, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
+_LONGER_TIMEOUT = "If the wait is honest, pass a longer timeout= to init_process_group."
 
 
 def _job_limit(waits: Waits, policy: Policy) -> float:
     if policy.hang_timeout is not None:
         return policy.hang_timeout
-    views, limit = waits.views.values(), math.inf
+    views = waits.views.values()
     if any(view.beats for view in views):
-        limit = max(_BEAT_LIMIT, _BEAT_GAPS * max(view.longest_gap for view in views))
-    # gloo enforces its own timeout. NCCL's watchdog should have by now, and sometimes cannot.
-    pending = [group for view in waits.waiting for group in view.groups if group.pending]
-    if pending and all(runs_ahead(group) for group in pending):
-        limit = min(limit, max(group.timeout for group in pending) + _PAST_GROUP_TIMEOUT)
-    return limit
+        return max(_BEAT_LIMIT, _BEAT_GAPS * max(view.longest_gap for view in views))
+    return math.inf
+
+
+def _group_limit(waits: Waits) -> float:
+    """gloo enforces its own timeout. NCCL's watchdog sleeps for a minute before it aborts, and sometimes cannot."""
+    pending = [each for view in waits.waiting for each in all_pending(view)]
+    # No timeout covers NCCL's set-up, so torch lets a rank wait there for a late one for as long as it takes.
+    timeouts = [
+        group.timeout
+        for group, operation in pending
+        if not operation.in_set_up or (operation.peer is None and not waits.absent(group, operation.seq))
+    ]
+    if timeouts and all(runs_ahead(group) for group, _ in pending):
+        return max(timeouts) + _PAST_GROUP_TIMEOUT
+    return math.inf
 
 
 def stalled(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
@@ -45,7 +56,9 @@ def stalled(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
     if not overdue:
         return []
     needs = {view.rank: waits.needs(view) for view in waits.waiting}
-    excused = spread((view.rank for view in alive if view.rank not in overdue), needs, enough=lambda _: 1)
+    # A rank that has only just exited may have ended a wait of which we have not yet heard.
+    at_work = [view.rank for view in waits.views.values() if (view.alive or view.quiet < STALL)]
+    excused = spread(set(at_work) - overdue, needs, enough=lambda _: 1)
     hung = {rank: options for rank, options in needs.items() if rank not in excused}
     idle = overdue - needs.keys()
     if hung:
@@ -64,18 +77,32 @@ def _longest_quiet(views: Sequence[RankView]) -> list[int]:
 
 def _odd_ones(waiters: Sequence[RankView]) -> list[int]:
     """Everyone seems to wait: suspect those with no collective to wait for, then those that are behind."""
-    without = [view.rank for view in waiters if not first_pending(view)]
+    without = [view.rank for view in waiters if not first_pending(view) and not _is_leaving(view)]
     most = max(view.backwards for view in waiters)
     behind = [view.rank for view in waiters if view.backwards < most]
     return sorted(without if 0 < len(without) < len(waiters) else behind or [view.rank for view in waiters])
 
 
+def _is_leaving(view: RankView) -> bool:
+    return bool(view.call and view.call.kind == "leaving")
+
+
 def judge_hang(waits: Waits, policy: Policy) -> Verdict | None:
     if policy.hang_timeout == math.inf:
         return None
-    limit = _job_limit(waits, policy)
+    own_limit = _job_limit(waits, policy)
+    limit = min(own_limit, _group_limit(waits)) if policy.hang_timeout is None else own_limit
     ranks = stalled(waits, lambda view: view.phase_limit or limit)
-    return describe_hang(waits, ranks) if ranks else None
+    if not ranks:
+        return None
+    verdict = describe_hang(waits, ranks)
+    return past_group_timeout(verdict) if limit < own_limit and not waits.views[ranks[0]].phase_limit else verdict
+
+
+def past_group_timeout(verdict: Verdict) -> Verdict:
+    if TRANSPORT_FIX not in verdict.hints:
+        verdict.hints = [*(hint for hint in verdict.hints if hint != _LONG_WORK), _LONGER_TIMEOUT]
+    return verdict
 
 
 def warn_of_stall(waits: Waits) -> Verdict | None:
@@ -86,16 +113,23 @@ def warn_of_stall(waits: Waits) -> Verdict | None:
 
 
 def is_transport_fault(waits: Waits) -> bool:
-    """All ranks are in a collective, or in NCCL's set-up for one, and none has ever finished."""
-    if len(waits.waiting) < max(len(waits.views), 2):
+    """All ranks are in one collective, or in NCCL's set-up for it, and none has ever finished on that backend."""
+    timed_out = [view for view in waits.views.values() if view.failed and first_pending(view)]
+    if len(waits.waiting) + len(timed_out) < max(len(waits.views), 2):
         return False
     calls = set()
-    for view in waits.waiting:
-        if view.backwards or any(collective.finished for group in view.groups for collective in group.collectives):
+    for view in [*waits.waiting, *timed_out]:
+        pending, call = first_pending(view), view.call
+        groups = [group for group in view.groups if not pending or group.backend == pending[0].backend]
+        if any(each.finished for group in groups for each in (*group.collectives, *group.transfers)):
             return False
-        pending, call = first_pending(view), view.evidence and view.evidence.call
-        calls.add(pending[1].name if pending else call.name if call and call.kind != "p2p" else None)
-    return len(calls) == 1 and None not in calls
+        if pending:
+            is_together = pending[1].peer is None and pending[1].seq == 1 and not any(waits.known_needs(view))
+            calls.add(pending[1].name if is_together else None)
+        else:
+            calls.add(call.name if call and call.kind in ("collective", "joining") and not view.backwards else None)
+    named = calls - {""}  # a call in set-up has no name yet
+    return len(named) <= 1 and None not in calls
 
 
 def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
@@ -114,6 +148,8 @@ def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
         verdict.details = [f"Rank {first.rank} (pid {first.pid}) is stopped, by SIGSTOP or the like."]
     elif evidence and evidence.lock_file:
         verdict.hints = [lock_hint(evidence.lock_file)]
+    elif first.call and first.call.kind == "device" and not first_pending(first):
+        verdict.details = [f"Rank {first.rank} waits for its GPU: a long kernel, or a collective in a CUDA graph."]
     elif first.ending:
         verdict.details = [f"Rank {first.rank}'s script has ended, but a thread or an exit handler has not."]
     elif evidence is None and first.joined:

@@ -44,6 +44,21 @@ HINTS = (
         "Two ranks use one GPU. Call torch.cuda.set_device(LOCAL_RANK) first, or pass --set-device.",
     ),
     Hint(
+        "an illegal memory access was encountered",
+        "A kernel used a bad address, often in an extension or with a tensor on another GPU. The host runs ahead, so "
+        "the traceback may be of a later line; CUDA_LAUNCH_BLOCKING=1 gives the right one.",
+    ),
+    Hint(
+        "device-side assert triggered",
+        "A kernel's check failed, most often an index or a label out of range; the rank's output has the assertion. "
+        "The host runs ahead, so the traceback may be of a later line; CUDA_LAUNCH_BLOCKING=1 gives the right one.",
+    ),
+    Hint(
+        "failed to extend /dev/shm/nccl",
+        "/dev/shm is too small for NCCL. In Docker pass --shm-size=8g; in Kubernetes mount an emptyDir with "
+        "medium: Memory there.",
+    ),
+    Hint(
         "insufficient shared memory",
         "/dev/shm is too small for the data loader. In Docker pass --shm-size=8g; in Kubernetes mount an emptyDir "
         "with medium: Memory there.",
@@ -57,8 +72,12 @@ HINTS = (
         "The ranks' interpreter has no torch. Name the right one with --python.",
     ),
 )
-# DDP words this fault in two ways.
-_SAME_AS = {"Expected to mark a variable ready only once": "marked as ready twice"}
+# Other wordings of the same faults.
+SAME_AS = {
+    "Expected to mark a variable ready only once": "marked as ready twice",
+    "Multiple Ranks are using the same GPU/Partition": "Duplicate GPU detected",
+    "Error while creating shared memory segment": "failed to extend /dev/shm/nccl",
+}
 
 _FROM_TORCH = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Backend|Store)Error", re.IGNORECASE)
 _PEER_GONE = re.compile(
@@ -74,7 +93,7 @@ _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Detected mismatch be
 
 
 def hints_for(text: str) -> list[str]:
-    text += "".join(same for needle, same in _SAME_AS.items() if needle in text)
+    text += "".join(same for needle, same in SAME_AS.items() if needle in text)
     return [hint.advice for hint in HINTS if hint.needle in text and not hint.is_warning]
 
 

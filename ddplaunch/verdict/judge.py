@@ -6,10 +6,11 @@ from ..observations import RankView
 from ..words import name_ranks, signal_name
 from .crash import add_last_words, blame_exception_in_flight, judge_failures
 from .desync import prove_deadlock
+from .gpu_faults import describe_faults
 from .hang import judge_hang, warn_of_stall
 from .model import STALL, Notice, Policy, Verdict
 from .nan import judge_nan
-from .places import places
+from .places import gpu_faults, places
 from .waits import Waits
 
 _TRAINING = 10  # backward passes
@@ -65,7 +66,8 @@ def notices(views: Sequence[RankView], policy: Policy) -> list[Notice]:
         found.append(Notice("loners", f"{name_ranks(loners)} {text} If that is not meant, pass --nproc 1 or add DDP."))
     is_quiet = any(view.alive and view.quiet >= STALL for view in views) and not any(view.paused for view in views)
     if is_quiet and (stall := warn_of_stall(Waits(views))):
-        text = " ".join([f"{stall.summary}; the job goes on.", *stall.details, *stall.hints])
+        faults = describe_faults(gpu_faults(views))
+        text = " ".join([f"{stall.summary}; the job goes on.", *faults, *stall.details, *stall.hints])
         steps = max(view.backwards + view.beats for view in views if view.rank in stall.ranks[:1])
         found.append(Notice(f"stall {stall.ranks[0]} {steps}", text, places(views, stall.ranks)))
     return found

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..observations import Frame
+from ..observations import Frame, GpuFault
 
 EXIT_CODES = {"ok": 0, "nan": 65, "node_lost": 69, "desync": 70, "hang": 124}
 # A rank that shows no progress for this long is asked where it is.
@@ -22,6 +22,7 @@ class Place:
     ranks: list[int]
     doing: str
     frames: list[Frame] = field(default_factory=list)  # innermost first
+    host_at: Frame | None = None  # where the host has run on to, while the GPU waits at `frames`
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Verdict:
     hosts: list[str] = field(default_factory=list)  # of the guilty ranks, in a job of several nodes
     where: str = ""  # "file:line" in the first guilty rank's own code
     places: list[Place] = field(default_factory=list)
+    gpu_faults: list[GpuFault] = field(default_factory=list)
 
     @classmethod
     def of(cls, kind: str, ranks: list[int], summary: str) -> "Verdict":

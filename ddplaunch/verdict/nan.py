@@ -8,6 +8,7 @@ from ..words import count, listing, name_ranks
 from .frames import short_place
 from .model import Verdict
 
+_FIND_THE_OPERATION = "torch.autograd.set_detect_anomaly(True) names the operation. Suspect sqrt, log or / at 0."
 _GO_ON = "To drop such updates on all ranks and train on, pass --on-nan skip; to be told only, --on-nan warn."
 
 
@@ -30,9 +31,13 @@ def judge_nan(views: Sequence[RankView]) -> Verdict | None:
         verdict = Verdict.of("nan", ranks, f"{what} in step {first.step}")
         if first.cause == "gradient":
             verdict.details = ["Ranks average their gradients before they can be seen, so any rank may be the source."]
-            verdict.hints = [
-                "torch.autograd.set_detect_anomaly(True) names the operation. Suspect sqrt, log or / at 0."
-            ]
+            verdict.hints = [_FIND_THE_OPERATION]
+    elif any(finding.is_read_late for _, finding in findings) and first.step and len(ranks) == len(views) > 1:
+        what = (
+            f"every rank had a NaN loss in step {first.step}, most likely from a NaN gradient in step {first.step - 1}"
+        )
+        verdict = Verdict.of("nan", ranks, what)
+        verdict.hints = [_FIND_THE_OPERATION]
     else:
         what = {"reported": "reported a NaN loss", "loss": "had a NaN loss"}.get(first.cause, "had an infinite loss")
         verdict = Verdict.of("nan", ranks, f"{name_ranks(ranks)} {what} in step {first.step}")

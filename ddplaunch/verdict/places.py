@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..observations import Frame, RankView
+from ..observations import Frame, GpuFault, RankView
 from .frames import short_place
 from .model import STALL, Place, Verdict
 from .waits import first_pending, is_waiting
@@ -12,7 +12,6 @@ _MOST_PLACES = 5
 
 
 def doing(view: RankView) -> str:
-    call, pending = view.evidence and view.evidence.call, first_pending(view)
     if view.failed:
         return "failed"
     if not view.alive:
@@ -22,12 +21,31 @@ def doing(view: RankView) -> str:
     if view.stopped:
         return "stopped"
     if is_waiting(view):
-        if pending and not (call and call.kind == "p2p"):
-            return f"waiting in {pending[1].name.removeprefix('all_reduce_')} #{pending[1].seq}"
-        return f"waiting in {call.name}" + (f" with rank {call.peer}" if call.peer is not None else "") if call else ""
+        return _waiting_in(view)
     if view.evidence is None or not view.evidence.stacks:
         return "running" if view.quiet < 2 * STALL or not view.joined else "not answering"
     return "busy" if view.evidence.busy else "idle"
+
+
+def _waiting_in(view: RankView) -> str:
+    call, pending = view.call, first_pending(view)
+    if pending and not (call and call.kind == "p2p" and not pending[1].awaited):
+        operation = pending[1]
+        if operation.peer is not None:
+            return f"waiting in {operation.name} with rank {operation.peer}"
+        if operation.in_set_up:
+            return f"waiting in NCCL's set-up for collective #{operation.seq}"
+        return f"waiting in {operation.name.removeprefix('all_reduce_')} #{operation.seq}"
+    if call is None or call.kind == "device":
+        return "waiting for its GPU"
+    return f"waiting in {call.name}" + (f" with rank {call.peer}" if call.peer is not None else "")
+
+
+def _called_at(view: RankView) -> list[Frame]:
+    """The line of the collective that a rank waits for, if its host has run on from there."""
+    pending = first_pending(view) if is_waiting(view) else None
+    frames = pending[1].frames if pending else []
+    return frames if short_place(frames) != short_place(view.frames) else []
 
 
 def _shown_frames(frames: list[Frame], *, is_guilty: bool) -> list[Frame]:
@@ -48,12 +66,18 @@ def places(views: Sequence[RankView], guilty: Sequence[int] = ()) -> list[Place]
         ended_at = view.ending.frames if view.ending and view.ending.how != "returned" else []
         frames = (ended_at if view.failed or not view.alive else []) or view.frames or ended_at
         stuck = view.rank in blamed and not is_waiting(view)
-        shown, state = _shown_frames(frames, is_guilty=stuck), doing(view)
-        key = (view.rank in blamed, state, tuple(shown))
-        grouped.setdefault(key, Place([], state, shown)).ranks.append(view.rank)
+        shown, state, host = _shown_frames(frames, is_guilty=stuck), doing(view), None
+        if called_at := _called_at(view):
+            shown, host = _shown_frames(called_at, is_guilty=False), shown[0] if shown else None
+        key = (view.rank in blamed, state, tuple(shown), host)
+        grouped.setdefault(key, Place([], state, shown, host)).ranks.append(view.rank)
     ordered = sorted(grouped.values(), key=lambda place: (place.ranks[0] not in blamed, -len(place.ranks)))
     rest = sorted(rank for place in ordered[_MOST_PLACES:] for rank in place.ranks)
     return ordered[:_MOST_PLACES] + ([Place(rest, "elsewhere")] if rest else [])
+
+
+def gpu_faults(views: Sequence[RankView]) -> list[GpuFault]:
+    return [fault for view in views for fault in view.gpu_faults]
 
 
 def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> Verdict:
@@ -65,7 +89,8 @@ def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> V
     return replace(
         verdict,
         hosts=verdict.hosts or list(dict.fromkeys(view.host for view in guilty if several_nodes)),
-        where=verdict.where or short_place(guilty[0].frames if guilty else []),
+        where=verdict.where or short_place(_called_at(guilty[0]) or guilty[0].frames if guilty else []),
         places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
+        gpu_faults=[] if verdict.kind == "ok" else gpu_faults(views),
         details=verdict.details + [line for view in guilty[:1] for line in view.notes],
     )
