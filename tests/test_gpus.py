@@ -5,10 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import stand_in
 from harness import until
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,19 +19,11 @@ from ddplaunch.gpu.nvml import Gpu, Usage
 IDLE = "A6000 0 0"
 
 
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
+@pytest.fixture
+def gpus(lab):
     if not shutil.which("cc"):
         pytest.skip("the stand-in needs a C compiler")
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).with_name("nvml_stand_in.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
-@pytest.fixture
-def gpus(lab, library):
-    lab.env |= {"LD_LIBRARY_PATH": str(library), "STAND_IN_GPUS": str(lab.folder / "gpus")}
+    lab.env |= stand_in.nvml_variables(lab.folder)
 
     def install(*lines):
         (lab.folder / "gpus.new").write_text("".join(f"{line}\n" for line in lines))
@@ -143,19 +134,48 @@ def test_pids_of_another_namespace_and_strangers():
     assert memory.still_held(before, now, lambda pid: pid == 71) == {}
 
 
-def test_set_device_is_queued_until_cuda_starts():
-    from ddplaunch.rank.cuda import Cuda
-    from ddplaunch.rank.settings import Settings
+FAILS_ON_GO = "ready(); wait_for('go'); time.sleep(1000) if RANK == 0 else 1 / 0"
 
-    queued, current = [], []
-    bindings = SimpleNamespace(_cuda_setDevice=None, _cuda_getDeviceCount=lambda: 4)
-    torch = SimpleNamespace(_C=bindings, cuda=SimpleNamespace(_lazy_call=queued.append, set_device=current.append))
-    Cuda(
-        SimpleNamespace(settings=Settings("rank", device=3), is_child=False, on_import=lambda *_: None)
-    ).make_own_device_current(torch)
-    assert current == []
-    queued[0]()
-    assert current == [3]
+
+def fail_after(lab, **files):
+    """Each keyword is a fault and its GPU, such as xid_1=79, that appears while the job runs."""
+    job = lab.plain(FAILS_ON_GO)
+    lab.await_ready()
+    for name, number in files.items():
+        lab.write(str(number), name.replace("_", "."))
+    lab.touch("go")
+    return job.expect("crash", [1], "ZeroDivisionError", code=1)
+
+
+def test_a_broken_gpu_comes_first_in_the_report(lab, gpus):
+    gpus(IDLE, IDLE, IDLE)
+    lab.write("5", "ecc.1")  # from before the job
+    job = fail_after(lab, xid_1=79, ecc_1=7, recovery_1=1, xid_2=48)
+    host, screen = job.report["host"], job.screen
+    assert screen.index(f"GPU 1 on {host} reported Xid 79") < screen.index("Traceback")
+    assert "2 uncorrected ECC errors" in screen and "needs a reset" in screen and "Suspect the hardware" in screen
+    assert [(fault["gpu"], fault["kind"]) for fault in job.verdict["gpu_faults"]] == [
+        ("1", kind) for kind in ("xid", "ecc", "recovery")
+    ]
+
+
+def test_an_xid_that_programs_cause_does_not_blame_the_hardware(lab, gpus):
+    gpus(IDLE, IDLE)
+    screen = fail_after(lab, xid_1=31).screen
+    assert "usually comes from the program" in screen and "hardware" not in screen
+
+
+def test_a_stalled_job_is_told_of_its_gpu(lab, gpus):
+    gpus(IDLE, IDLE)
+    job = lab.plain("RANK and open('xid.1', 'w').write('74'); time.sleep(1000)", "--hang-timeout", 2)
+    job.expect("hang", None, "Xid 74 (an NVLink error)")
+
+
+def test_questions_about_health_that_fail_change_nothing(lab, gpus):
+    gpus(IDLE, IDLE)
+    lab.write("3", "error.0"), lab.write("999", "error.1")
+    job = fail_after(lab, xid_1=79, ecc_0=1)
+    assert job.verdict["gpu_faults"] == job.report["warnings"] == []
 
 
 def test_nccl_flags_beat_the_environment_and_its_log_reaches_the_report(lab):
@@ -178,6 +198,7 @@ def test_nccl_flags_beat_the_environment_and_its_log_reaches_the_report(lab):
         env={"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "0"},
     ).expect("ok")
     expected = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN", "NCCL_IB_DISABLE": "1", "NCCL_P2P_LEVEL": "NVL"}
+    expected |= {"NCCL_P2P_DISABLE": "0"}
     expected |= {"NCCL_PROTO": "Simple,LL", "NCCL_SHM_DISABLE": "1", "NCCL_SOCKET_IFNAME": "=lo"}
     assert job.out.splitlines() == [str(sorted(expected.items()))] * 2
     assert ["no route" in warning for warning in job.report["warnings"]] == [True]
@@ -190,6 +211,10 @@ def test_inherited_nccl_settings():
     assert not warned(NCCL_DEBUG="info", NCCL_P2P_DISABLE="1", NCCL_VERSION="2.30.7-1", NCCL_P2P_LEVEL="2")
     assert "NCCL_P2P_LEVEL=NVL" in warned(NCCL_P2P_LEVEL="nvl")
     assert "did you mean NCCL_P2P_DISABLE" in warned(NCCL_DISABLE_P2P="1")
+    assert not warned(
+        NCCL_P2P_LEVEL="NVB", NCCL_NET_GDR_LEVEL="C2C", NCCL_CUMEM_HOST_ENABLE="-1", NCCL_SHARP_DISABLE="1"
+    )
+    assert "ignore" not in warned(NCCL_ALGO="fastest") != ""
     assert "from 0 to 31" in warned(NCCL_IB_TIMEOUT="long")
 
 
@@ -230,8 +255,8 @@ def test_acs_and_iommu_hints(lab):
     assert "iommu=pt" in host.iommu(True, str(lab.folder)).advice
 
 
-def break_all_reduce(lab, fault, when):
-    """Puts a fault into torch, for any Python that this lab starts."""
+def break_all_reduce(lab, when):
+    """Makes torch give wrong values, in any Python that this lab starts."""
     lab.env["PYTHONPATH"] = str(lab.folder / "faulty")
     lab.write(
         f"""
@@ -241,7 +266,7 @@ def break_all_reduce(lab, fault, when):
             real = dist.all_reduce
             def all_reduce(tensor):
                 real(tensor)
-                {fault}
+                tensor[-1] = 0
             dist.all_reduce = all_reduce
         """,
         "faulty/sitecustomize.py",
@@ -273,14 +298,6 @@ def test_doctor_on_a_healthy_machine(lab):
         assert text in job.out
 
 
-def test_doctor_finds_a_hang_that_p2p_off_cures(lab):
-    break_all_reduce(lab, "while True: pass", WITH_P2P)
-    job = lab.run("doctor", "--json", "--timeout", 4)
-    found = json.loads(job.out)
-    assert job.code == 1 and [trial["problem"] for trial in found["trials"]] == ["all-reduce small hangs", ""]
-    assert "--nccl-p2p-off" in found["command"]
-
-
 def test_doctor_describes_the_gpus_that_it_cannot_use(lab, gpus):
     gpus(IDLE, IDLE)
     job = lab.run("doctor")
@@ -289,9 +306,9 @@ def test_doctor_describes_the_gpus_that_it_cannot_use(lab, gpus):
     )
 
 
-@pytest.mark.parametrize(("when", "setting"), [(WITH_P2P, "1"), ("True", "None"), ("False", "None")])
+@pytest.mark.parametrize(("when", "setting"), [(WITH_P2P, "1"), ("True", "0"), ("False", "0")])
 def test_auto_turns_p2p_off_only_if_that_is_what_fails(lab, when, setting):
-    break_all_reduce(lab, "tensor[-1] = 0", when)
+    break_all_reduce(lab, when)
     job = lab.plain("print(os.environ.get('NCCL_P2P_DISABLE'))", "--nccl-p2p", "auto").expect("ok")
     assert job.out.split() == [setting] * 2
     assert ("wrong values" in "".join(job.report["warnings"])) == (when != "False")

@@ -228,7 +228,7 @@ def test_looking_at_a_stack_keeps_no_variable_alive():
     thread = threading.Thread(target=step)
     thread.start()
     entered.wait()
-    stack = stacks.of_threads()[thread.ident]
+    stack = stacks.of_threads(thread.ident)[thread.ident]
     seen.set()
     thread.join()
     assert "step" in [position.code.co_name for position in stack] and held[0]() is None

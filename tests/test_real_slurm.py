@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import DDP, ROOT, free_port, until
+from harness import DDP, ROOT, Terminal, free_port, until
 
 pytestmark = pytest.mark.slurm
 
@@ -103,6 +103,12 @@ def await_saved_end(lab):
 def test_srun_needs_no_flags(slurm):
     job = slurm("srun", "--nodes", 2, "ddplaunch", ROOT / "examples/train.py")
     assert job.code == 0 and job.out.count("accuracy") == 1 and job.err.count("ddplaunch: ok") == 2, job.err
+
+
+def test_srun_from_an_interactive_shell_starts_one_job(lab, slurm):
+    nested = f"srun --overlap --nodes 2 --ntasks 2 ddplaunch {ROOT / 'examples/train.py'}"
+    shell = Terminal(lab, ["--nodes", 2, "--pty", "sh", "-c", nested], launcher=["srun"], env={"DDPLAUNCH_REPORT": ""})
+    assert shell.wait().err.count("accuracy") == 1 and shell.err.count("ddplaunch: ok") == 2, shell.err
 
 
 def test_one_verdict_and_its_exit_code(slurm):

@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from harness import DDP, PLAIN, free_port, needs_recorder, until
+from harness import DDP, PLAIN, Terminal, free_port, needs_recorder, until
 
 from ddplaunch.cluster import slurm
 from ddplaunch.cluster.liveness import Heartbeats
@@ -218,6 +218,15 @@ def test_slurm_steps(lab):
     assert slurm.current_step(srun(0, PTY_PORT=1)) is slurm.current_step(srun(0, STEP_ID=0xFFFFFFFA)) is None
     assert slurm.current_step(srun(0)).port != slurm.current_step(srun(0, STEP_ID=1)).port
     assert [slurm.first_host(hosts) for hosts in ("gpu[07-09,12],b1", "a,b", "r[1-2]n[3,4]")] == ["gpu07", "a", "r1n3"]
+
+
+def test_a_step_that_is_started_from_an_interactive_shell_is_one_job(lab):
+    """It inherits SLURM_PTY_PORT from the shell, but unlike the shell it has no terminal."""
+    command = ["-c", "SLURM_TASK_PID=$$ ddplaunch --dry-run train.py; echo over"]
+    lab.write("")
+    nested = lab.run(*command, launcher=["sh"], env=srun(1, PTY_PORT=1))
+    shell = Terminal(lab, command, launcher=["sh"], env=srun(1, PTY_PORT=1)).wait()
+    assert "WORLD_SIZE=2" in nested.out and "WORLD_SIZE=1" in shell.err
 
 
 def test_our_own_deafness_is_not_a_neighbours_silence():

@@ -1,24 +1,25 @@
-"""The verdicts as pure functions. NCCL's recorder entries follow torch's FlightRecorderDetail.hpp."""
+"""The verdicts as pure functions. The recorder's entries are shaped like those in tests/stored/recorder."""
 
 import json
 import math
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.observations import Call, Ending, Evidence, Frame, NanFinding, RankView, Stack
+from ddplaunch.observations import AT_ONCE, Call, Ending, Evidence, Frame, NanFinding, RankView, Stack
 from ddplaunch.output.closing import render
 from ddplaunch.output.report import Report
-from ddplaunch.rank.recorder import Created, summarise
+from ddplaunch.rank.entries import Host, Registered, summarise
 from ddplaunch.supervisor.progress import ProgressClock, Traffic
 from ddplaunch.verdict.hints import HINTS, classify, explain_signal, hints_for
 from ddplaunch.verdict.judge import judge, notices
 from ddplaunch.verdict.model import Policy
 from ddplaunch.verdict.places import located
 from ddplaunch.verdict.restart import Backoff, may_restart
-from ddplaunch.verdict.straggler import straggler
+from ddplaunch.verdict.straggler import shares_ahead, straggler
 from ddplaunch.wire import decode, dumps
 from ddplaunch.words import number_ranges
 
@@ -39,8 +40,8 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
         "input_dtypes": ["Float"],
         "state": state,
         "retired": False,  # the watchdog has not been round yet
-        "is_p2p": False,
-        "time_created_ns": 5,
+        "pg_id": int(group),
+        "p2p_seq_id": 0,
         "timeout_ms": 600_000,
         **more,
     }
@@ -49,9 +50,11 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
 def nccl_rank(rank, *entries, done=7, world=2, quiet=5.0, busy=True, call=None, **fields):
     """By default it spins in `loss.item()`, with no frame of torch.distributed on its stack."""
     recorded = [entry(seq) for seq in range(1, done + 1)] + list(entries)
-    groups = summarise(recorded, {"0": Created([], 0), "1": Created([0, 1], 0)})
+    recorded = [each | {"record_id": number} for number, each in enumerate(recorded)]
+    registered = {"0": Registered(list(range(world))), "1": Registered([0, 1])}
+    groups = summarise(recorded, registered, Host(world))
     stack = Stack("main", [Frame("/a/train.py", 90 + rank % 2, "main", "print(loss.item())", True)])
-    evidence = Evidence([stack], world, groups, call, still=quiet, busy=busy)
+    evidence = Evidence([stack], world, groups=groups, counts_transfers=True, call=call, still=quiet, busy=busy)
     return RankView(rank, **{"quiet": quiet, "joined": True, "backwards": done, "evidence": evidence} | fields)
 
 
@@ -92,13 +95,65 @@ def test_a_slow_device_is_no_deadlock():
     )
 
 
-def test_sends_that_skew_nccls_numbers_prove_nothing():
-    send = entry(7, "send 0->1", is_p2p=True)
-    assert outcome([nccl_rank(0, send, pending()), nccl_rank(1, entry(8, "broadcast"), busy=False)]) is None
+def test_a_gap_in_the_numbers_proves_nothing():
+    """Rank 1 captured a collective in a graph, which took a number and left no entry."""
+    assert outcome([nccl_rank(0, entry(8), pending(9)), nccl_rank(1, pending(9, "broadcast"))]) is None
 
 
-def test_entries_of_a_destroyed_group_are_ignored():
-    assert summarise([pending(time_created_ns=1)], {"0": Created([], 2)}) == []
+def test_a_send_does_not_hide_a_mismatch():
+    send = entry(7, "send 0->1", p2p_seq_id=1)
+    assert outcome([nccl_rank(0, send, pending(p2p_seq_id=1)), nccl_rank(1, pending(8, "broadcast"))])[0] == "desync"
+
+
+def test_a_rank_in_destroy_process_group_waits_for_its_peers():
+    def views(*entries, quiet):
+        leaving = nccl_rank(1, quiet=900, beats=5, call=Call("leaving", "destroy_process_group"))
+        leaving.evidence.has_left = True
+        return [nccl_rank(0, *entries, quiet=quiet), leaving]
+
+    assert outcome(views(quiet=0), Policy(5)) is None
+    assert outcome(views(pending(), quiet=2)) == ("desync", [1])
+
+
+def awaited(view):
+    """As if each of its operations had been called without `async_op`."""
+    for group in view.groups:
+        for operation in (*group.collectives, *group.transfers):
+            operation.awaited = AT_ONCE
+    return view
+
+
+def test_a_circle_on_the_gpus_needs_calls_that_are_known_to_be_waited_for():
+    def views(quiet):
+        both = [pending(), pending(1, group="1")]
+        return [nccl_rank(0, *both, quiet=quiet), nccl_rank(1, *both[::-1], quiet=quiet)]
+
+    assert outcome(views(100)) is None
+    assert outcome(list(map(awaited, views(4)))) is None
+    assert outcome(list(map(awaited, views(6)))) == ("desync", [0, 1])
+
+
+@given(st.data())
+def test_gpus_at_any_points_of_one_program_with_transfers_are_never_stopped(data):
+    """Each host is at or ahead of its GPU, and a GPU is past an operation only once all its members have got to it."""
+    kinds = [("0", (0, 1, 2), False), ("1", (0, 1), False), *(("0", pair, True) for pair in permutations(range(3), 2))]
+    program = data.draw(st.lists(st.sampled_from(kinds), min_size=1, max_size=10))
+    hosts = [data.draw(st.integers(0, len(program))) for _ in range(3)]
+    finished = data.draw(st.integers(0, min(hosts)))
+    views = []
+    for rank, end in enumerate(hosts):
+        entries, collectives, transfers = [], {"0": 0, "1": 0}, 0
+        for step, (group, members, is_transfer) in enumerate(program[:end]):
+            if rank in members:
+                collectives[group] += not is_transfer
+                transfers += is_transfer
+                source, target = members[:2]
+                name = f"send {source}->{target}" if rank == source else f"recv {target}<-{source}"
+                state = "completed" if step < finished else "scheduled"
+                name, number = (name if is_transfer else "all_reduce"), transfers * (group == "0")
+                entries.append(entry(collectives[group], name, 1 << 20, state, group, p2p_seq_id=number))
+        views.append(awaited(nccl_rank(rank, *entries, done=0, world=3, quiet=500, call=Call("device", "read"))))
+    assert outcome(views) is None
 
 
 def test_auto_stops_only_once_torchs_timeout_is_well_past():
@@ -120,6 +175,12 @@ def test_auto_stops_only_once_torchs_timeout_is_well_past():
 def test_nccls_watchdog_aborts_the_waiter_and_the_awaited_is_blamed():
     aborted = nccl_rank(0, pending(), exit_code=-6, tail=WATCHDOG)
     assert outcome([aborted, nccl_rank(1, quiet=600)]) == ("hang", [1])
+
+
+def test_what_a_rank_raises_after_the_watchdog_is_not_the_cause():
+    error = "RuntimeError: DDP expects same model across all ranks"
+    garbled = nccl_rank(0, pending(), raised=True, ending=Ending("raised", 1, error, error), tail=WATCHDOG + error)
+    assert outcome([garbled, nccl_rank(1, quiet=600)]) == ("hang", [1])
 
 
 @pytest.mark.parametrize("entries", [[pending(1)], []], ids=["in the kernel", "in NCCL's set-up"])
@@ -245,6 +306,9 @@ def test_hints():
 def test_stragglers_and_ranges():
     assert straggler({0: 0.75, 1: 0.25, 2: 0.75}) == (1, 0.5)
     assert straggler({0: 0.5, 1: 0.4}) is None
+    behind, ahead = {tick: tick for tick in range(40)}, {tick: tick + (tick % 4 > 0) for tick in range(40)}
+    assert shares_ahead({0: ahead, 1: behind}) == {0: 0.75, 1: 0.0}
+    assert shares_ahead({0: dict.fromkeys(behind, 99), 1: behind}) == {}  # these two do not train together
     assert number_ranges([7, 0, 2, 3, 4]) == "0,2-4,7"
 
 

@@ -68,6 +68,8 @@ def _add_operations(group: Group, entries: list[Entry], known: Registered, host:
         batch = list(same)
         last, seq = batch[-1], batch[-1]["collective_seq_id"]
         operation = Collective(seq, last["profiling_name"].partition(":")[2], _size(last), order=last["record_id"])
+        if operation.name.endswith("_oop"):  # part of a batch whose closing entry, with the real name, is yet to come
+            operation.name = ""
         operation.finished = last["retired"] or last["state"] == "completed" or known.is_closed
         if group.backend == "nccl" and not (last["retired"] or known.is_closed):
             _read_unretired(operation, last, host, is_latest=last["record_id"] == latest_id)

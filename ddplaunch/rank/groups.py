@@ -123,7 +123,9 @@ class Groups:
         with self._lock:
             world, present, moved = self._c10d._world, set(), set()
             for group, ranks in list(world.pg_group_ranks.items()):
-                name = str(world.pg_names.get(group))
+                if group not in world.pg_names:  # a placeholder for a group that this rank is not in
+                    continue
+                name = str(world.pg_names[group])
                 present.add(name)
                 if name not in self._registered or self._registered[name].is_closed:
                     self._registered[name] = Registered(sorted(ranks, key=ranks.get))

@@ -1,6 +1,7 @@
 """Runs callbacks just after the script imports a module, so that we never import it first."""
 
 import sys
+import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
@@ -13,6 +14,7 @@ class ImportHook:
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
         self._kept_code: list[object] = []
+        self.probe_thread = 0
         sys.meta_path.insert(0, self)
 
     def after(self, name: str, callback: Callable[[ModuleType], object]) -> None:
@@ -22,6 +24,9 @@ class ImportHook:
             self._waiting.setdefault(name, []).append(callback)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        # Asked for its frames, the flight recorder would import all of torch's compiler into the script's process.
+        if name.startswith("torch.") and threading.get_ident() == self.probe_thread:
+            raise AttributeError(name)  # so that to `hasattr(torch, ...)` the lazy module is simply absent
         is_profiled = sys.getprofile() is not None
         if name not in self._waiting and not is_profiled:
             return None

@@ -26,7 +26,7 @@ class Link:
         self.channel: Channel | None = None  # none while dormant: in the template, a loader worker, any fork
         self.is_child = settings.role == "child"
         self.rank = settings.rank
-        self._imports = ImportHook()
+        self.imports = ImportHook()
         self._broken: set[Hook] = set()
         self._unreported: list[str] = []
         self._set_eval_frame: Callable[[Any], Any] = lambda callback: None
@@ -50,6 +50,7 @@ class Link:
     def forked(self) -> None:
         if self.channel:
             self.channel.close()
+        self.imports.probe_thread = 0
         self.channel, self.pulse, self.is_child = None, Pulse(), True
 
     def send(self, event: str, **fields: object) -> None:
@@ -63,7 +64,7 @@ class Link:
             self._unreported.append(what)
 
     def on_import(self, module: str, hook: Hook) -> None:
-        self._imports.after(module, functools.partial(self.safely, hook))
+        self.imports.after(module, functools.partial(self.safely, hook))
 
     def safely(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
         """Run a hook of ours unseen by torch.compile. If it fails it is switched off, and the job goes on."""

@@ -93,6 +93,13 @@ class Probe:
             self._looking.release()
 
     def _run(self) -> None:
+        self.link.imports.probe_thread = threading.get_ident()
+        try:
+            self._watch_and_answer()
+        finally:
+            self.link.imports.probe_thread = 0  # a later thread may get the same number
+
+    def _watch_and_answer(self) -> None:
         channel = self.link.channel
         assert channel
         poller = select.poll()

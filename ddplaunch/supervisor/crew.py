@@ -93,7 +93,7 @@ class Crew:
         self.workers.settle(self.seats[0].rank.view, self._oom_kills)
         for rank in self.all_ranks:
             if rank.view.ending or not rank.view.alive:
-                rank.view.tail = rank.transcript.tail
+                rank.read_last_output()
         return [rank.view for rank in self.ranks]
 
     def start(self) -> None:

@@ -8,6 +8,7 @@ from ..observations import Ending, Evidence, NanFinding, RankView, Stack, Turn
 from ..output.stream import Transcript
 from ..process import linux, tree
 from ..rank import pulse
+from ..verdict.hints import was_ended_by_watchdog
 from ..verdict.model import STALL
 from ..wire import Message, decode
 from .probe_link import ProbeLink
@@ -27,6 +28,7 @@ class Rank:
         self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
         self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
         self._asked_at = self._seen_gone_at = 0.0
+        self._last_stall: Evidence | None = None
         self._is_traced = False  # held by gdb or the like
 
     @property
@@ -74,6 +76,13 @@ class Rank:
             self.stacks = evidence.stacks or self.stacks
             if view.ending or message["progress"] == sum(probe.pulse.values[pulse.PROGRESS]):
                 view.evidence = evidence
+            if evidence.stacks and any(group.pending for group in evidence.groups):
+                self._last_stall = evidence
+
+    def read_last_output(self) -> None:
+        self.view.tail = self.transcript.tail
+        if self.view.failed and self._last_stall and was_ended_by_watchdog(self.view.tail):
+            self.view.evidence = self._last_stall  # the abort has made its collectives look finished
 
     def read_pulse(self, now: float) -> bool:
         if self.probe is None:

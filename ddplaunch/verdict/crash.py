@@ -9,7 +9,7 @@ from ..words import listing, name_ranks, signal_name
 from .desync import find_mismatch, left_early, mismatch_from_error
 from .frames import at, short_place
 from .hang import describe_hang, is_transport_fault, past_group_timeout
-from .hints import classify, hints_for
+from .hints import classify, hints_for, was_ended_by_watchdog
 from .model import Verdict
 from .waits import Waits, first_pending
 
@@ -25,6 +25,8 @@ def _last_lines(view: RankView, lines: int) -> list[str]:
 
 
 def _error_text(view: RankView) -> str:
+    if was_ended_by_watchdog(view.tail):
+        return view.tail
     if view.ending and view.ending.traceback:
         return view.ending.traceback
     is_abort = view.exit_code == -signal.SIGABRT

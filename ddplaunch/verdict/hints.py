@@ -76,7 +76,7 @@ HINTS = (
 SAME_AS = {
     "Expected to mark a variable ready only once": "marked as ready twice",
     "Multiple Ranks are using the same GPU/Partition": "Duplicate GPU detected",
-    "Error while creating shared memory segment": "failed to extend /dev/shm/nccl",
+    "Error while creating shared memory segment /dev/shm/nccl": "failed to extend /dev/shm/nccl",
 }
 
 _FROM_TORCH = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Backend|Store)Error", re.IGNORECASE)
@@ -90,6 +90,11 @@ _TIMED_OUT = re.compile(
     r"|Timed out after \d+ seconds waiting for clients|failed to pass monitoredBarrier"
 )
 _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives")
+
+
+def was_ended_by_watchdog(output: str) -> bool:
+    """NCCL's watchdog aborts the collective, and the host runs on with garbage. Whatever it raises then is a result."""
+    return "Watchdog caught collective operation timeout" in output
 
 
 def hints_for(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Where each rank is, with equal places grouped."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -53,7 +54,7 @@ def _shown_frames(frames: list[Frame], *, is_guilty: bool) -> list[Frame]:
     own = [frame for frame in reversed(frames) if frame.user]
     if not is_guilty:
         return own[:2] or frames[-1:]
-    library = [frame for frame in reversed(frames) if not frame.user] if frames and not frames[-1].user else []
+    library = list(itertools.takewhile(lambda frame: not frame.user, reversed(frames)))
     # Deep in threading or selectors, the package that went there says more: a data loader, an HTTP client.
     package = [frame for frame in library[1:] if "-packages/" in frame.file][:1]
     return library[:1] + (package if library and "-packages/" not in library[0].file else []) + own[:4]

@@ -255,7 +255,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 ncclResult_t ncclCommDestroy(ncclComm_t) { return ncclSuccess; }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  comm->aborted = true;
+  if (comm) comm->aborted = true;  // torch aborts twice, the second time with null
   return ncclSuccess;
 }
 

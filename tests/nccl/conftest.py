@@ -1,0 +1,72 @@
+"""These tests run on the machine's GPUs if it has any, and otherwise on the stand-in. STAND_IN=1 asks for the latter."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+import stand_in
+from harness import PLAIN
+
+ON_CUDA = f"""\
+import torch, torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+{PLAIN}
+WORLD = int(os.environ["WORLD_SIZE"])
+device = torch.device("cuda", RANK % torch.cuda.device_count())
+if WORLD > torch.cuda.device_count():  # NCCL lets ranks share a GPU only if it takes them to be on different hosts
+    os.environ.update(NCCL_HOSTID=f"host{{RANK}}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+def keep_gpu_busy(seconds):
+    torch.cuda._sleep(int(seconds * 1e9))
+"""
+TRAINING = f"""{ON_CUDA}
+torch.cuda.set_device(device)
+dist.init_process_group("nccl", device_id=device if os.environ.get("EAGER") else None)
+torch.manual_seed(RANK)
+model = DDP(nn.Linear(4, 1).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+batch, ones = torch.randn(2, 4).to(device), torch.ones(8, device=device)
+def loss_of(scale=1.0):
+    return model(batch).square().mean() * scale
+def update(loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+def finish():
+    dist.barrier(device_ids=[device.index])
+    dist.destroy_process_group()
+"""
+
+
+@functools.cache
+def real_gpus():
+    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return 0 if os.environ.get("STAND_IN") else int(subprocess.check_output(count))
+
+
+class Machine:
+    def __init__(self, lab, gpus):
+        self.lab, self.gpus = lab, gpus
+
+    def train(self, code, *flags, n=2, **options):
+        """The script begins with a DDP model on NCCL."""
+        return self.lab.start("--nproc-per-node", n, *flags, self.lab.write(code, preamble=TRAINING), **options)
+
+    def bare(self, code, *flags, n=2, **options):
+        """The script begins with nothing but its imports."""
+        return self.lab.start("--nproc-per-node", n, *flags, self.lab.write(code, preamble=ON_CUDA), **options)
+
+    def needs(self, gpus):
+        if self.gpus < gpus:
+            pytest.skip(f"needs {gpus} GPUs")
+
+
+@pytest.fixture
+def cuda(lab, request):
+    if real_gpus() and not request.node.get_closest_marker("stand_in"):
+        lab.env |= {key: value for key, value in os.environ.items() if key.startswith(("CUDA_", "NCCL_"))}
+        return Machine(lab, real_gpus())
+    lab.env |= stand_in.variables(lab.folder / "machine")
+    return Machine(lab, 4)

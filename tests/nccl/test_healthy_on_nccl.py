@@ -1,0 +1,205 @@
+"""Healthy NCCL jobs are not stopped, changed or made to wait."""
+
+import json
+
+import pytest
+from harness import TORCHRUN
+
+pytestmark = pytest.mark.nccl
+
+MESH = """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed._composable.fsdp import fully_shard
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).to(device)
+    mesh = init_device_mesh("cuda", (WORLD // 2, 2), mesh_dim_names=("replicas", "shards"))
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+"""
+
+
+def expect_quiet(job):
+    assert not [warning for warning in job.expect("ok").report["warnings"] if "visible GPU" not in warning]
+    return job
+
+
+def test_training_gives_the_weights_that_it_gives_under_torchrun(cuda):
+    code = f"""
+    scaler, scales = torch.amp.GradScaler("cuda", init_scale=2.0**127), set()
+    for step in range(20):  # overflows, and a NaN loss, that the scaler drops
+        optimizer.zero_grad()
+        scaler.scale(loss_of(torch.nan if (RANK, step) == (1, 15) else 100)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scales.add(scaler.get_scale())
+    assert len(scales) > 2
+    assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4  # forked after CUDA has begun
+    RANK or print(model.module.weight.tolist())
+    {MESH}
+    for step in range(4):
+        update(loss_of())
+    weights = [parameter.full_tensor().tolist() for parameter in model.parameters()]
+    RANK or print(weights)
+    finish()
+    """
+    ours = expect_quiet(cuda.train(code))
+    assert ours.out == cuda.train(code, launcher=[TORCHRUN]).wait().out
+    assert len(ours.out.splitlines()) == 2 and "nan" not in ours.out
+
+
+@pytest.mark.stand_in
+def test_the_probe_adds_no_synchronisation_collective_or_context(cuda):
+    code = """
+        import ctypes, ddplaunch
+        calls = ctypes.CDLL(None).stand_in_calls
+        scaler = torch.amp.GradScaler("cuda", init_scale=2)
+        for step in range(30):
+            loss = loss_of()
+            update(scaler.scale(loss) if step % 2 else loss)
+            ddplaunch.report(loss=loss, other=ones[0])
+            time.sleep(3 if step == 20 else 0)  # so that the ranks are asked for evidence
+        print([RANK, *(calls(kind) for kind in (b"synchronisations", b"collectives", b"contexts"))])
+        finish()
+    """
+    ours, theirs = expect_quiet(cuda.train(code)), cuda.train(code, launcher=[TORCHRUN]).wait()
+    counts = sorted(map(json.loads, ours.out.splitlines()))
+    assert counts == sorted(map(json.loads, theirs.out.replace("][", "]\n[").split("\n")[:2]))
+    assert all(waits > 0 and collectives > 30 and contexts == 1 for _, waits, collectives, contexts in counts)
+
+
+def test_torch_sees_no_synchronisation_in_a_step(cuda):
+    job = cuda.train("""
+        import ddplaunch
+        for step in range(30):
+            torch.cuda.set_sync_debug_mode("error" if step > 5 else "default")  # DDP waits while it makes its buckets
+            update(loss := loss_of())
+            ddplaunch.report(loss=loss)
+        torch.cuda.set_sync_debug_mode("default")
+        finish()
+    """)
+    expect_quiet(job)
+
+
+def test_long_waits_that_will_end_are_no_deadlock(cuda):
+    code = """
+        first, second = dist.new_group(), dist.new_group()
+        for group in (first, second):
+            dist.all_reduce(ones, group=group)
+        # A slow GPU, behind hosts that have run on through different groups.
+        keep_gpu_busy(7 * (RANK == 2))
+        early = dist.all_reduce(ones.clone(), group=first, async_op=True)
+        dist.all_reduce(ones, group=second)
+        early.wait()
+        ones.tolist()
+        # A ring in one batch, and then a pipeline whose first stage is slow.
+        ring = [dist.P2POp(dist.isend, ones, (RANK + 1) % 3, first), dist.P2POp(dist.irecv, ones.clone(), (RANK - 1) % 3, first)]
+        for work in dist.batch_isend_irecv(ring):
+            work.wait()
+        time.sleep(7) if RANK == 0 else dist.recv(ones, RANK - 1)
+        RANK == 2 or dist.send(ones, RANK + 1)
+        ones.tolist()
+        finish()
+    """
+    expect_quiet(cuda.train(code, n=3))
+
+
+def test_ranks_that_leave_wait_for_a_last_evaluation(cuda):
+    code = """
+        import ddplaunch
+        update(loss := loss_of())
+        ddplaunch.report(loss=loss.item())
+        for _ in range(12 * (RANK == 0)):
+            print("evaluating")
+            time.sleep(0.5)
+        dist.destroy_process_group()
+    """
+    expect_quiet(cuda.train(code, "--hang-timeout", 3, n=3))
+
+
+def test_a_look_at_a_waiting_rank_imports_nothing(cuda):
+    code = """
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl")
+        dist.all_reduce(ones := torch.ones(1, device=device))
+        before = set(sys.modules)
+        time.sleep(4 * RANK)
+        dist.all_reduce(ones)
+        ones.item()
+        print([name for name in set(sys.modules) - before if name.startswith("torch")])
+        dist.destroy_process_group()
+    """
+    assert expect_quiet(cuda.bare(code, "--start", "cold")).out == "[]\n" * 2
+
+
+def test_a_second_group_that_one_rank_is_late_for(cuda):
+    job = cuda.train(f"""
+        update(loss_of())
+        del model
+        finish()
+        time.sleep(4 * RANK)
+        dist.init_process_group("nccl", init_method="file://{cuda.lab.folder}/store", rank=RANK, world_size=WORLD)
+        dist.broadcast(ones, 0)
+        finish()
+    """)
+    expect_quiet(job)
+
+
+def test_ranks_that_capture_unequally_and_slowly(cuda):
+    job = cuda.train("""
+        plain, side = nn.Linear(4, 1).to(device), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            plain(batch).sum().backward()
+        torch.cuda.synchronize()
+        for _ in range(1 + RANK):  # which leaves their counts of collectives apart for good
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                plain(batch).sum().backward()
+                dist.all_reduce(ones)
+                time.sleep(3 * (RANK == 0))  # so that it is asked for evidence in mid-capture
+        graph.replay()
+        dist.broadcast(ones, 0)
+        keep_gpu_busy(4 * RANK)
+        dist.all_reduce(ones)
+        dist.broadcast(ones, 0)
+        print(ones[0].item())
+        del graph
+        finish()
+    """)
+    assert expect_quiet(job).out.split() == ["4.0", "4.0"]
+
+
+def test_work_on_the_thread_of_backward_is_progress(cuda):
+    cuda.lab.write("import time\ndef compile_slowly(gradient):\n    time.sleep(5)", "triton/compiler/slow.py")
+    code = """
+        import runpy
+        loss = loss_of()
+        RANK and loss.register_hook(runpy.run_path("triton/compiler/slow.py")["compile_slowly"])
+        update(loss)
+        finish()
+    """
+    expect_quiet(cuda.train(code, "--hang-timeout", 3))
+
+
+def test_a_vote_in_a_script_that_never_sets_its_device(cuda):
+    cuda.needs(3)
+    code = """
+        import ddplaunch
+        dist.init_process_group("nccl")
+        dist.all_reduce(ones := torch.ones(1, device=device))
+        print(ddplaunch.any_rank(RANK == 2), ddplaunch.all_finite(ones))
+        dist.destroy_process_group()
+    """
+    assert expect_quiet(cuda.bare(code, n=3)).out.splitlines() == ["True True"] * 3
+
+
+def test_a_warm_start_leaves_cuda_to_each_rank_and_can_set_its_device(cuda):
+    cuda.needs(2)
+    code = """
+        assert not torch.cuda.is_initialized()
+        print(torch.ones(1, device="cuda").device, torch.rand(4, device="cuda").tolist())
+    """
+    job = expect_quiet(cuda.bare(code, "--set-device", "--start", "warm"))
+    devices, numbers = zip(*sorted(line.split(" ", 1) for line in job.out.splitlines()), strict=True)
+    assert devices == ("cuda:0", "cuda:1") and numbers[0] != numbers[1]
+    assert job.report["start"]["mode"] == "warm"

@@ -1,0 +1,68 @@
+"""A loss on a GPU is read without waiting, so it arrives a step late or more."""
+
+import pytest
+
+pytestmark = pytest.mark.nccl
+
+
+@pytest.mark.parametrize("report", ["pass", "ddplaunch.report(loss=loss)"], ids=["seen", "reported"])
+def test_a_nan_loss_is_traced_to_its_rank_step_and_line(cuda, report):
+    code = f"""
+        import ddplaunch
+        for step in range(10**9):
+            keep_gpu_busy(0.05)
+            update(loss := loss_of(torch.nan if (RANK, step) == (2, 7) else 1))
+            {report}
+    """
+    cuda.train(code, n=3).expect("nan", [2], "in step 7", cuda.lab.line("loss.backward()"))
+
+
+def test_a_nan_gradient_is_not_taken_for_the_next_steps_loss(cuda):
+    job = cuda.train("""
+        for step in range(10**9):
+            keep_gpu_busy(0.05)
+            loss = loss_of()
+            update(loss + (loss * 0).sqrt() if (RANK, step) == (1, 7) else loss)
+    """)
+    job.expect("nan", [0, 1], "NaN gradient", "in step 7")
+
+
+def test_the_checkpoint_is_kept_though_the_loss_has_not_arrived(cuda):
+    job = cuda.train("""
+        for step in range(10**9):
+            keep_gpu_busy(0.2)
+            update(loss_of(torch.nan if (RANK, step) == (1, 3) else 1))
+            RANK or torch.save(model.state_dict(), "last.pt")
+    """)
+    job.expect("nan", [1], "in step 3", "last.pt was kept")
+    import torch
+
+    assert torch.load(cuda.lab.folder / "last.pt", map_location="cpu")["module.weight"].isfinite().all()
+
+
+def test_a_scaler_that_drops_every_step_runs_out_of_patience(cuda):
+    code = """
+        scaler = torch.amp.GradScaler("cuda")
+        while True:
+            optimizer.zero_grad()
+            loss = loss_of()
+            scaler.scale(loss + (loss * 0).sqrt()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    cuda.train(code, "--nan-patience", 20).expect("nan", None, "20 steps in a row")
+
+
+def test_skip_drops_an_update_and_leaves_a_captured_one_alone(cuda):
+    code = """
+        for step in range(6):
+            update(loss_of(torch.nan if (RANK, step) == (1, 3) else 1))
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            optimizer.step()
+        graph.replay()
+        assert model.module.weight.isfinite().all()
+        finish()
+    """
+    job = cuda.train(code, "--on-nan", "skip").expect("ok", [], "Dropped 1 step")
+    assert any("CUDA graph" in warning for warning in job.report["warnings"])
