@@ -66,6 +66,7 @@ class Rank:
         elif event == "stacks":
             self.stacks = [decode(Stack, stack) for stack in message["stacks"]]
         elif event == "ending":
+            self.read_pulse(time.monotonic())  # or the wait that has just ended would still count as silence
             view.ending, view.evidence = decode(Ending, message["ending"]), None
             view.raised = view.ending.how == "raised" and probe.pid == view.pid and not self.is_worker
             view.order[1] = view.ending.at
