@@ -6,6 +6,7 @@ import json
 import os
 import re
 import select
+import shutil
 import socket
 import struct
 import subprocess
@@ -23,7 +24,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
-DDPLAUNCH, TORCHRUN = str(BIN / "ddplaunch"), str(BIN / "torchrun")
+DDPLAUNCH, TORCHRUN = (shutil.which(name, path=f"{BIN}:{os.environ['PATH']}") for name in ("ddplaunch", "torchrun"))
 LIMIT = 120
 
 PLAIN = """\

@@ -41,7 +41,9 @@ def test_batches_and_transfers_are_told_from_collectives(version):
     assert [(each.name, each.size) for each in last.collectives if not each.finished] == [("broadcast", 32)]
     assert [(each.name, each.seq, each.finished) for each in world.transfers] == [("recv", 2, False)]
     assert world.pending is None
-    assert world.comparable == (version != "2.4.1")  # which gives the parts of an uneven all_gather numbers, and no entries
+    assert world.comparable == (
+        version != "2.4.1"
+    )  # which gives the parts of an uneven all_gather numbers, and no entries
 
 
 def test_a_pending_collective_has_the_line_that_called_it(version):

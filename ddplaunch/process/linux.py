@@ -138,8 +138,8 @@ def catches(pid: int, signum: int) -> bool:
     return not mask or bool(int(mask, 16) >> (signum - 1) & 1)
 
 
-def io(pid: int, *, main_thread: bool = False) -> Io | None:
-    text = read_text(f"/proc/{pid}/task/{pid}/io" if main_thread else f"/proc/{pid}/io")
+def io(pid: int, *, thread: int | None = None) -> Io | None:
+    text = read_text(f"/proc/{pid}/task/{thread}/io" if thread is not None else f"/proc/{pid}/io")
     if not text:
         return None
     # read_bytes adds what is paged in through a memory map.

@@ -94,6 +94,7 @@ class Probe:
 
     def _run(self) -> None:
         self.link.imports.probe_thread = threading.get_ident()
+        self.link.pulse.values[pulse.PROBE_THREAD] = threading.get_native_id()
         try:
             self._watch_and_answer()
         finally:

@@ -23,8 +23,9 @@ from ..process import linux
     SIGNAL_COMING,  # the one field that the supervisor writes
     PHASE_LIMIT,  # 0 for none
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
+    PROBE_THREAD,  # its id in /proc
     FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
-) = range(18)
+) = range(19)
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
 PACE_SAMPLES = 60
 PACE = slice(FINALISING_SINCE + 1, FINALISING_SINCE + 1 + 2 * PACE_SAMPLES)  # a ring of ticks and the GPU's positions

@@ -135,13 +135,16 @@ class Rank:
             view.evidence = None
 
     def _traffic(self, pid: int) -> Traffic:
-        main, own = linux.io(pid, main_thread=True), linux.io(pid)
+        main, own = linux.io(pid, thread=pid), linux.io(pid)
         if main is None or own is None:
             return Traffic(self.transcript.size)
         helpers = [
             io for process in tree.descendants(self.view.pid) if process.pid != pid and (io := linux.io(process.pid))
         ]
         everything = sum(io.read + io.written for io in [own, *helpers])
+        # The probe reads source files to describe a stack, which is no progress of the script's.
+        if self.probe and (probes := linux.io(pid, thread=int(self.probe.pulse.values[pulse.PROBE_THREAD]))):
+            everything -= probes.read
         return Traffic(self.transcript.size, main.read, main.written, own.written if self.is_probed else 0, everything)
 
     def is_saving(self, now: float, afterglow: float) -> bool:
