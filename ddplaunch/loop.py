@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from . import debug_log
 from .wire import Channel, Message
 
 Result = TypeVar("Result")
@@ -110,8 +111,10 @@ class Loop:
 
         def run() -> None:
             result = None
-            with contextlib.suppress(Exception):
+            try:
                 result = work()
+            except Exception:
+                debug_log.swallowed("working in a thread")
             results.append(result)
             self.wake()
 

@@ -1,5 +1,6 @@
 """What a rank shows: the records that the probe writes and the verdicts read."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -30,6 +31,7 @@ class Ending:
     non_finite: list[str] = field(default_factory=list)
     muted: list[str] = field(default_factory=list)
     unused_parameters: list[str] = field(default_factory=list)
+    may_be_handled: bool = False  # by the script's own `sys.excepthook`, which can still exit with 0
     at: float = 0.0  # this host's monotonic clock
 
 
@@ -95,6 +97,8 @@ class Evidence:
     stacks: list[Stack] = field(default_factory=list)  # the main thread's first
     world: int = 0  # the size of its default group; 0 if it has none, or goes by another rank there
     generation: int = 0  # how many default groups it has joined
+    store: str = ""  # where the latest of them met: a port or a file's name
+    shortest_timeout: float = math.inf  # among those that the script could catch
     has_left: bool = False  # it has begun to destroy the latest of them
     groups: list[Group] = field(default_factory=list)  # as far as torch's flight recorder has them
     counts_transfers: bool = False  # the recorder still has every send and receive, so their numbers compare
@@ -106,16 +110,24 @@ class Evidence:
 
 
 @dataclass
-class NanFinding:
-    step: int  # the first bad one
+class NanEvidence:
+    """What a rank has seen since its first bad step."""
+
+    step: int
     cause: str  # what was bad then: "loss", "gradient", "reported" or "dropped"
-    fatal: str = ""  # why it is beyond repair: "weights", "patience" or "reported"; empty while only suspected
-    streak: int = 0
-    losses: list[float] = field(default_factory=list)
-    parameters: list[str] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # before it
     frames: list[Frame] = field(default_factory=list)
-    spared_file: str = ""
     is_read_late: bool = False  # from a GPU, once the weights could no longer tell which came first
+    streak: int = 0  # steps in a row without a finite update
+    parameters: list[str] = field(default_factory=list)  # that held NaN at the last look
+    has_diverged: bool = False  # some did at any look
+    updates_on_nan: int = 0  # made to those since, under a NaN loss
+    seconds_on_nan: float = 0.0
+    may_recover: bool = False  # the script looks like a sweep or a learning-rate finder, or has recovered before
+    is_reported: bool = False  # by the script itself
+    spared_file: str = ""  # which the checkpoint guard kept from being replaced
+    is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
+    is_over: bool = False  # the loss is finite again
 
 
 @dataclass
@@ -151,10 +163,12 @@ class RankView:
     phase: str = ""
     phase_limit: float | None = None
     joined: bool = False
+    is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
     evidence: Evidence | None = None  # cleared by progress, so never out of date
     notes: list[str] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     turns: list[Turn] = field(default_factory=list)
-    nan: NanFinding | None = None
+    nan: NanEvidence | None = None  # while it lasts
+    survived_nan: NanEvidence | None = None  # the first that is worth a warning
     gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
 
     @property

@@ -89,7 +89,10 @@ class Channel:
             self.flush(wait=wait)
 
     def flush(self, *, wait: bool = False) -> None:
-        flags = _NO_SIGPIPE | (0 if wait else socket.MSG_DONTWAIT)
+        with self._sending:
+            self._flush(_NO_SIGPIPE | (0 if wait else socket.MSG_DONTWAIT))
+
+    def _flush(self, flags: int) -> None:
         while self._outbox:
             line, fds = self._outbox.popleft()
             rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)

@@ -81,7 +81,7 @@ class Job:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True}
             environment = lab.env | {"DDPLAUNCH_REPORT": str(self._paths[2])} | (env or {})
             command = [*launcher, *map(str, words)]
-            self.process = subprocess.Popen(command, cwd=lab.folder, env=environment, **defaults | options)
+            self.process = subprocess.Popen(command, env=environment, **{"cwd": lab.folder} | defaults | options)
         lab.jobs.append(self)
 
     def wait(self):

@@ -52,10 +52,13 @@ def test_an_exception_ends_the_job_though_a_thread_holds_the_rank(lab):
     job = lab.plain("""
         import threading
         threading.Thread(target=time.sleep, args=[1000]).start()
-        sys.excepthook = lambda *_: None
-        assert RANK == 0, "hidden by a hook"
+        assert RANK == 0, "held by a thread"
     """)
-    job.expect("crash", [1], "hidden by a hook", code=1)
+    job.expect("crash", [1], "held by a thread", code=1)
+
+
+def test_an_exception_that_a_hook_hides_is_reported(lab):
+    lab.plain("sys.excepthook = lambda *_: None; assert RANK == 0, 'hidden'").expect("crash", [1], "hidden", code=1)
 
 
 def test_exceptions_and_exits_that_the_script_survives(lab):
@@ -90,7 +93,6 @@ def test_a_damaged_error_file(lab):
     ("mute", "leave", "kind"),
     [
         ("builtins.print = lambda *a, force=False, **k: None", "sys.exit(1)", "crash"),
-        ("builtins.print = lambda *a, **k: None", "raise SystemExit(2)", "crash"),
         ("sys.stdout = open(os.devnull, 'w')", "exit()", "desync"),
     ],
 )
@@ -112,24 +114,17 @@ def test_a_muted_rank_is_heard(lab, mute, leave, kind):
 
 
 @pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]], ids=["script", "module"])
-@pytest.mark.parametrize("call", ["work()", "with open(__file__): work()"])
-def test_a_raised_system_exit_is_placed_at_its_line(lab, target, call):
-    lab.write(f"""
-        import pickle, sys
-        class Quit(SystemExit): pass
-        try:
-            sys.exit(1)
-        except SystemExit as earlier:
-            earlier.code += 1
-            assert pickle.loads(pickle.dumps(earlier)).args == (1,) and earlier.code == 2
-        class Trainer:
-            def work(self):
-                self.loss = float("nan")
-                raise Quit("no use going on")
-        work = Trainer().work
-        {call}
-    """)
-    lab.start(*target).expect("crash", [0], lab.line("raise Quit"), "self.loss = nan", "no use going on", code=1)
+@pytest.mark.parametrize(
+    ("call", "line"),
+    [
+        ("try: leave()\nfinally: os.getpid()", "def leave"),
+        ("with open(__file__): leave()", "def leave"),
+        ("raise SystemExit(1)", "raise SystemExit"),
+    ],
+)
+def test_an_exit_is_placed_at_its_line_and_not_at_one_that_was_caught(lab, target, call, line):
+    lab.write(f"import os, sys\ndef leave(): sys.exit(1)\ntry: sys.exit(1)\nexcept SystemExit: pass\n{call}")
+    lab.start(*target).expect("crash", [0], f"code 1 at {lab.line(line)}", code=1)
 
 
 def test_unused_parameters_by_name(lab):

@@ -1,12 +1,12 @@
 """Real Lightning, Hugging Face Trainer and accelerate scripts."""
 
 import pytest
-from harness import TORCHRUN
+from harness import TORCHRUN, Terminal, until
 
 pytestmark = pytest.mark.frameworks
 
 MODEL = """
-import os, time
+import os, sys, time
 import torch
 {imports}
 
@@ -30,7 +30,7 @@ class Net({base}):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 
-for name, module in list(__import__("sys").modules.items()):
+for name, module in list(sys.modules.items()):
     if name.endswith(("lightning.fabric.utilities.rank_zero", "torchmetrics.utilities.prints")):
         assert module.rank_zero_only.rank == int(os.environ["RANK"]), name
 
@@ -47,7 +47,7 @@ SCRIPTS = {
         "trainer.fit(net, torch.utils.data.DataLoader(DATA, batch_size=4))  # trains",
     ),
     "trainer": MODEL.format(
-        imports="from transformers import Trainer, TrainingArguments",
+        imports="import datasets, pandas\nfrom transformers import Trainer, TrainingArguments",
         base="torch.nn.Module",
         train="arguments = TrainingArguments('out', use_cpu=True, per_device_train_batch_size=4, ddp_backend='gloo')\n"
         "Trainer(net, arguments, train_dataset=DATA).train()  # trains",
@@ -80,7 +80,7 @@ def test_the_result_is_torchruns_warm_and_cold(lab, script):
         job = lab.start("--nproc", 2, "--start", start, script).expect("ok")
         assert lab.read("weights") == theirs
         assert job.report["start"]["mode"] == start
-        assert start == "cold" or "torch._dynamo" in job.report["start"]["preloaded"]
+        assert start == "cold" or not job.report["start"]["reason"]
         print(job.report["start"], job.report["seconds"])
 
 
@@ -96,3 +96,24 @@ def test_nan_is_skipped(lab, script):
 def test_a_stuck_rank_is_caught_in_the_users_code(lab, script):
     job = lab.start("--nproc", 2, "--hang-timeout", 5, script, env={"FAULT": "stuck"})
     job.expect("hang", [1], lab.line("time.sleep"))
+
+
+@pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
+def test_lightnings_bars_leave_the_other_ranks_lines_alone(lab, bar):
+    train = f"""
+def validation_step(self, batch, index):
+    if self.global_rank == 1 and index == 2:
+        print("line", self.current_epoch)
+    while self.current_epoch == 1 and index == 8 and not os.path.exists("go"):
+        time.sleep(0.01)
+Net.validation_step, loader = validation_step, torch.utils.data.DataLoader(DATA, batch_size=2)
+options = dict(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False, num_sanity_val_steps=0)
+lightning.Trainer(callbacks=lightning.pytorch.callbacks.{bar}(), **options).fit(net, loader, loader)"""
+    lab.write(MODEL.format(imports="import lightning", base="lightning.LightningModule", train=train))
+    job = Terminal(lab, ["--nproc", 2, "train.py"], columns=150, env={"PYTHONWARNINGS": "ignore"})
+    until(lambda: "[1] line 1" in job.lines and [line[:9] for line in job.lines[-2:]] == ["[0] Epoch", "[0] Valid"])
+    lab.touch("go")
+    job.expect("ok")
+    assert {"[1] line 0", "[1] line 1"} <= set(job.lines) and any("Trainable params" in line for line in job.lines)
+    # Lightning's own last message leaves one copy of its bar behind, under torchrun too.
+    assert [line[:9] for line in job.lines if "Epoch" in line or "Valid" in line] == ["[0] Epoch"] * 2, job.err

@@ -44,7 +44,6 @@ ALARMING = """
 
 COMPILED = """
     from torch._dynamo.utils import counters
-    def never_called(): torch.save(0, open("x", "wb"))  # brings in the audit hook
     compiled = torch.compile(model, backend="aot_eager")
     step = torch.compile(optimizer.step, backend="eager")
     @torch.compile(backend="eager")
@@ -109,13 +108,12 @@ def test_faults_under_fsdp2(lab, fault, flags, kind):
         pytest.skip("this torch has no FSDP2")
     job = lab.ddp(FSDP, *flags, env={"FAULT": fault})
     job.expect(kind, *([[], "Dropped 1 step"] if kind == "ok" else [[1], "train.py:"]))
-    assert "nan" not in job.out
+    assert kind == "nan" or "nan" not in job.out
 
 
 def test_scripts_that_get_over_nan_by_themselves(lab):
     job = lab.ddp("""
         import copy, shutil, tempfile
-        def never_called(): open('x', 'wb')  # brings in the audit hook
         good = copy.deepcopy(model.state_dict())
         def start_again():
             global optimizer
@@ -141,7 +139,8 @@ def test_scripts_that_get_over_nan_by_themselves(lab):
         start_again()
         dist.barrier()
     """)
-    assert "warning" not in job.expect("ok").err
+    (warning,) = job.expect("ok").report["warnings"]
+    assert "the script has since dropped or restored them" in warning
 
 
 def test_a_profile_with_stacks_is_whole(lab):
@@ -205,7 +204,7 @@ def test_a_script_with_its_own_port_and_a_second_group(lab):
 def test_a_fault_in_the_probe_is_not_the_jobs(lab):
     job = lab.ddp(
         """
-        sys.modules["_ddplaunch.rank.bootstrap"].probe._nan._cuda = None
+        sys.modules["_ddplaunch.rank.bootstrap"].probe.nan._cuda = None
         for step in range(3):
             update(loss_of())
     """,

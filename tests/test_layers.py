@@ -11,11 +11,12 @@ MAY_IMPORT = {
     "job": set(),
     "verdict": set(),
     "process": set(),
-    "rank": {"process"},
+    "rank": {"process", "warmstart"},
+    "warmstart": {"process"},
     "gpu": {"process"},
     "cluster": {"job", "process"},
     "output": {"job", "verdict", "process", "gpu"},
-    "supervisor": {"job", "verdict", "process", "rank", "gpu", "cluster", "output"},
+    "supervisor": {"job", "verdict", "process", "rank", "warmstart", "gpu", "cluster", "output"},
 }
 
 

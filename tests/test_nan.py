@@ -76,8 +76,8 @@ def test_batch_norm_statistics_under_a_scaler(lab, mode, is_spoilt):
     assert job.out == f"{is_spoilt}\n" and ("batch-norm statistics" in job.err) == is_spoilt
 
 
-def test_nan_in_the_last_step(lab):
-    lab.ddp("update(loss_of()); update(loss_of(torch.nan if RANK else 1)); dist.barrier()").expect("nan", [1])
+def test_a_short_job_that_trains_on_nan_to_its_end(lab):
+    lab.ddp("for step in range(8): update(loss_of(torch.nan if (RANK, step) == (1, 2) else 1))").expect("nan", [1])
 
 
 def test_a_scaler_that_drops_every_step_runs_out_of_patience(lab):

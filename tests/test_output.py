@@ -1,13 +1,17 @@
+import contextlib
+import re
 import subprocess
 import threading
 
 import psutil
 import pyte
+import pytest
 from harness import PLAIN, Terminal, until
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ddplaunch.output.console import Console, Source
+from ddplaunch.output.terminal_console import TerminalConsole
 from ddplaunch.output.writer import LogFile
 
 
@@ -87,6 +91,61 @@ def test_on_a_terminal_bars_colours_and_ranks(lab):
     assert [line[:15] for line in job.lines if "epoch" in line] == ["[0] epoch: 100%"]
 
 
+TQDM_BY_POSITION = """
+    from tqdm import tqdm
+    for step in tqdm(range(40), desc=f"bar{RANK}", position=RANK, mininterval=0, miniters=1):
+        half_way(step == 20)
+"""
+NESTED_TQDM = """
+    from tqdm import tqdm
+    for epoch in tqdm(range(2), desc="outer", mininterval=0, disable=RANK > 0):
+        for step in tqdm(range(10), desc="inner", leave=False, mininterval=0, miniters=1, disable=RANK > 0):
+            half_way((epoch, step) == (1, 5))
+            RANK and step == 1 and print("line", epoch)
+"""
+RICH = """
+    from rich.progress import Progress
+    with Progress(auto_refresh=False) as progress:
+        tasks = [progress.add_task(f"{name}{RANK}", total=10) for name in ("load", "train")]
+        for step in range(10):
+            half_way(step == 5)
+            for task in tasks:
+                progress.update(task, advance=1, refresh=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "midway", "at_the_end"),
+    [
+        (TQDM_BY_POSITION, ["[0] bar0: 50%", "[1] bar1: 50%"], ["[0] bar0: 100%", "[1] bar1: 100%"]),
+        (
+            NESTED_TQDM,
+            ["[1] line 0", "[1] line 1", "[0] outer: 50%", "[0] inner: 50%"],
+            ["[0] outer: 100%", "[1] line 0", "[1] line 1"],
+        ),
+        (
+            RICH,
+            ["[0] load0 50%", "[0] train0 50%", "[1] load1 50%", "[1] train1 50%"],
+            ["[0] load0 100%", "[0] train0 100%", "[1] load1 100%", "[1] train1 100%"],
+        ),
+    ],
+    ids=["tqdm by position", "nested tqdm", "rich"],
+)
+def test_bars_of_several_rows_keep_their_place(lab, code, midway, at_the_end):
+    def rows():
+        words = [re.sub(r"[━╺╸]|%.*", lambda found: found[0][0].strip("━╺╸"), line).split() for line in job.lines]
+        return [" ".join(row) for row in words if row[0] != "ddplaunch:"]
+
+    before = "def half_way(is_there):\n    is_there and wait_for('go')\nprint('kept'); ready(); wait_for(f'ready{1 - RANK}')\n"
+    job = Terminal(lab, ["--nproc", 2, lab.write(code, preamble=PLAIN + before)])
+    with contextlib.suppress(AssertionError):
+        until(lambda: [row for row in rows() if "kept" not in row] == midway, 30)
+    assert [row for row in rows() if "kept" not in row] == midway
+    lab.touch("go")
+    job.expect("ok")
+    assert sorted(rows()) == sorted(["[0] kept", "[1] kept", *at_the_end])
+
+
 def test_a_ranks_text_is_only_text_in_the_report(lab):
     job = lab.plain(r"raise ValueError('[bold]x[/nope] \x1b[2J $(touch pwned) \udcff')", n=1)
     assert "[bold]x[/nope]" in job.expect("crash", [0]).screen and "\x1b" not in job.screen
@@ -105,7 +164,7 @@ pieces = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 3]), st.bo
 
 @given(pieces)
 def test_a_terminal_ends_up_with_each_sources_whole_lines(writes):
-    console, sources = Console(columns=80), [Source(b"%d:" % number) for number in range(3)]
+    console, sources = TerminalConsole(), [Source(b"%d:" % number) for number in range(3)]
     screen, written = pyte.Screen(80, 40), [b""] * 3
     for number, length, ends_line in [*writes, *((number, 1, True) for number in range(3))]:
         data = b"abc"[number : number + 1] * length + b"\n" * ends_line
@@ -114,6 +173,26 @@ def test_a_terminal_ends_up_with_each_sources_whole_lines(writes):
     for number in range(3):
         shown = [line[2:].rstrip() for line in screen.display if line.startswith(f"{number}:")]
         assert shown == written[number].decode().splitlines()
+
+
+moves = st.sampled_from([b"\rab\x1b[K", b"\rcdef\x1b[K", b"\r\x1b[2K", b"\n\r\x1b[2Kg", b"\x1b[A\r"])
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), moves), max_size=30))
+def test_each_source_draws_as_on_a_terminal_of_its_own(writes):
+    def rows(screen):
+        return [line.rstrip() for line in screen.display]
+
+    console, sources = TerminalConsole(), [Source(b"%d:" % number, number) for number in range(3)]
+    console.rows, shared, own = 50, pyte.Screen(80, 50), [pyte.Screen(80, 70) for _ in sources]
+    for screen in own:
+        screen.cursor.y = 35
+    for number, data in writes:
+        pyte.ByteStream(own[number]).feed(data.replace(b"\n", b"\r\n"))
+        pyte.ByteStream(shared).feed(console.render(sources[number], data).replace(b"\n", b"\r\n"))
+    for number, screen in enumerate(own):
+        shown = [line[2:] for line in rows(shared) if line.startswith(f"{number}:")]
+        assert list(filter(None, shown)) == list(filter(None, rows(screen)))
 
 
 @given(pieces)

@@ -10,7 +10,7 @@ SCRIPT = """
         dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{{port}}", rank=rank, world_size=2)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(8):
+        for step in range(8 if "nan" not in {fault!r} else 10**9):
             loss = model(torch.ones(2)).sum()
             if (rank, step) == (1, 3):
                 {fault}

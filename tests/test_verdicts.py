@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.observations import AT_ONCE, Call, Ending, Evidence, Frame, NanFinding, RankView, Stack
+from ddplaunch.observations import AT_ONCE, Call, Ending, Evidence, Frame, NanEvidence, RankView, Stack
 from ddplaunch.output.closing import render
 from ddplaunch.output.report import Report
 from ddplaunch.rank.entries import Host, Registered, summarise
@@ -24,6 +24,7 @@ from ddplaunch.wire import decode, dumps
 from ddplaunch.words import number_ranges
 
 AUTO = Policy()
+ON_NAN = {"parameters": ["weight"], "updates_on_nan": 5, "seconds_on_nan": 3.0}
 WATCHDOG = (
     "[rank0]:[E ProcessGroupNCCL.cpp:685] [Rank 0] Watchdog caught collective operation timeout: "
     "WorkNCCL(SeqNum=8, OpType=ALLREDUCE, NumelIn=10, NumelOut=10, Timeout(ms)=600000) ran for 600012 milliseconds"
@@ -222,9 +223,70 @@ def test_a_victim_waits_for_its_cause():
 
 
 def test_nan_is_traced_to_the_rank_whose_loss_it_was():
-    poisoned = RankView(0, nan=NanFinding(5, "gradient", "weights"))
-    assert outcome([poisoned, RankView(1, nan=NanFinding(5, "loss"))]) == ("nan", [1])
-    assert outcome([RankView(1, nan=NanFinding(5, "loss"))]) is None
+    poisoned = RankView(0, nan=NanEvidence(5, "gradient", **ON_NAN))
+    assert outcome([poisoned, RankView(1, nan=NanEvidence(5, "loss"))]) == ("nan", [1])
+    assert outcome([RankView(1, nan=NanEvidence(5, "loss"))]) is None
+
+
+@pytest.mark.parametrize(
+    ("seen", "has_ended", "stops", "warning"),
+    [
+        (ON_NAN, False, True, None),
+        (ON_NAN | {"seconds_on_nan": 0.5}, False, False, None),
+        (ON_NAN | {"seconds_on_nan": 0.5}, True, True, None),
+        (ON_NAN | {"updates_on_nan": 1}, True, False, "ended with them"),
+        (ON_NAN | {"may_recover": True}, False, False, None),
+        (ON_NAN | {"may_recover": True}, True, False, "ended with them"),
+        (ON_NAN | {"may_recover": True, "streak": 100}, False, True, None),
+        ({"streak": 99}, True, False, None),
+        ({"is_reported": True}, False, True, None),
+        ({"spared_file": "last.pt"}, False, True, None),
+    ],
+)
+def test_nan_stops_only_a_job_that_is_lost(seen, has_ended, stops, warning):
+    views = [RankView(0, nan=NanEvidence(5, "loss", **seen), ending=Ending("returned") if has_ended else None)]
+    assert (outcome(views) == ("nan", [0])) == stops
+    assert [warning in notice.text for notice in notices(views, AUTO)] == [True] * bool(warning)
+    lenient = Policy(stop_on_nan=False)
+    assert outcome(views, lenient) is None and bool(notices(views, lenient)) == bool(stops or warning)
+
+
+def circle():
+    return [
+        replace(nccl_rank(rank, call=Call("p2p", "recv", 1 - rank), done=0, quiet=20.0), is_hooked=True)
+        for rank in range(2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("files", "is_proof"),
+    [
+        (["/lib/python3.12/threading.py"], False),
+        (["/lib/python3.12/threading.py", "/site-packages/grpc/_server.py"], False),
+        (["/site-packages/tqdm/contrib/concurrent.py", "/a/train.py"], False),
+        (["/lib/python3.12/threading.py", "/site-packages/tqdm/_monitor.py", "/lib/python3.12/threading.py"], True),
+        (["/site-packages/torch/utils/data/_utils/pin_memory.py"], True),
+        (["/lib/python3.12/concurrent/futures/thread.py"], True),
+    ],
+)
+def test_a_circle_is_no_proof_while_another_thread_could_break_it(files, is_proof):
+    views = circle()
+    frames = [Frame(file, 1, "_worker", user=file == "/a/train.py") for file in files]
+    views[0].evidence.stacks.append(Stack("other", frames))
+    assert outcome(views) == (("desync", [0, 1]) if is_proof else None)
+
+
+@pytest.mark.parametrize(("timeout", "is_proof"), [(5, True), (20, False), (60, False), (61, True)])
+def test_a_short_timeout_gets_its_chance_to_fire(timeout, is_proof):
+    views = circle()
+    views[1].evidence.shortest_timeout = timeout
+    assert outcome(views) == (("desync", [0, 1]) if is_proof else None)
+
+
+def test_ranks_that_met_at_different_stores_are_not_compared():
+    views = circle()
+    views[0].evidence.store, views[1].evidence.store = "29500", "29501"
+    assert outcome(views) is None
 
 
 @given(st.data())

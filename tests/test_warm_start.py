@@ -4,65 +4,62 @@ import re
 import pytest
 from harness import PLAIN, ROOT, until
 
-from ddplaunch.process.planner import make_plan
+# Stand-ins for installed libraries, which import in no time. Each keeps what it found at its import.
+LIBRARY = "import os, sys\nfound = os.environ.get('SETTING'), sys.getrecursionlimit(), sys.argv[1:]"
 
-WHOLE = ["torch", "torch._dynamo"]
+
+def with_libraries(lab, **others):
+    for name, code in ({"first": LIBRARY, "second": LIBRARY} | others).items():
+        lab.write(code, f"site-packages/{name}.py")
+    return {"PYTHONPATH": str(lab.folder / "site-packages")}
 
 
 @pytest.mark.parametrize(
-    ("files", "libraries"),
+    ("head", "files", "ahead"),
     [
-        ({"train.py": '"""Doc."""\nimport os, numpy as np\nfrom torch import nn, optim'}, ["numpy", *WHOLE]),
-        ({"train.py": "import torch"}, ["torch"]),
-        ({"train.py": "import os"}, []),
-        ({"train.py": "def main():\n    import torch"}, []),
-        (
-            {
-                "train.py": "import util\nimport numpy",
-                "util/__init__.py": "from . import net",
-                "util/net.py": "import torch",
-            },
-            ["torch", "numpy"],
-        ),
-        (
-            {
-                "train.py": "import sys, pathlib\nsys.path.insert(0, str(pathlib.Path(__file__).parent / 'src'))\nimport a",
-                "src/a.py": "import torch",
-            },
-            ["torch"],
-        ),
-        (
-            {"train.py": "import logging\nlog = logging.getLogger(__name__)\nclass A:\n    x = 1\nimport torch"},
-            ["torch"],
-        ),
-        ({"train.py": "if __name__ == '__main__':\n    import torch"}, ["torch"]),
-        ({"train.py": "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import torch"}, []),
-        ({"train.py": "import os\nos.environ['A'] = os.environ['RANK']\nimport torch"}, []),
-        ({"train.py": "import os\nos.environ.update(A='1')\nimport torch"}, []),
-        ({"train.py": "import os\nenv = os.environ\nenv['A'] = '1'\nimport torch"}, []),
-        ({"train.py": "import sys\nfresh = 'torch' not in sys.modules\nimport torch"}, []),
-        ({"train.py": "import numpy\nnumpy.seterr(all='raise')\nimport torch"}, ["numpy"]),
-        ({"train.py": "import pytest\nimport torch"}, []),
-        ({"train.py": "import torch", "torch.py": ""}, []),
-        ({"train.py": "import datasets, torch", "datasets.py": "import os\nos.nice(1)"}, []),
-        ({"train.py": "import torch.optim\nimport pytest"}, ["torch"]),
-        ({"train.py": "import torch.optim, os\ndef f():\n    os.environ['TORCHDYNAMO_VERBOSE'] = '1'"}, ["torch"]),
-        ({"train.py": "import torch.optim, os\ndef f(key):\n    os.environ[key] = '1'"}, ["torch"]),
-        ({"train.py": "import torch.optim, os\nos.environ['MASTER_PORT'] = '1'"}, WHOLE),
-        ({"train.py": "import torch\nsyntax error"}, []),
+        ("import util", {"util/__init__.py": "from . import net", "util/net.py": "import first"}, 2),
+        ("sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent / 'src'))\nimport a", {"src/a.py": ""}, 2),
+        ("log = logging.getLogger(__name__)\n@dataclasses.dataclass\nclass A:\n    x: int = 1", {}, 2),
+        ("try:\n    import absent\nexcept ImportError:\n    pass", {}, 2),
+        ("env = os.environ\nenv.update(SETTING='1')\nimport first\nenv['SETTING'] = '2'", {}, 2),
+        ("try:\n    os.environ['ABSENT']\nexcept KeyError:\n    os.putenv('SETTING', '1')", {}, 2),
+        ("import first\nsys.setrecursionlimit(1234)", {}, 2),
+        ("import first\nos.environ['SETTING'] = os.environ['RANK']", {}, 1),
+        ("import first\nos.environ['SETTING'] = dict(os.environ)['RANK']", {}, 1),
+        ("import first\nos.environ['SETTING'] = str(os.path.exists('last.pt'))", {}, 1),
+        ("import first\nprint('once for each rank')", {}, 1),
+        ("import first\nopen('log', 'a').write('x')", {}, 1),
+        ("import first\nfor _ in range(10**7): pass", {}, 1),
+        ("import first\nimport random\nassert random.random() < 2", {}, 1),
+        ("import settings", {"settings.py": "import os\nos.environ['SETTING'] = os.getenv('LOCAL_RANK')"}, 0),
     ],
 )
-def test_what_is_imported_ahead(lab, files, libraries):
+def test_imports_are_made_ahead_while_all_ranks_would_do_the_same(lab, head, files, ahead):
     for name, code in files.items():
         lab.write(code, name)
-    plan = make_plan(str(lab.folder / "train.py"), is_module=False)
-    assert plan.libraries == libraries
-    assert libraries or plan.limit
+    tail = "import first, second\nprint(os.environ['RANK'], first.found, second.found)"
+    words = ["--nproc", 2, lab.write(f"import dataclasses, logging, os, pathlib, sys\n{head}\n{tail}")]
+    warm = lab.start("--start", "auto", *words, env=with_libraries(lab)).expect("ok")
+    cold = lab.start("--start", "cold", *words, env=with_libraries(lab)).expect("ok")
+    assert warm.report["start"]["preloaded"] == ["first", "second"][:ahead]
+    assert bool(warm.report["start"]["reason"]) == (ahead < 2)
+    assert sorted(warm.out.splitlines()) == sorted(cold.out.splitlines())
+    assert "'log'" not in head or lab.read("log") == "x" * 4
 
 
-def test_native_libraries_keep_their_place_in_the_order(lab):
-    plan = make_plan(str(lab.folder / lab.write("import sqlite3, tqdm, psutil, numpy, json")), is_module=False)
-    assert [step.name for step in plan.steps] == ["sqlite3", "psutil", "numpy"]
+@pytest.mark.parametrize(
+    ("later", "is_ahead"),
+    [("os.environ['MASTER_PORT'] = '1'", True), ("os.environ['TORCHDYNAMO_VERBOSE'] = '1'", False)],
+)
+def test_torchs_compiler_is_imported_ahead_unless_the_script_configures_it(lab, later, is_ahead):
+    lab.write(f"""
+        import os, sys, torch.optim
+        {later}
+        assert "torch._dynamo" not in sys.modules
+        print(torch._dynamo.config.verbose)
+    """)
+    job = lab.start("--start", "auto", "train.py").expect("ok")
+    assert ("torch._dynamo" in job.report["start"]["preloaded"]) == is_ahead and job.out == f"{not is_ahead}\n"
 
 
 PORTRAIT = """
@@ -138,6 +135,12 @@ def test_an_unsafe_import_is_left_to_the_ranks(lab, library, why):
     start = lab.start(*words, env=env).expect("ok").report["start"]
     assert (start["mode"], start["preloaded"]) == ("warm", ["numpy"]) and why in start["reason"]
     assert why in lab.run("--dry-run", *words, env=env).out
+
+
+def test_a_rank_that_raises_still_flushes_the_file_that_it_left_open(lab):
+    lab.write("import first\nlog = open('log', 'w')\ndef work():\n    log.write('kept') / 0\nwork()")
+    job = lab.start("--start", "auto", "train.py", env=with_libraries(lab)).expect("crash")
+    assert job.report["start"]["mode"] == "warm" and lab.read("log") == "kept"
 
 
 def test_what_an_import_prints_is_printed_by_each_rank(lab):

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,9 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         for name, instead in _UNSUPPORTED_VARIABLES.items()
         if os.environ.get(name, "0") != "0"
     ]
+    _check_probe_level(flags)
     program = _program(flags, words, warnings)
+    shutdown_timeout = _shutdown_timeout(flags["shutdown_timeout"])
     rendezvous = rendezvous_from(flags, warnings)
     visible = hardware.find_visible(flags["gpus"])
     nproc = hardware.count_ranks(flags, visible, warnings)
@@ -48,18 +51,37 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         devices=devices,
         role=flags["role"],
         start=flags["start"],
+        probe=flags["probe"],
+        debug_log=_debug_log_path(flags["debug_log"]),
         hang_timeout=flags["hang_timeout"],
-        on_nan=flags["on_nan"],
-        nan_patience=flags["nan_patience"],
+        on_nan=flags["on_nan"] or JobSpec.on_nan,
+        nan_patience=flags["nan_patience"] or JobSpec.nan_patience,
         max_restarts=flags["max_restarts"],
         restart_on_nan=flags["restart_on_nan"],
-        shutdown_timeout=_shutdown_timeout(flags["shutdown_timeout"]),
+        shutdown_timeout=JobSpec.shutdown_timeout if shutdown_timeout is None else shutdown_timeout,
+        outwaits_saves=shutdown_timeout is None,
         stop_signals=flags["signals_to_handle"],
         tick=max(min(flags["monitor_interval"] or JobSpec.tick, JobSpec.tick), 0.05),
         nccl_logs=bool(flags["nccl_debug"]) and "NCCL_DEBUG_FILE" not in environment,
         report_path=report_path,
         warnings=tuple(warnings),
     )
+
+
+def _check_probe_level(flags: Mapping[str, Any]) -> None:
+    need_hooks = {"--on-nan skip": flags["on_nan"] == "skip", "--set-device": flags["set_device"]}
+    need_a_probe = {
+        "--hang-timeout": flags["hang_timeout"] not in (None, math.inf),
+        f"--on-nan {flags['on_nan']}": flags["on_nan"] in ("stop", "warn"),
+        "--nan-patience": flags["nan_patience"] is not None,
+        "--restart-on-nan": flags["restart_on_nan"],
+        "--start warm": flags["start"] == "warm",
+    }
+    level = flags["probe"]
+    for needs, enough in ((need_hooks, ("full",)), (need_a_probe, ("basic", "full"))):
+        for flag, is_given in needs.items():
+            if is_given and level not in enough:
+                raise LaunchError(f"{flag} needs --probe {' or '.join(enough)}, and cannot work with --probe {level}")
 
 
 def _program(flags: Mapping[str, Any], words: Sequence[str], warnings: list[str]) -> Program:
@@ -114,11 +136,25 @@ def _logs(flags: Mapping[str, Any], nproc: int, warnings: list[str]) -> Logs:
     )
 
 
-def _shutdown_timeout(given: float | None) -> float:
+def _shutdown_timeout(given: float | None) -> float | None:
+    text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
     try:
-        return parse_duration(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or "30") if given is None else given
+        return parse_duration(text) if given is None and text else given
     except ValueError as problem:
         raise LaunchError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {problem}") from None
+
+
+def _debug_log_path(given: str | None) -> str:
+    if not given:
+        return ""
+    if given.endswith(".py"):  # taken for a switch, the flag has swallowed the script's name
+        raise LaunchError(f"--debug-log takes a path to write, and {given} is a script; try debug.log")
+    path = os.path.abspath(os.path.expanduser(given))
+    try:
+        open(path, "a").close()
+    except OSError as error:
+        raise LaunchError(f"--debug-log {given} cannot be written: {error.strerror}") from None
+    return path
 
 
 def _report_path(given: str | None) -> str | None:

@@ -88,17 +88,19 @@ GROUPS: dict[str, list[Option]] = {
         _switch("--dry-run", "Show each rank's command and variables, and run nothing."),
     ],
     "Watching and stopping": [
+        _choice("--probe", "full|basic|off", "What is put into the ranks: every hook, only a thread, or nothing. "
+                "Default: full.", default="full"),
         _value("--hang-timeout", "TIME", values.hang_timeout, "Stop after this long without progress: 90s, 5m, 1.5h "
                "or off. Default: auto, which only warns until torch's own timeout."),
         _choice("--on-nan", "stop|skip|warn|ignore", "When NaN is beyond repair. skip drops the update on all ranks. "
-                "Default: stop.", aliases={"off": "ignore"}, default="stop"),
+                "Default: stop.", aliases={"off": "ignore"}),
         _value("--nan-patience", "N", whole_number(1, 10**9), "NaN or dropped steps in a row that count as beyond "
-               "repair. Default: 100.", default=100),
+               "repair. Default: 100."),
         _value("--max-restarts", "N", whole_number(0, 10**9), "Restarts after a crash, hang or desync. Default: 0.",
                default=0, torchrun=True),
         _switch("--restart-on-nan", "Restart after a NaN verdict too."),
-        _value("--shutdown-timeout", "TIME", parse_duration, "From the stop signal to SIGKILL. Default: 30s.",
-               torchrun=True),
+        _value("--shutdown-timeout", "TIME", parse_duration, "From the stop signal to SIGKILL. Default: 30s, or as "
+               "long as a checkpoint's file grows.", torchrun=True),
         _value("--signals-to-handle", "LIST", values.signals, "Signals that stop the job in good order. Default: "
                "TERM,INT,HUP,QUIT.", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", torchrun=True),
     ],
@@ -118,6 +120,8 @@ GROUPS: dict[str, list[Option]] = {
     ],
     "Output": [
         Option("--report", "Also write the closing report here, as JSON.", type=click.Path(), metavar="PATH"),
+        Option("--debug-log", "Add to this file the traceback of each fault of ddplaunch's own.", type=click.Path(),
+               metavar="PATH"),
         _switch("--prefix", "Start each line with its rank, as on a terminal."),
         _switch("--no-prefix", "Never do so."),
         Option("--log-dir", "Folder for torchrun-style logs.", type=click.Path(), metavar="DIR", torchrun=True),

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from .. import debug_log
+
 Value = TypeVar("Value")
 
 _UNCORRECTED, _VOLATILE = 1, 0
@@ -46,7 +48,10 @@ def _nvml() -> Any:
         import pynvml
 
         pynvml.nvmlInit()
+    except OSError:  # no driver
+        return None
     except Exception:
+        debug_log.swallowed("starting NVML")
         return None
     return pynvml
 

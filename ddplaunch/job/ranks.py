@@ -10,7 +10,7 @@ from .spec import JobSpec, Placement, Program
 # These differ between ranks or attempts, so a library that reads one at import cannot be imported ahead.
 RANK_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", "NCCL_DEBUG_FILE"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
 )
 _MACRO = re.compile(r"\$(\$?)(\{local_rank\}|local_rank\b)")
 

@@ -65,12 +65,15 @@ class JobSpec:
     devices: Devices = Devices()
     role: str = "default"
     start: str = "auto"
+    probe: str = "full"
+    debug_log: str = ""
     hang_timeout: float | None = None
     on_nan: str = "stop"
     nan_patience: int = 100
     max_restarts: int = 0
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0
+    outwaits_saves: bool = True  # past that timeout, which the user has not set
     stop_signals: tuple[int, ...] = ()
     tick: float = 0.5
     nccl_logs: bool = False

@@ -17,6 +17,7 @@ from .console import Console, Source
 from .layout import Route
 from .screen import wants_colour
 from .stream import Stream, Transcript
+from .terminal_console import TerminalConsole
 from .writer import Descriptor, LogFile, Writer
 
 _HOLD_ON_TERMINAL, _HOLD_ALONE, _HOLD = 0.03, 0.1, 5.0
@@ -28,7 +29,7 @@ class _Sink:
     def __init__(self, fd: int, loop: Loop) -> None:
         self.target, self.writer = Descriptor(fd), Writer(loop.wake)
         self.is_terminal, self.has_colour = os.isatty(fd), wants_colour(fd)
-        self.rows, self.console = 0, Console()
+        self.console = TerminalConsole() if self.is_terminal else Console()
         self.carried_ranks = False
         self.measure()
 
@@ -36,7 +37,7 @@ class _Sink:
         if self.is_terminal:
             with contextlib.suppress(OSError):
                 columns, rows = os.get_terminal_size(self.target.fd)
-                self.console.columns, self.rows = columns or 80, rows or 24
+                self.console.columns, self.console.rows = columns or 80, rows or 24
 
 
 class Relay:
@@ -68,6 +69,10 @@ class Relay:
         errors = (sink.target.error for sink in self._sinks.values() if sink.carried_ranks)
         return any(error and error.errno == errno.EPIPE for error in errors)
 
+    def outlive_reader(self) -> None:
+        """After a Ctrl-C, which ends the `tee` in `2>&1 | tee` too."""
+        self._sinks[STDERR].target.may_move_to_terminal = True
+
     def say(self, text: str) -> None:
         sink = self._sinks[STDERR]
         sink.writer.write(
@@ -95,7 +100,7 @@ class Relay:
         wants_prefix = sink.is_terminal if self._logs.prefix is None else self._logs.prefix
         label = route.tee_prefix or (f"[{rank:>{len(str(world - 1))}}] " if wants_prefix else "")
         coloured = f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{label}\x1b[0m" if sink.has_colour and label else label
-        source = Source(os.fsencode(coloured), is_prompting=lambda: transcript.is_prompting)
+        source = Source(os.fsencode(coloured), rank, is_prompting=lambda: transcript.is_prompting)
         file, filtered = self._file(route.file), self._file(route.filtered_file)
         wanted = [os.fsencode(text) for text in self._logs.filters.get(route.stream, ())]
 
@@ -143,7 +148,7 @@ class Relay:
     def _size(self, stream: Stream) -> None:
         if stream.is_terminal:
             sink = self._streams[stream]
-            size = struct.pack("HHHH", sink.rows, max(sink.console.columns - stream.margin, 10), 0, 0)
+            size = struct.pack("HHHH", sink.console.rows, max(sink.console.columns - stream.margin, 10), 0, 0)
             fcntl.ioctl(stream.fd, termios.TIOCSWINSZ, size)
 
     def resize(self) -> None:

@@ -1,7 +1,9 @@
 """Writes from a thread, so that a stalled reader or disk never holds up the loop."""
 
+import contextlib
 import os
 import select
+import stat
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Protocol
 _FULL = 4 << 20
 _OVERFLOWING = 4 * _FULL
 _COST_OF_AN_ENTRY = 100
+_READER_DIES_WITHIN_MS = 300
 
 
 class Target(Protocol):
@@ -22,8 +25,20 @@ class Descriptor:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.error: OSError | None = None
+        self.may_move_to_terminal = False
+
+    def _move_if_reader_leaves(self) -> None:
+        """The reader got the same Ctrl-C. Until it has died, the pipe would still take what it will never show."""
+        self.may_move_to_terminal = False
+        poller = select.poll()
+        poller.register(self.fd, select.POLLERR)
+        if stat.S_ISFIFO(os.fstat(self.fd).st_mode) and poller.poll(_READER_DIES_WITHIN_MS):
+            with contextlib.suppress(OSError):
+                self.fd, self.error = os.open("/dev/tty", os.O_WRONLY), None
 
     def write(self, data: bytes) -> None:
+        if self.may_move_to_terminal:
+            self._move_if_reader_leaves()
         rest = memoryview(data)
         while rest and not self.error:
             try:

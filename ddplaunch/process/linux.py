@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import signal
 import socket
 import struct
 import sys
+from io import FileIO
 from typing import NamedTuple
 
 IS_LINUX = sys.platform == "linux"
@@ -16,6 +18,7 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11 if IS_LINUX else 0
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _TCP_INFO_BYTES_RECEIVED = 128
+_MAP_FIXED = 0x10
 
 
 class Process(NamedTuple):
@@ -64,7 +67,7 @@ def signal_main_thread(pid: int, signum: int) -> None:
 def read_text(path: str) -> str:
     """A small kernel file, or nothing if it is missing or not ours to read."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with FileIO(path) as file:  # not `open`, which a script may have mocked
             return file.readall().decode(errors="replace")
     except OSError:
         return ""
@@ -155,6 +158,12 @@ def main_thread_cpu_seconds(with_threads_named: str) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def cpu_seconds(pid: int) -> float:
+    """With that of the children that it has reaped."""
+    ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 def open_files(pid: int | str = "self") -> dict[int, str]:
     files = {}
     for name in _listing(f"/proc/{pid}/fd"):
@@ -213,6 +222,15 @@ def usable_cpus() -> set[int]:
 def bind_to_cpus(cpus: list[int]) -> None:
     if IS_LINUX and cpus:
         os.sched_setaffinity(0, cpus)
+
+
+def map_shared(fd: int, size: int, address: int) -> None:
+    """Put the file in place of the pages at that address. Unlike Python's mmap, this keeps no descriptor."""
+    call = _libc().mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    if call(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
+        raise OSError("mmap failed")
 
 
 def anonymous_file() -> int:

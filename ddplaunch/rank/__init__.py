@@ -1,1 +1,1 @@
-"""All that runs inside a rank. Standard library only, plus the torch that the script imported."""
+"""The probe: all that runs inside a rank. It binds the clock's functions at import, since a script may mock them."""

@@ -1,17 +1,19 @@
 """What the probe's thread can see of the script's progress between steps."""
 
+import os
 import sys
 import threading
 import weakref
 from typing import Any
 
-from ..process import linux
+from ..process import linux, tree
 from . import pulse, stacks
 from .link import Link
 
 _NETWORK_TRICKLE = 16_000  # bytes a second that a background thread may receive without it being progress
 _BUSY_SHARE = 0.1
 _LONG_WAIT = 1.0
+_LONGEST_COMPILATION = 3600.0
 
 
 def _cpu_seconds() -> float:
@@ -23,22 +25,20 @@ class Activity:
         self._link = link
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tally = (0, 0)
+        self._compiling: tuple[float, float, float] | None = None  # since when, the last look, and the CPU time then
         self.moved(0.0)
-        link.on_import("torch.utils.data.dataloader", self._watch_loaders)
-        # What other threads do and print is no progress, unless the main thread is what drives them.
-        link.on_import("logging.handlers", lambda module: link.wrap(module.QueueHandler, "enqueue", after=self._worked))
-        link.on_import("concurrent.futures._base", lambda module: link.wrap(module.Future, "result", after=self._got))
 
-    def _worked(self, *_: Any, **__: Any) -> None:
+    def worked(self, *_: Any, **__: Any) -> None:
+        """What other threads do and print is no progress, unless the main thread is what drives them."""
         if threading.current_thread() is threading.main_thread():
             self._link.pulse.values[pulse.OWN_WORK] += 1
 
-    def _got(self, future: Any, *_: Any, **__: Any) -> None:
+    def result_collected(self, future: Any, *_: Any, **__: Any) -> None:
         if future.done():
-            self._worked()
+            self.worked()
 
-    def _watch_loaders(self, module: Any) -> None:
-        self._link.wrap(module._BaseDataLoaderIter, "__init__", after=lambda self_, *_, **__: self._loaders.add(self_))
+    def loader_made(self, iterator: Any, /, *_: Any, **__: Any) -> None:
+        self._loaders.add(iterator)
 
     def moved(self, now: float) -> None:
         self._position: object = None
@@ -64,12 +64,28 @@ class Activity:
         if position != self._position:
             # However long a rank has waited for others, its own time begins when that wait ends.
             values[pulse.SEEN_WORK] += self._is_in_wait and self.still(now) >= _LONG_WAIT
+            # Without hooks no step is seen, so any movement has to pass for one.
+            values[pulse.SEEN_WORK] += self._link.settings.level == "basic" and self._position is not None
             self._position, self._still_since = position, now
             self._is_in_wait = stacks.blocking_call(stack) is not None
         self._cpu = self._cpu or (now, _cpu_seconds())
         values[pulse.DEBUGGING] = stacks.is_debugging(stack)
-        if stacks.is_compiling(stack) or self._is_downloading(stack, now):
+        if self._is_compiling(stack, now) or self._is_downloading(stack, now):
             values[pulse.SEEN_WORK] += 1
+
+    def _is_compiling(self, stack: list[stacks.Position], now: float) -> bool:
+        """In a compiler, while this process or one below it uses a core."""
+        if not stacks.is_compiling(stack):
+            self._compiling = None
+            return False
+        family = [os.getpid(), *(process.pid for process in tree.descendants(os.getpid()))]
+        cpu = sum(map(linux.cpu_seconds, family))
+        began, then, cpu_then = self._compiling or (now, now, cpu)
+        if now - then < _LONG_WAIT:
+            self._compiling = began, then, cpu_then
+            return then == now
+        self._compiling = began, now, cpu
+        return abs(cpu - cpu_then) > _BUSY_SHARE * (now - then) and now - began < _LONGEST_COMPILATION
 
     def _is_downloading(self, stack: list[stacks.Position], now: float) -> bool:
         if self._network and now < self._network[0] + 0.5:

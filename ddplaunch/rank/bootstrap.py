@@ -3,14 +3,15 @@
 import json
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..wire import SERVICE_FD, Channel, Message, close_all, decode, dumps
+from .. import debug_log
+from ..wire import SERVICE_FD, Channel, Message, close_all, decode
 from .settings import Settings
 
 if TYPE_CHECKING:
+    from ..warmstart.backups import Backups
     from .probe import Probe
 
 probe: "Probe | None" = None  # what the public API looks for
@@ -18,15 +19,16 @@ probe: "Probe | None" = None  # what the public API looks for
 
 def main(encoded_settings: str) -> None:
     settings = Settings(**json.loads(encoded_settings))
+    debug_log.write_to(settings.debug_log)
     if settings.role in ("rank", "child"):
         _try_to_watch(lambda: _install_probe(settings).start())
+        settings.pass_on()
         return
     try:
-        {"plan": _print_plan, "store": _serve_store, "template": _serve_template}[settings.role](settings)
-    except BaseException as error:
+        {"store": _serve_store, "template": _send_scout}[settings.role](settings)
+    except BaseException:
         # Returning would run the user's script in a process that is not a rank.
-        if isinstance(error, Exception):
-            traceback.print_exc()
+        debug_log.swallowed(f"starting the {settings.role}")
         os._exit(1)
 
 
@@ -34,6 +36,7 @@ def _try_to_watch(start_probe: Callable[[], None]) -> None:
     try:
         start_probe()
     except Exception as error:
+        debug_log.swallowed("starting the probe")
         sys.stderr.write(f"ddplaunch: this rank runs unwatched; its probe failed to start: {error!r}\n")
 
 
@@ -42,15 +45,8 @@ def _install_probe(settings: Settings) -> "Probe":
 
     global probe
     probe = Probe(settings)
+    probe.install()
     return probe
-
-
-def _print_plan(settings: Settings) -> None:
-    from ..process.planner import make_plan
-
-    kind, target = settings.arguments
-    print(dumps(make_plan(target, is_module=kind == "module")), flush=True)
-    os._exit(0)
 
 
 def _serve_store(settings: Settings, listener: int = SERVICE_FD) -> None:
@@ -59,30 +55,41 @@ def _serve_store(settings: Settings, listener: int = SERVICE_FD) -> None:
     serve(listener)
 
 
-def _serve_template(settings: Settings) -> None:
-    from ..process.plan import Plan
-    from ..process.template import Template, retell_the_rank
+def _send_scout(settings: Settings) -> None:
+    from ..warmstart.records import Orders
+    from ..warmstart.scout import Scout
+    from ..warmstart.template import Template, retell_the_rank
 
     dormant = _install_probe(settings)  # before the imports, as in a cold start
     channel = Channel.from_fd(SERVICE_FD)
-    (orders,) = channel.receive(wait=True)
-    request = Template(channel, decode(Plan, orders["plan"]), orders["rank_variables"]).serve()
-    if request["settings"]["role"] == "store":
-        with open(os.devnull, "w") as nothing:  # what the template prints is repeated for every rank
-            os.dup2(nothing.fileno(), 1)
-            os.dup2(nothing.fileno(), 2)
-        _serve_store(settings, request["fds"][1])
-    _take_rank(request)
-    retell_the_rank()
-    dormant.link.settings = Settings(**request["settings"])
-    _try_to_watch(dormant.start)
+    orders = decode(Orders, channel.receive(wait=True)[0]["orders"])
+    template = Template(channel, orders, lambda: dormant.endings.has_failed)
+
+    def serve(backups: "Backups", libraries: list[str]) -> None:
+        request = template.serve(backups, libraries)
+        if request["settings"]["role"] == "store":
+            with open(os.devnull, "w") as nothing:  # what the template prints is repeated for every rank
+                os.dup2(nothing.fileno(), 1)
+                os.dup2(nothing.fileno(), 2)
+            template.await_adoption(request)
+            _serve_store(settings, request["fds"][1])
+        _take_rank(request, orders.arguments_differ)
+        retell_the_rank()
+        template.await_adoption(request)
+        if template.late_import:
+            template.late_import.on_difference = lambda name: dormant.link.send("set_too_late", name=name)
+        dormant.link.settings = Settings(**request["settings"])
+        _try_to_watch(dormant.start)
+
+    Scout(orders, serve).begin()
 
 
-def _take_rank(request: Message) -> None:
+def _take_rank(request: Message, arguments_differ: bool) -> None:
     _, stdout, stderr = request["fds"]
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     close_all([stdout, stderr])
     os.environ.update(request["env"])
-    shared = len(sys.orig_argv) - len(sys.argv) + 1
-    sys.argv[1:] = sys.orig_argv[shared:] = request["arguments"]
+    if arguments_differ:
+        own = len(request["arguments"])
+        sys.argv[1 : own + 1] = sys.orig_argv[-own:] = request["arguments"]

@@ -4,6 +4,7 @@ One wakes if it is a worker of torch's `mp.spawn`, or joins a process group. Loa
 """
 
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -37,26 +38,21 @@ class Children:
     def __init__(self, link: Link, endings: Endings, wake: Callable[[int], None]) -> None:
         self._link, self._endings, self._wake = link, endings, wake
         self._handled_at_start: BaseException | None = None
-        link.on_import("multiprocessing.spawn", self._add_to_instructions)
-        link.on_import(
-            "multiprocessing.process", lambda module: link.wrap(module.BaseProcess, "run", self._starting, self._ended)
-        )
 
-    def _add_to_instructions(self, spawn: Any) -> None:
-        original = spawn.get_preparation_data
-
-        def get_preparation_data(name: str) -> dict[str, Any]:
+    def add_probe_to(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def get_preparation_data(*args: Any, **kwargs: Any) -> dict[str, Any]:
             settings = dataclasses.replace(self._link.settings, role="child")
-            return {"ddplaunch": _BootOnUnpickling(dumps(settings)), **original(name)}
+            return {"ddplaunch": _BootOnUnpickling(dumps(settings)), **original(*args, **kwargs)}
 
-        spawn.get_preparation_data = get_preparation_data
+        return get_preparation_data
 
-    def _starting(self, process: Any) -> None:
+    def starting(self, process: Any) -> None:
         self._handled_at_start = sys.exc_info()[1]
         if getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn":
             self._wake(process._args[1])
 
-    def _ended(self, process: Any) -> None:
+    def ended(self, process: Any) -> None:
         if self._link.is_child and self._link.channel:
             error = sys.exc_info()[1]
             self._endings.child_finished(None if error is self._handled_at_start else error)

@@ -4,16 +4,16 @@ import ctypes
 import functools
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic, sleep
 from typing import Any
 
-from . import pulse
 from .link import Link
 
 _SLOTS = 256
+_LOOK_WAIT = 5.0
 _NOT_YET = 0x7FC0DEAD  # a NaN that no arithmetic produces
 
 Receiver = Callable[[float], None]
@@ -64,12 +64,12 @@ class Cuda:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.forget()
-        link.on_import("torch.cuda.graphs", self._watch_graphs)
 
     def forget(self) -> None:
         self._mailbox: Mailbox | None = None
         self._capture_lock = threading.RLock()
-        self.capturing = False
+        self.values_lock = threading.RLock()  # held by whoever receives numbers, or works on what they tell
+        self.capturing = self.has_ever_captured = False
 
     def make_own_device_current(self, torch: Any) -> None:
         device = self._link.settings.device
@@ -77,24 +77,19 @@ class Cuda:
             # Queued, so that CUDA starts no sooner than the script starts it.
             torch.cuda._lazy_call(lambda: device < torch._C._cuda_getDeviceCount() and torch.cuda.set_device(device))
 
-    def _watch_graphs(self, graphs: Any) -> None:
-        def begin(*_: Any, **__: Any) -> None:
-            with self._capture_lock:
-                self.capturing = True
+    def capture_begins(self) -> None:
+        is_locked = self._capture_lock.acquire(timeout=_LOOK_WAIT)  # until a look at the recorder is over
+        self.capturing = self.has_ever_captured = True
+        if is_locked:
+            self._capture_lock.release()
 
-        def begun(*_: Any, **__: Any) -> None:  # or it has raised
-            cuda = sys.modules["torch"].cuda
-            self.capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
+    def capture_begun(self, *_: Any, **__: Any) -> None:
+        """Or it has raised."""
+        cuda = sys.modules["torch"].cuda
+        self.capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
 
-        def end(*_: Any) -> None:
-            self.capturing = False
-
-        def replayed(*_: Any) -> None:
-            self._link.pulse.values[pulse.OWN_WORK] += 1
-
-        self._link.wrap(graphs.CUDAGraph, "capture_begin", before=begin, after=begun)
-        self._link.wrap(graphs.CUDAGraph, "capture_end", after=end)
-        self._link.wrap(graphs.CUDAGraph, "replay", before=replayed)
+    def capture_ended(self, *_: Any) -> None:
+        self.capturing = False
 
     @contextmanager
     def no_capture(self) -> Iterator[bool]:
@@ -124,7 +119,7 @@ class Cuda:
             if self._mailbox is None:
                 with torch.inference_mode(False):
                     self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
-            self._mailbox.deliver()
+            self.deliver()
             if (slot := self._mailbox.expect(receiver)) is not None:
                 slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
 
@@ -133,13 +128,21 @@ class Cuda:
         return self._mailbox is not None
 
     def deliver(self) -> bool:
-        return self._mailbox is None or self._mailbox.deliver()
+        """Hand over what has arrived, unless another thread is at it. True if nothing is outstanding."""
+        if self._mailbox is None:
+            return True
+        if not self.values_lock.acquire(blocking=False):
+            return False
+        try:
+            return self._mailbox.deliver()
+        finally:
+            self.values_lock.release()
 
     def drain(self, limit: float) -> bool:
         """Wait for what is outstanding, but not for a GPU that is stuck. True if all has arrived."""
-        deadline = time.monotonic() + limit
+        deadline = monotonic() + limit
         while not self.deliver():
-            if time.monotonic() >= deadline:
+            if monotonic() >= deadline:
                 return False
-            time.sleep(0.002)
+            sleep(0.002)
         return True

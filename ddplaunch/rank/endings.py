@@ -1,42 +1,39 @@
 """Records how the script ends: its exception or its exit line."""
 
-import builtins
-import functools
+import inspect
+import opcode
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from time import monotonic
+from types import FrameType
 
 from ..observations import Ending
-from . import stacks, system_exit
+from ..origins import OWN_FOLDER
+from . import stacks
 from .cuda import Cuda
+from .last_words import muted_lines
 from .link import Link
-from .muted import MutedOutput
 from .variables import non_finite_values, unused_parameters
 
 _LONGEST_TRACEBACK = 20_000
 
 
 class Endings:
-    def __init__(self, link: Link, cuda: Cuda, muted: MutedOutput, script_ended: Callable[[Ending], None]) -> None:
-        self._link, self._cuda, self._muted, self._script_ended = link, cuda, muted, script_ended
+    def __init__(
+        self, link: Link, cuda: Cuda, script_ended: Callable[[Ending], None], hard_exit: Callable[[Ending], None]
+    ) -> None:
+        self._link, self._cuda, self._script_ended, self._hard_exit = link, cuda, script_ended, hard_exit
         self.forget()
-        link.wrap(sys, "exit", before=self._exit_called)
-        link.wrap(type(builtins.exit), "__call__", before=self._quit_called)
-        link.wrap(os, "_exit", before=self._hard_exit_called)
-        link.safely(system_exit.watch, functools.partial(link.safely, self._exit_raised))
-        # The interpreter calls this first when the script is over. Unlike sys.excepthook, scripts leave it alone.
-        link.wrap(threading, "_shutdown", before=self._interpreter_leaving)
-        if sys.version_info < (3, 11):  # where a wrapper cannot take its frame out of a passing traceback
-            sys.excepthook = _print_without_our_frames
 
     def forget(self) -> None:
         self._requested: Ending | None = None
+        self._handled: BaseException | None = None  # the uncaught exception whose hook asked to exit
         self._top_level: FrameType | None = None
-        self._over = False
+        self._top_line_at_request = 0
+        self._over = self.has_failed = False
 
     def note_stack(self, stack: list[stacks.Position]) -> None:
         """Keep the script's top frame: once the script has run to its end, it alone still knows the last line."""
@@ -47,30 +44,34 @@ class Endings:
     def knows_top_level(self) -> bool:
         return self._top_level is not None or self._link.is_child
 
-    def _quit_called(self, _quitter: object, code: object = None) -> None:
-        self._exit_called(code)
+    def quit_called(self, _quitter: object, code: object = None) -> None:
+        self.exit_called(code)
 
-    def _exit_called(self, code: object = None) -> None:
+    def exit_called(self, code: object = None) -> None:
         if self._link.channel and threading.current_thread() is threading.main_thread():
-            self._requested = self._describe_exit(code, stacks.walk(sys._getframe()), sys.exc_info()[1])
+            self._handled = _uncaught_exception()
+            self.note_stack(stacks.positions(stacks.walk(sys._getframe())))
+            self._top_line_at_request = self._top_level.f_lineno if self._top_level else 0
+            self._requested = self._describe_exit(
+                code, stacks.walk(sys._getframe()), self._handled or sys.exc_info()[1]
+            )
 
-    def _exit_raised(self, error: SystemExit) -> None:
-        stack = system_exit.stack_of(error) if self._link.channel else []
-        requested, raised = self._requested.frames if self._requested else [], stacks.describe(stacks.positions(stack))
-        if raised and not (requested and requested[-1] in raised):  # otherwise it came of that call to exit
-            self._requested = self._describe_exit(error.code, stack, error.__context__)
-
-    def _hard_exit_called(self, status: int) -> None:
+    def hard_exit_called(self, status: int) -> None:
+        """The last resort of a script whose CUDA or NCCL is stuck, so this touches neither."""
         if self._link.channel and not self._over:
-            self.finish(self._describe_exit(status, stacks.walk(sys._getframe()), sys.exc_info()[1]))
+            self._over = True
+            frames = stacks.describe(stacks.positions(stacks.walk(sys._getframe())))
+            self._hard_exit(Ending("exit", status & 0xFF, frames=frames, at=monotonic()))
 
-    def _interpreter_leaving(self) -> None:
+    def interpreter_leaving(self) -> None:
         if not self._link.channel or self._over:
             return
-        error = getattr(sys, "last_value", None)
-        if error is not None and _ended_the_script(error):
-            self.finish(self.describe_exception(error))
-        elif self._requested:
+        error = _uncaught_exception()
+        if error is not None and error is not self._handled:
+            ending = self.describe_exception(error)
+            ending.may_be_handled = _has_own_excepthook()
+            self.finish(ending)
+        elif self._requested and not self._has_gone_on():
             self.finish(self._requested)
         else:
             stack = [(self._top_level, self._top_level.f_lineno)] if self._top_level else []
@@ -78,23 +79,32 @@ class Endings:
             ending.how = "returned"
             self.finish(ending)
 
+    def _has_gone_on(self) -> bool:
+        """Since the call of `exit`, which it must then have caught. A `finally` block ends by raising again."""
+        top = self._top_level
+        if top is None or self._handled or top.f_lineno == self._top_line_at_request:
+            return False
+        return opcode.opname[top.f_code.co_code[top.f_lasti]] != "RERAISE"
+
     def child_finished(self, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
             self.finish(self._requested or self.describe_exception(error))
         else:
-            self.finish(self.describe_exception(error) if error else Ending("returned", at=time.monotonic()))
+            self.finish(self.describe_exception(error) if error else Ending("returned", at=monotonic()))
 
     def finish(self, ending: Ending) -> None:
         self._over, self._top_level = True, None
+        self.has_failed = bool(ending.code) and not ending.may_be_handled
         self._script_ended(ending)
 
     def _describe_exit(self, code: object, stack: stacks.LiveStack, handled: BaseException | None) -> Ending:
         number = code & 0xFF if isinstance(code, int) else int(code is not None)
-        ending = self.describe_exception(handled) if handled and number else Ending("exit", at=time.monotonic())
-        ending.how, ending.code, ending.muted = "exit", number, self._muted.lines()
+        ending = self.describe_exception(handled) if handled and number else Ending("exit", at=monotonic())
+        ending.how, ending.code = "exit", number
         frames = stacks.describe(stacks.positions(stack))
         if any(frame.user for frame in frames):
             ending.frames, ending.non_finite = frames, non_finite_values(stack, self._cuda, wait=bool(number))
+            ending.muted = muted_lines(stack)
         if isinstance(code, str):
             ending.headline = code[:500]
         return ending
@@ -106,28 +116,35 @@ class Endings:
         summary = _without_our_frames(traceback.TracebackException.from_exception(error))
         text = "".join(summary.format())
         lines = [line for line in summary.format_exception_only() if not line.startswith(" ")]
-        ending = Ending("raised", 1, "".join(lines).strip()[:2000], text[-_LONGEST_TRACEBACK:], at=time.monotonic())
-        ending.frames, ending.muted = stacks.describe(stacks.positions(stack)), self._muted.lines()
+        ending = Ending("raised", 1, "".join(lines).strip()[:2000], text[-_LONGEST_TRACEBACK:], at=monotonic())
+        ending.frames = stacks.describe(stacks.positions(stack))
         if not in_flight:
+            ending.muted = muted_lines(stack)
             ending.non_finite = non_finite_values(stack, self._cuda, wait=False)
             ending.unused_parameters = unused_parameters(text, error)
         return ending
 
 
-def _ended_the_script(error: BaseException) -> bool:
+def _uncaught_exception() -> BaseException | None:
     """pytest, embedded consoles and C extensions set `sys.last_value` too, for exceptions that ended nothing."""
-    if error.__traceback__ is None:
-        return isinstance(error, SyntaxError) and error.filename == os.path.abspath(sys.argv[0])
-    return system_exit.is_of_the_script(error.__traceback__)
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or error.__traceback__ is None:
+        return error if isinstance(error, SyntaxError) and error.filename == os.path.abspath(sys.argv[0]) else None
+    top = error.__traceback__.tb_frame
+    is_script = top.f_code.co_name == "<module>" and top.f_globals.get("__name__") == "__main__"
+    return error if top.f_back is None and (is_script or top.f_code.co_name == "_run_module_as_main") else None
+
+
+def _has_own_excepthook() -> bool:
+    hook = getattr(sys, "excepthook", None)
+    while getattr(hook, "__name__", "") == "_distributed_excepthook":  # torch's, which calls the one before it
+        hook = inspect.getclosurevars(hook).nonlocals.get("old_hook")  # type: ignore[arg-type]
+    return hook is not sys.__excepthook__
 
 
 def _without_our_frames(summary: traceback.TracebackException) -> traceback.TracebackException:
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(stacks.OWN_FOLDER)]
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(OWN_FOLDER)]
     for earlier in (summary.__cause__, summary.__context__):
         if earlier:
             _without_our_frames(earlier)
     return summary
-
-
-def _print_without_our_frames(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    sys.stderr.write("".join(_without_our_frames(traceback.TracebackException(kind, error, trace)).format()))

@@ -27,6 +27,8 @@ class Registered:
     moved_last: bool = False  # so the entry for that count, if there is one, is still in the recorder
     timeout: float = math.inf
     comparable: bool = True
+    has_gloo: bool = False
+    is_foreign: bool = False  # its other members are no ranks of this job, whatever their numbers
     is_closed: bool = False  # destroyed or aborted
 
 
@@ -57,6 +59,9 @@ def summarise(entries: Sequence[Entry], registered: Mapping[str, Registered], ho
             _add_operations(group, current, known, host, latest_id=max(nccl_ids, default=0))
             if backend == "nccl":
                 _add_counter(group, known, host, is_recorded=bool(nccl_ids))
+            if known.is_foreign:  # all that can be said of a transfer there is that it is waited for
+                group.collectives += [replace(transfer, peer=None) for transfer in group.transfers]
+                group.transfers, group.comparable = [], False
             groups.append(_shortened(group))
     return groups
 

@@ -14,14 +14,16 @@ class ImportHook:
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
         self._kept_code: list[object] = []
+        self._searches: set[tuple[int, str]] = set()
         self.probe_thread = 0
-        sys.meta_path.insert(0, self)
 
     def after(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         if name in sys.modules:
             callback(sys.modules[name])
         else:
             self._waiting.setdefault(name, []).append(callback)
+            if self not in sys.meta_path:
+                sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         # Asked for its frames, the flight recorder would import all of torch's compiler into the script's process.
@@ -30,15 +32,25 @@ class ImportHook:
         is_profiled = sys.getprofile() is not None
         if name not in self._waiting and not is_profiled:
             return None
-        # Only the finders behind us, so that another hook that does the same cannot send us round in a circle.
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
-                if is_profiled and type(spec.loader) is SourceFileLoader:
-                    self._keep_code_of(spec.loader)
-                if name in self._waiting:
-                    spec.loader = spec.loader and _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
-                return spec
-        return None
+        spec = self._ask_other_finders(name, path, target)
+        if spec and is_profiled and type(spec.loader) is SourceFileLoader:
+            self._keep_code_of(spec.loader)
+        if spec and name in self._waiting:
+            spec.loader = spec.loader and _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
+        return spec
+
+    def _ask_other_finders(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        """One of them may be ourselves in a wrapper, or a hook that asks all the others too."""
+        search = threading.get_ident(), name
+        if search in self._searches:
+            return None
+        self._searches.add(search)
+        try:
+            finders = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else sys.meta_path
+            specs = (finder.find_spec(name, path, target) for finder in finders if hasattr(finder, "find_spec"))
+            return next(filter(None, specs), None)
+        finally:
+            self._searches.discard(search)
 
     def _keep_code_of(self, loader: Any) -> None:
         """torch's profiler keeps bare pointers to the names in code that it saw run, and a module's is freed after

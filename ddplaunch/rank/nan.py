@@ -1,23 +1,26 @@
-"""Decides when NaN in this rank is beyond repair."""
+"""Watches the loss, and after a NaN the weights. Whether the job is lost is for verdict/nan.py to say."""
 
 import functools
 import math
 import threading
 import weakref
 from collections import deque
+from time import monotonic
 from typing import Any
 
-from ..observations import NanFinding
+from ..observations import NanEvidence
 from . import pulse, stacks
 from .cuda import Cuda
 from .link import Link
 from .stacks import Site
-from .weights import Weights, has_nan_statistics, nan_spreading_summary
+from .weights import Look, Weights, has_nan_statistics, nan_spreading_summary
 
-_LONGEST_SUSPICION = 256  # backward passes, for optimizers that leave no trace of an update
+_LONGEST_SUSPICION = 256  # backward passes with finite losses and no update
+_LONGEST_GAP = 50  # backward passes between looks, each of which waits for the GPU
+_CLOSE_LOOKS = 8
 _MOST_OUTPUTS = 4
-_LATEST_LOSS_WAIT = 10.0
 _MOST_STATISTICS_CHECKS = 3  # each walks the heap
+_LOCK_WAIT = 1.0
 
 
 class NanWatch:
@@ -26,164 +29,131 @@ class NanWatch:
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_had_scaler = False  # a flag is cheaper than a weak set, in every step
         self.forget()
-        link.on_import("torch.amp.grad_scaler", self._watch_scalers)
 
     def forget(self) -> None:
         self._losses: deque[float] = deque(maxlen=5)
-        self._streaks: dict[object, int] = {}
+        self._streaks: dict[object, int] = {}  # of bad steps, for each source of them
         self._scales: dict[int, float] = {}
         self._scale = 1.0
         self._statistics_checks = 0
-        self._last_read, self._last_nan = 0, -1  # steps
+        self._last_read, self._last_nan, self._last_finite = 0, -1, -1  # steps
         self.passes = 0  # backward passes begun
+        self._optimizers_at_first_step = 0
         self._reports_loss = False
         self._warned: set[str] = set()
-        self._version: int | None = None  # of the weights, when first looked at under this suspicion
-        self.finding: NanFinding | None = None
+        self._suspicion: NanEvidence | None = None
+        self._last_look: Look | None = None  # under this suspicion
+        self._looked_at = self._gap = 0
+        self._poisoned_at: tuple[int, float] | None = None  # step and time
+        self._version: int | None = None
+        self._rate_then = 0.0
+        self._has_recovered = False
 
-    def _watch_scalers(self, module: Any) -> None:
-        def created(scaler: Any, /, *_: Any, **__: Any) -> None:
-            if getattr(scaler, "_enabled", False):
-                self._scalers.add(scaler)
-                self._has_had_scaler = True
-
-        self._link.wrap(module.GradScaler, "__init__", after=created)
+    def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
+        if getattr(scaler, "_enabled", False):
+            self._scalers.add(scaler)
+            self._has_had_scaler = True
 
     @property
     def _step(self) -> int:
         return self.passes or int(max(self._link.pulse.values[pulse.BEATS] - 1, 0))
 
     @property
-    def _is_judging(self) -> bool:
-        return self._link.settings.on_nan != "ignore" and not (self.finding and self.finding.fatal)
+    def is_suspicious(self) -> bool:
+        return self._suspicion is not None
+
+    @property
+    def _is_closed(self) -> bool:
+        """What is known can no longer be undone."""
+        return bool(self._suspicion and (self._suspicion.is_reported or self._suspicion.spared_file))
 
     @property
     def device_position(self) -> int:
         """Two for each loss that the GPU has computed, and one if it has been given the next."""
         return 2 * self._last_read + (self.passes > self._last_read + 1)
 
+    def _exclusively(self, action: Any, *arguments: Any) -> None:
+        """Numbers from a GPU are delivered by whichever thread finds them, under the same lock."""
+        if self._link.settings.on_nan != "ignore" and self._cuda.values_lock.acquire(timeout=_LOCK_WAIT):
+            try:
+                action(*arguments)
+            finally:
+                self._cuda.values_lock.release()
+
+    # ---- Losses and dropped steps
+
     def before_backward(self, outputs: Any, step: int, site: list[Site], *, may_be_the_loss: bool = True) -> None:
         """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion.
 
         `site` is the call's line, for a number that will arrive when the script is elsewhere.
         """
-        if self._weights.has_newcomers and self._is_judging and not self._cuda.capturing:
+        if not self._cuda.capturing:
+            self._exclusively(self._read_step, outputs, step, site, may_be_the_loss)
+        self.passes = step + 1
+
+    def _read_step(self, outputs: Any, step: int, site: list[Site], may_be_the_loss: bool) -> None:
+        if self._weights.has_newcomers:
+            self._optimizers_at_first_step = self._optimizers_at_first_step or self._weights.optimizers_made
             self._weights.note_newcomers()
         if self._has_had_scaler and self._scalers:
             for scaler in self._scalers:
                 self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):
                     self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
-        is_the_loss = may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step, site)
-        if not is_the_loss and self._is_judging and not self._cuda.capturing:
+        if not (may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step, site)):
             for output in outputs[:_MOST_OUTPUTS]:
                 self._cuda.read(nan_spreading_summary(output), self._saw_output, step, site)
-        if self.finding:
-            self._follow_suspicion(self.finding, step)
-        self.passes = step + 1
+        if self._suspicion and step >= self._looked_at + self._gap:
+            self._look(step)
 
-    def _saw_output(self, step: int, site: list[Site], summary: float) -> None:
-        self._last_read, self._last_nan = step, self._last_nan if summary == summary else step
-        if summary != summary and self._is_judging and not self.finding:
-            self._publish(NanFinding(step, "loss", frames=stacks.frames_at(site)))
-
-    def _saw_scale(self, scaler: int, scale: float) -> None:
-        previous, self._scales[scaler], self._scale = self._scales.get(scaler, scale), scale, scale
-        if scale != previous or not scale:
-            self.count(scaler, bad=scale <= previous)
-
-    def _saw_good_steps(self, scaler: int, good_steps: float) -> None:
-        if good_steps:
-            self.count(scaler, bad=False)
+    def _saw_output(self, step: int, site: list[Site], value: float) -> None:
+        self._last_read = step
+        if math.isnan(value):
+            self._last_nan = step
+            if not self._suspicion:
+                self._suspect(
+                    NanEvidence(step, "loss", list(self._losses), frames=stacks.frames_at(site) or stacks.here())
+                )
+                self._publish()
 
     def _saw_loss(self, step: int, site: list[Site], scaled_loss: float) -> None:
         loss = scaled_loss / (self._scale or 1.0)
         if not self._reports_loss:
             self._show(loss)
-        self._last_read = step
-        if loss == loss:
+        self._saw_output(step, site, loss)
+        if math.isnan(loss):
+            self._streaks["loss"] = self._streaks.get("loss", 0) + 1
+        else:
             self._losses.append(loss)
-            self._streaks["loss"] = 0
-        elif self._is_judging:
-            self._last_nan = step
-            if not self.finding:
-                self._publish(NanFinding(step, "loss", losses=list(self._losses), frames=stacks.frames_at(site)))
-            self.count("loss", bad=True)
+            self._streaks["loss"], self._last_finite = 0, step
+
+    def _saw_scale(self, scaler: int, scale: float) -> None:
+        previous, self._scales[scaler], self._scale = self._scales.get(scaler, scale), scale, scale
+        if scale != previous or not scale:
+            self._count(scaler, scale <= previous)
+
+    def _saw_good_steps(self, scaler: int, good_steps: float) -> None:
+        if good_steps:
+            self._count(scaler, False)
 
     def _show(self, loss: float) -> None:
         values = self._link.pulse.values
         values[pulse.LOSS], values[pulse.HAS_LOSS] = loss, 1
 
     def count(self, source: object, *, bad: bool) -> None:
-        """Count a step towards the patience. Each source of bad steps has a streak of its own."""
-        streak = self._streaks[source] = self._streaks.get(source, 0) + 1 if bad else 0
-        if streak >= self._link.settings.nan_patience and self._is_judging:
-            first = NanFinding(max(self._step - streak, 0), "dropped", losses=list(self._losses))
-            self._condemn(self.finding or first, "patience", streak=streak)
+        """A step was dropped, or was not."""
+        self._exclusively(self._count, source, bad)
 
-    def _poisoned(self) -> list[str]:
-        """Without an optimizer, only a NaN loss can tell that a module with NaN is one that is being trained."""
-        if self._weights.are_hand_trained and self._last_nan != self._last_read:
-            return []
-        if threading.current_thread() is threading.main_thread():  # without the lock, which evidence needs in a hang
-            return [] if self._cuda.capturing else self._weights.poisoned()
-        with self._cuda.no_capture() as allowed:
-            return self._weights.poisoned() if allowed else []
-
-    def _follow_suspicion(self, finding: NanFinding, step: int) -> None:
-        if not self._is_judging or self._cuda.capturing:
-            return
-        is_first_look, version = self._version is None, self._weights.version()
-        if is_first_look:
-            self._version, finding.frames = version, finding.frames or stacks.here()
-        settled = version != self._version or step > finding.step + _LONGEST_SUSPICION
-        if not (is_first_look or settled or self._streaks.get("loss")):
-            return
-        if parameters := self._poisoned():
-            follows_infinity = bool(finding.losses) and math.isinf(finding.losses[-1])
-            if is_first_look and (step == finding.step or follows_infinity):  # NaN before this loss had any effect
-                finding.step, finding.cause = max(finding.step - 1, 0), "gradient"
-            elif is_first_look:
-                finding.is_read_late = finding.cause == "loss"
-            if is_first_look and finding.cause == "gradient":
-                self._version = -1  # look again in the next pass: the script may yet see this loss, and roll back
-                self._publish(finding)
-            else:
-                self._condemn(finding, "weights", parameters=parameters)
-        elif settled and not self._streaks.get("loss"):
-            self._version = None
-            self._publish(None)
-            self._check_statistics(finding.step)
-        elif is_first_look:
-            self._publish(finding)
-
-    def _check_statistics(self, step: int) -> None:
-        self._statistics_checks += 1
-        if self._statistics_checks <= _MOST_STATISTICS_CHECKS and has_nan_statistics():
-            self._statistics_checks = _MOST_STATISTICS_CHECKS
-            self._link.send("nan_statistics", step=step)
-
-    def check_weights(self, *, is_final: bool = True, sparing: str = "") -> bool:
-        """Look now, whether or not a loss was NaN. True if they hold NaN, which unless `is_final` is a suspicion."""
-        if self._link.settings.on_nan == "ignore":
-            return False
-        if self._weights.are_hand_trained:  # then the latest loss decides whether to look
-            self._cuda.drain(_LATEST_LOSS_WAIT)
-        parameters = self._poisoned()
-        if parameters:
-            self._cuda.deliver()
-            first = NanFinding(max(self._step - 1, 0), "gradient", losses=list(self._losses), frames=stacks.here())
-            if self.finding and self.finding.cause == "loss" and self._version is None and self._cuda.is_read_from:
-                self.finding.is_read_late = True
-            finding = self.finding or first
-            finding.spared_file = finding.spared_file or sparing
-            if is_final and not finding.fatal:
-                self._condemn(finding, "weights", parameters=parameters)
-            else:
-                self._publish(finding)
-        return bool(parameters)
+    def _count(self, source: object, is_bad: bool) -> None:
+        before = self._streaks.get(source, 0)
+        self._streaks[source] = before + 1 if is_bad else 0
+        if is_bad or before:
+            self._publish()
 
     def reported(self, name: str, value: Any) -> None:
+        self._exclusively(self._read_reported, name, value)
+
+    def _read_reported(self, name: str, value: Any) -> None:
         receiver = functools.partial(self._saw_reported, name, self._step, stacks.call_site())
         if hasattr(value, "numel"):
             self._cuda.read(value, receiver)
@@ -196,24 +166,130 @@ class NanWatch:
 
     def _saw_reported(self, name: str, step: int, site: list[Site], value: float) -> None:
         if name != "loss":
-            if math.isnan(value) and name not in self._warned and self._is_judging:
+            if math.isnan(value) and name not in self._warned and not self._is_closed:
                 self._warned.add(name)
                 self._link.send("nan_metric", name=name, step=step)
             return
         self._reports_loss = True
         self._show(value)
         if self._scalers or self._link.settings.on_nan == "skip":
-            self.count("reported", bad=math.isnan(value))
-        elif math.isnan(value) and self._is_judging:
-            first = NanFinding(step, "reported", losses=list(self._losses), frames=stacks.frames_at(site))
-            self._condemn(self.finding or first, "reported")
+            self._count("reported", math.isnan(value))
+        elif math.isnan(value) and not self._is_closed:
+            first = NanEvidence(step, "reported", list(self._losses), frames=stacks.frames_at(site))
+            self._suspect(first).is_reported = True
+            self._publish()
         if not math.isnan(value) and not self._link.pulse.values[pulse.BACKWARDS]:
             self._losses.append(value)
 
-    def _condemn(self, finding: NanFinding, why: str, streak: int = 0, parameters: list[str] | None = None) -> None:
-        finding.fatal, finding.streak, finding.parameters = why, streak, parameters or []
-        self._publish(finding)
+    # ---- The weights
 
-    def _publish(self, finding: NanFinding | None) -> None:
-        self.finding = finding
-        self._link.send("nan", finding=finding)
+    def _suspect(self, first: NanEvidence) -> NanEvidence:
+        if not self._suspicion:
+            self._suspicion, self._last_look, self._poisoned_at = first, None, None
+            if first.step > self._looked_at + 2 * _LONGEST_GAP:  # or harmless NaNs are frequent, and looks stay rare
+                self._gap = 0
+        return self._suspicion
+
+    def _can_look(self) -> bool:
+        if threading.current_thread() is threading.main_thread():
+            return not self._cuda.capturing
+        return not self._cuda.has_ever_captured  # the main thread could begin one at any moment
+
+    def _look(self, step: int) -> None:
+        evidence, earlier = self._suspicion, self._last_look
+        if evidence is None or self._is_closed or not self._can_look():
+            return
+        look = self._last_look = self._weights.look()
+        self._cuda.deliver()  # the look has waited for the GPU, so the latest loss is in
+        self._looked_at, self._gap = step, min(2 * self._gap or 1, _LONGEST_GAP, self._link.settings.nan_patience // 2)
+        is_loss_nan, is_updated = self._last_nan == self._last_read, bool(earlier and look.differs_from(earlier))
+        evidence.parameters, evidence.is_harmless = look.poisoned, False
+        if look.poisoned and not earlier:
+            self._place_the_origin(evidence, step)
+        if look.poisoned and is_loss_nan:
+            self._note_training_on_nan(evidence, step, look)
+        elif is_loss_nan and not self._poisoned_at and (is_updated or (earlier and look.accumulates_on(earlier))):
+            self._streaks["loss"], evidence.step, evidence.is_harmless = 0, step, True
+        elif not is_loss_nan and (is_updated or self._poisoned_at or step > evidence.step + _LONGEST_SUSPICION):
+            self._end_suspicion(evidence, look)
+            return
+        self._publish()
+
+    def _place_the_origin(self, evidence: NanEvidence, step: int) -> None:
+        follows_infinity = bool(evidence.losses) and math.isinf(evidence.losses[-1])
+        if evidence.cause == "loss" and (step == evidence.step or follows_infinity):  # before this loss had any effect
+            evidence.step, evidence.cause = max(evidence.step - 1, 0), "gradient"
+        else:
+            evidence.is_read_late = evidence.cause == "loss"
+
+    def _note_training_on_nan(self, evidence: NanEvidence, step: int, look: Look) -> None:
+        version, now = self._weights.version(), monotonic()
+        if not self._poisoned_at or self._last_finite >= self._poisoned_at[0]:
+            self._poisoned_at, self._version, evidence.updates_on_nan = (step, now), version, 0
+            self._rate_then = self._weights.learning_rate()
+        elif version is None or version != self._version:
+            self._version, evidence.updates_on_nan = version, evidence.updates_on_nan + 1
+        evidence.seconds_on_nan, evidence.has_diverged = now - self._poisoned_at[1], True
+        is_one_of_several = self._weights.optimizers_made > self._optimizers_at_first_step or look.spares_an_optimizer
+        is_ramp = self._weights.learning_rate() > self._rate_then
+        evidence.may_recover = is_one_of_several or is_ramp or self._has_recovered
+        self._gap = min((step - self._poisoned_at[0]) // _CLOSE_LOOKS + 1, _LONGEST_GAP)
+
+    def _end_suspicion(self, evidence: NanEvidence, look: Look) -> None:
+        if look.poisoned:
+            self._weights.look(abandoning=True)
+        evidence.is_over, evidence.has_diverged = True, evidence.has_diverged or bool(look.poisoned)
+        self._publish()
+        self._suspicion = None
+        self._has_recovered |= evidence.has_diverged
+        self._statistics_checks += 1
+        if not evidence.has_diverged and self._statistics_checks <= _MOST_STATISTICS_CHECKS and has_nan_statistics():
+            self._statistics_checks = _MOST_STATISTICS_CHECKS
+            self._link.send("nan_statistics", step=evidence.step)
+
+    def _suspect_gradient(self, parameters: list[str]) -> NanEvidence:
+        """For weights that turn out to hold NaN outside a step."""
+        self._cuda.deliver()
+        is_unexamined = bool(self._suspicion and self._suspicion.cause == "loss" and not self._last_look)
+        first = NanEvidence(max(self._step - 1, 0), "gradient", list(self._losses), frames=stacks.here())
+        evidence = self._suspect(first)
+        evidence.parameters, evidence.has_diverged = parameters, True
+        evidence.is_read_late |= is_unexamined and self._cuda.is_read_from
+        return evidence
+
+    def saw_in_save(self, parameters: list[str], spared_file: str = "") -> None:
+        def note() -> None:
+            evidence = self._suspect_gradient(parameters)
+            evidence.spared_file = evidence.spared_file or spared_file
+            self._publish()
+
+        self._exclusively(note)
+
+    def passed_without_backward(self, forward_passes: int) -> None:
+        """With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us."""
+
+        def note() -> None:
+            if self._can_look() and self.passes and (parameters := self._weights.look().poisoned):
+                self._streaks["loss"] = forward_passes
+                self._suspect_gradient(parameters)
+                self._publish()
+
+        self._exclusively(note)
+
+    def script_ended(self) -> None:
+        def note() -> None:
+            if self._suspicion and not self._is_closed and self._can_look():
+                look = self._weights.look()
+                self._suspicion.parameters = look.poisoned
+                self._suspicion.has_diverged |= bool(look.poisoned)
+                has_gone_on = self._last_finite > max(self._last_nan, self._suspicion.step)
+                self._suspicion.is_over = has_gone_on or not look.poisoned
+                self._publish()
+
+        self._exclusively(note)
+
+    def _publish(self) -> None:
+        streak = max(self._streaks.values(), default=0)
+        evidence = self._suspicion or NanEvidence(max(self._step - streak, 0), "dropped", list(self._losses))
+        evidence.streak = streak
+        self._link.send("nan", evidence=evidence)

@@ -2,67 +2,106 @@
 
 import _thread
 import atexit
+import functools
 import os
 import select
 import signal
 import sys
 import threading
-import time
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from ..observations import Ending, Evidence
-from . import pace, pulse, stacks
+from . import hooks, pace, pulse, recorder, stacks
 from .activity import Activity
-from .checkpoints import Checkpoints
+from .checkpoint_guard import CheckpointGuard
 from .children import Children
 from .cuda import Cuda
 from .endings import Endings
 from .groups import Groups
 from .link import Link
-from .muted import MutedOutput
 from .nan import NanWatch
-from .overwrites import OverwriteGuard
+from .patching import Patcher
 from .phase import Phase
+from .saves import Saves
 from .settings import Settings
 from .skip import UpdateSkipper
 from .steps import Steps
+from .store_client import StoreClient
 from .weights import Weights
 
 _WAIT_SHARE_SAMPLES = 60
-_LAST_LOSSES_WAIT = 2.0
+_LAST_LOSSES_WAIT = _LAST_WORDS_WAIT = 2.0
+_LOOK_WAIT, _HARD_EXIT_WAIT = 5.0, 0.5
 
 
 class Probe:
     def __init__(self, settings: Settings) -> None:
+        """Touches nothing in the process."""
         self.link = link = Link(settings)
-        self._cuda = Cuda(link)
-        self._muted = MutedOutput()
-        self._nan = NanWatch(link, self._cuda, Weights(link))
-        self._guard = OverwriteGuard(link, self._nan)
-        self._steps = Steps(link, self._nan, self._muted)
-        self._groups = Groups(link, self._cuda, self._wake_child, self._tell_of_handled)
-        self._endings = Endings(link, self._cuda, self._muted, self._script_ended)
-        self._checkpoints = Checkpoints(link, self._guard)
-        self._activity = Activity(link)
-        Children(link, self._endings, self._wake_child)
-        if settings.on_nan == "skip":
-            UpdateSkipper(link, self._cuda, self._nan)
+        self._patcher = Patcher(link)
+        self.cuda, self.weights, self.activity = Cuda(link), Weights(), Activity(link)
+        self.nan = NanWatch(link, self.cuda, self.weights)
+        self.steps = Steps(link, self.nan)
+        self.groups = Groups(link, self.cuda, self._wake_child, self._tell_of_handled)
+        self.endings = Endings(link, self.cuda, self._script_ended, self._hard_exit)
+        self.children = Children(link, self.endings, self._wake_child)
+        self.store_client = StoreClient(link, self.groups.joining)
+        self.guard = CheckpointGuard(
+            self.nan,
+            self.weights,
+            lambda: self._patcher.install(hooks.guards_after_a_nan_save(self)),
+            lambda: self._patcher.install(hooks.guards_after_a_save_to_a_file_object(self)),
+        )
+        self.saves = Saves(link, self.guard)
+        self.skipper = UpdateSkipper(link, self.cuda, self.nan)
         self._looking = threading.RLock()
         self._retired = False
         self._main_thread = threading.get_ident()
         self._counters: list[float] = []
         self._wait_samples = 0
         self._pace = pace.Pace()
+
+    def install(self) -> None:
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._retire)  # the first to be registered, so the last to run
+        # These run when the script is over, before its threads are waited for.
+        threading._register_atexit(self.link.safely, self.endings.interpreter_leaving)  # type: ignore[attr-defined]
+        if self.link.settings.level == "full":
+            on_nan, table = self.link.settings.on_nan, [*hooks.watchers(self), *hooks.guards(self)]
+            self._patcher.install(hook for hook in table if on_nan in hooks.NAN_FEATURES.get(hook.feature, [on_nan]))
 
     def start(self) -> None:
-        self._guard.script_begins()
         self.link.is_child = self.link.settings.role == "child"
         if not self.link.is_child:
             self._wake(self.link.settings.rank)
-            self.link.on_import("torch", self._cuda.make_own_device_current)
-            self.link.on_import("torch.version", lambda _: self.link.send("importing_torch"))
+            self.endings.note_stack(stacks.positions(stacks.walk(sys._getframe())))
+            if self.link.settings.level == "full" and "torch" in sys.modules:  # in a warm start
+                self.link.safely(self.torch_imported, sys.modules["torch"])
+
+    def importing_torch(self, _: Any) -> None:
+        self.link.send("importing_torch")
+        self.link.settings.stop_passing_on()
+
+    def torch_imported(self, torch: Any) -> None:
+        if self.link.channel:
+            self.link.send("torch", version=str(torch.__version__), is_tested=recorder.is_tested_version())
+            self.cuda.make_own_device_current(torch)
+        self._patcher.hide_from_compiler(torch)
+
+    def capture_begins(self, *_: Any, **__: Any) -> None:
+        self.cuda.capture_begins()
+        self.groups.capture_begins()
+
+    def hide_own_thread(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def _current_frames() -> dict[int, Any]:
+            frames: dict[int, Any] = original() | {threading.get_ident(): sys._getframe(1)}
+            frames.pop(self._patcher.imports.probe_thread, None)
+            return frames
+
+        return _current_frames
 
     def _wake_child(self, rank: int) -> None:
         if self.link.is_child and not self.link.channel:
@@ -74,87 +113,87 @@ class Probe:
         # The thread inherits the mask, so signals keep going to the script's threads. It is unknown to `threading`.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(self._run, ())
+            self._patcher.imports.probe_thread = _thread.start_new_thread(self._run, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _forked(self) -> None:
         self.link.forked()
-        self._looking = threading.RLock()
-        watchers = self._cuda, self._nan, self._steps, self._groups, self._endings, self._guard, self._checkpoints
-        for watcher in watchers:
-            watcher.forget()
+        self._looking, self._patcher.imports.probe_thread = threading.RLock(), 0
+        for part in (self.cuda, self.nan, self.steps, self.groups, self.endings, self.guard, self.saves):
+            part.forget()
 
     def _retire(self) -> None:
         # A thread that is inside torch when the interpreter finalises would abort the process.
         self._retired = True
-        self.link.pulse.values[pulse.FINALISING_SINCE] = time.monotonic()
-        if self._looking.acquire(timeout=5):
+        self.link.pulse.values[pulse.FINALISING_SINCE] = monotonic()
+        if self._looking.acquire(timeout=_LOOK_WAIT):
             self._looking.release()
 
     def _run(self) -> None:
-        self.link.imports.probe_thread = threading.get_ident()
+        self._patcher.imports.probe_thread = threading.get_ident()
         self.link.pulse.values[pulse.PROBE_THREAD] = threading.get_native_id()
         try:
-            self._watch_and_answer()
-        finally:
-            self.link.imports.probe_thread = 0  # a later thread may get the same number
+            while self._take_a_turn():
+                pass
+        except Exception as error:
+            self.link.degraded(f"its thread: {error!r}")
+        self._patcher.imports.probe_thread = 0  # a later thread may get the same number
 
-    def _watch_and_answer(self) -> None:
-        channel = self.link.channel
-        assert channel
+    def _take_a_turn(self) -> bool:
         poller = select.poll()
-        poller.register(channel, select.POLLIN)
-        while not channel.closed:
-            poller.poll(pace.milliseconds_to_next_tick(time.monotonic()))
-            sys.setprofile(None)  # torch's profiler attaches to every thread, and this one is none of its business
-            with self._looking:
-                if self._retired:
-                    return
-                self.link.safely(self._note_pace)
-                self.link.safely(self._count_collectives)
-                self.link.safely(self._look)
-                for question in {message["ask"] for message in channel.receive()}:
-                    self.link.safely(self._send_stacks if question == "stacks" else self._send_evidence)
+        if self.link.channel and (fd := self.link.channel.fileno()) >= 0:
+            poller.register(fd, select.POLLIN | (select.POLLOUT if self.link.channel.backlog else 0))
+        poller.poll(pace.milliseconds_to_next_tick(monotonic()))
+        sys.setprofile(None)  # torch's profiler attaches to every thread, and this one is none of its business
+        with self._looking:
+            if self._retired or not (channel := self.link.usable_channel()):
+                return not self._retired
+            channel.flush()
+            questions = {message["ask"] for message in channel.receive()}
+            self.link.safely(self._note_pace)
+            self.link.safely(self._count_collectives)
+            self.link.safely(self._look)
+            for question in questions:
+                self.link.safely(self._send_stacks if question == "stacks" else self._send_evidence)
+        return not channel.closed or self.link.usable_channel() is not channel
 
     def _note_pace(self) -> None:
-        self._cuda.deliver()
-        if self._cuda.is_read_from:
-            self.link.pulse.values[pulse.ON_GPU] = 1
-            self._pace.note(self.link.pulse, self._nan.device_position, time.monotonic())
+        self.cuda.deliver()
+        if self.cuda.is_read_from:
+            self._pace.note(self.link.pulse, self.nan.device_position, monotonic())
 
     def _count_collectives(self) -> None:
         values = self.link.pulse.values
-        values[pulse.COLLECTIVES], waiting = self._groups.counters()
+        values[pulse.COLLECTIVES], waiting = self.groups.counters()
         if values[pulse.BACKWARDS] > 1:
             self._wait_samples = min(self._wait_samples + 1, _WAIT_SHARE_SAMPLES)
             values[pulse.WAIT_SHARE] += (waiting - values[pulse.WAIT_SHARE]) / self._wait_samples
 
     def _look(self) -> None:
-        self._muted.notice_muting()
-        self._activity.count_imports_and_batches()
-        counters, now = list(self.link.pulse.values[: pulse.SEEN_WORK]), time.monotonic()
+        self.activity.count_imports_and_batches()
+        counters, now = list(self.link.pulse.values[: pulse.SEEN_WORK]), monotonic()
         moved, self._counters = counters != self._counters, counters
         if moved:
-            self._activity.moved(now)
-        if not moved or not self._endings.knows_top_level:
+            self.activity.moved(now)
+        if not moved or not self.endings.knows_top_level:
             stack = stacks.of_threads(self._main_thread, others=False)[self._main_thread]
-            self._endings.note_stack(stack)
-            self._activity.sample(stack, now)
+            self.endings.note_stack(stack)
+            self.activity.sample(stack, now)
 
     def _send_stacks(self) -> None:
         self.link.send("stacks", stacks=stacks.all_stacks(stacks.of_threads(self._main_thread), self._main_thread))
 
     def _send_evidence(self) -> None:
-        now, threads, in_flight = time.monotonic(), stacks.of_threads(self._main_thread), self._exception_in_flight()
+        now, threads, in_flight = monotonic(), stacks.of_threads(self._main_thread), self._exception_in_flight()
         main = threads[self._main_thread]
-        self._activity.sample(main, now)
+        self.activity.sample(main, now)
         evidence = Evidence(
             stacks=stacks.all_stacks(threads, self._main_thread),
             call=stacks.blocking_call(main),
             in_flight=in_flight,
-            still=self._activity.still(now),
-            busy=self._activity.is_busy(now),
+            still=self.activity.still(now),
+            busy=self.activity.is_busy(now),
             lock_file=stacks.awaited_lock_file(main),
         )
         self._tell(evidence)
@@ -162,30 +201,44 @@ class Probe:
     def _exception_in_flight(self) -> Ending | None:
         handled: Any = sys._current_exceptions().get(self._main_thread)  # type: ignore[attr-defined,unused-ignore]
         handled = handled[1] if isinstance(handled, tuple) else handled
-        return None if handled is None else self._endings.describe_exception(handled, in_flight=True)
+        return None if handled is None else self.endings.describe_exception(handled, in_flight=True)
 
     def _tell_of_handled(self, error: BaseException | None) -> None:
         """gloo aborts a rank whose clean-up calls a collective that the others do not, so its exception goes ahead."""
         if self.link.channel:
-            in_flight = None if error is None else self._endings.describe_exception(error, in_flight=True)
+            in_flight = None if error is None else self.endings.describe_exception(error, in_flight=True)
             self.link.send("handling", in_flight=in_flight, backwards=self.link.pulse.values[pulse.BACKWARDS])
 
     def _tell(self, evidence: Evidence) -> None:
-        self.link.safely(self._groups.add_to, evidence, self._steps.only_site())
-        turns, progress = list(self._steps.turns.values()), sum(self.link.pulse.values[pulse.PROGRESS])
+        self.link.safely(self.groups.add_to, evidence, self.steps.only_site())
+        turns, progress = list(self.steps.turns.values()), sum(self.link.pulse.values[pulse.PROGRESS])
         self.link.send("evidence", evidence=evidence, turns=turns, progress=progress)
 
     def _script_ended(self, ending: Ending) -> None:
         self.link.pulse.values[pulse.OWN_WORK] += 1
         if not ending.code:
-            self._groups.let_gloo_finish()
-            if self._cuda.drain(_LAST_LOSSES_WAIT) and self._nan.finding:
-                self._nan.check_weights()
+            self.groups.let_gloo_finish()
+            if self.cuda.drain(_LAST_LOSSES_WAIT):
+                self.link.safely(self.nan.script_ended)
         self.link.send("ending", ending=ending)
-        if self._groups.world:
-            with self._looking:
-                self._count_collectives()
+        self._tell_last_evidence(_LOOK_WAIT)
+        self.link.flush(_LAST_WORDS_WAIT)
+
+    def _tell_last_evidence(self, limit: float) -> None:
+        if self.groups.world and self._looking.acquire(timeout=limit):
+            try:
+                self.link.safely(self._count_collectives)
                 self._tell(Evidence())
+            finally:
+                self._looking.release()
+
+    def _hard_exit(self, ending: Ending) -> None:
+        self.link.send("ending", ending=ending)
+        if self.groups.world and not ending.code and threading.main_thread().is_alive():
+            # In a thread, which may stay stuck in the recorder for all that we care.
+            teller = threading.Thread(target=self._tell_last_evidence, args=[_HARD_EXIT_WAIT], daemon=True)
+            teller.start()
+            teller.join(_HARD_EXIT_WAIT)
 
     def beat(self) -> None:
         self.link.pulse.values[pulse.BEATS] += 1
@@ -193,10 +246,10 @@ class Probe:
     def report(self, metrics: dict[str, Any]) -> None:
         self.beat()
         for name, value in metrics.items():
-            self.link.safely(self._nan.reported, name, value)
+            self.link.safely(self.nan.reported, name, value)
 
     def voted(self, finite: bool) -> None:
-        self.link.safely(self._nan.count, "votes", bad=not finite)
+        self.link.safely(self.nan.count, "votes", bad=not finite)
 
     def phase(self, name: str, limit: float | None) -> Phase:
         return Phase(self.link.pulse, name, limit)

@@ -1,5 +1,6 @@
 """A page of memory that a rank writes and the supervisor reads, even while the rank is frozen or after it died."""
 
+import ctypes
 import mmap
 import os
 
@@ -37,13 +38,14 @@ _SIZE = _NUMBERS + 64
 class Pulse:
     def __init__(self, fd: int = -1) -> None:
         """Map the page behind `fd`; without one, a page that nobody else sees."""
-        self._page = mmap.mmap(fd, _SIZE) if fd >= 0 else bytearray(_SIZE)
+        self._page = mmap.mmap(fd, _SIZE, mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE)
         self.values = memoryview(self._page)[:_NUMBERS].cast("d")
 
-    @staticmethod
-    def create_file() -> int:
+    def share(self) -> int:
+        """Move the page into a new file, and return its descriptor, which the caller may close."""
         fd = linux.anonymous_file()
-        os.ftruncate(fd, _SIZE)
+        os.write(fd, self._page[:])
+        linux.map_shared(fd, _SIZE, ctypes.addressof(ctypes.c_char.from_buffer(self._page)))
         return fd
 
     @property

@@ -7,6 +7,8 @@ from typing import Any
 
 Entry = dict[str, Any]
 
+_OLDEST_TESTED, _NEWEST_TESTED = (2, 4), (2, 14)
+TESTED_VERSIONS = " to ".join(f"{major}.{minor}" for major, minor in (_OLDEST_TESTED, _NEWEST_TESTED))
 _SIZE = "2000"  # torch's own default, from 2.11 on
 _SIZE_VARIABLE, _OLD_SIZE_VARIABLE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _NCCL, _OTHERS = "_dump_nccl_trace", "_dump_fr_trace"
@@ -14,6 +16,10 @@ _NCCL, _OTHERS = "_dump_nccl_trace", "_dump_fr_trace"
 
 def torch_version() -> tuple[int, ...]:
     return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
+
+
+def is_tested_version() -> bool:
+    return _OLDEST_TESTED <= torch_version() <= _NEWEST_TESTED
 
 
 def _is_on(*variables: str, default: bool = False) -> bool:
@@ -34,6 +40,11 @@ def waits_on_host() -> bool:
 
 def enforces_timeouts() -> bool:
     return waits_on_host() or _is_on("TORCH_NCCL_ASYNC_ERROR_HANDLING", default=True)
+
+
+def survives_timeouts() -> bool:
+    """Otherwise NCCL's watchdog ends the process, and the script has nothing to catch."""
+    return waits_on_host() or os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "2"
 
 
 def keeps_events() -> bool:

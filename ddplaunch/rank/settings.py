@@ -1,7 +1,7 @@
 """What the launcher tells a Python process that it starts."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..wire import dumps
 
@@ -11,16 +11,38 @@ BOOT_VARIABLE = "_DDPLAUNCH_BOOT"
 
 @dataclass
 class Settings:
-    role: str  # "rank", "child" of a rank, "plan", "template" or "store"
+    role: str  # "rank", "child" of a rank, "template" or "store"
     socket: str = ""
     attempt: int = 0
     rank: int = 0
+    level: str = "full"  # or "basic"
+    debug_log: str = ""
     on_nan: str = "stop"
     nan_patience: int = 100
     device: int | None = None  # to make current
     store_port: int = 0
     store_host: str = ""  # set where the store listens on this address alone
-    arguments: list[str] = field(default_factory=list)  # of the other roles
+    program: str = ""  # under --no-python, where it may be a wrapper in Python, such as `conda run`
+
+    def pass_on(self) -> None:
+        """To any Python that this one starts, until it shows itself to be the job by importing torch."""
+        if not self.program or self.role != "rank":
+            return
+        for key, value in self.added_to({key: os.environ[key] for key in {"PYTHONPATH"} & os.environ.keys()}).items():
+            os.putenv(key, value)
+            # Wrappers copy os.environ. But plain `python` is most likely the job, which must find it as under torchrun.
+            if not os.path.basename(self.program).startswith("python"):
+                os.environ[key] = value
+
+    def stop_passing_on(self) -> None:
+        if self.program:
+            others = [
+                part for part in os.environ.get("PYTHONPATH", BOOT_FOLDER).split(os.pathsep) if part != BOOT_FOLDER
+            ]
+            os.environ.update({BOOT_VARIABLE: "", "PYTHONPATH": os.pathsep.join(others)})
+            del os.environ[BOOT_VARIABLE]
+            if not others:
+                del os.environ["PYTHONPATH"]
 
     def added_to(self, environment: dict[str, str]) -> dict[str, str]:
         """The process takes both variables out again before its script runs."""

@@ -23,8 +23,13 @@ class _Buffers:
         base = sys.modules["torch"].nn.Module
         models = [module for module in live_modules() if any(id(p) in trained for p in base.parameters(module))]
         self._owners = weakref.WeakSet(part for model in models for part in base.modules(model) if part._buffers)
+        self._models = [weakref.ref(model) for model in models]
         self.keep()
         self._predates_training = True
+
+    @property
+    def are_alive(self) -> bool:
+        return all(model() is not None for model in self._models)
 
     def _current(self) -> dict[tuple[int, str], Any]:
         pairs = (((id(owner), name), value) for owner in self._owners for name, value in owner._buffers.items())
@@ -49,22 +54,24 @@ class UpdateSkipper:
         self._buffers: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
         self._hooked = False
         self._stepped = 0  # the id of the last optimizer to step
-        link.on_import("torch.optim.optimizer", lambda module: link.wrap(module.Optimizer, "__init__", after=self._add))
-        link.on_import("torch.amp.grad_scaler", lambda module: link.wrap(module.GradScaler, "step", after=self._scaled))
+        self._latest: tuple[set[int], _Buffers] | None = None  # for a script that makes an optimizer in every step
 
-    def _scaled(self, scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
+    def scaler_stepped(self, scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
         """A scaler drops a step without calling the optimizer, and leaves the buffers as they are."""
         is_dropped = self._stepped != id(optimizer) and optimizer is not None and not self._cuda.capturing
         if is_dropped and (buffers := self._buffers.get(optimizer)):
             buffers.restore(only_damaged=True)
         self._stepped = 0
 
-    def _add(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+    def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         if not self._hooked:
             self._hooked = True
             hooks, eagerly = sys.modules["torch.optim.optimizer"], sys.modules["torch"].compiler.disable
             hooks.register_optimizer_step_pre_hook(eagerly(self._before_step))
-        self._buffers[optimizer] = _Buffers(optimizer)
+        trained = {id(parameter) for parameter in parameters_of(optimizer)}
+        if not (self._latest and self._latest[0] == trained and self._latest[1].are_alive):
+            self._latest = trained, _Buffers(optimizer)
+        self._buffers[optimizer] = self._latest[1]
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stepped = id(optimizer)
@@ -98,7 +105,7 @@ class UpdateSkipper:
             self._link.pulse.values[pulse.DROPPED] += 1
         if buffers:
             buffers.restore() if poisoned else buffers.keep()
-        self._nan.count(("skip", id(optimizer)), bad=poisoned)
+        self._nan.count(("skip", id(parameters[0])), bad=poisoned)
 
 
 def _values(gradient: Any) -> Any:

@@ -1,7 +1,7 @@
 """Stacks of this process, and what the main thread's says about it."""
 
-import functools
 import gc
+import inspect
 import itertools
 import linecache
 import operator
@@ -14,11 +14,11 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
 from ..observations import Call, Frame, Stack
+from ..origins import OWN_FOLDER, STANDARD_LIBRARY, is_user_file
 
-OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _ENDINGS = os.path.join(OWN_FOLDER, "rank", "endings.py")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DEEPEST = 100
+_current_frames = sys._current_frames  # without our hook
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _CALL_KINDS = {
@@ -43,7 +43,7 @@ _DEBUGGERS = {
 }
 _COMPILERS = (
     *("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "torch/_inductor/async_compile.py"),
-    *("triton/compiler/", "triton/runtime/autotuner.py", "torch/utils/cpp_extension.py"),
+    *("triton/compiler/", "torch/utils/cpp_extension.py"),
 )
 _DEVICE_WAITS = ("torch/cuda/__init__.py", "torch/cuda/streams.py", "torch/accelerator/__init__.py")
 _READS_A_TENSOR = re.compile(r"""\.(item|cpu|tolist)\(\)|\.to\(["']cpu["']\)""")
@@ -75,7 +75,7 @@ def _detail(frame: FrameType) -> object:
     name, path = frame.f_code.co_name, frame.f_code.co_filename
     if name in ("send", "recv") and path.endswith(_C10D):
         return frame.f_locals.get("src", frame.f_locals.get("dst"))
-    if (os.path.basename(path), name) in _SOCKET_READS and path.startswith(_STANDARD_LIBRARY):
+    if (os.path.basename(path), name) in _SOCKET_READS and path.startswith(STANDARD_LIBRARY):
         reader = frame.f_locals.get("self")
         connection: Any = getattr(reader, "_sock", reader)
         return connection.fileno() if hasattr(connection, "fileno") else None
@@ -99,7 +99,7 @@ def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
     """On a GPU, backward runs on a thread of torch's while its caller sleeps. That stack continues the main one."""
     # A collection that starts inside _current_frames can deadlock Python 3.11. Chained in C, no other thread
     # gets to run while the collector is off.
-    calls = (gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable)
+    calls = (gc.disable, _current_frames, gc.enable if gc.isenabled() else gc.disable)
     frames: dict[int, FrameType] = list(map(operator.methodcaller("__call__"), calls))[1]
     del frames[threading.get_ident()]  # this very frame, which would make a cycle that holds all the others
     stack = positions(walk(frames.pop(main))) if main in frames else []
@@ -110,10 +110,14 @@ def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
     return {main: stack} | {ident: positions(walk(frame)) for ident, frame in frames.items() if others}
 
 
-@functools.lru_cache(maxsize=1024)
-def is_user_file(path: str) -> bool:
-    installed = "site-packages" in path or "dist-packages" in path or "/lib/python3." in path
-    return not (installed or path.startswith((_STANDARD_LIBRARY, OWN_FOLDER, "<")))
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Up to Python 3.12, asking leaves a copy in the frame, which would keep alive what the script then deletes."""
+    left_in_frame = frame.f_locals
+    variables = dict(left_in_frame)
+    is_held_by_script = sys.getrefcount(left_in_frame) > 3  # from `locals()`; else by the frame, by us, and this call
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_held_by_script:
+        left_in_frame.clear()
+    return variables
 
 
 def frames_at(places: list[Site]) -> list[Frame]:
@@ -164,7 +168,9 @@ def is_debugging(stack: list[Position]) -> bool:
 
 
 def is_compiling(stack: list[Position]) -> bool:
-    return _in_any(stack, _COMPILERS) and not _in_any(stack, _LOCK_WAITS)
+    # Triton's autotuner is on the stack for ordinary launches too.
+    is_tuning = any(at.file.endswith("runtime/autotuner.py") and "bench" in at.code.co_name for at in stack)
+    return (is_tuning or _in_any(stack, _COMPILERS)) and not _in_any(stack, _LOCK_WAITS)
 
 
 def socket_being_read(stack: list[Position]) -> int | None:
@@ -190,7 +196,7 @@ def blocking_call(stack: list[Position]) -> Call | None:
     if _in_any(stack[-2:] if top.file.endswith("torch/_ops.py") else stack[-1:], _MAY_WAIT_INSIDE):
         return Call("inside", "backward" if "autograd" in top.file else top.code.co_name)
     # Python's own waits have frames in the standard library; one that has none is most likely a torch Work.
-    if not top.file.startswith(_STANDARD_LIBRARY) and ".wait()" in top.source:
+    if not top.file.startswith(STANDARD_LIBRARY) and ".wait()" in top.source:
         return Call("inside", "wait")
     return _device_wait(stack)
 

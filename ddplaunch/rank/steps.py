@@ -12,19 +12,15 @@ from ..observations import Frame, Turn
 from . import pulse, stacks
 from .cuda import plain_tensor
 from .link import Link
-from .muted import MutedOutput
 from .nan import NanWatch
 
 _MOST_TURNS = 64
-_EARLY_STEPS = 1000
 
 
 class Steps:
-    def __init__(self, link: Link, nan: NanWatch, muted: MutedOutput) -> None:
-        self._link, self._nan, self._muted = link, nan, muted
+    def __init__(self, link: Link, nan: NanWatch) -> None:
+        self._link, self._nan = link, nan
         self.forget()
-        link.on_import("torch.autograd", self._watch_backward)
-        link.on_import("torch.nn.parallel.distributed", self._watch_forward)
 
     def forget(self) -> None:
         self.turns: dict[tuple[str, str], Turn] = {}
@@ -39,16 +35,8 @@ class Steps:
         """Where the script calls backward on a GPU, unless it does so in several places."""
         return stacks.frames_at(list(self._sites)) if len(self._sites) == 1 else []
 
-    def _watch_backward(self, autograd: Any) -> None:
-        self._running_backward = sys.modules["torch"]._C._current_graph_task_id
-        self._link.wrap(autograd, "_engine_run_backward", before=self._backward)
-
-    def _watch_forward(self, module: Any) -> None:
-        if hasattr(module.dist, "Reducer"):
-            # DDP calls this in exactly those forward passes whose gradients it will average.
-            self._link.wrap(module.dist.Reducer, "prepare_for_forward", before=self._forward)
-
-    def _forward(self, reducer: Any) -> None:
+    def forward(self, reducer: Any) -> None:
+        """DDP calls the hooked method in exactly those forward passes whose gradients it will average."""
         key = id(reducer)
         if key not in self._passes:
             self._passes[key] = f"forward {self._models}", f"backward {self._models}"
@@ -58,12 +46,11 @@ class Steps:
         self._link.pulse.values[pulse.FORWARDS] += 1
         self._turn_to(name)
         self._forwards_in_a_row += 1
-        # With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us.
         if self._forwards_in_a_row == max(self._link.settings.nan_patience, 20):
-            self._nan.check_weights()
+            self._nan.passed_without_backward(self._forwards_in_a_row)
 
-    def _backward(self, outputs: Any, *arguments: Any, accumulate_grad: bool = False, **__: Any) -> None:
-        if not self._link.channel or self._running_backward() != -1:  # dormant, or nested by checkpointing
+    def backward(self, outputs: Any, *arguments: Any, accumulate_grad: bool = False, **__: Any) -> None:
+        if not self._link.channel or sys.modules["torch"]._C._current_graph_task_id() != -1:  # dormant, or nested
             return
         values = self._link.pulse.values
         self._forwards_in_a_row = 0
@@ -75,7 +62,9 @@ class Steps:
         step = int(values[pulse.BACKWARDS])
         self._turn_to(self._next_backward)
         site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []
-        self._sites.update(site)
+        if site:
+            self._sites.update(site)
+            values[pulse.ON_GPU] = 1
         try:
             self._nan.before_backward(outputs, step, site)
         finally:
@@ -90,8 +79,6 @@ class Steps:
         before, self._last = self._last, name
         step = self._counts[before] - 1
         self._counts[name] += 1
-        if step < _EARLY_STEPS:  # from then on, the probe's thread is soon enough
-            self._muted.notice_muting()
         if turn := self.turns.get((before, name)):
             turn.count += 1
             turn.last_step = step

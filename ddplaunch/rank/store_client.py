@@ -1,5 +1,6 @@
 """torch takes a launcher to serve whatever store address it is given. This makes that hold for ours alone."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +9,31 @@ from .link import Link
 from .stacks import drop_catching_frame
 
 
-def steer(link: Link, joining: Callable[[int, int], None], rendezvous: Any) -> None:
-    original = rendezvous._create_c10d_store
+class StoreClient:
+    def __init__(self, link: Link, joining: Callable[..., None]) -> None:
+        self._link, self._joining = link, joining
 
-    def create_store(hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any) -> Any:
-        link.safely(joining, rank, world_size)
+    def steer(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def create_store(*args: Any, **kwargs: Any) -> Any:
+            args, changes = self._link.safely(self._plan, *args) or (args, {})
+            before = {key: os.environ[key] for key in changes if key in os.environ}
+            os.environ.update({key: changes[key] for key in before})
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                drop_catching_frame(error)
+                raise
+            finally:
+                os.environ.update(before)
+
+        return create_store
+
+    def _plan(self, host: str, port: int, rank: int, world: int, *more: Any) -> tuple[tuple[Any, ...], dict[str, str]]:
+        """The arguments to pass on, and the variables to change meanwhile."""
+        self._joining(rank, world, *more[:1])
         changes = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
-        if port == link.settings.store_port:
-            hostname = link.settings.store_host or hostname
-            changes = {"MASTER_ADDR": hostname}
-        before = {key: os.environ[key] for key in changes if key in os.environ}
-        os.environ.update({key: changes[key] for key in before})
-        try:
-            return original(hostname, port, rank, world_size, *args, **kwargs)
-        except BaseException as error:
-            drop_catching_frame(error)
-            raise
-        finally:
-            os.environ.update(before)
-
-    rendezvous._create_c10d_store = create_store
+        if port == self._link.settings.store_port:
+            host = self._link.settings.store_host or host
+            changes = {"MASTER_ADDR": host}
+        return (host, port, rank, world, *more), changes

@@ -6,6 +6,7 @@ import re
 import traceback
 from typing import Any
 
+from ..origins import is_user_file
 from . import stacks
 from .cuda import Cuda, plain_tensor
 
@@ -21,9 +22,9 @@ def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> lis
         if not math.isfinite(value):
             found.setdefault(name, str(float(value)))
 
-    own_frames = [frame for frame, _ in stack if stacks.is_user_file(frame.f_code.co_filename)]
+    own_frames = [frame for frame, _ in stack if is_user_file(frame.f_code.co_filename)]
     for frame in own_frames[:-3:-1]:
-        for name, value in _named_values(dict(frame.f_locals)):
+        for name, value in _named_values(stacks.variables_of(frame)):
             tensor = plain_tensor(value) if "torch" in type(value).__module__ else None
             if issubclass(type(value), float) or type(value).__name__ in ("float32", "float16"):
                 keep(name, value)

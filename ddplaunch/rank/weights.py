@@ -1,6 +1,9 @@
 """The parameters that the script's optimizers update. Looking at them may wait for the GPU."""
 
+import dataclasses
 import gc
+import itertools
+import math
 import sys
 import threading
 import weakref
@@ -8,7 +11,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .cuda import plain_tensor
-from .link import Link
+
+_MOST_SURVEYS = 4  # a script may make an optimizer in every step
+_DEEPEST_SAVE, _WIDEST_SAVE = 6, 10_000
 
 
 def live_modules() -> list[Any]:
@@ -16,8 +21,12 @@ def live_modules() -> list[Any]:
     return [item for item in gc.get_objects() if issubclass(type(item), module_class) and "_modules" in vars(item)]
 
 
+def _groups_of(optimizer: Any) -> Any:
+    return getattr(optimizer, "param_groups", [])
+
+
 def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in getattr(optimizer, "param_groups", []) for parameter in group["params"]]
+    return [parameter for group in _groups_of(optimizer) for parameter in group["params"]]
 
 
 def nan_spreading_summary(parameter: Any) -> Any:
@@ -47,76 +56,160 @@ def any_is_set(flags: Iterable[Any]) -> bool:
     return any(sys.modules["torch"].stack(same).any() for same in by_device.values())
 
 
-class _HandTrained:
-    """Stands in for an optimizer where a script has none, and updates its models by itself."""
+def _sum(parameter: Any) -> Any:
+    """A number that moves with any update."""
+    return plain_tensor(parameter).detach().sum(dtype=sys.modules["torch"].float32)
 
-    def __init__(self) -> None:
-        self._modules = weakref.WeakValueDictionary({id(module): module for module in live_modules()})
 
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        parameters = (parameter for module in list(self._modules.values()) for parameter in module._parameters.values())
-        return [{"params": [p for p in parameters if p is not None and p.requires_grad and not p.is_inference()]}]
+def _to_host(numbers: list[Any]) -> list[float]:
+    """With one wait for each device."""
+    values: dict[int, float] = {}
+    for device in {number.device for number in numbers}:
+        same = [number for number in numbers if number.device == device]
+        stacked = sys.modules["torch"].stack([number.float() for number in same])
+        values.update(zip(map(id, same), stacked.tolist(), strict=True))
+    return [values[id(number)] for number in numbers]
+
+
+def _with_nan(tensors: Iterable[Any]) -> list[Any]:
+    pairs = [(tensor, summary) for tensor in tensors if (summary := nan_spreading_summary(tensor)) is not None]
+    values = _to_host([summary for _, summary in pairs])
+    return [tensor for (tensor, _), value in zip(pairs, values, strict=True) if math.isnan(value)]
+
+
+def _tensors_in(content: Any, depth: int = _DEEPEST_SAVE) -> Iterator[Any]:
+    torch = sys.modules["torch"]
+    if isinstance(content, torch.Tensor):
+        yield content
+    elif isinstance(content, torch.nn.Module):
+        yield from torch.nn.Module.parameters(content)
+    elif depth and isinstance(content, dict | list | tuple):
+        for item in itertools.islice(content.values() if isinstance(content, dict) else content, _WIDEST_SAVE):
+            yield from _tensors_in(item, depth - 1)
+    elif depth and dataclasses.is_dataclass(content):
+        yield from _tensors_in(getattr(content, "__dict__", None), depth - 1)
+
+
+@dataclasses.dataclass
+class Look:
+    poisoned: list[str]  # the names of the parameters that training has turned to NaN
+    sums: dict[int, float]  # of the others, by id
+    gradient: float  # the sum of those that have accumulated
+    spares_an_optimizer: bool
+
+    def differs_from(self, earlier: "Look") -> bool:
+        return any(total != earlier.sums.get(key) and math.isfinite(total) for key, total in self.sums.items())
+
+    def accumulates_on(self, earlier: "Look") -> bool:
+        return math.isfinite(self.gradient) and self.gradient not in (0, earlier.gradient)
 
 
 class Weights:
-    def __init__(self, link: Link) -> None:
+    def __init__(self) -> None:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._newcomers: set[int] = set()
-        self._hand_trained: _HandTrained | None = None
-        self._nan_from_the_start: dict[int, Any] = {}
+        self._nan_from_the_start: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by id; flags on their devices
+        self._abandoned: set[int] = set()
+        self._names: dict[int, str] = {}
+        self._first_marked: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._marks = self._marked_optimizers = 0
+        self._surveys_left = _MOST_SURVEYS
+        self.optimizers_made = 0
         self.has_newcomers = True
-        link.on_import("torch.optim.optimizer", lambda module: link.wrap(module.Optimizer, "__init__", after=self._add))
 
-    def _add(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+    def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
-        self._newcomers.add(id(optimizer))
-        self.has_newcomers = True
+        self.optimizers_made += 1
+        self.has_newcomers = self._surveys_left > 0
 
-    def _parameters(self) -> Iterator[Any]:
-        for optimizer in list(self._optimizers.values()):
-            yield from parameters_of(optimizer)
-
-    @property
-    def are_hand_trained(self) -> bool:
-        return self._hand_trained is not None
+    def _trained(self) -> list[Any]:
+        """A script without an optimizer updates its modules by itself. Finding those walks the heap."""
+        parameters = [each for optimizer in list(self._optimizers.values()) for each in parameters_of(optimizer)]
+        if not parameters:
+            own = (parameter for module in live_modules() for parameter in module._parameters.values())
+            parameters = [each for each in own if each is not None and each.requires_grad and not each.is_inference()]
+        return list({id(parameter): parameter for parameter in parameters}.values())
 
     def note_newcomers(self) -> None:
-        """Remember, without waiting, what holds NaN as an optimizer begins to train.
+        """Remember, without waiting, which parameters hold NaN before they are first trained: placeholders may."""
+        self._surveys_left, self.has_newcomers = self._surveys_left - 1, False
+        for parameter in self._trained():
+            if self._flag_at_start(parameter) is None:
+                self._nan_from_the_start[id(parameter)] = weakref.ref(parameter), _holds_nan(parameter)
 
-        Placeholders and unused memory may, and so may a model that it leaves behind, such as a sweep's diverged trial.
-        """
-        self._hand_trained = None if self._newcomers else _HandTrained()
-        if self._hand_trained:
-            self._add(self._hand_trained)
-        newcomers = [optimizer for key, optimizer in list(self._optimizers.items()) if key in self._newcomers]
-        known = self._nan_from_the_start
-        taken_over = {id(parameter) for optimizer in newcomers for parameter in parameters_of(optimizer)} & known.keys()
-        self._nan_from_the_start = {
-            id(parameter): known[id(parameter)] if id(parameter) in taken_over else _holds_nan(parameter)
-            for parameter in self._parameters()
-        }
-        self._newcomers, self.has_newcomers = set(), False
+    def _flag_at_start(self, parameter: Any) -> Any:
+        reference, flag = self._nan_from_the_start.get(id(parameter), (None, None))
+        return flag if reference and reference() is parameter else None
 
-    def version(self) -> int:
-        """Moves when an optimizer updates a parameter, unless it is a fused one."""
-        return sum(parameter._version for parameter in self._parameters())
+    def _poisoned(self, parameters: list[Any]) -> list[Any]:
+        return [parameter for parameter in _with_nan(parameters) if not self._flag_at_start(parameter)]
 
-    def poisoned(self) -> list[str]:
-        """The names of the parameters that training has turned to NaN."""
-        known = self._nan_from_the_start
-        flagged = [(p, flag) for p in self._parameters() if id(p) in known and (flag := _holds_nan(p)) is not False]
-        if not any_is_set(flag for _, flag in flagged):
+    def version(self) -> int | None:
+        """Moves with each update. None where it would not: with a fused optimizer, or none."""
+        optimizers = list(self._optimizers.values())
+        if not optimizers or any(getattr(optimizer, "defaults", {}).get("fused") for optimizer in optimizers):
+            return None
+        return sum(parameter._version for optimizer in optimizers for parameter in parameters_of(optimizer))
+
+    def learning_rate(self) -> float:
+        groups = (group for optimizer in list(self._optimizers.values()) for group in _groups_of(optimizer))
+        return max((rate for group in groups if isinstance(rate := group.get("lr"), float)), default=0.0)
+
+    def look(self, *, abandoning: bool = False) -> Look:
+        """With `abandoning`, what holds NaN now belongs to a model that the script has left behind."""
+        trained = self._trained()
+        hit = {id(parameter): parameter for parameter in self._poisoned(trained)}
+        self._abandoned = set(hit) if abandoning else self._abandoned & hit.keys()
+        others = [each for each in trained if id(each) not in hit and nan_spreading_summary(each) is not None]
+        sums = dict(zip(map(id, others), _to_host(list(map(_sum, others))), strict=True))
+        gradients = [each.grad for each in others if each.is_leaf and each.grad is not None]
+        gradient = sum(_to_host([_sum(each) for each in gradients if nan_spreading_summary(each) is not None]))
+        optimizers = list(self._optimizers.values())
+        is_one_spared = any(hit.keys().isdisjoint(map(id, parameters_of(each))) for each in optimizers)
+        names = self._names_of([each for key, each in hit.items() if key not in self._abandoned])
+        return Look(names, sums, gradient, is_one_spared)
+
+    def mark(self) -> int:
+        """A moment, to tell the parameters that are trained by now from those of a later model."""
+        self._marks += 1
+        if self._optimizers and self._marked_optimizers != self.optimizers_made:
+            self._marked_optimizers, known = self.optimizers_made, self._first_marked
+            self._first_marked = {id(each): (weakref.ref(each), self._mark_of(each, known)) for each in self._trained()}
+        return self._marks if self._optimizers else sys.maxsize
+
+    def _mark_of(self, parameter: Any, known: dict[int, tuple[weakref.ref[Any], int]]) -> int:
+        reference, mark = known.get(id(parameter), (None, 0))
+        return mark if reference and reference() is parameter else self._marks
+
+    def is_nan_newer_than(self, mark: int) -> bool:
+        self.mark()
+        hit = self._poisoned(self._trained()) if self._optimizers else []
+        return bool(hit) and all(self._mark_of(each, self._first_marked) > mark for each in hit)
+
+    def is_checkpoint(self, content: Any) -> bool:
+        shapes = {parameter.shape for parameter in self._trained()}
+        return any(tensor.shape in shapes for tensor in _tensors_in(content))
+
+    def poisoned_in(self, content: Any, *, may_be_hand_trained: bool) -> list[str]:
+        """The poisoned parameters of which `content` holds a copy. A NaN metric or a batch of data is none."""
+        if not (self._optimizers or may_be_hand_trained):
             return []
-        hit = {id(parameter): parameter for parameter, flag in flagged if flag and not known[id(parameter)]}
-        if not hit:
-            return []
-        names: dict[int, str] = {}
-        for module in live_modules():
-            for name, parameter in sys.modules["torch"].nn.Module.named_parameters(module):
-                if id(parameter) in hit and len(name) > len(names.get(id(parameter), "")):
-                    names[id(parameter)] = name
-        return [names.get(key, f"a tensor of shape {list(hit[key].shape)}").removeprefix("module.") for key in hit]
+        saved = _with_nan(tensor for tensor in _tensors_in(content) if not tensor.is_nested)
+        shapes = {tensor.shape for tensor in saved}
+        hit = self._poisoned(self._trained()) if saved else []
+        # The old FSDP trains flat shards, and saves the shapes that they came from.
+        is_copied = any(each.shape in shapes or getattr(each, "_fsdp_flattened", False) for each in hit)
+        return self._names_of(hit) if is_copied else []
+
+    def _names_of(self, parameters: list[Any]) -> list[str]:
+        wanted = {id(parameter): parameter for parameter in parameters}
+        if wanted.keys() - self._names.keys():
+            names: dict[int, str] = {}
+            for module in live_modules():
+                for name, parameter in sys.modules["torch"].nn.Module.named_parameters(module):
+                    if id(parameter) in wanted and len(name) > len(names.get(id(parameter), "")):
+                        names[id(parameter)] = name
+            self._names = {key: names.get(key, f"a tensor of shape {list(each.shape)}") for key, each in wanted.items()}
+        return [self._names[key].removeprefix("module.") for key in wanted]
 
 
 def has_nan_statistics() -> bool:

@@ -18,6 +18,7 @@ from .node import Node
 _ANSWER_WAIT = 0.8
 _FINAL_ANSWERS_WAIT = 6.0
 _TROUBLED_TICK = 0.05
+_SECOND_LOOK_AFTER = 0.3
 _SUSPENDED_AFTER = 3.0  # a gap this long between our own turns means that we were not running
 _WORTH_SHOWING = 5.0
 _ASK_GPUS_EVERY = 5.0
@@ -37,18 +38,23 @@ class Attempt:
         self._node, self._cluster, self._placement, self._gpus = node, cluster, placement, gpus
         self._gpus_asked: tuple[object, float] = (None, 0.0)  # about which trouble, and when
         self.crew = Crew(node, placement, cluster.listener)
-        self._policy = Policy(node.spec.hang_timeout, stop_on_nan=node.spec.on_nan in ("stop", "skip"))
+        spec = node.spec
+        self._policy = Policy(
+            spec.hang_timeout, spec.on_nan in ("stop", "skip"), spec.nan_patience, spec.probe != "off"
+        )
         self._answered = 0
         self._trouble_since: float | None = None
         self._conviction: tuple[Verdict, float] | None = None  # waiting for the last evidence, until that time
+        self._suspicion: tuple[float, int] | None = None  # of a deadlock: since when, and the inquiry that settles it
         self._last_tick = time.monotonic()
-        self._has_proposed = self._was_suspended = False
+        self._has_inquired = self._has_proposed = self._was_suspended = False
 
     def run(self) -> Decision:
         node, cluster, crew = self._node, self._cluster, self.crew
         crew.start()
         while not cluster.decision:
-            tick = node.spec.tick if self._trouble_since is None and not self._conviction else _TROUBLED_TICK
+            is_calm = self._trouble_since is None and not (self._conviction or self._suspicion)
+            tick = node.spec.tick if is_calm else _TROUBLED_TICK
             if not (crew.has_news or cluster.has_news):
                 node.loop.turn(self._last_tick + tick)
             if node.must_stop():
@@ -131,22 +137,40 @@ class Attempt:
             if cluster.is_answered or now > deadline:
                 self._propose(located(verdict, views, everyone=True))
             return
-        if self._trouble_since is None and judge.is_troubled(views, policy):
+        if not judge.is_troubled(views, policy):  # perhaps no longer: a script can recover from NaN
+            self._trouble_since, self._has_inquired = None, False
+        elif self._trouble_since is None:
             self._trouble_since = now
+        is_answered = self._has_inquired and cluster.is_answered
         found = judge.by_exit_codes(views)
         with self._node.shielded("judging"):
-            found = judge.judge(views, policy, now - (self._trouble_since or now), cluster.is_answered)
+            found = judge.judge(views, policy, now - (self._trouble_since or now), is_answered)
             for notice in judge.notices(views, policy) if not found or found.kind == "ok" else []:
                 self._node.notify(notice)
+        if not self._is_confirmed(found, now):
+            return
         if found and found.kind in ("hang", "desync"):
             self._conviction = found, now + _FINAL_ANSWERS_WAIT
             cluster.inquire(final=True, suspects=found.ranks[:1] if found.kind == "hang" else [])
             cluster.has_news = True
         elif found:
             self._propose(located(found, views, everyone=False))
-        elif self._trouble_since is not None and not cluster.inquiry.number:
+        elif self._trouble_since is not None and not self._has_inquired:
+            self._has_inquired = True
             cluster.inquire()
             cluster.has_news = True
+
+    def _is_confirmed(self, found: Verdict | None, now: float) -> bool:
+        """Evidence is of different ages, and a wait may just have ended. A deadlock must outlast a fresh look."""
+        cluster = self._cluster
+        if not (found and found.kind == "desync" and self._trouble_since is None):
+            self._suspicion = None
+            return True
+        since, inquiry = self._suspicion = self._suspicion or (now, cluster.inquiry.number + 1)
+        if cluster.inquiry.number < inquiry and now - since >= _SECOND_LOOK_AFTER:
+            cluster.inquire()
+            cluster.has_news = True
+        return cluster.inquiry.number == inquiry and cluster.is_answered
 
     def _propose(self, verdict: Verdict) -> None:
         spec, self._has_proposed = self._node.spec, True

@@ -15,7 +15,7 @@ from ..job.spec import STDERR, STDOUT, Placement
 from ..observations import RankView
 from ..output.stream import Stream, Transcript
 from ..process import linux
-from ..rank.settings import Settings
+from ..rank.recorder import TESTED_VERSIONS
 from ..wire import Message
 from ..words import signal_name
 from . import autopsy
@@ -23,6 +23,7 @@ from .keeper_link import Child
 from .node import Node
 from .probe_link import ProbeLink
 from .rank import Rank
+from .starter import settings_for
 from .store_host import StoreHost
 from .workers import Workers
 
@@ -113,7 +114,7 @@ class Crew:
                     routes, rank, self._placement.world_size, seat.rank.transcript, kept
                 )
                 self._launch(seat)
-                if seat.local_rank == 0 and "torch" in node.starter.start.preloaded:
+                if seat.local_rank == 0 and (node.starter.has_torch or node.spec.probe != "full"):  # no word will come
                     self._store.start()
         except OSError as error:
             self._start_failure = error.strerror or str(error)
@@ -124,9 +125,9 @@ class Crew:
         variables["TORCHELASTIC_ERROR_FILE"] = node.layout.error_file(placement.attempt, seat.local_rank)
         if spec.nccl_logs:
             variables["NCCL_DEBUG_FILE"] = node.layout.nccl_log(placement.attempt, seat.local_rank)
-        settings = Settings(
-            "rank", node.socket_path, placement.attempt, seat.rank.view.rank, spec.on_nan, spec.nan_patience
-        )
+        settings = settings_for(spec, "rank")
+        settings.socket, settings.attempt, settings.rank = node.socket_path, placement.attempt, seat.rank.view.rank
+        settings.program = spec.program.target if spec.program.kind == "executable" else ""
         settings.device = int(variables["LOCAL_RANK"]) if spec.devices.set_device else None
         settings.store_port = placement.master_port
         settings.store_host = placement.master_addr if self._store.is_serving else ""
@@ -145,9 +146,9 @@ class Crew:
         if child.exit_code is None:
             view.pid = child.pid
             self._node.log_event("rank_started", rank=view.rank, pid=child.pid)
-            for stream, text in zip(seat.streams, self._node.starter.import_output.values(), strict=True):
+            for stream, text in zip(seat.streams, self._node.starter.import_output, strict=True):
                 if is_fork and text:  # what its imports would have printed
-                    stream.feed(bytes(text), time.monotonic())
+                    stream.feed(text, time.monotonic())
             return
         self.take_in_probes()
         for probe in list(self._probes):
@@ -176,6 +177,7 @@ class Crew:
             rank = Rank(RankView(index, self._node.host, probe.pid), seat.rank.transcript, is_worker=True)
             self.workers.add(rank)
         rank.attach(probe)
+        rank.view.is_hooked = self._node.spec.probe == "full"
         self._close_spent_probes()
         return rank
 
@@ -189,6 +191,14 @@ class Crew:
         event, node = message["event"], self._node
         if event == "importing_torch":
             self._store.start()
+        elif event == "torch" and not message["is_tested"]:
+            text = (
+                f"torch {message['version']} is outside the versions that ddplaunch is tested with, {TESTED_VERSIONS}"
+            )
+            node.warn("torch", f"{text}. A hook that does not fit it is left out, with a warning")
+        elif event == "set_too_late":
+            text = f"the script sets {message['name']} after the warm start has imported torch._dynamo, which reads it"
+            node.warn(f"late {message['name']}", f"{text}; for it to take effect, pass --start cold")
         elif event == "degraded":
             node.warn(
                 f"degraded {message['what'][:40]}", f"part of the probe is off, and the job goes on: {message['what']}"

@@ -21,6 +21,7 @@ class Interrupts:
         self.is_urgent = False
         self.pass_on: Callable[[int], None] = lambda signum: None
         self.suspend_job: Callable[[bool], None] = lambda suspended: None
+        self.on_ctrl_c: Callable[[], None] = lambda: None
         self._last_ctrl_c: float | None = None
         self.ignored = [signum for signum in _RESPECTED_IF_IGNORED if signal.getsignal(signum) == signal.SIG_IGN]
         if signal.SIGINT not in (*stop_signals, *self.ignored):
@@ -33,10 +34,15 @@ class Interrupts:
             loop.on_signal(signal.SIGTSTP, self._suspend)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
+    @property
+    def has_had_ctrl_c(self) -> bool:
+        return self._last_ctrl_c is not None
+
     def request_stop(self, signum: int, by: str = "") -> None:
         if not self.signum:
             self.signum, self.by = signum, by
         if signum == signal.SIGINT:
+            self.on_ctrl_c()
             now = time.monotonic()
             self.is_urgent |= self._last_ctrl_c is not None and now - self._last_ctrl_c > _SAME_KEYPRESS
             self._last_ctrl_c = self._last_ctrl_c or now

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 
+from .. import debug_log
 from ..errors import LaunchError
 from ..job.spec import JobSpec
 from ..loop import Loop
@@ -43,6 +44,7 @@ def _make_scratch() -> str:
 class Node:
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
+        debug_log.write_to(spec.debug_log)
         self.host = socket.gethostname()
         self.warnings: dict[str, str] = {}
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -51,6 +53,7 @@ class Node:
         self.loop = Loop()
         self.interrupts = Interrupts(self.loop, spec.stop_signals)
         self.relay = Relay(self.loop, spec.logs, self.warn)
+        self.interrupts.on_ctrl_c = self.relay.outlive_reader
         self.loop.on_signal(signal.SIGWINCH, self.relay.resize)
         self.scratch = _make_scratch()
         self.socket_path = os.path.join(self.scratch, "socket")
@@ -88,6 +91,7 @@ class Node:
         except LaunchError:
             raise
         except Exception as error:
+            debug_log.swallowed(what)
             self.warn(f"fault in {what}", f"ddplaunch has a fault in {what}, and the job goes on: {error!r}")
 
     def log_event(self, name: str, **fields: object) -> None:

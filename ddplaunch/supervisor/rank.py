@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 
-from ..observations import Ending, Evidence, NanFinding, RankView, Stack, Turn
+from ..observations import Ending, Evidence, NanEvidence, RankView, Stack, Turn
 from ..output.stream import Transcript
 from ..process import linux, tree
 from ..rank import pulse
@@ -16,6 +16,7 @@ from .progress import ProgressClock, Traffic
 
 _HISTORY = 40
 _LONGEST_FINALISING = 60.0
+_EXCEPTHOOK_WAIT = 10.0  # for the exit code that a script's own hook has chosen
 
 
 class Rank:
@@ -25,6 +26,7 @@ class Rank:
         self.clock = ProgressClock(time.monotonic())
         self.probe: ProbeLink | None = None
         self.stacks: list[Stack] = []
+        self.saved_path = ""  # of its latest save; empty if that went to memory
         self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
         self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
         self._asked_at = self._seen_gone_at = 0.0
@@ -54,13 +56,19 @@ class Rank:
         probe.unanswered.discard(event)
         if event == "joining":
             probe.joined = view.joined = True
+        if event in ("joining", "importing_torch") and probe is not self.probe:
             self.attach(probe)
         if probe is not self.probe:
             return
         if "turns" in message:
             view.turns = [decode(Turn, turn) for turn in message["turns"]]
         if event == "nan":
-            view.nan = message["finding"] and decode(NanFinding, message["finding"])
+            nan = decode(NanEvidence, message["evidence"])
+            view.nan = None if nan.is_over or (nan.cause == "dropped" and not nan.streak) else nan
+            if nan.is_harmless or (nan.is_over and nan.has_diverged):
+                view.survived_nan = view.survived_nan or nan
+        elif event == "saving":
+            self.saved_path = message["path"]
         elif event == "handling":
             self._handling = message["in_flight"] and (decode(Ending, message["in_flight"]), message["backwards"])
         elif event == "stacks":
@@ -68,8 +76,10 @@ class Rank:
         elif event == "ending":
             self.read_pulse(time.monotonic())  # or the wait that has just ended would still count as silence
             view.ending, view.evidence = decode(Ending, message["ending"]), None
-            view.raised = view.ending.how == "raised" and probe.pid == view.pid and not self.is_worker
+            view.raised = self._has_raised() and not view.ending.may_be_handled
             view.order[1] = view.ending.at
+            if view.nan and not self._is_the_script:
+                view.nan.may_recover = True
             self.stacks = [Stack("main", view.ending.frames)] if view.ending.frames else self.stacks
         elif event == "evidence":
             self.read_pulse(time.monotonic())
@@ -79,6 +89,14 @@ class Rank:
                 view.evidence = evidence
             if evidence.stacks and any(group.pending for group in evidence.groups):
                 self._last_stall = evidence
+
+    @property
+    def _is_the_script(self) -> bool:
+        """And not a process that the script has started, after which it may start another."""
+        return self.probe is not None and self.probe.pid == self.view.pid and not self.is_worker
+
+    def _has_raised(self) -> bool:
+        return self._is_the_script and self.view.ending is not None and self.view.ending.how == "raised"
 
     def read_last_output(self) -> None:
         self.view.tail = self.transcript.tail
@@ -120,6 +138,7 @@ class Rank:
                 self.clock.pause(math.inf, now)
                 self._note_progress(moved=False)
         view.paused = view.paused or (self._is_traced and view.quiet > 0)
+        view.raised |= self._has_raised() and view.quiet >= _EXCEPTHOOK_WAIT
         if self.probe and view.quiet >= STALL and now - self._asked_at >= min(max(view.quiet / 4, 0.9), 10):
             self._asked_at = now
             self.probe.ask("evidence")
@@ -147,9 +166,12 @@ class Rank:
             everything -= probes.read
         return Traffic(self.transcript.size, main.read, main.written, own.written if self.is_probed else 0, everything)
 
+    @property
+    def saved_at(self) -> float:
+        return self.probe.pulse.values[pulse.SAVED_AT] if self.probe else 0.0
+
     def is_saving(self, now: float, afterglow: float) -> bool:
         """Writing a checkpoint, or done so recently that a rename or a second file may follow."""
         if self.probe is None or not self.is_probed:
             return False
-        values = self.probe.pulse.values
-        return bool(values[pulse.SAVING]) or now - values[pulse.SAVED_AT] < afterglow
+        return bool(self.probe.pulse.values[pulse.SAVING]) or now - self.saved_at < afterglow

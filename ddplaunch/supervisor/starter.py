@@ -1,13 +1,10 @@
 """Starts ranks and the store: forked from the template where that is safe, cold otherwise."""
 
-import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from ..job import ranks
 from ..job.checks import is_plain_interpreter
@@ -18,21 +15,28 @@ from ..output.relay import Relay
 from ..output.report import Start
 from ..output.stream import Stream
 from ..process import linux
-from ..process.plan import Plan
 from ..rank.settings import Settings
+from ..warmstart.records import HANDSHAKE_FD, OUTPUT_MARK, Orders, Outcome
 from ..wire import SERVICE_FD, Channel, Message, decode
 from .keeper_link import Child, KeeperLink
 
-_PLAN_WAIT, _IMPORT_WAIT = 30.0, 300.0
+_IMPORT_WAIT = 300.0
 _MOST_IMPORT_OUTPUT = 1 << 16
 
 OnChange = Callable[[Child], None]
+
+
+def settings_for(spec: JobSpec, role: str) -> Settings:
+    return Settings(
+        role, level=spec.probe, on_nan=spec.on_nan, nan_patience=spec.nan_patience, debug_log=spec.debug_log
+    )
 
 
 def _why_always_cold(spec: JobSpec) -> str:
     program = spec.program
     reasons = {
         "--start cold": spec.start == "cold",
+        "--probe off": spec.probe == "off",
         "--no-python": program.kind == "executable",
         "forking ranks needs Linux and its /proc": not linux.has_proc(),
         "libraries size their thread pools at import, after --numa-binding": bool(spec.devices.cpus),
@@ -48,92 +52,81 @@ class Starter:
     ) -> None:
         self._spec, self._loop, self._keeper, self._relay, self._give_up = spec, loop, keeper, relay, give_up
         self._environment = ranks.job_environment(spec)
-        self._plan: Plan | None = None
-        self._routes: Sequence[Route] = ()
         self._channel: Channel | None = None
         self._streams: list[Stream] = []
-        self._answer: Message | None = None
+        self._outcome: Outcome | None = None
+        self._scout: Child | None = None
         self.template: Child | None = None
-        self.import_output = {STDOUT: bytearray(), STDERR: bytearray()}
+        self._printed = {STDOUT: bytearray(), STDERR: bytearray()}
         self.start = Start(reason=_why_always_cold(spec))
 
     @property
     def is_warm(self) -> bool:
-        return bool(self._channel and not self._channel.closed and self._answer and self._answer["event"] == "ready")
+        return bool(self._channel and not self._channel.closed and self._outcome and self._outcome.libraries)
+
+    @property
+    def has_torch(self) -> bool:
+        return self.is_warm and bool(self._outcome and self._outcome.has_torch)
+
+    @property
+    def import_output(self) -> list[bytes]:
+        """What the template's imports have printed, on stdout and on stderr."""
+        return [bytes(text).rpartition(OUTPUT_MARK)[0].replace(OUTPUT_MARK, b"") for text in self._printed.values()]
 
     def begin(self, routes: Sequence[Route]) -> None:
-        """Set the template importing, unless the one we have still fits the script."""
-        self._routes = routes
-        if _why_always_cold(self._spec):
-            return
-        if self._plan is None or not self._plan.is_current():
-            plan = self._loop.offload(self._read_plan, _PLAN_WAIT, self._give_up)
-            plan = plan or Plan(limit=f"{self._spec.program.python} could not read the script ahead")
-            if self._plan is None or replace(plan, sources={}) != replace(self._plan, sources={}):
-                self._discard_template()
-            self._plan = plan
-        if self._plan.imports and not self.is_warm:
-            self._spawn_template(self._plan)
+        """Set the scout going, unless the outcome that we have still fits the script."""
+        known = self._outcome
+        still_fits = known and known.is_current() and (self.is_warm or not known.libraries)
+        if not (_why_always_cold(self._spec) or still_fits):
+            self._discard_template()
+            self._spawn_scout(routes)
 
     def finish(self) -> None:
-        """Wait for the template. If an import spoils it, try again without that import and those after it."""
-        plan = self._plan
-        while plan and plan.imports and not self.is_warm and not self._give_up():
-            channel = self._channel
-            self._loop.until(lambda: self._answer or not channel or channel.closed or self._give_up(), _IMPORT_WAIT)  # noqa: B023
+        """Wait for the template."""
+        if channel := self._channel:
+            self._loop.until(lambda: self._outcome or channel.closed or self._give_up(), _IMPORT_WAIT)
             self._relay.drain(self._streams)
-            if self.is_warm or self._give_up():
-                break
-            answer = self._answer or {"step": 0, "why": "the template did not finish its imports"}
-            plan.steps, plan.limit = plan.steps[: answer.get("step", 0)], answer.get("why", "the template died")
-            self._discard_template()
-            if plan.imports:
-                self._spawn_template(plan)
-        for stream in self._streams:
-            stream.flush()
-        if plan:
-            self.start = Start("warm", plan.limit, plan.libraries) if self.is_warm else Start("cold", plan.limit)
+            for stream in self._streams:
+                stream.flush()
+            outcome = self._outcome or Outcome(limit="the template did not finish its imports")
+            self.start = Start("warm" if self.is_warm else "cold", outcome.limit, outcome.libraries * self.is_warm)
+            if not self.is_warm:
+                self._discard_template()
+                self._outcome = outcome
 
-    def _read_plan(self) -> Plan:
-        program = self._spec.program
-        environment = Settings("plan", arguments=[program.kind, program.target]).added_to(self._environment)
-        done = subprocess.run(
-            [program.python, "-c", ""],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PLAN_WAIT,
-        )
-        return decode(Plan, json.loads(done.stdout.splitlines()[-1]))
-
-    def _spawn_template(self, plan: Plan) -> None:
-        self._discard_template()
-        spec = self._spec
-        self._streams = [
-            self._relay.open_capture(r, self.import_output[r.stream], _MOST_IMPORT_OUTPUT) for r in self._routes
-        ]
-        environment = Settings("template", on_nan=spec.on_nan).added_to(self._environment)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            fds = {STDOUT: self._streams[0].rank_end, STDERR: self._streams[1].rank_end, SERVICE_FD: theirs.fileno()}
-            self.template = self._spawn(ranks.command(spec.program, 0), environment, fds)
+    def _spawn_scout(self, routes: Sequence[Route]) -> None:
+        spec, program = self._spec, self._spec.program
+        varying = [*ranks.RANK_VARIABLES]
+        varying += [spec.devices.mask_variable] if spec.devices.virtual_local_rank else []
+        varying += ["NCCL_DEBUG_FILE"] if spec.nccl_logs else []
+        arguments_differ = any(ranks.expand(word, 0) != ranks.expand(word, 1) for word in program.arguments)
+        shared = {key: value for key, value in self._environment.items() if key not in varying}
+        self._streams = [self._relay.open_capture(r, self._printed[r.stream], _MOST_IMPORT_OUTPUT) for r in routes]
+        (ours, theirs), (for_keeper, for_template) = socket.socketpair(), socket.socketpair()
+        with theirs, for_keeper, for_template:
+            fds = {STDOUT: self._streams[0].rank_end, STDERR: self._streams[1].rank_end}
+            fds |= {SERVICE_FD: theirs.fileno(), HANDSHAKE_FD: for_template.fileno()}
+            self._scout = self._spawn(ranks.command(program, 0), settings_for(spec, "template").added_to(shared), fds)
+            self.template = self._keeper.adopt(for_keeper.fileno())
         for stream in self._streams:
             stream.close_rank_end()
         self._channel = Channel(ours)
-        self._loop.listen(self._channel, lambda answer: setattr(self, "_answer", answer), lambda: None)
-        varying = [*ranks.RANK_VARIABLES, *([spec.devices.mask_variable] * spec.devices.virtual_local_rank)]
-        self._channel.send({"plan": plan, "rank_variables": varying}, wait=False)
+        self._loop.listen(self._channel, self._take_outcome, lambda: None)
+        orders = Orders(program.target, program.kind == "module", varying, arguments_differ)
+        self._channel.send({"orders": orders}, wait=False)
+
+    def _take_outcome(self, message: Message) -> None:
+        self._outcome = decode(Outcome, message["outcome"])
 
     def _discard_template(self) -> None:
         if self._channel:
             self._loop.drop(self._channel)
         for stream in self._streams:
             self._relay.close(stream)
-        if self.template:
-            self._keeper.signal([self.template], signal.SIGKILL)
-        for captured in self.import_output.values():
+        self._keeper.signal(filter(None, [self._scout, self.template]), signal.SIGKILL, groups=True)
+        for captured in self._printed.values():
             captured.clear()
-        self._channel, self._answer, self.template, self._streams = None, None, None, []
+        self._channel, self._outcome, self._scout, self.template, self._streams = None, None, None, None, []
 
     def _spawn(
         self,
@@ -168,15 +161,16 @@ class Starter:
         if self.is_warm and not cold:
             request = {"settings": settings, "env": variables, "arguments": ranks.arguments(program, local_rank)}
             return self._fork(request, ends, on_change)
-        environment = settings.added_to(self._environment | dict(variables))
+        environment = self._environment | dict(variables)
+        environment = environment if self._spec.probe == "off" else settings.added_to(environment)
         cpus = self._spec.devices.cpus[local_rank] if self._spec.devices.cpus else ()
         return self._spawn(
             ranks.command(program, local_rank), environment, {STDOUT: ends[0], STDERR: ends[1]}, on_change, cpus
         )
 
     def start_store(self, listener: socket.socket, on_change: OnChange, *, is_retry: bool) -> Child:
-        settings, python = Settings("store"), sys.executable if is_retry else self._spec.program.python
-        if self.is_warm and self._plan and set(self._plan.libraries) != {"numpy"} and not is_retry:
+        settings, python = settings_for(self._spec, "store"), sys.executable if is_retry else self._spec.program.python
+        if self.has_torch and not is_retry:
             return self._fork({"settings": settings}, [listener.fileno()], on_change)
         command = [python if is_plain_interpreter(python) else sys.executable, "-c", "'ddplaunch store'"]
         return self._keeper.spawn_service(command, settings.added_to(self._environment), listener.fileno(), on_change)

@@ -29,8 +29,14 @@ class Workers:
         return [worker for worker in self.candidates if worker.is_probed]
 
     def add(self, worker: Rank) -> None:
-        if not self._may_be_judged:
-            self.unjudged = [*(other for other in self.unjudged if other.is_probed), worker]
+        namesake = self._by_index.get(worker.view.rank)
+        if namesake and namesake.probe:
+            namesake.probe.read()  # it may have gone without our having heard
+        self.unjudged = [other for other in self.unjudged if other.is_probed]
+        if namesake and namesake.is_probed:  # several trials at once, whose workers cannot be told apart
+            self.unjudged, self._by_index = [*self.unjudged, *self.living], {}
+        if self.unjudged or not self._may_be_judged:
+            self.unjudged.append(worker)
             return
         if worker.view.rank in self._by_index or not self.living:  # a new round
             self._by_index = {other.view.rank: other for other in self.living}

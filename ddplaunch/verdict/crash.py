@@ -138,7 +138,7 @@ def crash(view: RankView) -> Verdict:
         )
     verdict.details = list(view.facts)
     verdict.hints = hints_for(_error_text(view))
-    if view.nan:
+    if view.nan and view.nan.cause != "dropped" and not view.nan.is_harmless:
         verdict.details.append(f"Its loss had been NaN since step {view.nan.step}.")
     add_last_words(verdict, view, ending)
     if not verdict.traceback and (lines := _last_lines(view, _TAIL_LINES)):

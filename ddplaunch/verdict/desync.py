@@ -1,5 +1,6 @@
 """Deadlocks that the evidence proves, so that no timeout is needed."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,12 +9,14 @@ from ..words import count, name_ranks
 from .divergence import skipped_step
 from .frames import at
 from .model import Verdict
+from .threads import cannot_communicate
 from .waits import Ranks, Waits, all_pending, runs_ahead, spread, union
 
 # Operations whose inputs must have the same size on every member.
 _EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
 _SURE_AFTER = 3.0
 _SURE_ON_DEVICE_AFTER = 5.0  # the host shows only that the GPU is behind, which long kernels do too
+_SHORT_TIMEOUT, _TIMEOUT_FIRES_WITHIN = 60.0, 10.0
 # Calls that may block on something other than the collectives that we see pending.
 _OTHER_WAITS = {"wait", "new_group", "new_subgroups", "split_group", "monitored_barrier", "send_object_list"}
 
@@ -30,9 +33,14 @@ Sides = dict[str, list[int]]
 
 
 def prove_deadlock(waits: Waits) -> Verdict | None:
-    if not waits.waiting:
+    if not waits.waiting or any(map(_may_catch_a_timeout, waits.waiting)):
         return None
     return find_mismatch(waits) or _left_behind(waits) or _both_receive(waits) or _cycle(waits)
+
+
+def _may_catch_a_timeout(view: RankView) -> bool:
+    timeout = view.evidence.shortest_timeout if view.evidence else math.inf
+    return timeout <= _SHORT_TIMEOUT and view.quiet < timeout + _TIMEOUT_FIRES_WITHIN
 
 
 def _signature(group: Group, collective: Collective) -> str:
@@ -104,7 +112,9 @@ def left_early(views: Sequence[RankView], leavers: list[int]) -> Verdict:
     if first.alive and not first.ending:
         is_there = first.call and first.call.kind == "leaving"
         called_exit = f"called destroy_process_group{at(first.frames) if is_there else ''}"
-    if not first.joined:
+    if not first.is_hooked:
+        verdict.details = [f"Rank {first.rank} {called_exit}."]
+    elif not first.joined:
         verdict.details = [f"Rank {first.rank} {called_exit} without ever calling init_process_group."]
     else:
         most = max(view.backwards for view in views)
@@ -136,15 +146,20 @@ def _count_transfers(waits: Waits, *ranks: int) -> bool:
     return all((evidence := waits.views[rank].evidence) and evidence.counts_transfers for rank in ranks)
 
 
+def _is_known(exited: RankView) -> bool:
+    """Without its last evidence, a rank that has gone may have done all that the others wait for."""
+    return exited.evidence is not None or not exited.joined
+
+
 def _left_behind(waits: Waits) -> Verdict | None:
-    exited = frozenset(rank for rank, view in waits.views.items() if view.exit_code == 0)
+    exited = frozenset(rank for rank, view in waits.views.items() if view.exit_code == 0 and _is_known(view))
     leaving = {
         rank: evidence for rank, view in waits.views.items() if (evidence := view.evidence) and evidence.has_left
     }
     needed: dict[tuple[Ranks, int], Ranks] = {}
     for view in waits.waiting if exited or leaving else []:
         # A gloo group still works after it is destroyed, for whoever holds on to it.
-        is_on_gpu = all(runs_ahead(group) for group, _ in waits.blockers(view))
+        is_on_gpu = {runs_ahead(group) for group, _ in waits.blockers(view)} == {True}
         generation = view.evidence.generation if view.evidence and is_on_gpu else -1
         options = [(ranks, generation) for ranks in _certain_needs(waits, view)]
         for ranks, _ in options:
@@ -216,5 +231,4 @@ def _cannot_act(waits: Waits, view: RankView, *, only_gpus_wait: bool) -> bool:
 
 def _has_no_helper(view: RankView, seconds: float) -> bool:
     """It has been blocked for so long, and no other thread of the script could break the tie."""
-    others = (frame for stack in (view.evidence or Evidence()).stacks[1:] for frame in stack.frames)
-    return view.quiet >= seconds and not any(frame.user or "torch/distributed/" in frame.file for frame in others)
+    return view.quiet >= seconds and all(map(cannot_communicate, (view.evidence or Evidence()).stacks[1:]))

@@ -119,6 +119,8 @@ def is_transport_fault(waits: Waits) -> bool:
         return False
     calls = set()
     for view in [*waits.waiting, *timed_out]:
+        if view.evidence and not waits.is_in_this_job(view):
+            return False
         pending, call = first_pending(view), view.call
         groups = [group for group in view.groups if not pending or group.backend == pending[0].backend]
         if any(each.finished for group in groups for each in (*group.collectives, *group.transfers)):

@@ -9,7 +9,7 @@ from .desync import prove_deadlock
 from .gpu_faults import describe_faults
 from .hang import judge_hang, warn_of_stall
 from .model import STALL, Notice, Policy, Verdict
-from .nan import judge_nan
+from .nan import is_lost, judge_nan, warn_of_nan
 from .places import gpu_faults, places
 from .waits import Waits
 
@@ -18,7 +18,7 @@ _TRAINING = 10  # backward passes
 
 def is_troubled(views: Sequence[RankView], policy: Policy) -> bool:
     """Something has happened that will end the attempt; what remains is to find out why."""
-    return any(view.failed or (policy.stop_on_nan and view.nan and view.nan.fatal) for view in views)
+    return any(view.failed or (policy.stop_on_nan and is_lost(view, policy)) for view in views)
 
 
 def judge(views: Sequence[RankView], policy: Policy, waited: float = 0.0, answered: bool = False) -> Verdict | None:
@@ -34,7 +34,7 @@ def judge(views: Sequence[RankView], policy: Policy, waited: float = 0.0, answer
 
 
 def _judge(views: Sequence[RankView], policy: Policy, waited: float, answered: bool) -> Verdict | None:
-    if policy.stop_on_nan and (verdict := judge_nan(views)):
+    if policy.stop_on_nan and (verdict := judge_nan(views, policy)):
         return verdict if answered else None
     if any(view.failed for view in views):
         return judge_failures(views, waited, answered)
@@ -57,15 +57,13 @@ def by_exit_codes(views: Sequence[RankView]) -> Verdict | None:
 
 
 def notices(views: Sequence[RankView], policy: Policy) -> list[Notice]:
-    found = []
-    if not policy.stop_on_nan and (nan := judge_nan(views)):
-        found.append(Notice("nan", " ".join([f"{nan.summary}; the job goes on.", *nan.details])))
+    found = warn_of_nan(views, policy)
     loners = [view.rank for view in views if not view.joined and view.backwards >= (_TRAINING if view.alive else 1)]
     if len(loners) > 1 and not any(view.joined for view in views):
         text = "are training but never joined a process group, so each trains a model of its own."
         found.append(Notice("loners", f"{name_ranks(loners)} {text} If that is not meant, pass --nproc 1 or add DDP."))
     is_quiet = any(view.alive and view.quiet >= STALL for view in views) and not any(view.paused for view in views)
-    if is_quiet and (stall := warn_of_stall(Waits(views))):
+    if is_quiet and policy.sees_progress and (stall := warn_of_stall(Waits(views))):
         faults = describe_faults(gpu_faults(views))
         text = " ".join([f"{stall.summary}; the job goes on.", *faults, *stall.details, *stall.hints])
         steps = max(view.backwards + view.beats for view in views if view.rank in stall.ranks[:1])

@@ -13,6 +13,8 @@ STALL = 1.5
 class Policy:
     hang_timeout: float | None = None  # None is "auto"; infinity is "off"
     stop_on_nan: bool = True
+    nan_patience: int = 100
+    sees_progress: bool = True  # without a probe, a quiet rank may well be training
 
 
 @dataclass

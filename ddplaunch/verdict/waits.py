@@ -68,6 +68,8 @@ class Waits:
         self.views = {view.rank: view for view in views}
         self.everyone: Ranks = frozenset(self.views)
         self.waiting = [view for view in views if is_waiting(view)]
+        met_at = {(e.generation, e.store) for view in views if (e := view.evidence) and e.world and e.store}
+        self._is_one_job = len(met_at) == len({generation for generation, _ in met_at})
         self.groups: dict[GroupKey, dict[int, Group]] = defaultdict(dict)
         for view in views:
             for group in view.groups if self.is_in_this_job(view) else []:
@@ -80,7 +82,7 @@ class Waits:
 
     def is_in_this_job(self, view: RankView) -> bool:
         """Whether the ranks of its groups are the ranks that we know."""
-        return view.evidence is not None and view.evidence.world == len(self.views)
+        return self._is_one_job and view.evidence is not None and view.evidence.world == len(self.views)
 
     def is_comparable(self, group: Group) -> bool:
         return group_key(group) not in self._incomparable

@@ -1,0 +1,21 @@
+"""`--debug-log`: the traceback of every fault that we swallow. Not `logging`, which in a rank belongs to the script."""
+
+import contextlib
+import os
+import time
+import traceback
+
+_path = ""
+
+
+def write_to(path: str) -> None:
+    global _path
+    _path = path
+
+
+def swallowed(what: str) -> None:
+    """Call it while the exception is being handled."""
+    if _path:
+        entry = f"{time.strftime('%F %T')} pid {os.getpid()}: {what}\n{traceback.format_exc()}\n"
+        with contextlib.suppress(OSError), open(_path, "a", errors="replace") as file:
+            file.write(entry)

@@ -1,0 +1,118 @@
+"""Every hook that the probe puts into a rank. docs/probe.md is checked against this table."""
+
+from typing import TYPE_CHECKING
+
+from .patching import Hook
+
+if TYPE_CHECKING:
+    from .probe import Probe
+
+_C10D = "torch.distributed.distributed_c10d"
+_GRAPHS = "torch.cuda.graphs"
+_SCALER = "torch.amp.grad_scaler"
+_OPTIMIZER = "torch.optim.optimizer"
+
+# The values of --on-nan under which a feature is on. The others always are.
+NAN_FEATURES = {"NaN watch": ("stop", "skip", "warn"), "checkpoint guard": ("stop",), "--on-nan skip": ("skip",)}
+
+
+# fmt: off
+def watchers(probe: "Probe") -> list[Hook]:
+    """They only look."""
+    endings, children, steps, groups, cuda = probe.endings, probe.children, probe.steps, probe.groups, probe.cuda
+    return [
+        Hook("sys", "exit", "exits", "The line that asked to exit, and the values there",
+             before=endings.exit_called),
+        Hook("_sitebuiltins", "Quitter.__call__", "exits", "The same for `exit()` and `quit()`",
+             before=endings.quit_called),
+        Hook("os", "_exit", "exits", "Its line, and after code 0 which collectives the rank has finished",
+             before=endings.hard_exit_called),
+        Hook("threading", "_shutdown", "exits", "An exception is reported though a thread pool keeps the rank alive",
+             before=endings.interpreter_leaving),
+        Hook("multiprocessing.process", "BaseProcess.run", "workers", "Workers of `mp.spawn` are watched as ranks",
+             before=children.starting, after=children.ended),
+        Hook("multiprocessing.spawn", "get_preparation_data", "workers",
+             "Adds a pickled call that loads a dormant probe in a spawned child", replace=children.add_probe_to),
+        Hook("torch", "", "start-up", "Once it is imported: checks its version, and carries out `--set-device`",
+             after=probe.torch_imported),
+        Hook("torch.version", "", "start-up", "As torch begins to load, the launcher starts the store",
+             after=probe.importing_torch),
+        Hook("torch.autograd", "_engine_run_backward", "steps", "Counts backward passes, and reads the loss",
+             before=steps.backward),
+        Hook("torch.nn.parallel.distributed", "dist.Reducer.prepare_for_forward", "steps",
+             "Counts DDP's forward passes, to find a skipped backward pass", before=steps.forward),
+        Hook("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__", "progress", "Batches count as progress",
+             after=probe.activity.loader_made),
+        Hook("logging.handlers", "QueueHandler.enqueue", "progress", "So does logging through a queue",
+             after=probe.activity.worked),
+        Hook("concurrent.futures._base", "Future.result", "progress", "So does collecting a result",
+             after=probe.activity.result_collected),
+        Hook(_GRAPHS, "CUDAGraph.replay", "progress", "So does replaying a graph",
+             before=probe.activity.worked),
+        Hook(_GRAPHS, "CUDAGraph.capture_begin", "CUDA graphs", "The probe makes no CUDA call during a capture",
+             before=probe.capture_begins, after=cuda.capture_begun),
+        Hook(_GRAPHS, "CUDAGraph.capture_end", "CUDA graphs", "Notes the groups whose collectives were captured",
+             before=groups.capture_ends, after=cuda.capture_ended),
+        Hook(_C10D, "_new_process_group_helper", "deadlocks",
+             "Tells the default group from others; up to torch 2.10, turns the flight recorder on",
+             before=groups.creating),
+        Hook(_C10D, "destroy_process_group", "deadlocks", "A rank that has left will enter no more collectives",
+             before=groups.destroying),
+        Hook(_C10D, "_check_single_tensor", "deadlocks", "Keeps an exception that a collective in `finally` would hide",
+             before=groups.entering_collective),
+        Hook(_C10D, "_add_ephemeral_timeout_for_all_pgs", "deadlocks", "A longer timeout is a longer hang limit",
+             before=groups.extending_timeouts, is_optional=True),
+        Hook(_C10D, "ProcessGroup._start_coalescing", "deadlocks",
+             "Before torch 2.7, a batch of sends makes a group's numbers unequal",
+             before=groups.batching, before_torch=(2, 7)),
+        Hook(_OPTIMIZER, "Optimizer.__init__", "NaN watch", "Which parameters are trained",
+             after=probe.weights.optimizer_made),
+        Hook(_SCALER, "GradScaler.__init__", "NaN watch", "An overflow that a scaler drops is healthy",
+             after=probe.nan.scaler_made),
+    ]
+
+
+def guards(probe: "Probe") -> list[Hook]:
+    """They can change what a call does."""
+    saves, skipper = probe.saves, probe.skipper
+    saving = "A stop waits for the write; under `--on-nan stop`, NaN weights do not replace a file"
+    return [
+        Hook("torch.serialization", "save", "saves", saving,
+             before=saves.torch_save_begins, after=saves.torch_save_ends),
+        Hook("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "saves", saving,
+             before=saves.distributed_save_begins, after=saves.ends),
+        Hook("safetensors.torch", "save_file", "saves", saving,
+             before=saves.safetensors_save_begins, after=saves.ends),
+        Hook("sys", "_current_frames", "own thread", "Leaves out the probe's thread, which `threading` does not know",
+             replace=probe.hide_own_thread),
+        Hook("torch.distributed.rendezvous", "_create_c10d_store", "own port",
+             "A script that picks its own port serves the store itself", replace=probe.store_client.steer),
+        Hook(_C10D, "destroy_process_group", "gloo's exit", "Pauses 50 ms on gloo, where torch can deadlock at exit",
+             after=probe.groups.let_gloo_finish),
+        Hook(_OPTIMIZER, "Optimizer.__init__", "--on-nan skip",
+             "Adds a global step hook that drops an update with a bad gradient", after=skipper.optimizer_made),
+        Hook(_SCALER, "GradScaler.step", "--on-nan skip", "Mends buffers after a step that the scaler dropped",
+             after=skipper.scaler_stepped),
+    ]
+
+
+def guards_after_a_nan_save(probe: "Probe") -> list[Hook]:
+    """In place only from a save of NaN weights until the next step or clean save."""
+    guard, feature = probe.guard, "checkpoint guard"
+    renamed, removed = "It is not renamed over a good checkpoint", "A good checkpoint is not deleted for it"
+    return [
+        Hook("os", "replace", feature, renamed, before=guard.renaming),
+        Hook("os", "rename", feature, renamed, before=guard.renaming),
+        Hook("os", "remove", feature, removed, before=guard.removing),
+        Hook("os", "unlink", feature, removed, before=guard.removing),
+        Hook("shutil", "rmtree", feature, removed, before=guard.removing),
+    ]
+
+
+def guards_after_a_save_to_a_file_object(probe: "Probe") -> list[Hook]:
+    """In place once `torch.save` has been given an open file, or has saved NaN weights to memory."""
+    return [
+        Hook("builtins", "open", "checkpoint guard", "Opening a good checkpoint for NaN weights does not destroy it",
+             before=probe.guard.opening),
+    ]
+# fmt: on

@@ -1,0 +1,48 @@
+"""Which calls into C give the same result in every rank, and touch nothing outside the process."""
+
+from types import FrameType, ModuleType
+from typing import Any
+
+_PURE_MODULES = {
+    *("builtins", "abc", "ast", "bisect", "codecs", "collections", "contextvars", "functools", "heapq", "itertools"),
+    *("json", "math", "opcode", "operator", "re", "sre", "stat", "string", "struct", "types", "typing", "unicodedata"),
+    *("warnings", "weakref", "imp"),
+}
+_IMPURE_BUILTINS = {"print", "input", "breakpoint"}
+_PURE_FUNCTIONS = {
+    "posix": {
+        *("fspath", "getcwd", "cpu_count", "sched_getaffinity", "uname", "getuid"),
+        *("_path_normpath", "_path_splitroot_ex"),
+    },
+    "sys": {
+        *("_getframe", "_getframemodulename", "intern", "exc_info", "exception", "audit", "getrecursionlimit"),
+        *("setrecursionlimit", "getfilesystemencoding", "getfilesystemencodeerrors", "getdefaultencoding"),
+        "_clear_type_descriptors",
+    },
+    "thread": {"allocate_lock", "get_ident", "acquire", "release", "locked", "__enter__", "__exit__"},
+}
+_LOOKS_AT_FILES = {"stat", "lstat", "readlink"}
+
+
+def _module_of(function: Any) -> str:
+    owner = function.__self__
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    if owner is None:  # a static method
+        return "builtins" if function.__name__ == "maketrans" else ""
+    classes = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
+    return next((each.__module__ for each in classes if function.__name__ in vars(each)), "")
+
+
+def is_pure(function: Any, caller: FrameType) -> bool:
+    """In doubt it is not, which only makes the start colder."""
+    module, name = _module_of(function).lstrip("_"), function.__name__
+    if module in _PURE_MODULES:
+        return name not in _IMPURE_BUILTINS
+    if module == "posix" and name in ("putenv", "unsetenv"):
+        return caller.f_globals.get("__name__") == "os"  # for `os.environ`, where the name has been seen
+    if module == "posix" and name in _LOOKS_AT_FILES:
+        # Only to follow links. Whether a checkpoint exists, say, must be asked afresh after a restart.
+        callers = (caller, caller.f_back)
+        return any(frame and frame.f_code.co_name in ("resolve", "realpath", "_joinrealpath") for frame in callers)
+    return name in _PURE_FUNCTIONS.get(module, ())

@@ -1,0 +1,41 @@
+"""Keeps the collector off what the template has made, or each rank would copy all the pages that it shares."""
+
+import atexit
+import contextlib
+import gc
+import io
+import sys
+from collections.abc import Callable
+
+from ..origins import is_installed
+
+
+class Freezer:
+    def __init__(self, has_failed: Callable[[], bool]) -> None:
+        """Before the script begins, so that our exit handler runs after its own."""
+        self._has_failed = has_failed
+        self._libraries: list[str] = []
+        self._never_freed: list[object] = [self]
+        atexit.register(self._thaw)
+
+    def freeze(self) -> None:
+        files = {
+            name: vars(module).get("__file__") for name, module in sys.modules.items() if type(module) is type(sys)
+        }
+        self._libraries = [name for name, path in files.items() if isinstance(path, str) and is_installed(path)]
+        gc.freeze()
+
+    def _thaw(self) -> None:
+        """What is frozen is never finalised, and a file that it holds is never flushed."""
+        if not self._libraries:
+            return
+        if not self._has_failed():
+            gc.unfreeze()
+            return
+        # Freeing the libraries would hold up a restart for a second. Python empties only the modules that it can find.
+        self._never_freed += [*sys.modules.values()]
+        for name in self._libraries:
+            sys.modules.pop(name, None)
+        for file in [item for item in gc.get_objects() if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter)]:
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()

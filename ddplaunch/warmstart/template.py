@@ -1,0 +1,139 @@
+"""The template: a process in the middle of the script's imports, which forks on each request."""
+
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from ..origins import is_user_file
+from ..process import linux
+from ..wire import Channel, Message, close_all
+from . import late_import, safety
+from .backups import Backups, fork, mark_output
+from .freezer import Freezer
+from .late_import import LateImport
+from .records import HANDSHAKE_FD, Orders, Outcome, fingerprint
+from .survey import Survey, survey
+
+_NAME = "ddp-template"
+
+
+def retell_the_rank() -> None:
+    """In a fork, once its own variables are set."""
+    for name, rank_for in safety.REMEMBER_THE_RANK.items():
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = rank_for(module)
+
+
+class Template:
+    def __init__(self, channel: Channel, orders: Orders, has_failed: Callable[[], bool]) -> None:
+        self._freezer = Freezer(has_failed)
+        self._channel, self._orders = channel, orders
+        self._keeper, self._own_name = os.getppid(), _process_name()
+        self.late_import: LateImport | None = None
+        linux.set_name(_NAME)
+
+    def serve(self, backups: Backups, libraries: list[str]) -> Message:
+        """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
+        found = survey(self._orders.target, is_module=self._orders.is_module)
+        outcome = self._complete(backups, libraries, found)
+        if _process_name() != _NAME:  # torch 2.4 renames its importer
+            self._own_name = _process_name()
+            linux.set_name(_NAME)
+        if found.uses_gc:  # and might miss what is frozen
+            gc.collect()
+        else:
+            self._freezer.freeze()
+        gc.enable()
+        os.setsid()
+        _await_adoption(HANDSHAKE_FD, self._keeper)
+        self._channel.send({"outcome": outcome})
+        while outcome.libraries:
+            requests = self._channel.receive(wait=True)
+            if self._channel.closed or safety.is_gpu_in_use():
+                break
+            own = _fork_for_adoption(requests)
+            close_all([fd for request in requests if request is not own for fd in request["fds"]])
+            if own:
+                self._channel.close()
+                linux.set_name(self._own_name)
+                threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
+                _reseed()
+                return own
+        os._exit(0)
+
+    def await_adoption(self, request: Message) -> None:
+        """Until then a fault of ours is harmless: the rank is started cold instead."""
+        _await_adoption(request["fds"][0], self._keeper)
+
+    def _complete(self, backups: Backups, libraries: list[str], found: Survey) -> Outcome:
+        paths = [*found.files, *(str(module.__file__) for module in list(sys.modules.values()) if _is_own(module))]
+        outcome = Outcome(list(libraries), "torch" in sys.modules, sources={path: fingerprint(path) for path in paths})
+        if found.libraries - sys.modules.keys() or (found.doubt and not libraries):
+            outcome.limit = backups.reason or "the script imports its libraries later"
+        elif not libraries:
+            outcome.limit = "the script imports no library"
+        if found.uses_compiler and "torch" in sys.modules and late_import.NAME not in sys.modules:
+            if doubt := late_import.why_not(found):
+                outcome.limit = outcome.limit or doubt
+                return outcome
+            backups.reason = f"{late_import.NAME} crashed while it was imported"
+            if backups.make():
+                outcome.limit = backups.reason
+                return outcome
+            self.late_import = LateImport(backups, {*found.variables, *self._orders.rank_variables})
+            backups.discard()
+            mark_output()
+            outcome.libraries.append(late_import.NAME)
+        return outcome
+
+
+def _is_own(module: object) -> bool:
+    path = vars(module).get("__file__") if type(module) is type(sys) else None
+    return isinstance(path, str) and is_user_file(path)
+
+
+def _process_name() -> str:
+    return linux.read_text("/proc/self/comm").strip()
+
+
+def _fork_for_adoption(requests: list[Message]) -> Message | None:
+    """In each new process, its request; None in the template. A go-between forks them, and leaves them orphans."""
+    if go_between := fork():
+        os.waitpid(go_between, 0)
+        return None
+    go_between = os.getpid()
+    for request in requests:
+        if not fork():
+            os.setsid()
+            while os.getppid() == go_between:
+                time.sleep(0.002)
+            return request
+    os._exit(0)
+
+
+def _await_adoption(handshake_fd: int, keeper: int) -> None:
+    linux.die_with_parent(keeper)
+    with socket.socket(fileno=handshake_fd) as handshake:
+        try:
+            handshake.sendall(str(os.getpid()).encode())
+            is_wanted = bool(handshake.recv(2))
+        except OSError:
+            is_wanted = False
+    if not is_wanted:
+        os._exit(0)
+
+
+def _reseed() -> None:
+    """Draw afresh what an import draws at random. `random` does so by itself."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if sympy_random := sys.modules.get("sympy.core.random"):
+        sympy_random.seed()
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes.current_process().authkey = os.urandom(32)
