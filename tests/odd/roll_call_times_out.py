@@ -1,0 +1,21 @@
+"""Rank 0 calls the roll in a group with a short timeout, catches the error, and both go on in the default group."""
+
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+roll_call = dist.new_group()
+rank, total = dist.get_rank(), torch.ones(1)
+try:
+    if rank == 0:
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=4)
+        roll_call.allreduce([torch.ones(1)], options).wait()
+except RuntimeError:
+    sys.stdout.write("nobody answered\n")
+dist.all_reduce(total)
+sys.stdout.write(f"rank {rank} total {total.item()}\n")
+dist.destroy_process_group()
