@@ -11,11 +11,12 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(one_node.teardown, one_node.help_text, one_node.rest, one_node.relay, one_node.scale, one_node.probe),
-        *(one_node.hooks, one_node.start, one_node.restart, one_node.leaks, many_nodes.store, many_nodes.judging),
+        *(one_node.hooks, one_node.start, one_node.restart, one_node.real_imports, one_node.planning),
+        *(one_node.model_size, one_node.leaks, many_nodes.store, many_nodes.judging),
     )
 }
 
-listing = "\n".join(f"  {name:10} {function.__doc__}" for name, function in BENCHMARKS.items())
+listing = "\n".join(f"  {name:12} {function.__doc__}" for name, function in BENCHMARKS.items())
 parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("names", nargs="*", metavar="NAME")
 parser.add_argument("--repeats", type=int, default=5)

@@ -1,8 +1,12 @@
 """Benchmarks of one node."""
 
+import compileall
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
 from common import descendants, paired, running, show
@@ -117,14 +121,15 @@ def hooks(repeats):
         show(f"hooks in a step with {compute * 1000:.0f} ms of work", cost, unit="us", digits=0)
 
 
+def _start(script, ranks, launcher):
+    with running(launcher, ranks, script, "rest") as run:
+        return run.moment("step.0.*", ranks) - run.began
+
+
 def start(repeats):
     """Command to the first optimizer step of the last rank."""
     for ranks in (8, 2, 1):
-
-        def measure(launcher, ranks=ranks):
-            with running(launcher, ranks, "ddp.py", "rest") as run:
-                return run.moment("step.0.*", ranks) - run.began
-
+        measure = partial(_start, "ddp.py", ranks)
         warm, cold, theirs = paired(measure, repeats, ("ddplaunch", "ddplaunch --start cold", "torchrun"))
         show(f"command to first step, {ranks} ranks", warm, theirs)
         show("  with --start cold", cold, theirs)
@@ -133,14 +138,53 @@ def start(repeats):
 def restart(repeats):
     """A rank raises, to the first step of the next attempt."""
     for ranks in (8, 2):
+        show(f"crash to first step, {ranks} ranks", *paired(partial(_restart, "ddp.py", ranks), repeats))
 
-        def measure(launcher, ranks=ranks):
-            # With its shared store, torchrun's second attempt often fails on the first one's keys.
-            env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "torchrun" else {}
-            with running(launcher, ranks, "--max-restarts", "1", "ddp.py", "crash", env=env) as run:
-                return run.moment("step.1.*", ranks) - run.moment("crash.0")
 
-        show(f"crash to first step, {ranks} ranks", *paired(measure, repeats))
+def _restart(script, ranks, launcher):
+    # With its shared store, torchrun's second attempt often fails on the first one's keys.
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "torchrun" else {}
+    with running(launcher, ranks, "--max-restarts", "1", script, "crash", env=env) as run:
+        return run.moment("step.1.*", ranks) - run.moment("crash.0")
+
+
+def real_imports(repeats):
+    """Start and restart of 2 ranks that import datasets, pandas, torch and transformers' Trainer."""
+    show("real imports: command to first step", *paired(partial(_start, "real_imports.py", 2), repeats))
+    show("real imports: crash to first step", *paired(partial(_restart, "real_imports.py", 2), repeats))
+
+
+def planning(repeats):
+    """What it costs to find that a start must be cold, beside a local package of 3,000 files that are all imported."""
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "package")
+        package.mkdir()
+        for number in range(3000):
+            (package / f"part{number}.py").write_text("import os\n" + "def work(x):\n    return x + 1\n" * 100)
+        (package / "__init__.py").write_text("".join(f"from . import part{number}\n" for number in range(3000)))
+        script = Path(folder, "train.py")
+        script.write_text("import package, time\nopen('began', 'w').write(str(time.monotonic()))\nimport torch")
+        compileall.compile_dir(folder, quiet=1)
+
+        def measure(launcher):
+            with running(launcher, 1, str(script)) as run:
+                return (run.moment("began") - run.began) * 1000
+
+        auto, cold, theirs = paired(measure, repeats, ("ddplaunch", "ddplaunch --start cold", "torchrun"))
+    show("command to the end of the local imports", auto, theirs, unit="ms", digits=0)
+    show("  of that, planning", auto - cold, unit="ms", digits=0)
+
+
+def model_size(repeats):
+    """The time in the probe's hooks, slowed by being traced, for a small and a large model."""
+    for parameters, optimizer in (("10", "kept"), ("3000", "kept"), ("10", "anew"), ("3000", "anew")):
+
+        def measure(launcher, words=(parameters, optimizer)):
+            with running(launcher, 1, "model_size.py", *words, stdout=subprocess.PIPE) as run:
+                return float(run.process.communicate()[0])
+
+        (cost,) = paired(measure, repeats, ["ddplaunch"])
+        show(f"hooks in a step, {parameters} parameters, optimizer {optimizer}", cost, unit="us", digits=0)
 
 
 def leaks(repeats):
