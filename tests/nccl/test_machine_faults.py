@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import until
+from harness import LIMIT, until
 
 from ddplaunch.verdict.hints import HINTS, SAME_AS
 
@@ -44,7 +44,9 @@ def test_with_broken_p2p_a_plain_run_ends_with_the_hint(cuda):
 @pytest.mark.stand_in
 @pytest.mark.parametrize("flags", [["--nccl-p2p-off"], ["--nccl-p2p", "auto"]], ids=["off", "auto"])
 def test_with_broken_p2p_the_flags_make_it_train(cuda, flags):
-    job = cuda.train(TRAINS, *flags, env=BROKEN_P2P).expect("ok")
+    job = cuda.train(TRAINS, *flags, env=BROKEN_P2P)
+    job.process.wait(4 * LIMIT)  # `auto` runs three jobs of its own first, and two of them hang
+    job.expect("ok")
     assert ("with P2P on, all-reduce small hangs" in job.err) == ("auto" in flags)
 
 
