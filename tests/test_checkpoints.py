@@ -10,6 +10,7 @@ SAVERS = {
     "rename": ("", "torch.save(state, 'new'); os.replace('new', 'last')"),
     "buffer": ("import io", "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())"),
     "open file": ("", "file = open('last', 'wb'); torch.save(state, file); file.close()"),
+    "pathlib": ("import pathlib", "file = pathlib.Path('last').open('wb'); torch.save(state, file); file.close()"),
     "rotation": ("", "torch.save(state, 'new'); step and os.remove('last'); os.rename('new', 'last')"),
     "safetensors": ("from safetensors.torch import save_file", "save_file(state, 'last')"),
     "distributed": ("import torch.distributed.checkpoint as dcp", "dcp.save(state, checkpoint_id='last')"),
@@ -86,6 +87,8 @@ def test_what_is_saved_counts_and_a_dump_to_a_new_file_is_written(lab):
             torch.save(best | {"loss": loss_of(scale)}, "best")
             with open("opened", "wb") as file:
                 torch.save(best, file)
+        torch.save(model.state_dict(), "first")
+        os.system("mv first dump")  # as from an earlier run
         torch.save(model.state_dict(), "dump")
         assert torch.load("opened")["module.weight"].equal(best["module.weight"])
     """
@@ -189,10 +192,16 @@ def test_torch_save_is_waited_for_while_its_file_grows(lab):
     [
         ("save()", [], True),
         ("signal.signal(signal.SIGINT, lambda *_: (save(), sys.exit())); ready()", [], True),
+        (
+            "import ddplaunch; signal.signal(signal.SIGINT, lambda *_: (time.sleep(0.4), save(), sys.exit())); save('a.pt'); ddplaunch.beat()",
+            [],
+            True,
+        ),
+        ("save('first.pt'); save()", [], True),
         ("signal.signal(signal.SIGINT, signal.SIG_IGN); save()", ["--shutdown-timeout", 1], False),
         ("signal.signal(signal.SIGINT, signal.SIG_IGN); save(grows=False)", [], False),
     ],
-    ids=["under way", "in a handler", "the user's limit", "stuck"],
+    ids=["under way", "in a handler", "in a handler after a long one", "a second file", "the user's limit", "stuck"],
 )
 def test_how_long_a_save_is_waited_for(lab, code, flags, is_whole):
     job = lab.plain(f"{SLOW_SAVE}    {code}; time.sleep(1000)", *flags, n=1, launcher=SHORT_DEFAULT)

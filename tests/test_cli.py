@@ -136,7 +136,7 @@ def test_the_supervisor_never_loads_torch(lab):
     job.expect("ok")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(lab, source):
     def run(*command):
         subprocess.run(command, check=True, cwd=lab.folder, capture_output=True)

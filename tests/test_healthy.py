@@ -88,7 +88,9 @@ def has_fsdp2():
 
 
 @pytest.mark.parametrize(
-    ("code", "ranks"), [(ALARMING, 2), (COMPILED, 1), (FSDP, 2)], ids=["alarming", "compiled", "fsdp2"]
+    ("code", "ranks"),
+    [(ALARMING, 2), (COMPILED, 1), pytest.param(FSDP, 2, marks=pytest.mark.slow)],
+    ids=["alarming", "compiled", "fsdp2"],
 )
 def test_results_are_those_under_torchrun(lab, code, ranks):
     if code is FSDP and not has_fsdp2():
@@ -101,7 +103,11 @@ def test_results_are_those_under_torchrun(lab, code, ranks):
 
 @pytest.mark.parametrize(
     ("fault", "flags", "kind"),
-    [("nan", [], "nan"), ("stuck", ["--hang-timeout", 4], "hang"), ("nan", ["--on-nan", "skip"], "ok")],
+    [
+        ("nan", [], "nan"),
+        pytest.param("stuck", ["--hang-timeout", 4], "hang", marks=pytest.mark.slow),
+        ("nan", ["--on-nan", "skip"], "ok"),
+    ],
 )
 def test_faults_under_fsdp2(lab, fault, flags, kind):
     if not has_fsdp2():

@@ -8,6 +8,7 @@ import pytest
 from harness import LIMIT, ROOT
 
 SCRIPTS = sorted((ROOT / "tests/odd").glob("*.py"))
+WITH_TORCH = [script for script in SCRIPTS if "import torch" in script.read_text()]
 
 
 def torchrun(words, folder, env):
@@ -25,10 +26,22 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
-def test_it_goes_as_under_torchrun(lab, script):
+def command_for(script):
     ranks = re.search(r"^# ranks: (\d+)", script.read_text(), re.MULTILINE)
-    words = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks[1] if ranks else "2", str(script)]
+    return ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks[1] if ranks else "2", str(script)]
+
+
+@pytest.mark.parametrize("script", WITH_TORCH, ids=lambda script: script.stem)
+def test_it_is_not_stopped(lab, script):
+    lab.start(*command_for(script)).expect("ok")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [pytest.param(script, marks=[pytest.mark.slow] * (script in WITH_TORCH), id=script.stem) for script in SCRIPTS],
+)
+def test_it_goes_as_under_torchrun(lab, script):
+    words = command_for(script)
     ours, theirs = lab.folder / "ours", lab.folder / "theirs"
     ours.mkdir(), theirs.mkdir()
     # The real torchrun, forked from a process that has imported it, which saves seconds for each script.

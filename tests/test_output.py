@@ -175,7 +175,7 @@ def test_a_terminal_ends_up_with_each_sources_whole_lines(writes):
         assert shown == written[number].decode().splitlines()
 
 
-moves = st.sampled_from([b"\rab\x1b[K", b"\rcdef\x1b[K", b"\r\x1b[2K", b"\n\r\x1b[2Kg", b"\x1b[A\r"])
+moves = st.sampled_from([b"\rab\x1b[K", b"\rcdef\x1b[K", b"\r\x1b[2K", b"\n\r\x1b[2Kg", b"\x1b[A\r", b"\r\x1b[Ahijk"])
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), moves), max_size=30))

@@ -263,6 +263,7 @@ def circle():
     [
         (["/lib/python3.12/threading.py"], False),
         (["/lib/python3.12/threading.py", "/site-packages/grpc/_server.py"], False),
+        (["/home/rich/lib/python3.12/site-packages/grpc/_server.py"], False),
         (["/site-packages/tqdm/contrib/concurrent.py", "/a/train.py"], False),
         (["/lib/python3.12/threading.py", "/site-packages/tqdm/_monitor.py", "/lib/python3.12/threading.py"], True),
         (["/site-packages/torch/utils/data/_utils/pin_memory.py"], True),

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 
@@ -22,7 +23,8 @@ def with_libraries(lab, **others):
         ("log = logging.getLogger(__name__)\n@dataclasses.dataclass\nclass A:\n    x: int = 1", {}, 2),
         ("try:\n    import absent\nexcept ImportError:\n    pass", {}, 2),
         ("env = os.environ\nenv.update(SETTING='1')\nimport first\nenv['SETTING'] = '2'", {}, 2),
-        ("try:\n    os.environ['ABSENT']\nexcept KeyError:\n    os.putenv('SETTING', '1')", {}, 2),
+        ("try:\n    os.environ['ABSENT']\nexcept KeyError:\n    os.environ['SETTING'] = '1'", {}, 2),
+        ("import argparse\nargparse.ArgumentParser().add_argument('--lr')", {}, 2),
         ("import first\nsys.setrecursionlimit(1234)", {}, 2),
         ("import first\nos.environ['SETTING'] = os.environ['RANK']", {}, 1),
         ("import first\nos.environ['SETTING'] = dict(os.environ)['RANK']", {}, 1),
@@ -124,6 +126,10 @@ def test_a_script_cannot_tell(lab, head, words):
             "leaves a thread",
         ),
         ("log = open('log', 'w')", "log open"),
+        ("import os; rank = dict(os.environ).get('RANK')", "reads RANK"),
+        ("import os; os.mkdir(lock := f'lock{os.getpid()}')\ntry: os.getenv('RANK')\nfinally: os.rmdir(lock)", "RANK"),
+        ("import random; random.seed(0)", "seeds"),
+        ("import mmap; shared = mmap.mmap(-1, 8)", "shared memory"),
         ("import sys, types; sys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: True)", "GPU"),
         ("try:\n    import mine\nexcept ImportError:\n    pass", "a module of that name"),
     ],
@@ -134,13 +140,25 @@ def test_an_unsafe_import_is_left_to_the_ranks(lab, library, why):
     env = {"PYTHONPATH": str(lab.folder / "site-packages")}
     start = lab.start(*words, env=env).expect("ok").report["start"]
     assert (start["mode"], start["preloaded"]) == ("warm", ["numpy"]) and why in start["reason"]
-    assert why in lab.run("--dry-run", *words, env=env).out
+    assert why in lab.run("--dry-run", *words, env=env).out and not list(lab.folder.glob("lock*"))
+
+
+def test_a_librarys_generators_differ_between_ranks_unless_it_has_seeded_them(lab):
+    library = """
+        import random, numpy.random as numpy
+        numpy.seed(0)
+        free, seeded = [random.Random(), numpy.default_rng()], [random.Random(1), numpy.default_rng(1), numpy]
+    """
+    lab.write("import dice\nprint([[each.random() for each in kind] for kind in (dice.free, dice.seeded)])")
+    job = lab.start("--nproc", 2, "--start", "auto", "train.py", env=with_libraries(lab, dice=library)).expect("ok")
+    (free, seeded), (other_free, other_seeded) = map(json.loads, job.out.splitlines())
+    assert job.report["start"]["mode"] == "warm" and seeded == other_seeded and not set(free) & set(other_free)
 
 
 def test_a_rank_that_raises_still_flushes_the_file_that_it_left_open(lab):
-    lab.write("import first\nlog = open('log', 'w')\ndef work():\n    log.write('kept') / 0\nwork()")
+    lab.write("import first, gzip\nlog = gzip.open('log', 'wt')\ndef work():\n    log.write('kept') / 0\nwork()")
     job = lab.start("--start", "auto", "train.py", env=with_libraries(lab)).expect("crash")
-    assert job.report["start"]["mode"] == "warm" and lab.read("log") == "kept"
+    assert job.report["start"]["mode"] == "warm" and gzip.decompress((lab.folder / "log").read_bytes()) == b"kept"
 
 
 def test_what_an_import_prints_is_printed_by_each_rank(lab):

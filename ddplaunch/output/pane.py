@@ -106,10 +106,13 @@ class Pane:
         self._has_just_arrived, self._climbed = True, 0
 
     def _up(self) -> None:
+        is_at_start = not self.current.layers[-1]
         if self._cursor:
             self._cursor -= 1
         else:
             self.rows.insert(0, self._take_back(self.source))
+        if is_at_start:
+            self.current.go_to_start()
         self._reach = self._climbed = self._climbed + 1
 
     def _control(self, token: bytes) -> None:

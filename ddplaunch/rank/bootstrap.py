@@ -56,6 +56,7 @@ def _serve_store(settings: Settings, listener: int = SERVICE_FD) -> None:
 
 
 def _send_scout(settings: Settings) -> None:
+    from ..warmstart.randomness import Randomness
     from ..warmstart.records import Orders
     from ..warmstart.scout import Scout
     from ..warmstart.template import Template, retell_the_rank
@@ -63,7 +64,8 @@ def _send_scout(settings: Settings) -> None:
     dormant = _install_probe(settings)  # before the imports, as in a cold start
     channel = Channel.from_fd(SERVICE_FD)
     orders = decode(Orders, channel.receive(wait=True)[0]["orders"])
-    template = Template(channel, orders, lambda: dormant.endings.has_failed)
+    randomness = Randomness()
+    template = Template(channel, orders, randomness, lambda: dormant.endings.has_failed)
 
     def serve(backups: "Backups", libraries: list[str]) -> None:
         request = template.serve(backups, libraries)
@@ -81,7 +83,7 @@ def _send_scout(settings: Settings) -> None:
         dormant.link.settings = Settings(**request["settings"])
         _try_to_watch(dormant.start)
 
-    Scout(orders, serve).begin()
+    Scout(orders, randomness, serve).begin()
 
 
 def _take_rank(request: Message, arguments_differ: bool) -> None:

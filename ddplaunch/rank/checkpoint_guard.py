@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -67,7 +68,7 @@ class CheckpointGuard:
         # A script that saves something new in every step must not be slowed by looking at a large model.
         cost = monotonic() - began
         self._affordable_at = began + cost / _SHARE_FOR_CHECKS if cost > _NOTICEABLE and not parameters else 0.0
-        if parameters and overwrites:
+        if parameters and overwrites and not self._holds_nan_already(path):
             self._refuse(path, parameters)
         elif parameters:
             # A new file may be a dump for debugging, so it is written. But a rename or a rotation may follow.
@@ -79,8 +80,16 @@ class CheckpointGuard:
                 self._guard_opening()
         else:
             self._nan_files.discard(path)
-            if self._weights.is_checkpoint(content):  # and not the state of a scheduler, say, in a second file
+            if self._nan_save and self._weights.is_checkpoint(content):  # and not a scheduler's state, say
                 self._stand_down()
+
+    def _holds_nan_already(self, path: str) -> bool:
+        """An earlier run's dump, or its diverged trial."""
+        try:
+            former = sys.modules["torch"].load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception:  # not a file that can be read without running code
+            return False
+        return bool(self._weights.poisoned_in(former, may_be_hand_trained=True))
 
     def _stand_down(self) -> None:
         if self._unguard_files:
@@ -108,7 +117,7 @@ class CheckpointGuard:
         if self._nan_save and not self._nan_save[0]:
             self._protect(path, _is_checkpoint)
         is_at_risk = path not in self._nan_files and _is_checkpoint(path) and not self._is_another_models(path)
-        if is_at_risk and self._weights.look().poisoned:
+        if is_at_risk and self._weights.look().poisoned and not self._holds_nan_already(path):
             self._hold_on_to(os.path.realpath(path))
 
     def _hold_on_to(self, path: str) -> None:
@@ -127,7 +136,7 @@ class CheckpointGuard:
         holds_nan = any(saved == path or saved.startswith(path + os.sep) for saved in self._nan_files)
         is_at_risk = path and not holds_nan and is_valuable(path) and not self._is_another_models(path)
         # The weights are looked at again, because the script may have rolled back since.
-        if is_at_risk and (parameters := self._weights.look().poisoned):
+        if is_at_risk and (parameters := self._weights.look().poisoned) and not self._holds_nan_already(path):
             self._refuse(path, parameters)
 
     def _refuse(self, path: str, parameters: list[str]) -> None:

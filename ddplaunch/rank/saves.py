@@ -49,7 +49,8 @@ class Saves:
         # Announce, then look: the supervisor does the reverse, so one of us always sees the other.
         values = self._link.pulse.values
         values[pulse.SAVING] = len(self._writes) + 1
-        if values[pulse.SIGNAL_COMING] and threading.get_ident() not in self._writes:
+        is_emptied = bool(path) and name is not target  # so it is too late to leave the file whole
+        if values[pulse.SIGNAL_COMING] and threading.get_ident() not in self._writes and not is_emptied:
             values[pulse.SAVING] = len(self._writes)
             deadline = monotonic() + _SIGNAL_WAIT
             while values[pulse.SIGNAL_COMING] and monotonic() < deadline:

@@ -198,6 +198,9 @@ class Weights:
         hit = self._poisoned(self._trained()) if saved else []
         # The old FSDP trains flat shards, and saves the shapes that they came from.
         is_copied = any(each.shape in shapes or getattr(each, "_fsdp_flattened", False) for each in hit)
+        if hit and not is_copied:  # the optimizer may hold flat master weights
+            own = (each for module in live_modules() for each in module._parameters.values() if each is not None)
+            is_copied = bool(self._poisoned([each for each in own if each.shape in shapes]))
         return self._names_of(hit) if is_copied else []
 
     def _names_of(self, parameters: list[Any]) -> list[str]:

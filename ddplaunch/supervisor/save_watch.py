@@ -110,7 +110,7 @@ class SaveWatch:
 
     def signal_sent(self) -> None:
         """The time that a save has taken is not taken from the ranks' own ending."""
-        if self._node.spec.outwaits_saves and not self.is_time_up():
+        if self._node.spec.outwaits_saves and time.monotonic() - self._grew_at < self._timeout:
             self.deadline, self._steps_at_deadline = time.monotonic() + self._timeout, None
 
     def warn_if_cut_short(self) -> None:

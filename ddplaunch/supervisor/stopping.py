@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from ..process.open_writes import OpenWrite
 from ..rank import pulse
 from .crew import Crew
 from .keeper_link import Child, Swept
@@ -12,7 +13,7 @@ from .node import Node
 from .save_watch import SaveWatch
 
 _AFTER_SAVE = 0.25  # for the rename, or the second file, that often follows a write
-_FURTHER_SAVES = 1.0
+_FURTHER_SAVES, _MOST_FURTHER_FILES = 1.0, 3
 _SHARE_FOR_UNSEEN_WRITES = 1 / 3
 _QUIET_EXIT = 2.0  # a rank that is on its way out is left to it until it has been idle this long
 _HELPERS_AFTER_SUCCESS = 1.0
@@ -49,7 +50,8 @@ def _announce_signal(crew: Crew, coming: bool) -> None:
 
 def _await_checkpoints(node: Node, crew: Crew, saves: SaveWatch) -> None:
     """Every rank is held back, not just the writer: a distributed checkpoint needs them all."""
-    began, unseen = time.monotonic(), set(saves.unseen)
+    began = time.monotonic()
+    awaited: set[OpenWrite] = set()
 
     def wait_while(is_writing: Callable[[float], bool], most: float = math.inf) -> None:
         def is_done() -> bool:
@@ -59,18 +61,23 @@ def _await_checkpoints(node: Node, crew: Crew, saves: SaveWatch) -> None:
 
     def is_unseen_write_going(now: float) -> bool:
         """One that is only a guess gets a part of the time, and the ranks keep the rest for their own ending."""
-        going = unseen.intersection(saves.unseen)
+        going = awaited.intersection(saves.unseen)
         if now - began < min(node.spec.shutdown_timeout * _SHARE_FOR_UNSEEN_WRITES, 600):
             return bool(going)
         return node.spec.outwaits_saves and any(map(saves.is_a_save, going))
 
     # Only for those that had begun: a script may save without a pause.
     wait_while(lambda now: any(rank.is_saving(now, 0.0) and rank.saved_at < began for rank in crew.all_ranks))
-    if going := unseen.intersection(saves.unseen):
-        saves.mention(min(going).path)
+    for _ in range(_MOST_FURTHER_FILES):
+        wait_while(lambda now: any(rank.is_saving(now, _AFTER_SAVE) for rank in crew.all_ranks), _FURTHER_SAVES)
+        # A save to memory, as Lightning's, is followed by its writing.
+        unseen = set(saves.unseen) - awaited
+        if not unseen:
+            break
+        awaited |= unseen
+        saves.mention(min(unseen).path)
         wait_while(is_unseen_write_going)
         wait_while(lambda now: True, _AFTER_SAVE)
-    wait_while(lambda now: any(rank.is_saving(now, _AFTER_SAVE) for rank in crew.all_ranks), _FURTHER_SAVES)
     # A write that begins from here on waits for the signal before it opens its file.
     _announce_signal(crew, True)
     wait_while(lambda now: any(rank.is_saving(now, 0.0) for rank in crew.all_ranks))

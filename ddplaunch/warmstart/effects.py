@@ -21,6 +21,7 @@ _PURE_FUNCTIONS = {
     },
     "thread": {"allocate_lock", "get_ident", "acquire", "release", "locked", "__enter__", "__exit__"},
 }
+_FOR_HELP_TEXT = {"stat", "fileno", "get_terminal_size"}  # a new parser looks for translations, and at the width
 _LOOKS_AT_FILES = {"stat", "lstat", "readlink"}
 
 
@@ -39,6 +40,8 @@ def is_pure(function: Any, caller: FrameType) -> bool:
     module, name = _module_of(function).lstrip("_"), function.__name__
     if module in _PURE_MODULES:
         return name not in _IMPURE_BUILTINS
+    if name in _FOR_HELP_TEXT and caller.f_back and caller.f_back.f_globals.get("__name__") in ("argparse", "gettext"):
+        return True
     if module == "posix" and name in ("putenv", "unsetenv"):
         return caller.f_globals.get("__name__") == "os"  # for `os.environ`, where the name has been seen
     if module == "posix" and name in _LOOKS_AT_FILES:

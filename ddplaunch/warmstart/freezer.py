@@ -7,35 +7,33 @@ import io
 import sys
 from collections.abc import Callable
 
-from ..origins import is_installed
+from ..origins import is_user_module
 
 
 class Freezer:
     def __init__(self, has_failed: Callable[[], bool]) -> None:
         """Before the script begins, so that our exit handler runs after its own."""
         self._has_failed = has_failed
-        self._libraries: list[str] = []
+        self._is_frozen = False
         self._never_freed: list[object] = [self]
         atexit.register(self._thaw)
 
     def freeze(self) -> None:
-        files = {
-            name: vars(module).get("__file__") for name, module in sys.modules.items() if type(module) is type(sys)
-        }
-        self._libraries = [name for name, path in files.items() if isinstance(path, str) and is_installed(path)]
+        self._is_frozen = True
         gc.freeze()
 
     def _thaw(self) -> None:
         """What is frozen is never finalised, and a file that it holds is never flushed."""
-        if not self._libraries:
+        if not self._is_frozen:
             return
         if not self._has_failed():
             gc.unfreeze()
             return
         # Freeing the libraries would hold up a restart for a second. Python empties only the modules that it can find.
         self._never_freed += [*sys.modules.values()]
-        for name in self._libraries:
-            sys.modules.pop(name, None)
+        for name, module in list(sys.modules.items()):
+            if name not in ("sys", "builtins", "__main__") and not is_user_module(module):
+                del sys.modules[name]
         for file in [item for item in gc.get_objects() if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter)]:
             with contextlib.suppress(OSError, ValueError):
                 file.flush()

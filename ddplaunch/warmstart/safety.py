@@ -1,6 +1,7 @@
 """Whether a process may be forked into ranks, by what it has become."""
 
 import functools
+import itertools
 import os
 import re
 import signal
@@ -61,25 +62,32 @@ def _has_thread_that_outlives_fork() -> bool:
     return _count_threads() > 1
 
 
+@functools.cache
+def _ranks_named_in(path: str) -> list[str]:
+    return re.findall(r"""["'](\w*RANK|\w*WORLD_SIZE|MASTER_\w+)["']""", linux.read_text(path))
+
+
 def watch_variables(on_use: Callable[[str], None]) -> Callable[[], None]:
     """Tell of each variable that is read or set by name through `os.environ`. Returns the call that ends this."""
-    originals = [(environ, environ.encodekey) for environ in (os.environ, os.environb)]
+    places = itertools.product((os.environ, os.environb), ("encodekey", "decodekey"))
+    originals = [(environ, name, getattr(environ, name)) for environ, name in places]
 
-    def watched(encode: Callable[[Any], Any], name: Any) -> Any:
+    def watched(convert: Callable[[Any], Any], name: Any) -> Any:
         caller = sys._getframe(1)
-        is_walk = False  # over all variables, which asks for none of them
+        is_walk = False  # over all variables, as for a copy, in which any may then be looked up
         while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
             is_walk |= caller.f_code.co_name in ("__iter__", "copy")
             caller = caller.f_back
-        key = encode(name)
-        if not is_walk and caller.f_globals.get("__name__") not in REMEMBER_THE_RANK:
-            on_use(os.fsdecode(key))
+        key = convert(name)
+        if caller.f_globals.get("__name__") not in REMEMBER_THE_RANK:
+            for used in _ranks_named_in(caller.f_code.co_filename) if is_walk else [os.fsdecode(key)]:
+                on_use(used)
         return key
 
     def stop() -> None:
-        for environ, encode in originals:
-            environ.encodekey = encode
+        for environ, name, convert in originals:
+            setattr(environ, name, convert)
 
-    for environ, encode in originals:
-        environ.encodekey = functools.partial(watched, encode)
+    for environ, name, convert in originals:
+        setattr(environ, name, functools.partial(watched, convert))
     return stop

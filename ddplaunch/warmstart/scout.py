@@ -22,6 +22,7 @@ from ..origins import is_installed, is_user_file
 from ..process import linux
 from . import effects, safety
 from .backups import Backups
+from .randomness import Randomness
 from .records import Orders
 
 _OWN_CODE_SECONDS = 0.15  # of CPU between two libraries: the most that the scout can waste
@@ -32,14 +33,18 @@ _IMPORT_MACHINERY = ("<frozen importlib", "<frozen zipimport", "<frozen runpy", 
 Serve = Callable[[Backups, list[str]], None]
 
 
+class _Unwind(BaseException):
+    """Ends an import through its `finally` blocks, which may have a lock to release."""
+
+
 class Scout:
-    def __init__(self, orders: Orders, serve: Serve) -> None:
+    def __init__(self, orders: Orders, randomness: Randomness, serve: Serve) -> None:
         """`serve` is called in the last backup, with the libraries that it has. It returns in each rank."""
-        self._orders, self._serve = orders, serve
+        self._orders, self._randomness, self._serve = orders, randomness, serve
         self._backups = Backups()
         self._files = linux.open_files()
         self._libraries: list[str] = []
-        self._importing = ""
+        self._importing = self._read_in_import = ""
         self._modules_at_backup = 0
         self._has_begun = self._may_use_remembered_rank = False
         self._unwatched: FrameType | None = None  # until it returns
@@ -80,8 +85,11 @@ class Scout:
         self._backups.give_up(f"{self._importing or place} {why}")
 
     def _on_variable(self, name: str) -> None:
-        if name in self._orders.rank_variables:
-            self._give_up(f"reads {name}" + (" while it is imported" if self._importing else ""))
+        if name in self._orders.rank_variables and not self._importing:
+            self._give_up(f"reads {name}")
+        elif name in self._orders.rank_variables:
+            self._read_in_import = name
+            raise _Unwind
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         try:
@@ -151,9 +159,14 @@ class Scout:
         try:
             eval(code, {"__name__": frame.f_globals.get("__name__"), "name": name})
         except BaseException as error:
-            if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
+            is_absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+            if not (is_absent or self._read_in_import):
                 debug_log.swallowed(f"importing {name} ahead")
                 self._give_up(f"failed to import ({type(error).__name__})")
+        if self._read_in_import:
+            self._give_up(f"reads {self._read_in_import} while it is imported")
+        if self._randomness.is_seeded:
+            self._give_up("seeds Python's random numbers")
         for new in sys.modules.keys() - earlier:
             if "." not in new and (path := _origin_of(new)).startswith(own_folder) and is_user_file(path):
                 self._give_up(f"imports {new}, and the script has a module of that name")

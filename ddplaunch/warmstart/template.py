@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..origins import is_user_file
+from ..origins import is_user_module
 from ..process import linux
 from ..wire import Channel, Message, close_all
 from . import late_import, safety
 from .backups import Backups, fork, mark_output
 from .freezer import Freezer
 from .late_import import LateImport
+from .randomness import Randomness
 from .records import HANDSHAKE_FD, Orders, Outcome, fingerprint
 from .survey import Survey, survey
 
@@ -29,7 +30,10 @@ def retell_the_rank() -> None:
 
 
 class Template:
-    def __init__(self, channel: Channel, orders: Orders, has_failed: Callable[[], bool]) -> None:
+    def __init__(
+        self, channel: Channel, orders: Orders, randomness: Randomness, has_failed: Callable[[], bool]
+    ) -> None:
+        self._randomness = randomness
         self._freezer = Freezer(has_failed)
         self._channel, self._orders = channel, orders
         self._keeper, self._own_name = os.getppid(), _process_name()
@@ -40,6 +44,7 @@ class Template:
         """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
         found = survey(self._orders.target, is_module=self._orders.is_module)
         outcome = self._complete(backups, libraries, found)
+        self._randomness.stop_watching()
         if _process_name() != _NAME:  # torch 2.4 renames its importer
             self._own_name = _process_name()
             linux.set_name(_NAME)
@@ -61,7 +66,7 @@ class Template:
                 self._channel.close()
                 linux.set_name(self._own_name)
                 threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
-                _reseed()
+                self._randomness.reseed()
                 return own
         os._exit(0)
 
@@ -70,7 +75,10 @@ class Template:
         _await_adoption(request["fds"][0], self._keeper)
 
     def _complete(self, backups: Backups, libraries: list[str], found: Survey) -> Outcome:
-        paths = [*found.files, *(str(module.__file__) for module in list(sys.modules.values()) if _is_own(module))]
+        paths = [
+            *found.files,
+            *(str(module.__file__) for module in list(sys.modules.values()) if is_user_module(module)),
+        ]
         outcome = Outcome(list(libraries), "torch" in sys.modules, sources={path: fingerprint(path) for path in paths})
         if found.libraries - sys.modules.keys() or (found.doubt and not libraries):
             outcome.limit = backups.reason or "the script imports its libraries later"
@@ -89,11 +97,6 @@ class Template:
             mark_output()
             outcome.libraries.append(late_import.NAME)
         return outcome
-
-
-def _is_own(module: object) -> bool:
-    path = vars(module).get("__file__") if type(module) is type(sys) else None
-    return isinstance(path, str) and is_user_file(path)
 
 
 def _process_name() -> str:
@@ -125,15 +128,3 @@ def _await_adoption(handshake_fd: int, keeper: int) -> None:
             is_wanted = False
     if not is_wanted:
         os._exit(0)
-
-
-def _reseed() -> None:
-    """Draw afresh what an import draws at random. `random` does so by itself."""
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if sympy_random := sys.modules.get("sympy.core.random"):
-        sympy_random.seed()
-    if processes := sys.modules.get("multiprocessing.process"):
-        processes.current_process().authkey = os.urandom(32)

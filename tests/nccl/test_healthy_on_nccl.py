@@ -170,7 +170,10 @@ def test_ranks_that_capture_unequally_and_slowly(cuda):
 
 
 def test_work_on_the_thread_of_backward_is_progress(cuda):
-    cuda.lab.write("import time\ndef compile_slowly(gradient):\n    time.sleep(5)", "triton/compiler/slow.py")
+    cuda.lab.write(
+        "import time\ndef compile_slowly(gradient):\n    until = time.time() + 5\n    while time.time() < until: sum(range(10**5))",
+        "triton/compiler/slow.py",
+    )
     code = """
         import runpy
         loss = loss_of()
