@@ -76,8 +76,11 @@ class Board:
 
     def propose(self, decision: Message) -> None:
         """The first proposal stands."""
-        if self.store.add("proposals", 1) == 1:
-            self.store.set("decision", dumps(decision))
+        try:
+            self.store.compare_set("decision", NOTHING.decode(), dumps(decision))
+        except RuntimeError:  # etcd's store has none. There, a proposer that dies between these two calls blocks all
+            if self.store.add("proposals", 1) == 1:
+                self.store.set("decision", dumps(decision))
 
     def sign_off(self, count: int = 1) -> int:
         return int(self.store.add("signed_off", count))

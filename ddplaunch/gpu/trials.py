@@ -45,14 +45,20 @@ def run_trial(
                 capture_output=True,
                 timeout=deadline + _START_ALLOWANCE if deadline < _LONGEST_WAIT else None,
             )
-            verdict = json.loads(Path(folder, "report.json").read_text())["verdict"]
-            last_line = verdict["traceback"].strip().rpartition("\n")[2][:200]
-            failure = {"ok": "", "hang": "hangs"}.get(verdict["kind"], f"fails: {last_line or verdict['summary']}")
+            failure = _read_failure(Path(folder, "report.json"), done.stderr)
         except subprocess.TimeoutExpired:
             failure = "hangs"
-        except OSError:
-            failure = f"fails: {done.stderr.decode(errors='replace').strip()[-200:]}"
+        except OSError as error:
+            failure = f"fails: {error}"
         return _read_findings(p2p, Path(folder), failure)
+
+
+def _read_failure(report: Path, stderr: bytes) -> str:
+    if not report.exists():
+        return f"fails: {stderr.decode(errors='replace').strip()[-200:]}"
+    verdict = json.loads(report.read_text())["verdict"]
+    last_line = verdict["traceback"].strip().rpartition("\n")[2][:200]
+    return {"ok": "", "hang": "hangs"}.get(verdict["kind"], f"fails: {last_line or verdict['summary']}")
 
 
 def run_again_if_merely_slow(on: Trial, off: Trial, run: Callable[[], Trial]) -> Trial:

@@ -154,11 +154,14 @@ def load_all() -> tuple[list[Record], list[str]]:
 
 def prune() -> None:
     """Keep the newest runs, up to a number and a size. Only a run that is known to be over is ever removed."""
-    total = 0
+    total, trash = 0, runs_folder().with_name("trash")
     with contextlib.suppress(OSError):
         over = [record for record in load_all()[0] if record.state in ("finished", "lost")]
         for position, record in enumerate(over):
             if total <= KEPT_BYTES and position < KEPT_RUNS:
                 total += sum(file.stat().st_size for file in record.folder.glob("*/rank*.log*"))
             if position and (total > KEPT_BYTES or position >= KEPT_RUNS):
-                shutil.rmtree(record.folder, ignore_errors=True)
+                # Moved first: this may be cut off, and half a record would pass for a damaged one.
+                trash.mkdir(mode=0o700, exist_ok=True)
+                record.folder.rename(trash / record.folder.name)
+    shutil.rmtree(trash, ignore_errors=True)

@@ -7,10 +7,11 @@ import os
 import struct
 import termios
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..job.spec import STDERR, STDOUT, Logs
+from ..job.spec import MOST_RANKS, STDERR, STDOUT, Logs
 from ..loop import Loop
 from ..verdict.hints import HINTS
 from .console import Console, Source
@@ -48,6 +49,7 @@ class Relay:
         self._asked_files, self._kept_files = Writer(loop.wake), Writer(loop.wake)
         self._holding_up = [self._asked_files, *{sink.writer for sink in self._sinks.values()}]
         self._files: dict[str, LogFile] = {}
+        self._kept: deque[LogFile] = deque(maxlen=MOST_RANKS)  # the run record's
         self._streams: dict[Stream, _Sink] = {}
         self._sources: dict[Stream, Source] = {}
         self._holding: set[Stream] = set()
@@ -84,6 +86,7 @@ class Relay:
     ) -> list[Stream]:
         """A stream for stdout and one for stderr: the same one, where that keeps their order."""
         out, err = routes
+        self._kept.extend([kept] if kept else [])
         if replace(err, stream=STDOUT) == out and self._sinks[STDOUT] is self._sinks[STDERR]:
             return [self._open(out, rank, world, transcript, kept)] * 2
         return [self._open(route, rank, world, transcript, kept) for route in routes]
@@ -205,7 +208,7 @@ class Relay:
 
     def losses(self) -> list[str]:
         """Output that did not get where it was meant to go."""
-        errors = {f"{file.path} ({file.error.strerror})" for file in self._files.values() if file.error}
+        errors = {f"{file.path} ({file.error.strerror})" for file in (*self._files.values(), *self._kept) if file.error}
         errors |= {
             f"the console ({sink.target.error.strerror})"
             for sink in self._sinks.values()

@@ -11,9 +11,8 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 
 def own_command(module: str, *flags: str) -> list[str]:
     """Runs a module's main() from this very copy of the package, whatever the working folder holds."""
-    code = (
-        f"import sys; sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]; from {module} import main; main()"
-    )
+    find = f"sys.path[:] = [{_PACKAGE_PARENT!r}, *filter(None, sys.path)]; import ddplaunch; del sys.path[0]"
+    code = f"import sys; {find}; from {module} import main; main()"
     return [sys.executable, *flags, "-c", code]
 
 
