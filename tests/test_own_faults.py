@@ -1,9 +1,11 @@
 """Our own processes and files fail, freeze or fall short, and the job is still accounted for."""
 
+import contextlib
 import shutil
 import sys
 
-from harness import ROOT
+import psutil
+from harness import PLAIN, ROOT, until
 
 from ddplaunch.process.services import own_command
 
@@ -31,3 +33,57 @@ def test_a_record_that_cannot_keep_the_output_says_so(lab):
     shutil.rmtree(next((lab.folder / "state").rglob("attempt_0")))
     lab.touch("go")
     assert "some output could not be written" in job.expect("ok").err
+
+
+def test_a_template_that_freezes_in_its_import_gives_way_to_a_cold_start(lab):
+    lab.write(
+        "import os, signal\nif 'RANK' not in dict(os.environ): signal.raise_signal(signal.SIGSTOP)",
+        "site-packages/slow.py",
+    )
+    script = lab.write("import slow; print('trained')")
+    job = lab.start("--start", "auto", script, env={"PYTHONPATH": str(lab.folder / "site-packages")}).expect("ok")
+    assert job.out == "trained\n" and job.report["start"]["mode"] == "cold" and "is stopped, so the ranks" in job.err
+
+
+def frozen_before_a_restart(lab):
+    code = "ready(); wait_for('go'); print(os.environ['TORCHELASTIC_RESTART_COUNT']); sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    flags = ["--start", "auto", "--max-restarts", 1, "--event-log-handler", "console"]
+    job = lab.start(*flags, lab.write(code, preamble="import numpy\n" + PLAIN))
+    lab.await_ready(1)
+    template = job.named("ddp-template")
+    template.suspend()
+    lab.touch("go")
+    return job, template
+
+
+def test_a_template_that_is_frozen_at_a_restart_gives_way_to_a_cold_start(lab):
+    job, _ = frozen_before_a_restart(lab)
+    assert job.expect("ok").out == "0\n1\n" and "so the ranks start cold" in job.err
+
+
+def test_no_rank_starts_after_a_stop(lab):
+    job, template = frozen_before_a_restart(lab)
+    until(lambda: job.err.count("attempt_started") == 2)
+    job.process.terminate()
+    until(lambda: job.err.count("attempt_ended") == 2, 20)
+    with contextlib.suppress(psutil.Error):
+        template.resume()
+    assert job.expect("interrupted", code=143).out == "0\n"
+
+
+def test_with_the_keeper_frozen_a_crash_is_still_the_ranks(lab):
+    job = lab.plain("ready(); wait_for('go'); {}['label'] if RANK else time.sleep(1000)")
+    lab.await_ready()
+    job.named("ddp-keeper").suspend()
+    lab.touch("go")
+    job.expect("crash", [1], "KeyError", "the ranks' parent process, did not answer", code=1)
+
+
+def test_a_start_that_fails_half_way_does_not_wait_for_ranks_that_never_ran(lab):
+    second_fails = (
+        "import os; from ddplaunch.output.relay import Relay; real = Relay.open_rank; "
+        "Relay.open_rank = lambda self, routes, rank, *rest: os.dup(-1) if rank else real(self, routes, rank, *rest); "
+        "from ddplaunch.cli.main import main; main()"
+    )
+    job = lab.plain("time.sleep(1000)", "--shutdown-timeout", "off", launcher=[sys.executable, "-c", second_fails])
+    job.expect("crash", [], "a rank could not be started", code=1)

@@ -112,6 +112,12 @@ class Keeper:
             self._started(name, pid)
         self._drop_adoption(handshake)
 
+    def _on_disown(self, request: Message) -> None:
+        for handshake, name in list(self._adoptions.items()):
+            if name in request["names"]:
+                self._channel.send({"event": "failed", "name": name, "why": "it was no longer wanted"})
+                self._drop_adoption(handshake)
+
     def _drop_adoption(self, handshake: socket.socket) -> None:
         del self._adoptions[handshake]
         self._selector.unregister(handshake)

@@ -35,7 +35,7 @@ class Seat:
     local_rank: int
     rank: Rank
     streams: list[Stream] = field(default_factory=list)
-    child: Child = field(default_factory=lambda: Child(""))
+    child: Child = field(default_factory=lambda: Child("", failure="not started"))
     is_shown: bool = True
 
 
@@ -64,6 +64,7 @@ class Crew:
         """The verdict is final, and what happens from now on is our own doing."""
         self.is_frozen = True
         self._store.retire()
+        self._node.keeper.disown(seat.child for seat in self.seats)  # a signal would not reach them
 
     @property
     def ranks(self) -> list[Rank]:
@@ -140,7 +141,9 @@ class Crew:
         if child.failure and is_fork and not self.is_frozen:
             self._launch(seat, cold=True)
             return
-        self._start_failure = self._start_failure or child.failure
+        if child.failure:
+            self._start_failure = self._start_failure or ("" if self.is_frozen else child.failure)
+            return
         for stream in seat.streams:
             stream.close_rank_end()
         if child.exit_code is None:

@@ -1,6 +1,7 @@
 """The supervisor's end of the keeper, and its stand-in if the keeper dies."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -13,6 +14,9 @@ from ..loop import Loop
 from ..process import linux, tree
 from ..process.services import own_command
 from ..wire import SERVICE_FD, Channel, Message
+
+_LOOK_EVERY, _LOOKS_AT_STOPPED = 0.25, 6
+_NO_ANSWER = "the keeper, the ranks' parent process, did not answer"
 
 
 @dataclass(eq=False)
@@ -36,7 +40,12 @@ class Swept:
 
 
 class KeeperLink:
-    def __init__(self, loop: Loop, scratch: str, ignored_in_children: Sequence[int]) -> None:
+    def __init__(
+        self, loop: Loop, scratch: str, ignored_in_children: Sequence[int], warn: Callable[[str, str], None]
+    ) -> None:
+        self._warn = warn
+        self._looks_at_stopped, self._next_look = 0, math.inf
+        self.was_given_up = False
         self._loop, self._ignored = loop, list(ignored_in_children)
         self._children: dict[str, Child] = {}
         self._count = 0
@@ -53,7 +62,8 @@ class KeeperLink:
             self.pid = os.posix_spawn(sys.executable, command, os.environ, setsid=True, setsigmask=blocked)
         self._channel = Channel(ours)
         self._read = loop.listen(self._channel, self._on_message, self._on_keeper_gone)
-        loop.on_signal(signal.SIGCHLD, self._reap_orphans)
+        loop.on_signal(signal.SIGCHLD, self._on_child_changed)
+        loop.after_each_turn(self._continue_if_stopped)
 
     @property
     def is_dead(self) -> bool:
@@ -95,6 +105,10 @@ class KeeperLink:
         self._send({"do": "adopt", "name": child.name}, [handshake])
         return child
 
+    def disown(self, children: Iterable[Child]) -> None:
+        """Those that are still to be adopted will never run."""
+        self._send({"do": "disown", "names": [child.name for child in children]})
+
     def signal(self, children: Iterable[Child], *signals: int, groups: bool = False, pids: Sequence[int] = ()) -> None:
         """`pids` are signalled only if they are the keeper's descendants."""
         names = [child.name for child in children]
@@ -124,6 +138,8 @@ class KeeperLink:
 
     def _sweep_ourselves(self) -> Swept:
         if not self.is_dead:  # frozen, then
+            self.was_given_up = True
+            self._warn("keeper", f"{_NO_ANSWER}, and was killed")
             os.kill(self.pid, signal.SIGKILL)
             self._loop.until(lambda: self.is_dead, 1)
         if not linux.has_proc():
@@ -150,6 +166,21 @@ class KeeperLink:
     def _on_keeper_gone(self) -> None:
         if not self.is_dead:
             self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def _on_child_changed(self) -> None:
+        self._next_look = 0.0
+        self._reap_orphans()
+
+    def _continue_if_stopped(self) -> None:
+        """After several looks, since a scheduler that suspends the whole job gets to it a moment before us."""
+        if time.monotonic() >= self._next_look:
+            process = None if self.is_dead else linux.describe(self.pid)
+            self._looks_at_stopped = self._looks_at_stopped + 1 if process and process.state == "T" else 0
+            self._next_look = time.monotonic() + _LOOK_EVERY if self._looks_at_stopped else math.inf
+            if self._looks_at_stopped > _LOOKS_AT_STOPPED:
+                os.kill(self.pid, signal.SIGCONT)
+                self._warn("keeper", f"{_NO_ANSWER}: it had been stopped by a signal, and is now continued")
+        self._loop.wake_at(self._next_look)
 
     def _reap_orphans(self) -> None:
         """Only where they fall to us. Otherwise our few children have their own waiters, whom this would rob."""

@@ -58,10 +58,10 @@ class Node:
         self.scratch = _make_scratch()
         self.socket_path = os.path.join(self.scratch, "socket")
         hangup = [signum for signum in self.interrupts.ignored if signum == signal.SIGHUP]
-        self.keeper = KeeperLink(self.loop, self.scratch, hangup)
+        self.keeper = KeeperLink(self.loop, self.scratch, hangup, self.warn)
         if most_files > 0:  # after the keeper has started, so that ranks get the user's own limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self.starter = Starter(spec, self.loop, self.keeper, self.relay, self.must_stop)
+        self.starter = Starter(spec, self.loop, self.keeper, self.relay, self.must_stop, self.warn)
         self.record: Record | None = None
         self.layout = Layout(spec)
 

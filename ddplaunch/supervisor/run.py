@@ -87,7 +87,8 @@ class Supervisor:
             cluster.leave()
             self._gpus.await_release(_GPU_RELEASE_AT_END if is_over else _GPU_RELEASE_BEFORE_RESTART)
             if is_over or placement is None:
-                return outside_verdict(node) if decision.next != "end" and node.must_stop() else decision.verdict
+                is_cut_short = decision.next != "end" and node.must_stop() and not node.keeper.was_given_up
+                return outside_verdict(node) if is_cut_short else decision.verdict
             restarts = placement.restarts + (decision.next == "restart")
             self._announce_restart(decision, restarts, delay)
             if node.loop.until(node.must_stop, delay):

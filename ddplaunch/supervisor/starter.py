@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ..job import ranks
@@ -14,13 +15,14 @@ from ..output.layout import Route
 from ..output.relay import Relay
 from ..output.report import Start
 from ..output.stream import Stream
-from ..process import linux
+from ..process import linux, tree
 from ..rank.settings import Settings
-from ..warmstart.records import HANDSHAKE_FD, OUTPUT_MARK, Orders, Outcome
+from ..warmstart.records import HANDSHAKE_FD, OUTPUT_MARK, TEMPLATE_NAME, Orders, Outcome
 from ..wire import SERVICE_FD, Channel, Message, decode
 from .keeper_link import Child, KeeperLink
 
-_IMPORT_WAIT = 300.0
+_LOOK_EVERY = 0.5
+_STOPPED_LIMIT, _IDLE_LIMIT = 2.0, 30.0
 _MOST_IMPORT_OUTPUT = 1 << 16
 
 OnChange = Callable[[Child], None]
@@ -48,7 +50,13 @@ def _why_always_cold(spec: JobSpec) -> str:
 
 class Starter:
     def __init__(
-        self, spec: JobSpec, loop: Loop, keeper: KeeperLink, relay: Relay, give_up: Callable[[], bool]
+        self,
+        spec: JobSpec,
+        loop: Loop,
+        keeper: KeeperLink,
+        relay: Relay,
+        give_up: Callable[[], bool],
+        warn: Callable[[str, str], None],
     ) -> None:
         self._spec, self._loop, self._keeper, self._relay, self._give_up = spec, loop, keeper, relay, give_up
         self._environment = ranks.job_environment(spec)
@@ -59,6 +67,11 @@ class Starter:
         self.template: Child | None = None
         self._printed = {STDOUT: bytearray(), STDERR: bytearray()}
         self.start = Start(reason=_why_always_cold(spec))
+        self._warn = warn
+        self._forks: list[Child] = []  # asked for, and not yet there
+        self._work: object = None  # that the template's processes have done
+        self._idle_looks, self._next_look = 0, 0.0
+        loop.after_each_turn(self._watch_template)
 
     @property
     def is_warm(self) -> bool:
@@ -84,7 +97,7 @@ class Starter:
     def finish(self) -> None:
         """Wait for the template."""
         if channel := self._channel:
-            self._loop.until(lambda: self._outcome or channel.closed or self._give_up(), _IMPORT_WAIT)
+            self._loop.until(lambda: self._outcome or channel.closed or self._give_up())
             self._relay.drain(self._streams)
             for stream in self._streams:
                 stream.flush()
@@ -93,6 +106,32 @@ class Starter:
             if not self.is_warm:
                 self._discard_template()
                 self._outcome = outcome
+
+    def _watch_template(self) -> None:
+        """While it is waited for. However slow it is, it is left alone as long as it computes, reads or writes."""
+        now = time.monotonic()
+        self._forks = [fork for fork in self._forks if not (fork.pid or fork.is_over)]
+        if not (self._channel and (self._forks or not self._outcome)):
+            self._idle_looks, self._next_look = 0, now + _LOOK_EVERY
+            return
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_EVERY
+            own = [process for process in tree.descendants(self._keeper.pid) if process.name == TEMPLATE_NAME]
+            family = {*own, *(helper for process in own for helper in tree.descendants(process.pid))}
+            work = {process.pid: (linux.cpu_seconds(process.pid), linux.io(process.pid)) for process in family}
+            self._work, self._idle_looks = work, self._idle_looks + 1 if work == self._work else 0
+            is_stopped = any(process.state in "Tt" for process in own)
+            if self._idle_looks * _LOOK_EVERY >= (_STOPPED_LIMIT if is_stopped else _IDLE_LIMIT):
+                self._go_cold("is stopped" if is_stopped else f"has done nothing for {_IDLE_LIMIT:.0f}s")
+        self._loop.wake_at(self._next_look)
+
+    def _go_cold(self, trouble: str) -> None:
+        reason = f"the template, from which ranks are forked, {trouble}"
+        self._warn("template", f"{reason}, so the ranks start cold")
+        self._keeper.disown(self._forks)
+        self._discard_template()
+        self._outcome = Outcome(limit=reason)
+        self.start.mode, self.start.reason, self.start.preloaded = "cold", reason, []
 
     def _spawn_scout(self, routes: Sequence[Route]) -> None:
         spec, program = self._spec, self._spec.program
@@ -145,7 +184,8 @@ class Starter:
         for_keeper, for_fork = socket.socketpair()
         with for_keeper, for_fork:
             self._channel.send(request, [for_fork.fileno(), *fds], wait=False)
-            return self._keeper.adopt(for_keeper.fileno(), on_change)
+            self._forks.append(self._keeper.adopt(for_keeper.fileno(), on_change))
+        return self._forks[-1]
 
     def start_rank(
         self,

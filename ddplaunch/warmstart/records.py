@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
+TEMPLATE_NAME = "ddp-template"  # of the scout and its backups too
 HANDSHAKE_FD = 4  # over which the keeper adopts the process that becomes the template
 # Written to stdout and stderr at each backup. What follows the last one was printed by work that was thrown away.
 OUTPUT_MARK = b"\0ddplaunch backup\0"

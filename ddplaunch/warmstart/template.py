@@ -16,10 +16,8 @@ from .backups import Backups, fork, mark_output
 from .freezer import Freezer
 from .late_import import LateImport
 from .randomness import Randomness
-from .records import HANDSHAKE_FD, Orders, Outcome, fingerprint
+from .records import HANDSHAKE_FD, TEMPLATE_NAME, Orders, Outcome, fingerprint
 from .survey import Survey, survey
-
-_NAME = "ddp-template"
 
 
 def retell_the_rank() -> None:
@@ -38,16 +36,16 @@ class Template:
         self._channel, self._orders = channel, orders
         self._keeper, self._own_name = os.getppid(), _process_name()
         self.late_import: LateImport | None = None
-        linux.set_name(_NAME)
+        linux.set_name(TEMPLATE_NAME)
 
     def serve(self, backups: Backups, libraries: list[str]) -> Message:
         """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
         found = survey(self._orders.target, is_module=self._orders.is_module)
         outcome = self._complete(backups, libraries, found)
         self._randomness.stop_watching()
-        if _process_name() != _NAME:  # torch 2.4 renames its importer
+        if _process_name() != TEMPLATE_NAME:  # torch 2.4 renames its importer
             self._own_name = _process_name()
-            linux.set_name(_NAME)
+            linux.set_name(TEMPLATE_NAME)
         if found.uses_gc:  # and might miss what is frozen
             gc.collect()
         else:
