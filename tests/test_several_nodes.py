@@ -127,6 +127,25 @@ def test_a_lost_node_ends_the_job(lab, victim, how):
     until(lambda: not lab.processes())
 
 
+@pytest.mark.parametrize(("victim", "signum"), [(1, signal.SIGSTOP), (0, signal.SIGTERM)], ids=["frozen", "terminated"])
+def test_a_node_that_drops_out_before_a_restart_is_noticed(lab, victim, signum):
+    code = f"""
+        signal.signal(signal.SIGTERM, lambda *_: (open("stopping", "w").close(), wait_for("go"), sys.exit()))
+        ready(); wait_for(f"ready{{1 - RANK}}")
+        time.sleep(1000) if RANK == {victim} else {{}}["label"]
+    """
+    lab.write(code, preamble=PLAIN)
+    jobs = static(lab, [1, 1], "--max-restarts", 1)
+    until((lab.folder / "stopping").exists)
+    lost = jobs.pop(victim)
+    lost.process.send_signal(signum)
+    lab.touch("go")
+    until(lambda: jobs[0].process.poll() is not None, 45)
+    jobs[0].expect("node_lost", None, "the last attempt had ended in crash", "KeyError")
+    lost.process.kill()
+    until(lambda: not lab.processes())
+
+
 def test_a_few_seconds_of_silence_stop_nothing(lab):
     lab.write("ready(); wait_for('go')", preamble=PLAIN)
     jobs = static(lab, [1, 1])

@@ -38,7 +38,7 @@ class Board:
 
     def open(self) -> None:
         """By node 0, before any other use: reading a key that is missing would block."""
-        keys = ["decision", "inquiry", *self._of_all("views")]
+        keys = ["decision", "inquiry", "lost", *self._of_all("views")]
         self.store.multi_set(keys, [NOTHING] * len(keys))
         for counter in ["changes", *self._of_all("beat")]:
             self.store.add(counter, 0)
@@ -81,6 +81,13 @@ class Board:
         except RuntimeError:  # etcd's store has none. There, a proposer that dies between these two calls blocks all
             if self.store.add("proposals", 1) == 1:
                 self.store.set("decision", dumps(decision))
+
+    def declare_lost(self, nodes: list[int]) -> None:
+        """After the decision, which can no longer say so."""
+        self.store.set("lost", dumps(nodes))
+
+    def lost(self) -> list[int]:
+        return list(_parsed(self.store.get("lost")) or [])
 
     def sign_off(self, count: int = 1) -> int:
         return int(self.store.add("signed_off", count))

@@ -4,6 +4,7 @@ import os
 import select
 import time
 
+from .. import debug_log
 from ..errors import LaunchError
 from ..job.spec import Rendezvous
 from ..process.services import become_service
@@ -25,6 +26,7 @@ class Courier:
         kind = StaticGathering if rendezvous.backend == "static" else DynamicGathering
         self._gathering: Gathering = kind(rendezvous, self._tell_roll)
         self._roll = ""
+        self._awaits_restart = False
 
     def _tell(self, event: str, **fields: object) -> None:
         self._channel.send({"event": event, **fields}, wait=False)
@@ -35,6 +37,7 @@ class Courier:
             self._tell("roll", text=roll)
 
     def run_round(self, member: Message) -> None:
+        self._awaits_restart = False
         try:
             found = self._gathering.gather(member | {"hosts_store": self._gathering.hosts_store})
             self._roll = ""
@@ -53,7 +56,9 @@ class Courier:
         except NotGathered as failure:
             self._tell("not_gathered", why=str(failure))
         except Exception as error:  # every backend has errors of its own
-            self._tell("store_lost", why=str(error).partition("\n")[0][:200])
+            debug_log.swallowed("talking to the other nodes")
+            if not self._awaits_restart:  # when its host takes the store down on purpose
+                self._tell("store_lost", why=str(error).partition("\n")[0][:200])
 
     def _carry(self, board: Board) -> None:
         heartbeats, changes, inquiry, decision = Heartbeats(), b"0", None, None
@@ -67,9 +72,12 @@ class Courier:
                 os._exit(0)
             for request in requests:
                 heard_at, is_suspended = now, request["do"] == "suspend"
-                if request["do"] == "leave":
+                if request["do"] == "leave" and not request["restarts"]:
                     self._leave(board, request)
                     return
+                if request["do"] == "leave":
+                    board.sign_off()
+                    self._awaits_restart = True
                 if request["do"] in ("publish", "inquire", "propose"):
                     getattr(board, request["do"])(request["body"])
                     busy_at = now if request["do"] != "publish" or request["body"]["has_ended"] else busy_at
@@ -81,6 +89,10 @@ class Courier:
             if requests:
                 self._tell("in_touch")
             if decision:
+                heartbeats.see({board.neighbour: news.neighbour_beat}, time.monotonic())
+                if self._awaits_restart and self._is_round_over(board, heartbeats):
+                    self._gathering.close(job_is_over=False)
+                    return
                 continue
             if decision := news.decision:
                 self._tell("decision", decision=decision)
@@ -106,6 +118,17 @@ class Courier:
                 if self._gathering.nodes_waiting():
                     self._tell("newcomer")
 
+    def _is_round_over(self, board: Board, heartbeats: Heartbeats) -> bool:
+        """Before a restart all nodes go on beating until the last has stopped its ranks, however long that takes."""
+        if board.sign_off(0) >= board.nodes:
+            return True
+        if board.neighbour in heartbeats.silent(LOST_AFTER, time.monotonic()):
+            board.declare_lost([board.neighbour])
+        if lost := board.lost():
+            self._tell("silent", nodes=lost)
+            time.sleep(3 * POLL)  # for the others to read it, in case the store is ours
+        return bool(lost)
+
     def _leave(self, board: Board, request: Message) -> None:
         """Whoever serves a store stays until the others have heard the decision and stopped their ranks."""
         board.sign_off()
@@ -124,6 +147,7 @@ def main() -> None:
         channel.flush(wait=True)
         for request in channel.receive(wait=True):
             if request["do"] == "join":
+                debug_log.write_to(request["debug_log"])
                 courier = courier or Courier(channel, decode(Rendezvous, request["rendezvous"]))
                 courier.run_round(request["member"])
                 channel.send({"event": "round_over"})

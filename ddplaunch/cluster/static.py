@@ -21,7 +21,6 @@ from .liveness import Heartbeats
 _PREFIX = "ddplaunch"
 _PRESENT_WITHIN = 2.0
 _DEFAULT_TIMEOUT = 900.0
-_LATER_TIMEOUT = 90.0  # between attempts the nodes are known to have been there
 
 
 class StaticGathering:
@@ -35,7 +34,7 @@ class StaticGathering:
 
     def gather(self, member: Message) -> Round:
         rendezvous = self._rendezvous
-        timeout = float(rendezvous.conf.get("timeout", _LATER_TIMEOUT if member["attempt"] else _DEFAULT_TIMEOUT))
+        timeout = float(rendezvous.conf.get("timeout", _DEFAULT_TIMEOUT))
         self._deadline, self._store = time.monotonic() + timeout, None
         while True:
             try:

@@ -1,5 +1,6 @@
 """The supervisor's side of a job on several nodes. Node 0 judges; any node may propose an end; the first stands."""
 
+import math
 import os
 import socket
 import time
@@ -22,6 +23,7 @@ from .node import Node
 _TICK = 0.5
 _ROLL_DELAY = 1.0  # nodes that arrive together need no commentary
 _WITHDRAWAL_WAIT = 1.5
+_ELASTIC_REGATHERING = 60.0  # torch first waits out a lost node's keep-alive, and then calls for latecomers
 _LOST_HINT = "Look at that host's own output and kernel log, and at the network between the nodes."
 
 
@@ -43,6 +45,7 @@ class Peers(Cluster):
         self._ticked_at = self._in_touch_at = time.monotonic()
         self._roll: tuple[str, float] | None = None
         self._in_round = False
+        self._gather_by, self._last_roll = math.inf, ""
 
     @property
     def services(self) -> list[Child]:
@@ -57,23 +60,38 @@ class Peers(Cluster):
             self._channel.send({"do": do, **fields}, wait=False)
 
     def join(self, attempt: int, restarts: int) -> None:
+        rendezvous = self.spec.rendezvous
+        is_restart = bool(self.decision and self.decision.next == "restart")
+        is_limit_given = bool({"timeout", "join_timeout"} & rendezvous.conf.keys())
+        limit = LOST_AFTER if rendezvous.min_nodes == rendezvous.max_nodes else _ELASTIC_REGATHERING
+        self._gather_by = time.monotonic() + limit if is_restart and not is_limit_given else math.inf
+        self._last_roll = ""
         self._new_round()
         self._views: dict[int, list[RankView]] = {}
         self._answers: dict[int, int] = {}
         self._shared, self._store_node, self._in_round = "", -1, True
         member = {"host": self._node.host, "size": self.spec.nproc, "role": self.spec.role}
-        self._send("join", rendezvous=self.spec.rendezvous, member=member | {"attempt": attempt, "restarts": restarts})
+        self._send(
+            "join",
+            debug_log=self.spec.debug_log,
+            rendezvous=rendezvous,
+            member=member | {"attempt": attempt, "restarts": restarts},
+        )
 
     def _tick(self) -> None:
         now = time.monotonic()
         if now - self._ticked_at >= _TICK:
             if now - self._ticked_at > SUSPECT_AFTER:  # we were not running
-                self._in_touch_at = now
+                self._in_touch_at, self._gather_by = now, self._gather_by + now - self._ticked_at
             self._ticked_at = now
             if self.placement and self._in_round:
                 self._send("tick")
                 if now - self._in_touch_at > LOST_AFTER and not (self.decision and self._is_host):
                     self._on_store_lost({"why": f"no answer for {LOST_AFTER:.0f}s"})
+            elif self._in_round and now > self._gather_by:
+                self._on_not_gathered(
+                    {"why": f"not all nodes came back for the restart; {self._last_roll}".strip("; ")}
+                )
             elif self._roll and now >= self._roll[1] and not self.decision:
                 self._node.say(self._roll[0])
                 self._roll = None
@@ -86,6 +104,7 @@ class Peers(Cluster):
             getattr(self, "_on_" + message["event"])(message)
 
     def _on_roll(self, message: Message) -> None:
+        self._last_roll = message["text"]
         self._roll = message["text"], self._roll[1] if self._roll else time.monotonic() + _ROLL_DELAY
 
     def _on_refused(self, message: Message) -> None:
@@ -136,7 +155,10 @@ class Peers(Cluster):
     def _on_silent(self, message: Message) -> None:
         nodes = message["nodes"]
         verdict = self._lost(nodes, f"has been silent for {LOST_AFTER:.0f}s")
-        self.propose(Decision(verdict, "regroup" if self._can_go_on_without(nodes) else "end", lost=len(nodes)))
+        if not self.decision:
+            self.propose(Decision(verdict, "regroup" if self._can_go_on_without(nodes) else "end", lost=len(nodes)))
+        elif self.decision.next == "restart" and not self._can_go_on_without(nodes):
+            self.decision = Decision(verdict)
 
     def _on_newcomer(self, message: Message) -> None:
         self.propose(Decision(Verdict("interrupted", [], "another node wants to join", 0), "regroup"))
@@ -148,7 +170,9 @@ class Peers(Cluster):
         else:
             verdict = Verdict.of("node_lost", [], "the job's store cannot be reached")
         verdict.details = [f"The connection to it: {message['why']}"]
-        self.decision, self.has_news = self.decision or Decision(verdict), True
+        if not self.decision or self.decision.next == "restart":
+            self.decision = Decision(verdict)
+        self.has_news = True
 
     def _on_courier_gone(self) -> None:
         self._on_not_gathered({"why": "our process that talks to the other nodes has died"})
@@ -212,9 +236,16 @@ class Peers(Cluster):
         self._send("suspend" if suspended else "tick")
 
     def leave(self) -> None:
-        if self.placement and self.decision and self._in_round:
-            patience, node = self.spec.shutdown_timeout + 5, self._node
-            self._send("leave", patience=patience, lost=self.decision.lost, job_is_over=self.decision.next == "end")
+        if not (self.placement and self.decision and self._in_round):
+            return
+        node, decision, patience = self._node, self.decision, self.spec.shutdown_timeout + 5
+        restarts = decision.next == "restart" and not node.must_stop()
+        self._send(
+            "leave", patience=patience, lost=decision.lost, job_is_over=decision.next == "end", restarts=restarts
+        )
+        if restarts:  # bounded by the other nodes' heartbeats
+            node.loop.until(lambda: not self._in_round or node.must_stop())
+        else:
             node.loop.until(
                 lambda: not self._in_round or node.interrupts.is_urgent or node.keeper.is_dead, patience + 5
             )

@@ -45,6 +45,8 @@ class Supervisor:
                     node.loop.until(node.relay.is_written, LAST_WORDS_AFTER_SIGNAL)
                     node.discard_record()
         self._report.survivors = self._report.survivors or survivors
+        if self._report.attempts and (last := self._report.attempts[-1].verdict) is not verdict and last.exit_code:
+            verdict.details.append(f"Before that, the last attempt had ended in {last.kind}: {last.summary}")
         conclude(node, self._report, verdict, time.monotonic() - self._began)
         return self._report.exit_code
 
@@ -83,22 +85,26 @@ class Supervisor:
                 lasted, trained = time.monotonic() - began, any(rank.steps for rank in self._report.ranks)
                 self._report.attempts.append(AttemptReport(placement.attempt, round(lasted, 3), decision.verdict))
                 delay = backoff.after(lasted, trained=trained) if decision.next == "restart" else 0.0
-            is_over = placement is None or decision.next == "end" or node.must_stop() or bool(self._report.survivors)
             cluster.leave()
+            decision = cluster.decision or decision  # a node may have been lost meanwhile
+            is_over = placement is None or decision.next == "end" or node.must_stop() or bool(self._report.survivors)
+            if placement and not is_over:
+                # At once, so that the other nodes can tell our waiting from our absence.
+                restarts = placement.restarts + (decision.next == "restart")
+                cluster.join(placement.attempt + 1, restarts)
             self._gpus.await_release(_GPU_RELEASE_AT_END if is_over else _GPU_RELEASE_BEFORE_RESTART)
             if is_over or placement is None:
                 is_cut_short = decision.next != "end" and node.must_stop() and not node.keeper.was_given_up
                 return outside_verdict(node) if is_cut_short else decision.verdict
-            restarts = placement.restarts + (decision.next == "restart")
             self._announce_restart(decision, restarts, delay)
-            if node.loop.until(node.must_stop, delay):
-                return outside_verdict(node)
+            node.loop.until(lambda: node.must_stop() or cluster.decision, delay)
             gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself
-            cluster.join(placement.attempt + 1, restarts)
 
     def _prepare(self) -> None:
         """The template imports while the nodes gather."""
         node, cluster = self._node, self._cluster
+        if node.must_stop() or cluster.decision:
+            return
         node.starter.begin([node.layout.route(stream, 0, 0, 0, node.host) for stream in (STDOUT, STDERR)])
         self._questions.state = "starting" if cluster.placement else "gathering"
         node.starter.finish()
