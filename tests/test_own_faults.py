@@ -37,7 +37,7 @@ def test_a_record_that_cannot_keep_the_output_says_so(lab):
 
 def test_a_template_that_freezes_in_its_import_gives_way_to_a_cold_start(lab):
     lab.write(
-        "import os, signal\nif 'RANK' not in dict(os.environ): signal.raise_signal(signal.SIGSTOP)",
+        "import os, signal\nif open('/proc/self/comm').read().startswith('ddp'): signal.raise_signal(signal.SIGSTOP)",
         "site-packages/slow.py",
     )
     script = lab.write("import slow; print('trained')")
