@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from harness import needs_recorder
@@ -27,7 +28,7 @@ def test_one_traceback_and_victims_as_a_count(lab):
 
 def test_tracebacks_have_no_frame_of_ours(lab):
     job = lab.ddp("loss = loss_of(); loss.backward(); loss.backward()", n=1).expect("crash", [0], "second time")
-    assert "/ddplaunch/" not in job.err
+    assert "/ddplaunch/" not in (job.err if sys.version_info >= (3, 11) else job.screen)
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_results_are_those_under_torchrun(lab, code, ranks):
         pytest.skip("this torch has no FSDP2")
     lab.write(code, preamble=DDP)
     ours = lab.start("--nproc-per-node", ranks, "train.py").expect("ok")
-    theirs = lab.run("--nproc-per-node", ranks, "train.py", launcher=[TORCHRUN])
+    theirs = lab.run("--nproc-per-node", ranks, "--master-port", free_port(), "train.py", launcher=[TORCHRUN])
     assert ours.out and ours.out == theirs.out and "warning: " not in ours.err
 
 

@@ -173,6 +173,7 @@ def _become(request: Message, keeper: int) -> NoReturn:
 
 
 def main() -> None:
+    os.setsid()  # conda's Pythons cannot ask posix_spawn for it
     for signum in _SHRUGGED_OFF:
         signal.signal(signum, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -56,16 +56,18 @@ def _serve_store(settings: Settings, listener: int = SERVICE_FD) -> None:
 
 
 def _send_scout(settings: Settings) -> None:
+    from ..warmstart.freezer import Freezer
     from ..warmstart.randomness import Randomness
     from ..warmstart.records import Orders
     from ..warmstart.scout import Scout
     from ..warmstart.template import Template, retell_the_rank
 
+    freezer = Freezer(lambda: bool(probe and probe.endings.has_failed))
     dormant = _install_probe(settings)  # before the imports, as in a cold start
     channel = Channel.from_fd(SERVICE_FD)
     orders = decode(Orders, channel.receive(wait=True)[0]["orders"])
     randomness = Randomness()
-    template = Template(channel, orders, randomness, lambda: dormant.endings.has_failed)
+    template = Template(channel, orders, randomness, freezer)
 
     def serve(backups: "Backups", libraries: list[str]) -> None:
         request = template.serve(backups, libraries)

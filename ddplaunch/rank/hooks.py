@@ -114,6 +114,6 @@ def guards_after_a_save_to_a_file_object(probe: "Probe") -> list[Hook]:
     return [
         Hook("builtins", "open", "checkpoint guard", "Opening a good checkpoint for NaN weights does not destroy it",
              before=probe.guard.opening),
-        Hook("io", "open", "checkpoint guard", "The same for `Path.open`", before=probe.guard.opening),
+        Hook("pathlib", "Path.open", "checkpoint guard", "The same", before=probe.guard.opening),
     ]
 # fmt: on

@@ -110,12 +110,14 @@ class Probe:
     def _wake(self, rank: int) -> None:
         self.link.connect(rank)
         self._main_thread = threading.main_thread().ident or 0
+        has_begun = threading.Event()
         # The thread inherits the mask, so signals keep going to the script's threads. It is unknown to `threading`.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            self._patcher.imports.probe_thread = _thread.start_new_thread(self._run, ())
+            _thread.start_new_thread(self._run, (has_begun,))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        has_begun.wait(_LOOK_WAIT)  # Python 3.14 dumps no stack at a crash while a thread is yet to begin
 
     def _forked(self) -> None:
         self.link.forked()
@@ -130,9 +132,10 @@ class Probe:
         if self._looking.acquire(timeout=_LOOK_WAIT):
             self._looking.release()
 
-    def _run(self) -> None:
+    def _run(self, has_begun: threading.Event) -> None:
         self._patcher.imports.probe_thread = threading.get_ident()
         self.link.pulse.values[pulse.PROBE_THREAD] = threading.get_native_id()
+        has_begun.set()
         try:
             while self._take_a_turn():
                 pass

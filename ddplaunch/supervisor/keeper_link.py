@@ -59,7 +59,7 @@ class KeeperLink:
             theirs.set_inheritable(True)
             command = [*own_command("ddplaunch.process.keeper", "-I", "-S"), str(theirs.fileno()), scratch]
             blocked = signal.valid_signals()  # until it has its handlers
-            self.pid = os.posix_spawn(sys.executable, command, os.environ, setsid=True, setsigmask=blocked)
+            self.pid = os.posix_spawn(sys.executable, command, os.environ, setsigmask=blocked)
         self._channel = Channel(ours)
         self._read = loop.listen(self._channel, self._on_message, self._on_keeper_gone)
         loop.on_signal(signal.SIGCHLD, self._on_child_changed)

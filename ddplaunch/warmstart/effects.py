@@ -21,7 +21,8 @@ _PURE_FUNCTIONS = {
     },
     "thread": {"allocate_lock", "get_ident", "acquire", "release", "locked", "__enter__", "__exit__"},
 }
-_FOR_HELP_TEXT = {"stat", "fileno", "get_terminal_size"}  # a new parser looks for translations, and at the width
+# A new ArgumentParser looks for translations, and at the terminal.
+_FOR_HELP_TEXT, _HELP_MODULES = {"stat", "fileno", "isatty", "get_terminal_size"}, {"argparse", "gettext", "_colorize"}
 _LOOKS_AT_FILES = {"stat", "lstat", "readlink"}
 
 
@@ -40,7 +41,7 @@ def is_pure(function: Any, caller: FrameType) -> bool:
     module, name = _module_of(function).lstrip("_"), function.__name__
     if module in _PURE_MODULES:
         return name not in _IMPURE_BUILTINS
-    if name in _FOR_HELP_TEXT and caller.f_back and caller.f_back.f_globals.get("__name__") in ("argparse", "gettext"):
+    if name in _FOR_HELP_TEXT and caller.f_back and caller.f_back.f_globals.get("__name__") in _HELP_MODULES:
         return True
     if module == "posix" and name in ("putenv", "unsetenv"):
         return caller.f_globals.get("__name__") == "os"  # for `os.environ`, where the name has been seen

@@ -12,7 +12,7 @@ from ..origins import is_user_module
 
 class Freezer:
     def __init__(self, has_failed: Callable[[], bool]) -> None:
-        """Before the script begins, so that our exit handler runs after its own."""
+        """Before the probe and the script, so that our exit handler runs after theirs."""
         self._has_failed = has_failed
         self._is_frozen = False
         self._never_freed: list[object] = [self]

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 
 from ..origins import is_user_module
 from ..process import linux
@@ -28,11 +27,9 @@ def retell_the_rank() -> None:
 
 
 class Template:
-    def __init__(
-        self, channel: Channel, orders: Orders, randomness: Randomness, has_failed: Callable[[], bool]
-    ) -> None:
+    def __init__(self, channel: Channel, orders: Orders, randomness: Randomness, freezer: Freezer) -> None:
         self._randomness = randomness
-        self._freezer = Freezer(has_failed)
+        self._freezer = freezer
         self._channel, self._orders = channel, orders
         self._keeper, self._own_name = os.getppid(), _process_name()
         self.late_import: LateImport | None = None

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 dist.init_process_group("gloo")
-roll_call = dist.new_group()
+roll_call = dist.new_group(timeout=timedelta(seconds=4) if torch.__version__ < "2.5" else None)  # ignores the call's
 rank, total = dist.get_rank(), torch.ones(1)
 try:
     if rank == 0:
