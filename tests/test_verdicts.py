@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.observations import AT_ONCE, Call, Ending, Evidence, Frame, NanEvidence, RankView, Stack
+from ddplaunch.observations import AT_ONCE, Call, Ending, Evidence, Frame, NanEvidence, RankView, Stack, Turn
 from ddplaunch.output.closing import render
 from ddplaunch.output.report import Report
 from ddplaunch.rank.entries import Host, Registered, summarise
@@ -214,6 +214,15 @@ def test_the_first_cause_is_by_arrival_and_never_by_another_hosts_clock():
     views = [failed(0, CLOSED, [1, 1.0]), failed(1, "KeyError", [3, 2.0]), failed(2, "OSError", [2, 9999.0])]
     verdict = judge(views, AUTO)
     assert (verdict.ranks, verdict.victims) == ([2], [0])
+
+
+def test_a_victim_whose_forward_pass_failed_has_skipped_nothing():
+    turns = [Turn("forward 0", "backward 0", 5, 0, 4), Turn("backward 0", "forward 0", 5, 0, 4)]
+    in_forward = replace(failed(0, CLOSED, [0, 1.0]), exit_code=1, forwards=6, backwards=5, turns=turns)
+    in_forward.ending.frames = [Frame("/site-packages/torch/nn/modules/module.py", 1, "_call_impl")]
+    in_backward = replace(failed(2, CLOSED, [0, 2.0]), forwards=6, backwards=6, turns=turns)
+    leaver = RankView(1, exit_code=0, forwards=5, backwards=5, turns=turns)
+    assert outcome([in_forward, leaver, in_backward]) == ("desync", [1])
 
 
 def test_a_victim_waits_for_its_cause():

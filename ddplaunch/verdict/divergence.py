@@ -52,6 +52,8 @@ def _bypass(view: RankView, reference: RankView) -> tuple[int, Turn] | None:
 
 
 def _is_mid_step(view: RankView) -> bool:
+    if view.ending and any(frame.file.endswith("nn/modules/module.py") for frame in view.ending.frames):
+        return True  # its forward pass failed
     call = view.call
     return view.alive and not (call and (call.name == "barrier" or call.kind == "leaving"))
 
