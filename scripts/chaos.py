@@ -1,4 +1,4 @@
-"""Kills one process of a job at a random moment, start-up and shutdown included, and checks that the job ends whole."""
+"""Kills or freezes one process of a job at a random moment, restarts included, and checks that the job ends whole."""
 
 import argparse
 import contextlib
@@ -46,7 +46,8 @@ LIMIT = 60
 
 
 def start(folder, kind, manner):
-    flags = ["--nproc", "3", "--shutdown-timeout", "0.1", "--max-restarts", "1" if "restarts" in manner else "0"]
+    flags = ["--nproc", "3", "--max-restarts", "1" if "restarts" in manner else "0"]
+    flags += ["--shutdown-timeout", "0.1"] if "deaf" in manner else []
     environment = os.environ | {"XDG_STATE_HOME": str(folder), "TMPDIR": str(folder)}
     with open(folder / "output", "wb") as output:
         command = ["ddplaunch", *flags, str(folder / f"{kind}.py"), *manner]
@@ -70,14 +71,19 @@ def play(chance, folder, lengths):
     signum = chance.choice([signal.SIGKILL] * 3 + [signal.SIGTERM])
     if kind not in lengths:
         began = time.monotonic()
-        start(folder, kind, ["fails", "deaf"]).wait()
+        start(folder, kind, ["fails", "deaf", "restarts"]).wait()
         lengths[kind] = time.monotonic() - began
     launcher = start(folder, kind, manner)
     time.sleep(chance.random() ** 0.7 * lengths[kind])
     role, victim = pick_victim(chance, launcher)
+    if role in ("supervisor", "keeper", "template") and chance.random() < 0.25:
+        signum = signal.SIGSTOP
     if victim:
         with contextlib.suppress(psutil.Error):
             victim.send_signal(signum)
+            if (role, signum) == ("supervisor", signal.SIGSTOP):  # nobody else would continue it
+                time.sleep(0.5)
+                victim.resume()
     ended = descendants.wait_until(lambda: launcher.poll() is not None, LIMIT)
     clean = ended and descendants.wait_until(lambda: not descendants.alive(), 3 if role == "supervisor" else 0)
     output = (folder / "output").read_text(errors="replace")
@@ -92,7 +98,7 @@ def play(chance, folder, lengths):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=500)
+    parser.add_argument("--rounds", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     hits, failures, lengths = Counter(), 0, {}

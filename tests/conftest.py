@@ -1,10 +1,11 @@
+import contextlib
 import signal
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
-from harness import Lab  # noqa: E402
+from harness import Lab, until  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -17,9 +18,15 @@ for inherited in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
 
 @pytest.fixture
 def lab(tmp_path):
-    """A folder to run jobs in. Once all its launchers have ended, no process may be left."""
+    """A folder to run jobs in. Once its launchers have ended, no process may be left."""
     lab = Lab(tmp_path)
     yield lab
-    left = lab.processes() if all(job.process.poll() is not None for job in lab.jobs) else []
+    for job in lab.jobs:
+        if job.process.poll() is None:  # a test may leave it running, but killing it must leave nothing either
+            job.process.kill()
+            job.process.wait()
+            with contextlib.suppress(AssertionError):
+                until(lambda: not lab.processes(), 5)
+    left = lab.processes()
     lab.kill_all()
     assert not left

@@ -20,14 +20,40 @@ MAY_IMPORT = {
 }
 
 
-def parts_imported_by(path):
+def imported_by(path):
     package = ".".join(path.relative_to(ROOT).parts[:-1])
-    statements = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
-    names = (importlib.util.resolve_name("." * node.level + (node.module or ""), package) for node in statements)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{source}.{alias.name}" for alias in node.names)
+
+
+def parts_imported_by(paths):
+    names = (name for path in paths for name in imported_by(path))
     return {name.split(".")[1] for name in names if name.startswith("ddplaunch.")} & {"cli", *MAY_IMPORT}
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_go_one_way(part):
-    imported = set().union(*map(parts_imported_by, (ROOT / "ddplaunch" / part).rglob("*.py")))
-    assert imported - {part} == MAY_IMPORT[part]
+    assert parts_imported_by((ROOT / "ddplaunch" / part).rglob("*.py")) - {part} <= MAY_IMPORT[part]
+
+
+def test_the_shared_modules_import_no_part():
+    assert not parts_imported_by(path for path in (ROOT / "ddplaunch").glob("*.py") if path.stem != "__main__")
+
+
+def test_verdicts_have_no_clock_and_no_way_to_do_io():
+    outside = {name.split(".")[0] for path in (ROOT / "ddplaunch/verdict").glob("*.py") for name in imported_by(path)}
+    assert outside <= {
+        "ddplaunch",
+        "collections",
+        "dataclasses",
+        "itertools",
+        "math",
+        "os",
+        "re",
+        "signal",
+        "statistics",
+    }

@@ -149,6 +149,7 @@ def test_bars_of_several_rows_keep_their_place(lab, code, midway, at_the_end):
 def test_a_ranks_text_is_only_text_in_the_report(lab):
     job = lab.plain(r"raise ValueError('[bold]x[/nope] \x1b[2J $(touch pwned) \udcff')", n=1)
     assert "[bold]x[/nope]" in job.expect("crash", [0]).screen and "\x1b" not in job.screen
+    assert not (lab.folder / "pwned").exists()
 
 
 def test_a_kept_log_is_bounded_and_ends_with_the_last_words(tmp_path):
