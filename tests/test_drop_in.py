@@ -85,6 +85,7 @@ def test_logs_land_where_torchrun_puts_them(lab, flags, env):
     assert outcome(DDPLAUNCH, "ours") == outcome(TORCHRUN, "theirs")
 
 
+@pytest.mark.slow
 def test_record_writes_the_same_error_files(lab):
     lab.write("""
         from torch.distributed.elastic.multiprocessing.errors import record
@@ -103,6 +104,7 @@ def test_record_writes_the_same_error_files(lab):
     assert errors(DDPLAUNCH, "ours") == errors(TORCHRUN, "theirs")
 
 
+@pytest.mark.slow
 def test_run_path_and_restart_counts(lab):
     lab.write("""
         import os, sys

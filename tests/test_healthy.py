@@ -105,10 +105,11 @@ def test_results_are_those_under_torchrun(lab, code, ranks):
     ("fault", "flags", "kind"),
     [
         ("nan", [], "nan"),
-        pytest.param("stuck", ["--hang-timeout", 4], "hang", marks=pytest.mark.slow),
+        ("stuck", ["--hang-timeout", 4], "hang"),
         ("nan", ["--on-nan", "skip"], "ok"),
     ],
 )
+@pytest.mark.slow
 def test_faults_under_fsdp2(lab, fault, flags, kind):
     if not has_fsdp2():
         pytest.skip("this torch has no FSDP2")
@@ -239,6 +240,7 @@ def test_looking_at_a_stack_keeps_no_variable_alive():
     assert "step" in [position.code.co_name for position in stack] and held[0]() is None
 
 
+@pytest.mark.slow
 def test_a_model_that_outlives_its_group_does_not_deadlock_torch(lab):
     job = lab.ddp(
         f"""

@@ -52,6 +52,7 @@ def has_ipv6():
     return True
 
 
+@pytest.mark.slow
 def test_unequal_nodes_train_together_by_kubeflows_variables(lab):
     lab.write(SHOW + "    update(loss_of())\n    dist.barrier()", preamble=DDP)
     port, address = free_port(), "::1" if has_ipv6() else "localhost"
@@ -110,7 +111,14 @@ def test_restarts_are_job_wide_with_a_fresh_store(lab, backend):
     assert [job.out for job in jobs] == ["0 1\n1 1\n"] * 2
 
 
-@pytest.mark.parametrize(("victim", "how"), [(0, "killed"), (0, "frozen"), (2, "killed"), (1, "frozen")])
+@pytest.mark.parametrize(
+    ("victim", "how"),
+    [
+        (0, "killed"),
+        (1, "frozen"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, "frozen"), (2, "killed")]),
+    ],
+)
 def test_a_lost_node_ends_the_job(lab, victim, how):
     lab.write("ready(); time.sleep(1000)", preamble=PLAIN)
     jobs = static(lab, [1] * max(victim + 1, 2))
@@ -174,6 +182,7 @@ def test_elastic_nodes_join_leave_and_are_lost(lab):
     assert "node_lost" in [attempt["verdict"]["kind"] for attempt in host.expect("ok").report["attempts"]]
 
 
+@pytest.mark.slow
 def test_gathering_shows_who_is_missing_and_turns_away_misfits(lab):
     lab.write("")
     port = free_port()
@@ -192,6 +201,7 @@ def test_gathering_shows_who_is_missing_and_turns_away_misfits(lab):
         job.expect("interrupted", code=130)
 
 
+@pytest.mark.slow
 def test_c10d_gathering(lab):
     lab.write("")
     port = free_port()

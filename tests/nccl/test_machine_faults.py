@@ -58,6 +58,7 @@ def test_with_broken_p2p_the_doctor_names_it(cuda):
     assert (found["backend"], found["command"]) == ("nccl", "ddplaunch --nproc 2 --nccl-p2p-off train.py")
 
 
+@pytest.mark.slow
 def test_the_doctor_on_a_healthy_machine(cuda):
     job = cuda.lab.run("doctor", "--gpus", "0,1" if cuda.gpus > 1 else "0")
     print(job.out)
