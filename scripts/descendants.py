@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from ddplaunch.process.linux import become_subreaper
+from ddplaunch.reaper.linux import become_subreaper
 
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch's store asks DNS for the name of each loopback caller
 become_subreaper()  # orphans then stay among our descendants

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 from harness import DDP, PLAIN, TORCHRUN, Terminal, needs_py_spy, until
 
-from ddplaunch.output import records
-from ddplaunch.output.live import sparkline
+from ddplaunch.render.top import sparkline
+from ddplaunch.runs import records
 
 WAITING = "ready(); wait_for('go')"
 
@@ -125,7 +125,7 @@ def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     lab.await_ready(3)
     until(lambda: [group["ranks"] for group in as_json(lab, "stacks")] == [[1], [0, 2]])
     assert f"{lab.line('dist.barrier()')}  dist.barrier()" in lab.run("stacks").out
-    record = records.Record.load(next((lab.folder / "state").rglob("run.json")).parent)
+    record = records.RunRecord.load(next((lab.folder / "state").rglob("run.json")).parent)
     assert all(ask(record, "stacks", timeout=30)["ranks"] for _ in range(200))
     lab.touch("go")
     job.expect("ok")
@@ -210,7 +210,7 @@ def test_a_record_of_format_1_opens(lab):
 def test_pruning_spares_running_jobs_and_other_hosts(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(records, "KEPT_RUNS", 2)
-    running, elsewhere, *finished = (records.Record.create(["x"], "") for _ in range(6))
+    running, elsewhere, *finished = (records.RunRecord.create(["x"], "") for _ in range(6))
     elsewhere.info.host, elsewhere.info.machine, elsewhere.info.pid = "far", "far", 1
     records.write_json(elsewhere.folder / "run.json", elsewhere.info)
     for record in finished:

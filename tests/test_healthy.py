@@ -7,7 +7,7 @@ import weakref
 import pytest
 from harness import DDP, TORCHRUN, free_port
 
-from ddplaunch.rank import stacks
+from ddplaunch.probe import stacks
 
 ALARMING = """
     import contextlib, copy, hashlib
@@ -211,7 +211,7 @@ def test_a_script_with_its_own_port_and_a_second_group(lab):
 def test_a_fault_in_the_probe_is_not_the_jobs(lab):
     job = lab.ddp(
         """
-        sys.modules["_ddplaunch.rank.bootstrap"].probe.nan._cuda = None
+        sys.modules["_ddplaunch.probe.bootstrap"].probe.nan._cuda = None
         for step in range(3):
             update(loss_of())
     """,
@@ -262,6 +262,6 @@ def test_a_model_that_outlives_its_group_does_not_deadlock_torch(lab):
 
 
 def test_a_fault_in_the_judge_is_not_the_jobs(lab):
-    broken = "from ddplaunch.verdict import judge; judge.judge = None; from ddplaunch.cli.main import main; main()"
+    broken = "from ddplaunch.diagnose import judge; judge.judge = None; from ddplaunch.cli.main import main; main()"
     job = lab.plain("time.sleep(1); print('done')", launcher=[sys.executable, "-c", broken]).expect("ok")
     assert job.out == "done\n" * 2 and "fault in judging" in job.err

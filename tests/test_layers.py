@@ -8,15 +8,31 @@ from harness import ROOT
 
 # Modules at the top of the package are shared by all, and import no part.
 MAY_IMPORT = {
+    "protocol": set(),
     "job": set(),
-    "verdict": set(),
-    "process": set(),
-    "rank": {"process", "warmstart"},
-    "warmstart": {"process"},
-    "gpu": {"process"},
-    "cluster": {"job", "process"},
-    "output": {"job", "verdict", "process", "gpu"},
-    "supervisor": {"job", "verdict", "process", "rank", "warmstart", "gpu", "cluster", "output"},
+    "reaper": {"protocol"},
+    "diagnose": {"protocol", "render"},
+    "core": {"protocol", "job", "diagnose"},
+    "warmstart": {"protocol", "reaper"},
+    "cluster": {"protocol", "job", "reaper"},
+    "probe": {"protocol", "reaper", "warmstart", "cluster"},
+    "gpu": {"protocol", "reaper"},
+    "runs": {"protocol", "reaper", "diagnose", "gpu", "console"},
+    "render": {"protocol", "diagnose", "runs", "gpu", "reaper"},
+    "console": {"job", "diagnose", "render", "runtime"},
+    "runtime": {
+        "protocol",
+        "job",
+        "reaper",
+        "diagnose",
+        "core",
+        "cluster",
+        "probe",
+        "gpu",
+        "runs",
+        "render",
+        "console",
+    },
 }
 
 
@@ -45,7 +61,7 @@ def test_the_shared_modules_import_no_part():
 
 
 def test_verdicts_have_no_clock_and_no_way_to_do_io():
-    outside = {name.split(".")[0] for path in (ROOT / "ddplaunch/verdict").glob("*.py") for name in imported_by(path)}
+    outside = {name.split(".")[0] for path in (ROOT / "ddplaunch/diagnose").glob("*.py") for name in imported_by(path)}
     assert outside <= {
         "ddplaunch",
         "collections",

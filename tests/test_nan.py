@@ -157,7 +157,7 @@ def test_the_api_without_a_launcher_or_a_group():
 def test_numbers_from_a_device_arrive_late_and_in_order():
     import torch
 
-    from ddplaunch.rank.cuda import Mailbox
+    from ddplaunch.probe.cuda import Mailbox
 
     mailbox, received = Mailbox(torch.zeros(256)), []
     slots = [mailbox.expect(received.append) for _ in range(256)]

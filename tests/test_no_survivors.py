@@ -10,7 +10,7 @@ import psutil
 import pytest
 from harness import DDPLAUNCH, PLAIN, ROOT, Terminal, until
 
-from ddplaunch.process import linux, tree
+from ddplaunch.reaper import linux, tree
 
 STUBBORN = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

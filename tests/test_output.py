@@ -10,9 +10,9 @@ from harness import PLAIN, Terminal, until
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.output.console import Console, Source
-from ddplaunch.output.terminal_console import TerminalConsole
-from ddplaunch.output.writer import LogFile
+from ddplaunch.console.lines import Console, Source
+from ddplaunch.console.terminal import TerminalConsole
+from ddplaunch.console.writer import LogFile
 
 
 def test_lines_of_different_ranks_never_mix(lab):

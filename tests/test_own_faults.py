@@ -7,7 +7,7 @@ import sys
 import psutil
 from harness import PLAIN, ROOT, until
 
-from ddplaunch.process.services import own_command
+from ddplaunch.reaper.services import own_command
 
 
 def test_helpers_run_this_copy_of_the_package(lab):
@@ -20,7 +20,7 @@ def test_a_record_whose_removal_was_cut_off_is_not_taken_for_a_damaged_one(lab):
     state = lab.folder / "state/ddplaunch"
     for number in range(3):
         shutil.copytree(next((ROOT / "tests/stored/format_1/ddplaunch/runs").iterdir()), state / f"runs/{number}")
-    prune = "import os, shutil; from ddplaunch.output import records; records.KEPT_RUNS = 1; {}; records.prune()"
+    prune = "import os, shutil; from ddplaunch.runs import records; records.KEPT_RUNS = 1; {}; records.prune()"
     lab.run("-c", prune.format("os.rmdir = lambda *_, **__: os._exit(1)"), launcher=[sys.executable])
     assert lab.run("ps").err == "" and len(list(state.glob("runs/*"))) == 1
     lab.run("-c", prune.format("pass"), launcher=[sys.executable])
@@ -81,7 +81,7 @@ def test_with_the_keeper_frozen_a_crash_is_still_the_ranks(lab):
 
 def test_a_start_that_fails_half_way_does_not_wait_for_ranks_that_never_ran(lab):
     second_fails = (
-        "import os; from ddplaunch.output.relay import Relay; real = Relay.open_rank; "
+        "import os; from ddplaunch.console.relay import Relay; real = Relay.open_rank; "
         "Relay.open_rank = lambda self, routes, rank, *rest: os.dup(-1) if rank else real(self, routes, rank, *rest); "
         "from ddplaunch.cli.main import main; main()"
     )

@@ -6,9 +6,9 @@ import re
 import pytest
 from harness import ROOT
 
-from ddplaunch.rank import hooks
-from ddplaunch.rank.probe import Probe
-from ddplaunch.rank.settings import Settings
+from ddplaunch.probe import hooks
+from ddplaunch.probe.probe import Probe
+from ddplaunch.protocol.settings import Settings
 
 TABLES = (hooks.watchers, hooks.guards, hooks.guards_after_a_nan_save, hooks.guards_after_a_save_to_a_file_object)
 
@@ -18,7 +18,7 @@ AUDIT = """
     {before}
     def is_ours(value):
         value = value.func if isinstance(value, functools.partial) else value
-        return type(value) is types.FunctionType and "/ddplaunch/rank/" in value.__code__.co_filename
+        return type(value) is types.FunctionType and "/ddplaunch/probe/" in value.__code__.co_filename
     found = set()
     for name, module in list(sys.modules.items()):
         for value in list(getattr(module, "__dict__", {{}}).values()) if not name.startswith(("_ddplaunch", "sitecustomize")) else []:
@@ -133,7 +133,7 @@ def test_a_wrapper_in_python_passes_the_probe_on(lab):
 def test_a_signal_handler_of_any_kind_can_raise_inside_a_hook(lab):
     code = """
         import functools
-        link = sys.modules["_ddplaunch.rank.bootstrap"].probe.link
+        link = sys.modules["_ddplaunch.probe.bootstrap"].probe.connection
         def handler(error, *_):
             raise error
         signal.signal(signal.SIGALRM, functools.partial(handler, TimeoutError()))
@@ -148,7 +148,7 @@ def test_a_signal_handler_of_any_kind_can_raise_inside_a_hook(lab):
 def test_os_exit_does_not_wait_for_a_probe_that_is_stuck(lab):
     code = """
         import threading
-        probe = sys.modules["_ddplaunch.rank.bootstrap"].probe
+        probe = sys.modules["_ddplaunch.probe.bootstrap"].probe
         probe.groups.world, is_held = 1, threading.Event()
         threading.Thread(target=lambda: (probe._looking.acquire(), is_held.set(), time.sleep(1000))).start()
         is_held.wait()

@@ -6,10 +6,10 @@ import pickle
 import pytest
 from harness import ROOT
 
-from ddplaunch.observations import Call, Evidence, RankView
-from ddplaunch.rank.entries import Host, Registered, summarise
-from ddplaunch.verdict.judge import judge
-from ddplaunch.verdict.model import Policy
+from ddplaunch.diagnose.judge import judge
+from ddplaunch.probe.entries import Host, Registered, summarise
+from ddplaunch.protocol.observations import Call, Evidence, RankView
+from ddplaunch.protocol.verdicts import Policy
 
 FOLDER = ROOT / "tests/stored/recorder"
 pytestmark = pytest.mark.parametrize("version", ["2.4.1", "2.14.1"])

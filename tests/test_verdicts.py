@@ -9,18 +9,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.observations import AT_ONCE, Call, Ending, Evidence, Frame, NanEvidence, RankView, Stack, Turn
-from ddplaunch.output.closing import render
-from ddplaunch.output.report import Report
-from ddplaunch.rank.entries import Host, Registered, summarise
-from ddplaunch.supervisor.progress import ProgressClock, Traffic
-from ddplaunch.verdict.hints import HINTS, classify, explain_signal, hints_for
-from ddplaunch.verdict.judge import judge, notices
-from ddplaunch.verdict.model import Policy
-from ddplaunch.verdict.places import located
-from ddplaunch.verdict.restart import Backoff, may_restart
-from ddplaunch.verdict.straggler import shares_ahead, straggler
-from ddplaunch.wire import decode, dumps
+from ddplaunch.core.restart import Backoff, may_restart
+from ddplaunch.diagnose.hints import HINTS, classify, explain_signal, hints_for
+from ddplaunch.diagnose.judge import judge, notices
+from ddplaunch.diagnose.places import located
+from ddplaunch.diagnose.progress import ProgressClock, Traffic
+from ddplaunch.diagnose.straggler import shares_ahead, straggler
+from ddplaunch.probe.entries import Host, Registered, summarise
+from ddplaunch.protocol.observations import (
+    AT_ONCE,
+    Call,
+    Ending,
+    Evidence,
+    Frame,
+    NanEvidence,
+    RankView,
+    Stack,
+    Transition,
+)
+from ddplaunch.protocol.verdicts import Policy
+from ddplaunch.protocol.wire import decode, dumps
+from ddplaunch.render.last_screen import render
+from ddplaunch.runs.report import Report
 from ddplaunch.words import number_ranges
 
 AUTO = Policy()
@@ -217,11 +227,11 @@ def test_the_first_cause_is_by_arrival_and_never_by_another_hosts_clock():
 
 
 def test_a_victim_whose_forward_pass_failed_has_skipped_nothing():
-    turns = [Turn("forward 0", "backward 0", 5, 0, 4), Turn("backward 0", "forward 0", 5, 0, 4)]
-    in_forward = replace(failed(0, CLOSED, [0, 1.0]), exit_code=1, forwards=6, backwards=5, turns=turns)
+    transitions = [Transition("forward 0", "backward 0", 5, 0, 4), Transition("backward 0", "forward 0", 5, 0, 4)]
+    in_forward = replace(failed(0, CLOSED, [0, 1.0]), exit_code=1, forwards=6, backwards=5, transitions=transitions)
     in_forward.ending.frames = [Frame("/site-packages/torch/nn/modules/module.py", 1, "_call_impl")]
-    in_backward = replace(failed(2, CLOSED, [0, 2.0]), forwards=6, backwards=6, turns=turns)
-    leaver = RankView(1, exit_code=0, forwards=5, backwards=5, turns=turns)
+    in_backward = replace(failed(2, CLOSED, [0, 2.0]), forwards=6, backwards=6, transitions=transitions)
+    leaver = RankView(1, exit_code=0, forwards=5, backwards=5, transitions=transitions)
     assert outcome([in_forward, leaver, in_backward]) == ("desync", [1])
 
 

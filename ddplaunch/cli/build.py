@@ -41,7 +41,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     devices = hardware.devices_from(flags, visible, nproc)
     logs, report_path = _logs(flags, nproc, warnings), _report_path(flags["report"])
     if flags["nccl_p2p"] == "auto" and not flags["dry_run"]:
-        hardware.test_p2p(visible, nproc, program.python, environment, warnings)
+        hardware.try_p2p(visible, nproc, program.python, environment, warnings)
     return JobSpec(
         program=program,
         nproc=nproc,

@@ -9,7 +9,7 @@ from ..errors import LaunchError
 from ..gpu import devices, nccl, numa, nvml
 from ..gpu.devices import Visible
 from ..job.spec import MOST_RANKS, Devices
-from ..process import linux
+from ..reaper import linux
 from ..words import count
 
 _P2P_TEST_DEADLINE = 20.0
@@ -76,7 +76,7 @@ def environment_from(flags: Mapping[str, Any], visible: Visible, warnings: list[
     return changes | dict(visible.changes)
 
 
-def test_p2p(visible: Visible, nproc: int, python: str, changes: dict[str, str | None], warnings: list[str]) -> None:
+def try_p2p(visible: Visible, nproc: int, python: str, changes: dict[str, str | None], warnings: list[str]) -> None:
     """`--nccl-p2p auto`. Changes `changes`."""
     from ..gpu.doctor import transport_for
     from ..gpu.trials import choose_p2p

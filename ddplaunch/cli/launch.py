@@ -110,10 +110,10 @@ def launch(words: tuple[str, ...], **flags: Any) -> int:
 
     spec = build_spec(flags, words)
     if flags["dry_run"]:
-        from ..supervisor.dry_run import describe
+        from ..runtime.dry_run import describe
 
         click.echo(describe(spec))
         return 0
-    from ..supervisor.run import Supervisor
+    from ..runtime.run import Supervisor
 
     return Supervisor(spec).run()

@@ -9,13 +9,13 @@ from typing import Any
 
 from ..cluster import slurm
 from ..errors import LaunchError
-from ..job.spec import Rendezvous
+from ..job.spec import RendezvousSettings
 from . import values
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 
 
-def rendezvous_from(flags: Mapping[str, Any], warnings: list[str]) -> Rendezvous:
+def rendezvous_from(flags: Mapping[str, Any], warnings: list[str]) -> RendezvousSettings:
     reader = _Reader(flags, warnings)
     if flags["standalone"]:
         return reader.standalone()
@@ -44,7 +44,7 @@ class _Reader:
         self.backend = flags["rdzv_backend"] or "static"
         least, most = flags["nnodes"] or ((step.nodes, step.nodes) if step else (1, 1))
         is_fixed_store = self.backend == "static" and bool(self._port or flags["master_port"] or most > 1)
-        self._base = Rendezvous(
+        self._base = RendezvousSettings(
             job_id=self._job_id or "none",
             min_nodes=least,
             max_nodes=most,
@@ -59,13 +59,13 @@ class _Reader:
             if self._flags[name]:
                 self._warnings.append(f"--{name.replace('_', '-')} has no effect {why}")
 
-    def standalone(self) -> Rendezvous:
+    def standalone(self) -> RendezvousSettings:
         if self._base.min_nodes > 1:
             raise LaunchError(f"--standalone is for one node, and --nnodes asks for {self._base.min_nodes}")
         self._unused("with --standalone", "master_addr", "master_port", "rdzv_endpoint", "node_rank")
         return replace(self._alone, job_id=self._job_id or str(uuid.uuid4()), max_nodes=1)
 
-    def dynamic(self) -> Rendezvous:
+    def dynamic(self) -> RendezvousSettings:
         base, host, port, endpoint = self._base, self._host, self._port, self._flags["rdzv_endpoint"] or ""
         self._unused(f"with the {self.backend} backend", "node_rank", "master_addr", "master_port")
         if self.backend == "c10d" and base.max_nodes == 1:
@@ -77,7 +77,7 @@ class _Reader:
             raise LaunchError("--rdzv-endpoint: other nodes cannot find port 0; name a port")
         return replace(base, backend=self.backend, host=host or "localhost", port=port or _C10D_PORT, endpoint=endpoint)
 
-    def static(self) -> Rendezvous:
+    def static(self) -> RendezvousSettings:
         base, flags, step, nodes = self._base, self._flags, self._step, self._base.max_nodes
         if self._host and self._port is None:
             raise LaunchError(

@@ -14,22 +14,22 @@ from torch.distributed import PrefixStore
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from ..job.spec import Rendezvous
-from ..wire import Message, dumps
+from ..job.spec import RendezvousSettings
+from ..protocol.wire import Message, dumps
 from ..words import listing
 from . import addresses
-from .board import Board
-from .gathering import JobOver, NotGathered, Refused, Round, Tell, check_same_job, connect, serve
+from .rendezvous import JobOver, NotGathered, Refused, Round, Tell, check_same_job, connect, serve
+from .shared_state import SharedState
 
 _DEFAULT_JOIN_TIMEOUT = 600.0
 _LAST_CALL_WHEN_REGROUPING = timedelta(seconds=5)
 _OWNER_KEY = "ddplaunch/owner"
 
 
-class DynamicGathering:
-    def __init__(self, rendezvous: Rendezvous, tell: Tell) -> None:
-        self._rendezvous, self._tell = rendezvous, tell
-        self._where = rendezvous.endpoint or addresses.with_port(rendezvous.host, rendezvous.port)
+class DynamicRendezvous:
+    def __init__(self, settings: RendezvousSettings, tell: Tell) -> None:
+        self._settings, self._tell = settings, tell
+        self._where = settings.endpoint or addresses.with_port(settings.host, settings.port)
         self._handler: Any = None
         self._ranks_store: Any = None
         self.hosts_store = False
@@ -44,9 +44,7 @@ class DynamicGathering:
             with self._calling_the_roll():
                 found = self._handler.next_rendezvous()
         except elastic.RendezvousClosedError:
-            raise Refused(
-                f"the job {self._rendezvous.job_id!r} at {self._where} is over; use a new --rdzv-id"
-            ) from None
+            raise Refused(f"the job {self._settings.job_id!r} at {self._where} is over; use a new --rdzv-id") from None
         except elastic.RendezvousError as error:
             if type(error).__name__ == "RendezvousGracefulExitError":
                 raise JobOver from None
@@ -55,30 +53,30 @@ class DynamicGathering:
             ) from None
         self._shorten_last_call()
         self._meeting_store = found.store  # one written in Python, as etcd's is, loses its methods once unreferenced
-        board = Board(PrefixStore("ddplaunch", found.store), found.rank, found.world_size)
+        shared = SharedState(PrefixStore("ddplaunch", found.store), found.rank, found.world_size)
         member = member | {"hosts_store": self.hosts_store}
         if found.rank == 0:
-            board.open()
+            shared.open()
             address = self._own_address()
             self._ranks_store = serve(address, 0)
             member |= {"address": address, "port": self._ranks_store.port}
-            if not self._rendezvous.serve_store:
+            if not self._settings.serve_store:
                 self._ranks_store = None
-        board.introduce(member)
-        members = board.members()
-        return Round(board, members, members[0]["address"], members[0]["port"])
+        shared.introduce(member)
+        members = shared.members()
+        return Round(shared, members, members[0]["address"], members[0]["port"])
 
     def _own_address(self) -> str:
-        return self._rendezvous.local_addr or addresses.address_towards(self._rendezvous.host)
+        return self._settings.local_addr or addresses.address_towards(self._settings.host)
 
     def _connect(self) -> None:
-        rendezvous = self._rendezvous
+        settings = self._settings
         parameters = elastic.RendezvousParameters(
-            *(rendezvous.backend, rendezvous.endpoint, rendezvous.job_id, rendezvous.min_nodes, rendezvous.max_nodes),
-            rendezvous.local_addr or None,
-            **rendezvous.conf,
+            *(settings.backend, settings.endpoint, settings.job_id, settings.min_nodes, settings.max_nodes),
+            settings.local_addr or None,
+            **settings.conf,
         )
-        deadline = time.monotonic() + float(rendezvous.conf.get("join_timeout", _DEFAULT_JOIN_TIMEOUT))
+        deadline = time.monotonic() + float(settings.conf.get("join_timeout", _DEFAULT_JOIN_TIMEOUT))
         self._tell(f"waiting for the rendezvous at {self._where}")
         while self._handler is None:
             try:
@@ -88,29 +86,29 @@ class DynamicGathering:
                     raise
                 time.sleep(1)
             except (ValueError, ImportError) as error:
-                raise Refused(f"--rdzv-backend {rendezvous.backend}: {error}") from None
-        if rendezvous.backend == "c10d" and rendezvous.conf.get("store_type", "tcp") == "tcp":
+                raise Refused(f"--rdzv-backend {settings.backend}: {error}") from None
+        if settings.backend == "c10d" and settings.conf.get("store_type", "tcp") == "tcp":
             self._check_owner()
 
     def _check_owner(self) -> None:
         """A store that a launcher hosts ends with that launcher's job, so no other job may use it."""
-        rendezvous = self._rendezvous
+        settings = self._settings
         listening = (c for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN)
-        self.hosts_store = any(connection.laddr[1:] == (rendezvous.port,) for connection in listening)
-        store = connect(rendezvous.host, rendezvous.port)
+        self.hosts_store = any(connection.laddr[1:] == (settings.port,) for connection in listening)
+        store = connect(settings.host, settings.port)
         if store is None:
             return
-        nnodes = ":".join(map(str, sorted({rendezvous.min_nodes, rendezvous.max_nodes})))
-        ours = dumps({"job_id": rendezvous.job_id, "nnodes": nnodes})
+        nnodes = ":".join(map(str, sorted({settings.min_nodes, settings.max_nodes})))
+        ours = dumps({"job_id": settings.job_id, "nnodes": nnodes})
         if self.hosts_store:
             store.set(_OWNER_KEY, ours)
         for _ in range(10):
             if store.check([_OWNER_KEY]):
-                check_same_job(json.loads(store.get(_OWNER_KEY)), rendezvous.job_id, nnodes, self._where)
+                check_same_job(json.loads(store.get(_OWNER_KEY)), settings.job_id, nnodes, self._where)
                 return
             time.sleep(0.1)
-        first = store.compare_set(f"ddplaunch/job/{rendezvous.job_id}", "", ours)
-        check_same_job(json.loads(first), rendezvous.job_id, nnodes, self._where)
+        first = store.compare_set(f"ddplaunch/job/{settings.job_id}", "", ours)
+        check_same_job(json.loads(first), settings.job_id, nnodes, self._where)
 
     @contextlib.contextmanager
     def _calling_the_roll(self) -> Iterator[None]:
@@ -132,8 +130,8 @@ class DynamicGathering:
     def _roll(self, state: Any) -> str:
         hosts, least, most = (
             [node.addr for node in state.participants],
-            self._rendezvous.min_nodes,
-            self._rendezvous.max_nodes,
+            self._settings.min_nodes,
+            self._settings.max_nodes,
         )
         if state.complete:
             return (
@@ -149,7 +147,7 @@ class DynamicGathering:
 
     def _shorten_last_call(self) -> None:
         """Half a minute's wait for latecomers suits the first round, not a job that has just lost a node."""
-        if "last_call_timeout" not in self._rendezvous.conf:
+        if "last_call_timeout" not in self._settings.conf:
             with contextlib.suppress(AttributeError):
                 self._handler._settings.timeout._last_call = _LAST_CALL_WHEN_REGROUPING
 

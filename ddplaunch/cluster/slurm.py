@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import LaunchError
-from ..process import linux
+from ..reaper import linux
 from ..words import count
 
 # Below the kernel's range for outgoing connections, and clear of 29400 and 29500.

@@ -10,37 +10,37 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
-from ..job.spec import Rendezvous
-from ..wire import Message, dumps
+from ..job.spec import RendezvousSettings
+from ..protocol.wire import Message, dumps
 from ..words import listing, number_ranges
 from . import addresses
-from .board import Board
-from .gathering import POLL, STORE_ERRORS, NotGathered, Refused, Round, Tell, check_same_job, connect, serve, within
 from .liveness import Heartbeats
+from .rendezvous import POLL, STORE_ERRORS, NotGathered, Refused, Round, Tell, check_same_job, connect, serve, within
+from .shared_state import SharedState
 
 _PREFIX = "ddplaunch"
 _PRESENT_WITHIN = 2.0
 _DEFAULT_TIMEOUT = 900.0
 
 
-class StaticGathering:
-    def __init__(self, rendezvous: Rendezvous, tell: Tell) -> None:
-        self._rendezvous, self._tell = rendezvous, tell
-        self._where = addresses.with_port(rendezvous.host, rendezvous.port)
-        self._job = {"job_id": rendezvous.job_id, "nnodes": str(rendezvous.max_nodes), "token": os.urandom(8).hex()}
+class StaticRendezvous:
+    def __init__(self, settings: RendezvousSettings, tell: Tell) -> None:
+        self._settings, self._tell = settings, tell
+        self._where = addresses.with_port(settings.host, settings.port)
+        self._job = {"job_id": settings.job_id, "nnodes": str(settings.max_nodes), "token": os.urandom(8).hex()}
         self._store: Any = None
         self._roll = ""
-        self.hosts_store = rendezvous.node_rank == 0
+        self.hosts_store = settings.node_rank == 0
 
     def gather(self, member: Message) -> Round:
-        rendezvous = self._rendezvous
-        timeout = float(rendezvous.conf.get("timeout", _DEFAULT_TIMEOUT))
+        settings = self._settings
+        timeout = float(settings.conf.get("timeout", _DEFAULT_TIMEOUT))
         self._deadline, self._store = time.monotonic() + timeout, None
         while True:
             try:
-                board = self._host(member) if self.hosts_store else self._join(member)
-                if board:
-                    return Round(board, board.members(), rendezvous.host, rendezvous.port)
+                shared = self._host(member) if self.hosts_store else self._join(member)
+                if shared:
+                    return Round(shared, shared.members(), settings.host, settings.port)
             except STORE_ERRORS:  # the last attempt's store, on its way out; or node 0 was started anew
                 if self.hosts_store:
                     raise
@@ -52,81 +52,81 @@ class StaticGathering:
             raise NotGathered(f"the nodes did not gather in time: {roll}")
         time.sleep(POLL)
 
-    def _board(self) -> Board:
-        return Board(PrefixStore(_PREFIX, self._store), self._rendezvous.node_rank, self._rendezvous.max_nodes)
+    def _shared_state(self) -> SharedState:
+        return SharedState(PrefixStore(_PREFIX, self._store), self._settings.node_rank, self._settings.max_nodes)
 
     def _refuse_second_node_zero(self, host: str) -> None:
-        other = connect(host, self._rendezvous.port)
+        other = connect(host, self._settings.port)
         known = other and within(3, lambda: other.check([f"{_PREFIX}/job"]) and json.loads(other.get(f"{_PREFIX}/job")))
         if known and known["token"] != self._job["token"]:
-            check_same_job(known, self._rendezvous.job_id, self._job["nnodes"], self._where)
+            check_same_job(known, self._settings.job_id, self._job["nnodes"], self._where)
             raise Refused(
                 f"node rank 0 is taken: another launcher serves {self._where}; give each node its own --node-rank"
             )
 
-    def _host(self, member: Message) -> Board:
+    def _host(self, member: Message) -> SharedState:
         try:
-            self._store = serve(self._rendezvous.host, self._rendezvous.port)
+            self._store = serve(self._settings.host, self._settings.port)
         except addresses.PortBusy:
             self._refuse_second_node_zero("127.0.0.1")
             raise
-        board, heartbeats = self._board(), Heartbeats()
-        board.open()
-        board.introduce(member)
-        board.store.multi_set(["roll", "complaint"], ["", ""])
-        board.store.set("job", dumps(self._job | {"attempt": member["attempt"]}))
+        shared, heartbeats = self._shared_state(), Heartbeats()
+        shared.open()
+        shared.introduce(member)
+        shared.store.multi_set(["roll", "complaint"], ["", ""])
+        shared.store.set("job", dumps(self._job | {"attempt": member["attempt"]}))
         hosts: dict[int, str] = {}
         next_check = time.monotonic()
         while True:
-            board.beat()
-            beats, now = board.beats(), time.monotonic()
+            shared.beat()
+            beats, now = shared.beats(), time.monotonic()
             heartbeats.see(dict(enumerate(beats)), now)
             gone = set(heartbeats.silent(_PRESENT_WITHIN, now))
             here = [node for node, beat in enumerate(beats) if beat != b"0" and node not in gone]
-            if len(here) == board.nodes:
-                board.store.set("roll", "complete")
-                return board
-            hosts = {node: hosts.get(node) or json.loads(board.store.get(f"member/{node}"))["host"] for node in here}
-            missing = number_ranges(set(range(board.nodes)) - set(here))
+            if len(here) == shared.nodes:
+                shared.store.set("roll", "complete")
+                return shared
+            hosts = {node: hosts.get(node) or json.loads(shared.store.get(f"member/{node}"))["host"] for node in here}
+            missing = number_ranges(set(range(shared.nodes)) - set(here))
             arrived = listing([f"{node} ({host})" for node, host in hosts.items()], 8)
-            roll = f"{len(here)} of {board.nodes} nodes at {self._where}; here: {arrived}; missing: {missing}"
-            roll += board.store.get("complaint").decode()
-            board.store.set("roll", roll)
+            roll = f"{len(here)} of {shared.nodes} nodes at {self._where}; here: {arrived}; missing: {missing}"
+            roll += shared.store.get("complaint").decode()
+            shared.store.set("roll", roll)
             if now >= next_check:  # the address may well be another machine's, whose launcher is node 0 too
-                self._refuse_second_node_zero(self._rendezvous.host)
+                self._refuse_second_node_zero(self._settings.host)
                 next_check = time.monotonic() + 3
             self._wait(roll)
 
-    def _join(self, member: Message) -> Board | None:
-        self._store = connect(self._rendezvous.host, self._rendezvous.port)
-        if self._store is None or not (board := self._board()).store.check(["job"]):
+    def _join(self, member: Message) -> SharedState | None:
+        self._store = connect(self._settings.host, self._settings.port)
+        if self._store is None or not (shared := self._shared_state()).store.check(["job"]):
             return None
-        job = json.loads(board.store.get("job"))
+        job = json.loads(shared.store.get("job"))
         if job["attempt"] < member["attempt"]:
             return None
         try:
-            check_same_job(job, self._rendezvous.job_id, self._job["nnodes"], self._where)
-            self._claim_rank(board)
+            check_same_job(job, self._settings.job_id, self._job["nnodes"], self._where)
+            self._claim_rank(shared)
         except Refused as refusal:
-            board.store.set("complaint", f"; turned away {member['host']}: {str(refusal).split(';')[0]}")
+            shared.store.set("complaint", f"; turned away {member['host']}: {str(refusal).split(';')[0]}")
             raise
-        board.introduce(member)
+        shared.introduce(member)
         while True:
-            board.beat()
-            if (roll := board.store.get("roll").decode()) == "complete":
-                return board
+            shared.beat()
+            if (roll := shared.store.get("roll").decode()) == "complete":
+                return shared
             self._wait(roll)
 
-    def _claim_rank(self, board: Board) -> None:
+    def _claim_rank(self, shared: SharedState) -> None:
         """A claim lapses with its heartbeat, so that a launcher can be stopped and started again while others wait."""
-        if board.store.add(f"claim/{board.node}", 1) == 1:
+        if shared.store.add(f"claim/{shared.node}", 1) == 1:
             return
-        before = board.beats()[board.node]
+        before = shared.beats()[shared.node]
         time.sleep(_PRESENT_WITHIN)
-        if board.beats()[board.node] != before or board.store.get("roll") == b"complete":
-            owner = json.loads(board.store.get(f"member/{board.node}"))["host"]
+        if shared.beats()[shared.node] != before or shared.store.get("roll") == b"complete":
+            owner = json.loads(shared.store.get(f"member/{shared.node}"))["host"]
             raise Refused(
-                f"node rank {board.node} is taken by a launcher on {owner}; give each node its own --node-rank"
+                f"node rank {shared.node} is taken by a launcher on {owner}; give each node its own --node-rank"
             )
 
     def nodes_waiting(self) -> int:

@@ -1,6 +1,6 @@
 """What has gone wrong with a GPU since an attempt began."""
 
-from ..observations import GpuFault
+from ..protocol.observations import GpuFault
 from . import nvml
 
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..process.linux import read_text
+from ..reaper.linux import read_text
 from ..words import size
 from . import nccl, nvml
 from .devices import Visible

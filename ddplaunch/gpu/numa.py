@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ..errors import LaunchError
-from ..process.linux import read_text
+from ..reaper.linux import read_text
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 

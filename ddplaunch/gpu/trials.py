@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..process.services import own_command
+from ..reaper.services import own_command
 
 _START_ALLOWANCE = 300.0
 _LONGEST_WAIT = 86400.0  # poll() overflows on a few weeks

@@ -29,7 +29,7 @@ class Logs:
 
 
 @dataclass(frozen=True)
-class Rendezvous:
+class RendezvousSettings:
     backend: str = ""  # empty for one node on its own
     job_id: str = "none"
     host: str = "127.0.0.1"
@@ -60,7 +60,7 @@ class JobSpec:
     program: Program
     nproc: int
     environment: Mapping[str, str | None] = field(default_factory=dict)  # changes; None unsets
-    rendezvous: Rendezvous = Rendezvous()
+    rendezvous: RendezvousSettings = RendezvousSettings()
     logs: Logs = Logs()
     devices: Devices = Devices()
     role: str = "default"

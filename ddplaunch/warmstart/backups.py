@@ -8,7 +8,7 @@ import time
 import warnings
 from typing import NoReturn
 
-from .records import OUTPUT_MARK
+from ..protocol.template import OUTPUT_MARK
 
 _LONGEST_REASON = 1024
 

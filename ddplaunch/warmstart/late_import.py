@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import debug_log
-from ..process import linux
+from ..reaper import linux
 from . import safety
 from .backups import Backups
 from .survey import Survey

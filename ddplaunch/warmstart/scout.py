@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 from .. import debug_log
 from ..origins import is_installed, is_user_file
-from ..process import linux
+from ..protocol.template import Orders
+from ..reaper import linux
 from . import effects, safety
 from .backups import Backups
 from .randomness import Randomness
-from .records import Orders
 
 _OWN_CODE_SECONDS = 0.15  # of CPU between two libraries: the most that the scout can waste
 _MODULES_WORTH_A_BACKUP = 10

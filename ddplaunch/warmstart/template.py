@@ -8,14 +8,14 @@ import threading
 import time
 
 from ..origins import is_user_module
-from ..process import linux
-from ..wire import Channel, Message, close_all
+from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Orders, Outcome, fingerprint
+from ..protocol.wire import Channel, Message, close_all
+from ..reaper import linux
 from . import late_import, safety
 from .backups import Backups, fork, mark_output
 from .freezer import Freezer
 from .late_import import LateImport
 from .randomness import Randomness
-from .records import HANDSHAKE_FD, TEMPLATE_NAME, Orders, Outcome, fingerprint
 from .survey import Survey, survey
 
 

@@ -7,37 +7,37 @@ import time
 
 from common import show
 
-from ddplaunch.observations import Call, Collective, Evidence, Frame, Group, RankView, Stack
-from ddplaunch.output.closing import render
-from ddplaunch.output.report import Report
-from ddplaunch.verdict.judge import judge
-from ddplaunch.verdict.model import Policy
-from ddplaunch.verdict.places import located
+from ddplaunch.diagnose.judge import judge
+from ddplaunch.diagnose.places import located
+from ddplaunch.protocol.observations import Call, Collective, Evidence, Frame, Group, RankView, Stack
+from ddplaunch.protocol.verdicts import Policy
+from ddplaunch.render.last_screen import render
+from ddplaunch.runs.report import Report
 
 
 def _simulate(nodes, seconds):
     """Each node is a thread with its own connection that beats and polls at the courier's pace."""
-    from ddplaunch.cluster.board import Board
-    from ddplaunch.cluster.courier import BEAT_EVERY, POLL
-    from ddplaunch.cluster.gathering import connect, serve
-    from ddplaunch.process.linux import tcp_bytes_received
+    from ddplaunch.cluster.agent import BEAT_EVERY, POLL
+    from ddplaunch.cluster.rendezvous import connect, serve
+    from ddplaunch.cluster.shared_state import SharedState
+    from ddplaunch.reaper.linux import tcp_bytes_received
 
     server = serve("127.0.0.1", 0)
-    boards = [Board(connect("127.0.0.1", server.port), node, nodes) for node in range(nodes)]
+    boards = [SharedState(connect("127.0.0.1", server.port), node, nodes) for node in range(nodes)]
     boards[0].open()
     heard = []
 
-    def live(board):
+    def live(shared):
         time.sleep(random.random() * POLL)
         beat_at = 0.0
-        while not board.poll().decision:
+        while not shared.poll().decision:
             if time.monotonic() - beat_at >= BEAT_EVERY:
                 beat_at = time.monotonic()
-                board.beat()
+                shared.beat()
             time.sleep(POLL)
         heard.append(time.monotonic())
 
-    threads = [threading.Thread(target=live, args=(board,), daemon=True) for board in boards]
+    threads = [threading.Thread(target=live, args=(shared,), daemon=True) for shared in boards]
     for thread in threads:
         thread.start()
     time.sleep(1)
@@ -45,7 +45,7 @@ def _simulate(nodes, seconds):
     time.sleep(seconds)
     traffic = (tcp_bytes_received() - received) / (time.monotonic() - began) / nodes
     decided = time.monotonic()
-    Board(server, 0, nodes).propose({"verdict": {"summary": "x" * 4000}})
+    SharedState(server, 0, nodes).propose({"verdict": {"summary": "x" * 4000}})
     for thread in threads:
         thread.join()
     assert len(heard) == nodes

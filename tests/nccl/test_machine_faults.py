@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import LIMIT, until
 
-from ddplaunch.verdict.hints import HINTS, SAME_AS
+from ddplaunch.diagnose.hints import HINTS, SAME_AS
 
 pytestmark = pytest.mark.nccl
 

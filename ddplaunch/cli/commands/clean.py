@@ -2,7 +2,7 @@
 
 import click
 
-from ...output import tables
+from ...render import tables
 from ...words import count
 from .base import command, print_json
 
@@ -11,7 +11,7 @@ from .base import command, print_json
 @click.option("--yes", "-y", is_flag=True, help="End them without asking.")
 def clean(yes: bool, as_json: bool) -> int:
     """Lists them, and ends them once you confirm. Live jobs and other users' processes are never touched."""
-    from ...process import leftovers
+    from ...reaper import leftovers
 
     found = leftovers.find()
     processes = count(len(found), "process")

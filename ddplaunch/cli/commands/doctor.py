@@ -6,7 +6,7 @@ import sys
 import click
 
 from ...job.checks import find_executable
-from ...output import tables
+from ...render import tables
 from .. import values
 from ..options import gpu_selection
 from .base import command, print_json

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import click
 
-from ...answers import Status
 from ...errors import LaunchError
-from ...output.closing import render
-from ...output.records import DamagedRecord, Record, load_all
-from ...output.report import Report
-from ...process import linux
-from ...wire import Channel, Message, decode
+from ...protocol.control import Status
+from ...protocol.wire import Channel, Message, decode
+from ...reaper import linux
+from ...render.last_screen import render
+from ...runs.records import DamagedRecord, RunRecord, load_all
+from ...runs.report import Report
 
 NOT_THERE = 1
 
@@ -21,18 +21,18 @@ def say_skipped(problem: object) -> None:
     click.echo(f"ddplaunch: skipped: {problem}", err=True)
 
 
-def all_records() -> list[Record]:
+def all_records() -> list[RunRecord]:
     records, problems = load_all()
     for problem in problems:
         say_skipped(problem)
     return records
 
 
-def _choices(records: Sequence[Record]) -> str:
+def _choices(records: Sequence[RunRecord]) -> str:
     return "".join(f"\n  {record.info.run_id}  {' '.join(record.info.command)[:70]}" for record in records[:10])
 
 
-def by_id(prefix: str) -> Record:
+def by_id(prefix: str) -> RunRecord:
     matches = [record for record in all_records() if record.info.run_id.startswith(prefix.strip().lower())]
     if not matches:
         raise LaunchError(f"no run has an id that starts with {prefix!r}; `ddplaunch ps` lists them", NOT_THERE)
@@ -41,7 +41,7 @@ def by_id(prefix: str) -> Record:
     return matches[0]
 
 
-def running(prefix: str | None) -> Record:
+def running(prefix: str | None) -> RunRecord:
     if prefix:
         record = by_id(prefix)
         if record.state == "elsewhere":
@@ -59,7 +59,7 @@ def running(prefix: str | None) -> Record:
     return found[0]
 
 
-def load_report(record: Record) -> Report | None:
+def load_report(record: RunRecord) -> Report | None:
     try:
         report = decode(Report, record.report) if record.report else None
         if report:
@@ -69,7 +69,7 @@ def load_report(record: Record) -> Report | None:
         raise DamagedRecord(f"{record.folder / 'report.json'} is damaged (a field is missing or wrong)") from None
 
 
-def ask(record: Record, question: str, timeout: float) -> Message | None:
+def ask(record: RunRecord, question: str, timeout: float) -> Message | None:
     """None if the launcher does not answer: it is overloaded, or has just ended."""
     try:
         channel = Channel.connect(record.info.socket, timeout)
@@ -86,13 +86,13 @@ def ask(record: Record, question: str, timeout: float) -> Message | None:
         channel.close()
 
 
-def suspended_launcher(record: Record) -> linux.Process | None:
+def suspended_launcher(record: RunRecord) -> linux.Process | None:
     """Of a run that is known to be running."""
     launcher = linux.describe(record.info.pid)
     return launcher if launcher and launcher.state == "T" else None
 
 
-def require_answer(record: Record, question: str) -> Message:
+def require_answer(record: RunRecord, question: str) -> Message:
     name = f"run {record.info.run_id} (pid {record.info.pid})"
     if suspended_launcher(record):
         raise LaunchError(f"{name} is suspended; continue it with fg or bg", NOT_THERE)
@@ -101,7 +101,7 @@ def require_answer(record: Record, question: str) -> Message:
     return answer
 
 
-def status_of(record: Record, timeout: float = 1.0) -> Status | None:
+def status_of(record: RunRecord, timeout: float = 1.0) -> Status | None:
     if suspended_launcher(record):
         return Status("suspended")
     answer = ask(record, "status", timeout)

@@ -2,13 +2,13 @@
 
 import click
 
-from ...answers import RankStacks
 from ...errors import LaunchError
-from ...output import screen
-from ...output.closing import render
-from ...output.records import DamagedRecord, Record
-from ...output.report import Report
-from ...output.stacks import group_stacks, render_stacks
+from ...protocol.control import RankStacks
+from ...render import screen
+from ...render.last_screen import render
+from ...render.stack_groups import group_stacks, render_stacks
+from ...runs.records import DamagedRecord, RunRecord
+from ...runs.report import Report
 from ...words import number_ranges
 from .. import values
 from . import jobs
@@ -59,7 +59,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
         click.echo(f"\n  Add --stacks, or --log RANK. The files are in {record.folder}")
 
 
-def _latest(*, finished: bool) -> Record:
+def _latest(*, finished: bool) -> RunRecord:
     records = jobs.all_records()
     for record in records:
         try:
@@ -84,7 +84,7 @@ def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
         click.echo(render(earlier, screen.columns(), screen.wants_colour(1)))
 
 
-def _print_log(record: Record, rank: int, attempt: int | None, as_json: bool) -> None:
+def _print_log(record: RunRecord, rank: int, attempt: int | None, as_json: bool) -> None:
     numbers = [folder.name.removeprefix("attempt_") for folder in record.folder.glob("attempt_*")]
     attempts = [int(number) for number in numbers if number.isdecimal()]
     path = record.log_path(max(attempts, default=0) if attempt is None else attempt, rank)

@@ -6,13 +6,13 @@ import time
 
 import click
 
-from ...answers import RankStacks
-from ...output import screen, tables
-from ...output.closing import render
-from ...output.records import DamagedRecord
-from ...output.stacks import group_stacks, render_stacks
-from ...process import linux
-from ...wire import decode
+from ...protocol.control import RankStacks
+from ...protocol.wire import decode
+from ...reaper import linux
+from ...render import screen, tables
+from ...render.last_screen import render
+from ...render.stack_groups import group_stacks, render_stacks
+from ...runs.records import DamagedRecord
 from . import jobs
 from .base import command, print_json, run_argument
 
@@ -46,17 +46,17 @@ def ps(everything: bool, as_json: bool) -> None:
 @click.option("--once", is_flag=True, help="Print one view and leave, as into a pipe.")
 def top(run: str | None, once: bool, as_json: bool) -> None:
     """RUN is a run's id or its beginning; the default is your only running job. Leave with q or Ctrl-C."""
-    from ...output import live  # these load rich and psutil, which most commands do without
-    from ...output.sampler import Sampler
+    from ...render.top import draw, follow
+    from ...runs.sampler import Sampler
 
     record = jobs.running(run)
     sampler = Sampler(record, lambda: jobs.status_of(record, timeout=2.0))
     if as_json:
         print_json(sampler.first_sample())
     elif once or not sys.stdout.isatty():
-        screen.show(live.draw(sampler.first_sample(), screen.console().width))
+        screen.show(draw(sampler.first_sample(), screen.console().width))
     else:
-        live.follow(sampler)
+        follow(sampler)
         if final := jobs.load_report(record):
             click.echo(render(final, screen.columns(), screen.wants_colour(1)))
 

@@ -8,7 +8,7 @@ import torch
 
 parameters = [torch.nn.Parameter(torch.ones(1000)) for _ in range(int(sys.argv[1]))]
 optimizer = torch.optim.SGD(parameters, lr=0.01)
-link, spent, times = sys.modules["_ddplaunch.rank.bootstrap"].probe.link, [], []
+link, spent, times = sys.modules["_ddplaunch.probe.bootstrap"].probe.connection, [], []
 
 
 def note_time_in_hooks(frame, event, _):

@@ -1,0 +1,98 @@
+"""What both ways of gathering nodes share: their result, their errors, and reaching torch's store."""
+
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
+
+from torch.distributed import TCPStore
+
+from ..protocol.wire import Message
+from . import addresses
+from .shared_state import SharedState
+from .store import open_server
+
+Result = TypeVar("Result")
+Tell = Callable[[str], None]
+
+STORE_TIMEOUT = timedelta(seconds=60)
+POLL = 0.05
+# torch raises its own kinds of RuntimeError for whatever goes wrong with a store.
+STORE_ERRORS = (RuntimeError, OSError)
+
+
+class Refused(Exception):
+    """This launcher's flags do not fit the job that it found."""
+
+
+class NotGathered(Exception):
+    """The other nodes did not come."""
+
+
+class JobOver(Exception):
+    """The job ended while this node waited as a spare."""
+
+
+@dataclass
+class Round:
+    shared: SharedState
+    members: list[Message]
+    master_addr: str
+    master_port: int
+
+
+class Rendezvous(Protocol):
+    hosts_store: bool
+
+    def gather(self, member: Message) -> Round: ...
+
+    def nodes_waiting(self) -> int: ...
+
+    def close(self, *, job_is_over: bool) -> None: ...
+
+
+def serve(host: str, port: int) -> Any:
+    """On every interface, and with no authentication, as torchrun does."""
+    return open_server(addresses.listen(host, port, everywhere=True), timeout=STORE_TIMEOUT)
+
+
+def within(seconds: float, work: Callable[[], Result]) -> Result | None:
+    """A store's client waits for ever on a port where something else is listening."""
+    results: list[Result] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except STORE_ERRORS:
+            return
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return results[0] if results else None
+
+
+def connect(host: str, port: int) -> Any:
+    """A client, or None if no store answers there yet."""
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return None
+    store = within(
+        5, lambda: TCPStore(host, port, is_master=False, wait_for_workers=False, timeout=timedelta(seconds=3))
+    )
+    if store is not None:
+        store.set_timeout(STORE_TIMEOUT)
+    return store
+
+
+def check_same_job(theirs: Message, job_id: str, nnodes: str, where: str) -> None:
+    if theirs["job_id"] != job_id:
+        raise Refused(
+            f"the job at {where} has the id {theirs['job_id']!r}, and ours is {job_id!r}; "
+            "give all nodes of a job one --rdzv-id, and each job a port of its own"
+        )
+    if theirs["nnodes"] != nnodes:
+        raise Refused(f"the job at {where} has --nnodes {theirs['nnodes']}, and this launcher has {nnodes}")

@@ -1,0 +1,1 @@
+"""The ranks' output, on its way to the terminal and to files."""

@@ -1,0 +1,225 @@
+"""Carries the ranks' output, and our own words, to the console and the log files."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import struct
+import termios
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..diagnose.hints import HINTS
+from ..job.spec import MOST_RANKS, STDERR, STDOUT, Logs
+from ..render.screen import wants_colour
+from ..runtime.loop import Loop
+from .layout import Route
+from .lines import Console, Source
+from .stream import Stream, Transcript
+from .terminal import TerminalConsole
+from .writer import Descriptor, LogFile, Writer
+
+_HOLD_ON_TERMINAL, _HOLD_ALONE, _HOLD = 0.03, 0.1, 5.0
+_COLOURS = (36, 32, 33, 35, 34, 96, 92, 93)
+_WARNINGS = [(hint.needle.encode(), hint.advice) for hint in HINTS if hint.is_warning]
+
+
+class _Sink:
+    def __init__(self, fd: int, loop: Loop) -> None:
+        self.target, self.writer = Descriptor(fd), Writer(loop.wake)
+        self.is_terminal, self.has_colour = os.isatty(fd), wants_colour(fd)
+        self.console = TerminalConsole() if self.is_terminal else Console()
+        self.carried_ranks = False
+        self.measure()
+
+    def measure(self) -> None:
+        if self.is_terminal:
+            with contextlib.suppress(OSError):
+                columns, rows = os.get_terminal_size(self.target.fd)
+                self.console.columns, self.console.rows = columns or 80, rows or 24
+
+
+class Relay:
+    def __init__(self, loop: Loop, logs: Logs, warn: Callable[[str, str], None]) -> None:
+        self._loop, self._logs, self._warn = loop, logs, warn
+        stdout = _Sink(STDOUT, loop)
+        self._sinks = {STDOUT: stdout, STDERR: stdout if os.path.sameopenfile(STDOUT, STDERR) else _Sink(STDERR, loop)}
+        self._asked_files, self._kept_files = Writer(loop.wake), Writer(loop.wake)
+        self._holding_up = [self._asked_files, *{sink.writer for sink in self._sinks.values()}]
+        self._files: dict[str, LogFile] = {}
+        self._kept: deque[LogFile] = deque(maxlen=MOST_RANKS)  # the run record's
+        self._streams: dict[Stream, _Sink] = {}
+        self._sources: dict[Stream, Source] = {}
+        self._holding: set[Stream] = set()
+        self._own = Source()
+        self.is_blocked = False
+        self.never_block = False  # while stopping: a rank that cannot print cannot save
+        loop.after_each_turn(self._after_turn)
+
+    @property
+    def own_width(self) -> int:
+        return self._sinks[STDERR].console.columns
+
+    @property
+    def own_colour(self) -> bool:
+        return self._sinks[STDERR].has_colour
+
+    @property
+    def reader_left(self) -> bool:
+        errors = (sink.target.error for sink in self._sinks.values() if sink.carried_ranks)
+        return any(error and error.errno == errno.EPIPE for error in errors)
+
+    def outlive_reader(self) -> None:
+        """After a Ctrl-C, which ends the `tee` in `2>&1 | tee` too."""
+        self._sinks[STDERR].target.may_move_to_terminal = True
+
+    def say(self, text: str) -> None:
+        sink = self._sinks[STDERR]
+        sink.writer.write(
+            sink.target, sink.console.render(self._own, text.encode(errors="replace") + b"\n"), always=True
+        )
+
+    def open_rank(
+        self, routes: list[Route], rank: int, world: int, transcript: Transcript, kept: LogFile | None
+    ) -> list[Stream]:
+        """A stream for stdout and one for stderr: the same one, where that keeps their order."""
+        out, err = routes
+        self._kept.extend([kept] if kept else [])
+        if replace(err, stream=STDOUT) == out and self._sinks[STDOUT] is self._sinks[STDERR]:
+            return [self._open(out, rank, world, transcript, kept)] * 2
+        return [self._open(route, rank, world, transcript, kept) for route in routes]
+
+    def open_capture(self, route: Route, into: bytearray, most: int) -> Stream:
+        """A stream that looks like the one `route` would give, and is only remembered."""
+        sink = self._sinks[route.stream]
+        is_terminal = sink.is_terminal and route.shown and not route.file
+        stream = Stream(Transcript(), lambda data: into.extend(data[: most - len(into)]), terminal=is_terminal, hold=0)
+        return self._add(stream, sink)
+
+    def _open(self, route: Route, rank: int, world: int, transcript: Transcript, kept: LogFile | None) -> Stream:
+        sink = self._sinks[route.stream]
+        wants_prefix = sink.is_terminal if self._logs.prefix is None else self._logs.prefix
+        label = route.tee_prefix or (f"[{rank:>{len(str(world - 1))}}] " if wants_prefix else "")
+        coloured = f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{label}\x1b[0m" if sink.has_colour and label else label
+        source = Source(os.fsencode(coloured), rank, is_prompting=lambda: transcript.is_prompting)
+        file, filtered = self._file(route.file), self._file(route.filtered_file)
+        wanted = [os.fsencode(text) for text in self._logs.filters.get(route.stream, ())]
+
+        def deliver(data: bytes) -> None:
+            if route.shown or transcript.is_prompting:
+                sink.carried_ranks = True
+                sink.writer.write(sink.target, sink.console.render(source, data))
+            if kept:
+                self._kept_files.write(kept, data)
+            if file:
+                self._asked_files.write(file, data)
+            if filtered:
+                lines = (line for line in data.splitlines() if any(text in line for text in wanted))
+                self._asked_files.write(filtered, b"".join(os.fsencode(label) + line + b"\n" for line in lines))
+            for needle, advice in _WARNINGS:
+                if needle in data:
+                    self._warn(advice, f"about {needle.decode()!r}: {advice}")
+
+        hold = _HOLD_ON_TERMINAL if sink.is_terminal else _HOLD_ALONE if world == 1 else _HOLD
+        try:
+            stream = Stream(
+                transcript, deliver, terminal=sink.is_terminal and route.shown and not route.file, hold=hold
+            )
+        except OSError:  # out of pseudo-terminals
+            stream = Stream(transcript, deliver, terminal=False, hold=hold)
+        stream.margin, self._sources[stream] = len(label), source
+        return self._add(stream, sink)
+
+    def _file(self, path: str) -> LogFile | None:
+        if path and path not in self._files:
+            self._files[path] = LogFile(path)
+            self._asked_files.write(self._files[path], b"")
+        return self._files.get(path)
+
+    def _add(self, stream: Stream, sink: _Sink) -> Stream:
+        self._streams[stream] = sink
+        self._size(stream)
+        if not self.is_blocked:
+            self._watch(stream)
+        return stream
+
+    def _watch(self, stream: Stream) -> None:
+        self._loop.watch(stream.fd, lambda: self._read(stream))
+
+    def _size(self, stream: Stream) -> None:
+        if stream.is_terminal:
+            sink = self._streams[stream]
+            size = struct.pack("HHHH", sink.console.rows, max(sink.console.columns - stream.margin, 10), 0, 0)
+            fcntl.ioctl(stream.fd, termios.TIOCSWINSZ, size)
+
+    def resize(self) -> None:
+        for sink in self._sinks.values():
+            sink.measure()
+        for stream in self._streams:
+            self._size(stream)
+
+    def _read(self, stream: Stream) -> bool:
+        if stream not in self._streams:
+            return False
+        got_data = stream.read(time.monotonic())
+        if stream.due is not None:
+            self._holding.add(stream)
+        if stream.ended:
+            self.close(stream)
+        return got_data
+
+    def drain(self, streams: list[Stream]) -> None:
+        """Take in what is waiting. Bounded, because a helper process may go on writing for ever."""
+        for stream in streams:
+            for _ in range(20 if stream.is_terminal else 2):
+                if not self._read(stream):
+                    break
+
+    def close(self, stream: Stream) -> None:
+        if sink := self._streams.pop(stream, None):
+            stream.flush()
+            if line_end := sink.console.retire(self._sources.pop(stream, Source())):
+                sink.writer.write(sink.target, line_end)
+            stream.close_rank_end()
+            self._loop.unwatch(stream.fd)
+            os.close(stream.fd)
+
+    def _after_turn(self) -> None:
+        now = time.monotonic()
+        for stream in list(self._holding):
+            if stream.due is not None and (
+                stream.due <= now or (stream.transcript.is_prompting and stream.due > now + 1)
+            ):
+                stream.flush()
+            if stream.due is None:
+                self._holding.discard(stream)
+            else:
+                self._loop.wake_at(stream.due)
+        for writer in self._holding_up:
+            writer.watched = writer.watched or writer.is_full
+        blocked = not self.never_block and any(writer.is_full for writer in self._holding_up)
+        if blocked != self.is_blocked:
+            # As in any pipeline, ranks now wait for the reader, and nothing is lost.
+            self.is_blocked = blocked
+            for stream in self._streams:
+                self._loop.unwatch(stream.fd) if blocked else self._watch(stream)
+
+    def losses(self) -> list[str]:
+        """Output that did not get where it was meant to go."""
+        errors = {f"{file.path} ({file.error.strerror})" for file in (*self._files.values(), *self._kept) if file.error}
+        errors |= {
+            f"the console ({sink.target.error.strerror})"
+            for sink in self._sinks.values()
+            if sink.target.error and sink.target.error.errno != errno.EPIPE
+        }
+        dropped = sum(writer.dropped for writer in self._holding_up)
+        found = [f"some output could not be written to {where}" for where in sorted(errors)[:3]]
+        return found + [f"{dropped} bytes of output were not shown, because the reader stalled"] * bool(dropped)
+
+    def is_written(self) -> bool:
+        writers = [*self._holding_up, self._kept_files]
+        for writer in writers:
+            writer.watched = True
+        return all(writer.is_idle for writer in writers)

@@ -1,0 +1,169 @@
+"""Of the ranks that failed, which one is the cause, and which only lost a peer."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..protocol.observations import Ending, RankView
+from ..protocol.verdicts import Verdict
+from ..words import listing, name_ranks, signal_name
+from .desync import find_mismatch, left_early, mismatch_from_error
+from .frames import at, short_place
+from .hang import describe_hang, is_transport_fault, past_group_timeout
+from .hints import classify, hints_for, was_ended_by_watchdog
+from .waits import Waits, first_pending
+
+# How long after the first failure to wait for its cause to show; longer for a rank that is already on its way out.
+SETTLE, SETTLE_FOR_EXIT = 1.5, 5.0
+_SCHEDULER_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGQUIT)
+_SCHEDULER_DELAY = 0.3
+_TAIL_LINES = 12
+
+
+def _last_lines(view: RankView, lines: int) -> list[str]:
+    return [line.rpartition("\r")[2] for line in view.tail.rstrip().replace("\r\n", "\n").split("\n")[-lines:] if line]
+
+
+def _error_text(view: RankView) -> str:
+    if was_ended_by_watchdog(view.tail):
+        return view.tail
+    if view.ending and view.ending.traceback:
+        return view.ending.traceback
+    is_abort = view.exit_code == -signal.SIGABRT
+    return view.tail if is_abort else "" if (view.exit_code or 0) < 0 else "\n".join(_last_lines(view, _TAIL_LINES))
+
+
+def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> Verdict | None:
+    """None while it is too early to tell. `answered` says that the living ranks have been asked for evidence."""
+    failed = sorted((view for view in views if view.failed), key=lambda view: view.order)
+    kinds = {view.rank: classify(_error_text(view)) for view in failed}
+    cause = next((view for view in failed if kinds[view.rank] != "gone"), None)
+    leaving = [view for view in views if view.alive and view.ending and not view.failed]
+    if cause and kinds[cause.rank] == "own":
+        # A rank that called exit sooner may still be shutting down; and a scheduler signals us just after the ranks.
+        earlier = any(view.ending and view.ending.code and view.order < cause.order for view in leaving)
+        if (earlier and waited < SETTLE_FOR_EXIT) or (
+            cause.exit_code in _SCHEDULER_SIGNALS and waited < _SCHEDULER_DELAY
+        ):
+            return None
+        verdict: Verdict | None = crash(cause)
+    elif not answered:
+        return None
+    elif cause and kinds[cause.rank] == "mismatch":
+        verdict = mismatch_from_error(views, [rank for rank, kind in kinds.items() if kind == "mismatch"])
+    elif cause:
+        verdict = _timed_out(views, cause)
+    else:
+        verdict = _lost_a_peer(views, failed[0], settled=waited >= (SETTLE_FOR_EXIT if leaving else SETTLE))
+    if verdict:
+        verdict = blame_exception_in_flight(verdict, views) if verdict.kind == "desync" else verdict
+        verdict.victims = [rank for rank, kind in kinds.items() if kind != "own" and rank not in verdict.ranks]
+    return verdict
+
+
+def _never_entered(waits: Waits, view: RankView) -> set[int]:
+    """The ranks missing from the collective that `view` failed in."""
+    groups = view.groups if waits.is_in_this_job(view) else []
+    latest = [(group, group.pending.seq if group.pending else group.entered) for group in groups if group.entered]
+    absent = {rank for group, seq in latest for rank in waits.absent(group, seq)}
+    return absent or {rank for rank, other in waits.views.items() if view.joined and not other.joined}
+
+
+def _timed_out(views: Sequence[RankView], first: RankView) -> Verdict:
+    waits = Waits(views)
+    if mismatch := find_mismatch(waits, after_error=True):
+        return mismatch
+    suspects = [view for view in views if not view.failed and not first_pending(view)]
+    absent = _never_entered(waits, first)
+    suspects = [view for view in suspects if view.rank in absent] or suspects
+    if suspects and not any(view.alive for view in suspects):
+        return left_early(views, [view.rank for view in suspects])
+    ranks = [view.rank for view in suspects if view.alive] or [view.rank for view in views]
+    verdict = describe_hang(waits, ranks)
+    if is_transport_fault(waits):
+        verdict.summary = "the first collective did not finish within the process group's timeout"
+    else:
+        verdict.summary = f"{name_ranks(ranks)} kept the others waiting past the process group's timeout"
+    verdict.details.append(f"The timeout ended rank {first.rank}{at(first.ending.frames) if first.ending else ''}.")
+    return past_group_timeout(verdict)
+
+
+def _lost_a_peer(views: Sequence[RankView], first: RankView, *, settled: bool) -> Verdict | None:
+    gone = [view.rank for view in views if view.exit_code == 0 or (settled and view.ending and not view.failed)]
+    absent = _never_entered(Waits(views), first)
+    if leavers := [rank for rank in gone if rank in absent] or (gone if settled else []):
+        return left_early(views, leavers)
+    if not settled:
+        return None
+    return blame_exception_in_flight(crash(first), [view for view in views if not view.failed], lone=True)
+
+
+def blame_exception_in_flight(verdict: Verdict, views: Sequence[RankView], *, lone: bool = False) -> Verdict:
+    """A rank whose clean-up blocks never gets to print the exception that started it all."""
+    handling: dict[str, list[tuple[RankView, Ending]]] = defaultdict(list)
+    for view in views:
+        error = view.evidence and view.evidence.in_flight
+        if error and classify(error.traceback) == "own":
+            handling[error.headline].append((view, error))
+    rarest = min(handling.values(), key=len, default=[])
+    if not rarest or (len(rarest) == len(views) and not lone):  # shared by all: the script runs inside a handler
+        return verdict
+    view, error = rarest[0]
+    blamed = Verdict("crash", [view.rank], f"rank {view.rank} {_what_ended(error, error.code)}", error.code or 1)
+    blamed.details = [f"It could not say so, because its clean-up is blocked{at(view.frames)}."]
+    blamed.hints = ["Keep collectives out of `finally` and `except` blocks: the other ranks are not there."]
+    add_last_words(blamed, view, error)
+    return blamed
+
+
+def _what_ended(ending: Ending | None, code: int) -> str:
+    if ending and ending.how == "raised":
+        return f"raised {ending.headline.partition(':')[0]}{at(ending.frames)}"
+    return f"exited with code {code}{at(ending.frames) if ending else ''}"
+
+
+def crash(view: RankView) -> Verdict:
+    code, ending = view.exit_code or 1, view.ending
+    if ending and ending.how == "exit" and ending.code != code:  # the script caught that one, and went on
+        ending = None
+    if code < 0 and not view.raised:
+        frames = view.frames or (ending.frames if ending else [])
+        late = " after its script had ended" if ending else at(frames)
+        verdict = Verdict(
+            "crash", [view.rank], f"rank {view.rank} was killed by {signal_name(-code)}{late}", 128 - code
+        )
+    else:
+        verdict = Verdict(
+            "crash", [view.rank], f"rank {view.rank} {_what_ended(ending, code)}", code if code > 0 else 1
+        )
+    verdict.details = list(view.facts)
+    verdict.hints = hints_for(_error_text(view))
+    if view.nan and view.nan.cause != "dropped" and not view.nan.is_harmless:
+        verdict.details.append(f"Its loss had been NaN since step {view.nan.step}.")
+    add_last_words(verdict, view, ending)
+    if not verdict.traceback and (lines := _last_lines(view, _TAIL_LINES)):
+        verdict.details += ["Its last output:", *(f"  {line}" for line in lines)]
+    return verdict
+
+
+def add_last_words(verdict: Verdict, view: RankView, ending: Ending | None) -> None:
+    if ending is None:
+        return
+    verdict.traceback, verdict.where = ending.traceback, short_place(ending.frames)
+    if ending.headline and not ending.traceback:
+        verdict.details.append(f"Its message: {ending.headline}")
+    if ending.unused_parameters:
+        verdict.details.append(f"Parameters that got no gradient: {listing(ending.unused_parameters, 12)}")
+    if any("nan" in value.rpartition("=")[2] for value in ending.non_finite) or (
+        ending.non_finite and ending.how != "raised"
+    ):
+        verdict.details.append(f"Not finite there: {', '.join(ending.non_finite)}")
+    muted = [line.partition("\t") for line in ending.muted]
+    if swallowed := [
+        f"  {place}  {text}".rstrip() for place, _, text in muted if text.strip() and not _was_shown(text, view)
+    ]:
+        verdict.details += ["Printing is muted on this rank. The last lines that it swallowed:", *swallowed]
+
+
+def _was_shown(text: str, view: RankView) -> bool:
+    return text.partition("<")[0].strip()[:60] in view.tail if not text.startswith("<") else bool(view.tail)

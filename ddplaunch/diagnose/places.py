@@ -1,0 +1,97 @@
+"""Where each rank is, with equal places grouped."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..protocol.observations import Frame, GpuFault, RankView
+from ..protocol.verdicts import STALL, Place, Verdict
+from .frames import short_place
+from .waits import first_pending, is_waiting
+
+_MOST_PLACES = 5
+
+
+def doing(view: RankView) -> str:
+    if view.failed:
+        return "failed"
+    if not view.alive:
+        return "exited"
+    if view.paused:
+        return "paused"
+    if view.stopped:
+        return "stopped"
+    if is_waiting(view):
+        return _waiting_in(view)
+    if view.evidence is None or not view.evidence.stacks:
+        return "running" if view.quiet < 2 * STALL or not view.joined else "not answering"
+    return "busy" if view.evidence.busy else "idle"
+
+
+def _waiting_in(view: RankView) -> str:
+    call, pending = view.call, first_pending(view)
+    if pending and not (call and call.kind == "p2p" and not pending[1].awaited):
+        operation = pending[1]
+        if operation.peer is not None:
+            return f"waiting in {operation.name} with rank {operation.peer}"
+        if operation.in_set_up:
+            return f"waiting in NCCL's set-up for collective #{operation.seq}"
+        return f"waiting in {operation.name.removeprefix('all_reduce_')} #{operation.seq}"
+    if call is None or call.kind == "device":
+        return "waiting for its GPU"
+    return f"waiting in {call.name}" + (f" with rank {call.peer}" if call.peer is not None else "")
+
+
+def _called_at(view: RankView) -> list[Frame]:
+    """The line of the collective that a rank waits for, if its host has run on from there."""
+    pending = first_pending(view) if is_waiting(view) else None
+    frames = pending[1].frames if pending else []
+    return frames if short_place(frames) != short_place(view.frames) else []
+
+
+def _shown_frames(frames: list[Frame], *, is_guilty: bool) -> list[Frame]:
+    """Innermost first: the user's own lines, and for a guilty rank what they had called into."""
+    own = [frame for frame in reversed(frames) if frame.user]
+    if not is_guilty:
+        return own[:2] or frames[-1:]
+    library = list(itertools.takewhile(lambda frame: not frame.user, reversed(frames)))
+    # Deep in threading or selectors, the package that went there says more: a data loader, an HTTP client.
+    package = [frame for frame in library[1:] if "-packages/" in frame.file][:1]
+    return library[:1] + (package if library and "-packages/" not in library[0].file else []) + own[:4]
+
+
+def places(views: Sequence[RankView], guilty: Sequence[int] = ()) -> list[Place]:
+    grouped: dict[object, Place] = {}
+    blamed = set(guilty)
+    for view in views:
+        ended_at = view.ending.frames if view.ending and view.ending.how != "returned" else []
+        frames = (ended_at if view.failed or not view.alive else []) or view.frames or ended_at
+        stuck = view.rank in blamed and not is_waiting(view)
+        shown, state, host = _shown_frames(frames, is_guilty=stuck), doing(view), None
+        if called_at := _called_at(view):
+            shown, host = _shown_frames(called_at, is_guilty=False), shown[0] if shown else None
+        key = (view.rank in blamed, state, tuple(shown), host)
+        grouped.setdefault(key, Place([], state, shown, host)).ranks.append(view.rank)
+    ordered = sorted(grouped.values(), key=lambda place: (place.ranks[0] not in blamed, -len(place.ranks)))
+    rest = sorted(rank for place in ordered[_MOST_PLACES:] for rank in place.ranks)
+    return ordered[:_MOST_PLACES] + ([Place(rest, "elsewhere")] if rest else [])
+
+
+def gpu_faults(views: Sequence[RankView]) -> list[GpuFault]:
+    return [fault for view in views for fault in view.gpu_faults]
+
+
+def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> Verdict:
+    """Add the guilty ranks' hosts and line, and with `everyone` where all ranks are."""
+    blamed = set(verdict.ranks)
+    guilty = [view for view in views if view.rank in blamed]
+    several_nodes = len({view.host for view in views}) > 1
+    shown = views if everyone else [view for view in guilty if view.frames and not verdict.traceback]
+    return replace(
+        verdict,
+        hosts=verdict.hosts or list(dict.fromkeys(view.host for view in guilty if several_nodes)),
+        where=verdict.where or short_place(_called_at(guilty[0]) or guilty[0].frames if guilty else []),
+        places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
+        gpu_faults=[] if verdict.kind == "ok" else gpu_faults(views),
+        details=verdict.details + [line for view in guilty[:1] for line in view.notes],
+    )

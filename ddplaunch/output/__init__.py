@@ -1,1 +1,0 @@
-"""Rank logs, the closing report, the live view and run records."""

@@ -1,0 +1,109 @@
+"""What the probe's thread can see of the script's progress between steps."""
+
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+from ..protocol import counters
+from ..reaper import linux, tree
+from . import stacks
+from .connection import Connection
+
+_NETWORK_TRICKLE = 16_000  # bytes a second that a background thread may receive without it being progress
+_BUSY_SHARE = 0.1
+_LONG_WAIT = 1.0
+_LONGEST_COMPILATION = 3600.0
+
+
+def _cpu_seconds() -> float:
+    return linux.main_thread_cpu_seconds(with_threads_named="pt_autograd")  # which run a GPU's backward pass
+
+
+class Activity:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._tally = (0, 0)
+        self._compiling: tuple[float, float, float] | None = None  # since when, the last look, and the CPU time then
+        self.moved(0.0)
+
+    def worked(self, *_: Any, **__: Any) -> None:
+        """What other threads do and print is no progress, unless the main thread is what drives them."""
+        if threading.current_thread() is threading.main_thread():
+            self._connection.page.values[counters.OWN_WORK] += 1
+
+    def result_collected(self, future: Any, *_: Any, **__: Any) -> None:
+        if future.done():
+            self.worked()
+
+    def loader_made(self, iterator: Any, /, *_: Any, **__: Any) -> None:
+        self._loaders.add(iterator)
+
+    def moved(self, now: float) -> None:
+        self._position: object = None
+        self._still_since = now
+        self._is_in_wait = False
+        self._cpu: tuple[float, float] | None = None
+        self._network: tuple[float, dict[int, int]] | None = None
+        self._connection.page.values[counters.DEBUGGING] = 0
+
+    def count_imports_and_batches(self) -> None:
+        try:
+            tally = len(sys.modules), sum(getattr(loader, "_num_yielded", 0) for loader in list(self._loaders))
+        except RuntimeError:  # a loader was added meanwhile
+            return
+        if tally != self._tally:
+            self._tally = tally
+            self._connection.page.values[counters.SEEN_WORK] += 1
+
+    def sample(self, stack: list[stacks.Position], now: float) -> None:
+        """Look closer, while no counter moves."""
+        values = self._connection.page.values
+        position = [(frame.code, frame.instruction) for frame in stack]
+        if position != self._position:
+            # However long a rank has waited for others, its own time begins when that wait ends.
+            values[counters.SEEN_WORK] += self._is_in_wait and self.still(now) >= _LONG_WAIT
+            # Without hooks no step is seen, so any movement has to pass for one.
+            values[counters.SEEN_WORK] += self._connection.settings.level == "basic" and self._position is not None
+            self._position, self._still_since = position, now
+            self._is_in_wait = stacks.blocking_call(stack) is not None
+        self._cpu = self._cpu or (now, _cpu_seconds())
+        values[counters.DEBUGGING] = stacks.is_debugging(stack)
+        if self._is_compiling(stack, now) or self._is_downloading(stack, now):
+            values[counters.SEEN_WORK] += 1
+
+    def _is_compiling(self, stack: list[stacks.Position], now: float) -> bool:
+        """In a compiler, while this process or one below it uses a core."""
+        if not stacks.is_compiling(stack):
+            self._compiling = None
+            return False
+        family = [os.getpid(), *(process.pid for process in tree.descendants(os.getpid()))]
+        cpu = sum(map(linux.cpu_seconds, family))
+        began, then, cpu_then = self._compiling or (now, now, cpu)
+        if now - then < _LONG_WAIT:
+            self._compiling = began, then, cpu_then
+            return then == now
+        self._compiling = began, now, cpu
+        return abs(cpu - cpu_then) > _BUSY_SHARE * (now - then) and now - began < _LONGEST_COMPILATION
+
+    def _is_downloading(self, stack: list[stacks.Position], now: float) -> bool:
+        if self._network and now < self._network[0] + 0.5:
+            return False
+        previous, self._network = self._network, (now, linux.tcp_bytes_received())
+        if previous is None:
+            return False
+        # NCCL's and the store's sockets never fall silent, so a trickle counts only on the one that is waited for.
+        received = {fd: total - previous[1].get(fd, 0) for fd, total in self._network[1].items()}
+        awaited = stacks.socket_being_read(stack)
+        is_arriving = awaited is not None and received.get(awaited, 0) != 0
+        return is_arriving or sum(received.values()) > _NETWORK_TRICKLE * (now - previous[0])
+
+    def still(self, now: float) -> float:
+        return now - self._still_since if self._position is not None else 0.0
+
+    def is_busy(self, now: float) -> bool:
+        """Whether the script has used a core since this was last asked."""
+        previous, self._cpu = self._cpu, (now, _cpu_seconds())
+        return previous is None or self._cpu[1] - previous[1] > _BUSY_SHARE * (now - previous[0])

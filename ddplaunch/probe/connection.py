@@ -1,0 +1,156 @@
+"""A probe's connection to the supervisor, and the shield between the probe's faults and the script."""
+
+import ctypes
+import faulthandler
+import fcntl
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic, sleep
+from types import CodeType, TracebackType
+from typing import Any
+
+from .. import debug_log
+from ..origins import OWN_FOLDER
+from ..protocol.counters import CounterPage
+from ..protocol.settings import Settings
+from ..protocol.wire import Channel
+from ..reaper import linux
+
+_HIGH_FD = 900  # far from the numbers that a script's own files get, before or after it has closed ours
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.page = CounterPage()
+        self.channel: Channel | None = None  # none while dormant: in the template, a loader worker, any fork
+        self.is_child = settings.role == "child"
+        self.rank = settings.rank
+        self.world: int | None = None  # once it has begun to join a group
+        self._socket_inode = 0
+        self._connecting = threading.Lock()
+        self._dumps_crashes = False
+        self._broken: set[Callable[..., object]] = set()
+        self._unreported: list[str] = []
+        self._set_eval_frame: Callable[[Any], Any] = lambda callback: None
+
+    def connect(self, rank: int) -> None:
+        with Channel.connect(self.settings.socket, timeout=60).socket as connection:
+            channel = Channel(socket.socket(fileno=_out_of_the_way(connection.detach())))
+        page_fd, dump_fd = _shared(self.page), _out_of_the_way(linux.anonymous_file())
+        hello = {"event": "hello", "pid": os.getpid(), "attempt": self.settings.attempt, "rank": self.settings.rank}
+        channel.send(hello | {"worker": rank if self.is_child else None}, [page_fd, dump_fd])
+        os.close(page_fd)
+        self.rank, self.channel, self._socket_inode = rank, channel, os.fstat(channel.fileno()).st_ino
+        self._dumps_crashes |= self.is_child or not faulthandler.is_enabled()
+        if self._dumps_crashes:
+            faulthandler.enable(dump_fd)  # all threads, since gloo and NCCL abort from threads without Python
+        if linux.DUMP_SIGNAL:
+            faulthandler.register(linux.DUMP_SIGNAL, dump_fd, all_threads=False)
+        while self._unreported:
+            self.send("degraded", what=self._unreported.pop())
+
+    def _owns_socket(self, channel: Channel) -> bool:
+        try:
+            return os.fstat(channel.fileno()).st_ino == self._socket_inode
+        except OSError:
+            return False
+
+    def usable_channel(self) -> Channel | None:
+        """A script may close all descriptors. Ours is then no longer ours to use, or even to close."""
+        if self.channel and not self._owns_socket(self.channel):
+            if not self._connecting.acquire(timeout=1):
+                return None
+            try:
+                if not self._owns_socket(self.channel):
+                    self.channel.socket.detach()
+                    self.connect(self.rank)
+                    if self.world is not None:
+                        self.channel.send({"event": "joining", "world": self.world}, wait=False)
+            finally:
+                self._connecting.release()
+        return self.channel
+
+    def forked(self) -> None:
+        if self.channel and self._owns_socket(self.channel):
+            self.channel.socket.close()
+        elif self.channel:
+            self.channel.socket.detach()
+        self.channel, self.page, self.is_child, self.world = None, CounterPage(), True, None
+        self._connecting = threading.Lock()
+
+    def send(self, event: str, **fields: object) -> None:
+        """Never waits: the probe's thread sends what does not fit now."""
+        if channel := self.usable_channel():
+            channel.send({"event": event, **fields}, wait=False)
+
+    def flush(self, limit: float) -> None:
+        deadline = monotonic() + limit
+        while (channel := self.usable_channel()) and channel.backlog and monotonic() < deadline:
+            channel.flush()
+            sleep(0.002)
+
+    def degraded(self, what: str) -> None:
+        """Call it while the fault is being handled."""
+        debug_log.swallowed(what)
+        if self.channel and self._owns_socket(self.channel):
+            self.send("degraded", what=what)
+        else:
+            self._unreported.append(what)
+
+    def safely(self, hook: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a hook of ours unseen by torch.compile. If it fails it is switched off, and the job goes on."""
+        if self._broken and hook in self._broken:
+            return None
+        compiler = self._set_eval_frame(None)
+        try:
+            return hook(*args, **kwargs)
+        except Exception as error:
+            # The script's signal handlers can raise inside our frames, a timeout alarm for one. That is theirs.
+            if _passes_through_signal_handler(error.__traceback__):
+                raise
+            self._broken.add(hook)
+            self.degraded(f"{getattr(hook, '__qualname__', hook)}: {error!r}")
+            return None
+        finally:
+            if compiler is not None:
+                self._set_eval_frame(compiler)
+
+    def hide_from_compiler(self, torch: Any, wrappers: Sequence[CodeType]) -> None:
+        frames = torch._C._dynamo.eval_frame
+        for code in (*wrappers, Connection.safely.__code__):
+            if hasattr(frames, "set_code_exec_strategy"):
+                actions = frames._FrameAction
+                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+            else:
+                frames.skip_code(code)
+        self._set_eval_frame = frames.set_eval_frame
+
+
+def _shared(page: CounterPage) -> int:
+    """Move the page into a new file, and return its descriptor, which the caller may close."""
+    fd = linux.anonymous_file()
+    os.write(fd, page.memory[:])
+    linux.map_shared(fd, len(page.memory), ctypes.addressof(ctypes.c_char.from_buffer(page.memory)))
+    return fd
+
+
+def _out_of_the_way(fd: int) -> int:
+    lowest = min(_HIGH_FD, os.sysconf("SC_OPEN_MAX") - 16)
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest)
+    finally:
+        os.close(fd)
+
+
+def _passes_through_signal_handler(entry: TracebackType | None) -> bool:
+    """A handler, whatever kind of callable it is, has been given the frame that it interrupted."""
+    while entry and entry.tb_next:
+        interrupted, entry = entry.tb_frame, entry.tb_next
+        values = list(entry.tb_frame.f_locals.values())
+        values += [item for value in values if type(value) is tuple for item in value]
+        if not entry.tb_frame.f_code.co_filename.startswith(OWN_FOLDER) and any(v is interrupted for v in values):
+            return True
+    return False

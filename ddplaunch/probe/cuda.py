@@ -1,0 +1,148 @@
+"""The probe's dealings with CUDA: reading a number without waiting for it, and staying clear of graph capture."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic, sleep
+from typing import Any
+
+from .connection import Connection
+
+_SLOTS = 256
+_LOOK_WAIT = 5.0
+_NOT_YET = 0x7FC0DEAD  # a NaN that no arithmetic produces
+
+Receiver = Callable[[float], None]
+
+
+def plain_tensor(value: Any) -> Any:
+    """The tensor behind `value` that is safe to compute on without communication, or None."""
+    torch = sys.modules.get("torch")
+    value = getattr(value, "_local_tensor", value)
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return value if (value.is_cpu or value.is_cuda) and not torch._C._len_torch_dispatch_stack() else None
+
+
+class Mailbox:
+    """Host memory that the device copies numbers into. Looking for them takes no CUDA call."""
+
+    def __init__(self, host_tensor: Any) -> None:
+        self._host = host_tensor
+        # Never freed: that is a CUDA call, which would abort a forked loader worker.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(host_tensor))
+        self._bits = (ctypes.c_uint32 * _SLOTS).from_address(host_tensor.data_ptr())
+        self._numbers = (ctypes.c_float * _SLOTS).from_address(host_tensor.data_ptr())
+        self._expected: deque[tuple[int, Receiver]] = deque()
+        self._next = 0
+        self._lock = threading.RLock()
+
+    def expect(self, receiver: Receiver) -> Any:
+        """The slot to copy into, or None if the device is too far behind."""
+        with self._lock:
+            if len(self._expected) == _SLOTS:
+                return None
+            slot, self._next = self._next, (self._next + 1) % _SLOTS
+            self._bits[slot] = _NOT_YET
+            self._expected.append((slot, receiver))
+        return self._host[slot]
+
+    def deliver(self) -> bool:
+        """Hand over, in order, what has arrived. True if nothing is outstanding."""
+        with self._lock:
+            while self._expected and self._bits[self._expected[0][0]] != _NOT_YET:
+                slot, receiver = self._expected.popleft()
+                receiver(self._numbers[slot])
+            return not self._expected
+
+
+class Cuda:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.forget()
+
+    def forget(self) -> None:
+        self._mailbox: Mailbox | None = None
+        self._capture_lock = threading.RLock()
+        self.values_lock = threading.RLock()  # held by whoever receives numbers, or works on what they tell
+        self.capturing = self.has_ever_captured = False
+
+    def make_own_device_current(self, torch: Any) -> None:
+        device = self._connection.settings.device
+        if device is not None and not self._connection.is_child and hasattr(torch._C, "_cuda_setDevice"):
+            # Queued, so that CUDA starts no sooner than the script starts it.
+            torch.cuda._lazy_call(lambda: device < torch._C._cuda_getDeviceCount() and torch.cuda.set_device(device))
+
+    def capture_begins(self) -> None:
+        is_locked = self._capture_lock.acquire(timeout=_LOOK_WAIT)  # until a look at the recorder is over
+        self.capturing = self.has_ever_captured = True
+        if is_locked:
+            self._capture_lock.release()
+
+    def capture_begun(self, *_: Any, **__: Any) -> None:
+        """Or it has raised."""
+        cuda = sys.modules["torch"].cuda
+        self.capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+    def capture_ended(self, *_: Any) -> None:
+        self.capturing = False
+
+    @contextmanager
+    def no_capture(self) -> Iterator[bool]:
+        """Yields whether CUDA may be called, and holds off a capture that is about to begin."""
+        with self._capture_lock:
+            yield not self.capturing
+
+    def read(self, value: Any, receiver: Callable[..., None], *first: object) -> bool:
+        """Give a tensor's number to `receiver`, after `first`: now from the CPU, later from a GPU.
+
+        False if it is not one plain number.
+        """
+        tensor = plain_tensor(value)
+        if tensor is None or tensor.numel() != 1 or tensor.is_complex():
+            return False
+        if tensor.is_cpu:
+            receiver(*first, tensor.item() if tensor.ndim else tensor.tolist())  # tolist skips the dispatcher
+        else:
+            self._post(tensor, functools.partial(receiver, *first))
+        return True
+
+    def _post(self, tensor: Any, receiver: Receiver) -> None:
+        torch = sys.modules["torch"]
+        with torch.cuda.device(tensor.device):
+            if self.capturing or torch.cuda.is_current_stream_capturing():
+                return
+            if self._mailbox is None:
+                with torch.inference_mode(False):
+                    self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
+            self.deliver()
+            if (slot := self._mailbox.expect(receiver)) is not None:
+                slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
+
+    @property
+    def is_read_from(self) -> bool:
+        return self._mailbox is not None
+
+    def deliver(self) -> bool:
+        """Hand over what has arrived, unless another thread is at it. True if nothing is outstanding."""
+        if self._mailbox is None:
+            return True
+        if not self.values_lock.acquire(blocking=False):
+            return False
+        try:
+            return self._mailbox.deliver()
+        finally:
+            self.values_lock.release()
+
+    def drain(self, limit: float) -> bool:
+        """Wait for what is outstanding, but not for a GPU that is stuck. True if all has arrived."""
+        deadline = monotonic() + limit
+        while not self.deliver():
+            if monotonic() >= deadline:
+                return False
+            sleep(0.002)
+        return True

@@ -1,0 +1,299 @@
+"""Watches the loss, and after a NaN the weights. Whether the job is lost is for diagnose/nan.py to say."""
+
+import functools
+import math
+import threading
+import weakref
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from ..protocol import counters
+from ..protocol.observations import NanEvidence
+from . import stacks
+from .connection import Connection
+from .cuda import Cuda
+from .stacks import Site
+from .weights import Look, Weights, has_nan_statistics, nan_spreading_summary
+
+_LONGEST_SUSPICION = 256  # backward passes with finite losses and no update
+_LONGEST_GAP = 50  # backward passes between looks, each of which waits for the GPU
+_CLOSE_LOOKS = 8
+_MOST_OUTPUTS = 4
+_MOST_STATISTICS_CHECKS = 3  # each walks the heap
+_LOCK_WAIT = 1.0
+
+
+class NanWatch:
+    def __init__(self, connection: Connection, cuda: Cuda, weights: Weights) -> None:
+        self._connection, self._cuda, self._weights = connection, cuda, weights
+        self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_had_scaler = False  # a flag is cheaper than a weak set, in every step
+        self.forget()
+
+    def forget(self) -> None:
+        self._losses: deque[float] = deque(maxlen=5)
+        self._streaks: dict[object, int] = {}  # of bad steps, for each source of them
+        self._scales: dict[int, float] = {}
+        self._scale = 1.0
+        self._statistics_checks = 0
+        self._last_read, self._last_nan, self._last_finite = 0, -1, -1  # steps
+        self.passes = 0  # backward passes begun
+        self._optimizers_at_first_step = 0
+        self._reports_loss = False
+        self._warned: set[str] = set()
+        self._suspicion: NanEvidence | None = None
+        self._last_look: Look | None = None  # under this suspicion
+        self._looked_at = self._gap = 0
+        self._poisoned_at: tuple[int, float] | None = None  # step and time
+        self._version: int | None = None
+        self._rate_then = 0.0
+        self._has_recovered = False
+
+    def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
+        if getattr(scaler, "_enabled", False):
+            self._scalers.add(scaler)
+            self._has_had_scaler = True
+
+    @property
+    def _step(self) -> int:
+        return self.passes or int(max(self._connection.page.values[counters.BEATS] - 1, 0))
+
+    @property
+    def is_suspicious(self) -> bool:
+        return self._suspicion is not None
+
+    @property
+    def _is_closed(self) -> bool:
+        """What is known can no longer be undone."""
+        return bool(self._suspicion and (self._suspicion.is_reported or self._suspicion.spared_file))
+
+    @property
+    def device_position(self) -> int:
+        """Two for each loss that the GPU has computed, and one if it has been given the next."""
+        return 2 * self._last_read + (self.passes > self._last_read + 1)
+
+    def _exclusively(self, action: Any, *arguments: Any) -> None:
+        """Numbers from a GPU are delivered by whichever thread finds them, under the same lock."""
+        if self._connection.settings.on_nan != "ignore" and self._cuda.values_lock.acquire(timeout=_LOCK_WAIT):
+            try:
+                action(*arguments)
+            finally:
+                self._cuda.values_lock.release()
+
+    # ---- Losses and dropped steps
+
+    def before_backward(self, outputs: Any, step: int, site: list[Site], *, may_be_the_loss: bool = True) -> None:
+        """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion.
+
+        `site` is the call's line, for a number that will arrive when the script is elsewhere.
+        """
+        if not self._cuda.capturing:
+            self._exclusively(self._read_step, outputs, step, site, may_be_the_loss)
+        self.passes = step + 1
+
+    def _read_step(self, outputs: Any, step: int, site: list[Site], may_be_the_loss: bool) -> None:
+        if self._weights.has_newcomers:
+            self._optimizers_at_first_step = self._optimizers_at_first_step or self._weights.optimizers_made
+            self._weights.note_newcomers()
+        if self._has_had_scaler and self._scalers:
+            for scaler in self._scalers:
+                self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
+                if self._streaks.get(id(scaler)):
+                    self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
+        if not (may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step, site)):
+            for output in outputs[:_MOST_OUTPUTS]:
+                self._cuda.read(nan_spreading_summary(output), self._saw_output, step, site)
+        if self._suspicion and step >= self._looked_at + self._gap:
+            self._look(step)
+
+    def _saw_output(self, step: int, site: list[Site], value: float) -> None:
+        self._last_read = step
+        if math.isnan(value):
+            self._last_nan = step
+            if not self._suspicion:
+                self._suspect(
+                    NanEvidence(step, "loss", list(self._losses), frames=stacks.frames_at(site) or stacks.here())
+                )
+                self._publish()
+
+    def _saw_loss(self, step: int, site: list[Site], scaled_loss: float) -> None:
+        loss = scaled_loss / (self._scale or 1.0)
+        if not self._reports_loss:
+            self._show(loss)
+        self._saw_output(step, site, loss)
+        if math.isnan(loss):
+            self._streaks["loss"] = self._streaks.get("loss", 0) + 1
+        else:
+            self._losses.append(loss)
+            self._streaks["loss"], self._last_finite = 0, step
+
+    def _saw_scale(self, scaler: int, scale: float) -> None:
+        previous, self._scales[scaler], self._scale = self._scales.get(scaler, scale), scale, scale
+        if scale != previous or not scale:
+            self._count(scaler, scale <= previous)
+
+    def _saw_good_steps(self, scaler: int, good_steps: float) -> None:
+        if good_steps:
+            self._count(scaler, False)
+
+    def _show(self, loss: float) -> None:
+        values = self._connection.page.values
+        values[counters.LOSS], values[counters.HAS_LOSS] = loss, 1
+
+    def count(self, source: object, *, bad: bool) -> None:
+        """A step was dropped, or was not."""
+        self._exclusively(self._count, source, bad)
+
+    def _count(self, source: object, is_bad: bool) -> None:
+        before = self._streaks.get(source, 0)
+        self._streaks[source] = before + 1 if is_bad else 0
+        if is_bad or before:
+            self._publish()
+
+    def reported(self, name: str, value: Any) -> None:
+        self._exclusively(self._read_reported, name, value)
+
+    def _read_reported(self, name: str, value: Any) -> None:
+        receiver = functools.partial(self._saw_reported, name, self._step, stacks.call_site())
+        if hasattr(value, "numel"):
+            self._cuda.read(value, receiver)
+            return
+        try:
+            number = math.fsum([value])  # unlike float(), leaves text alone
+        except (TypeError, ValueError, OverflowError):
+            return
+        receiver(number)
+
+    def _saw_reported(self, name: str, step: int, site: list[Site], value: float) -> None:
+        if name != "loss":
+            if math.isnan(value) and name not in self._warned and not self._is_closed:
+                self._warned.add(name)
+                self._connection.send("nan_metric", name=name, step=step)
+            return
+        self._reports_loss = True
+        self._show(value)
+        if self._scalers or self._connection.settings.on_nan == "skip":
+            self._count("reported", math.isnan(value))
+        elif math.isnan(value) and not self._is_closed:
+            first = NanEvidence(step, "reported", list(self._losses), frames=stacks.frames_at(site))
+            self._suspect(first).is_reported = True
+            self._publish()
+        if not math.isnan(value) and not self._connection.page.values[counters.BACKWARDS]:
+            self._losses.append(value)
+
+    # ---- The weights
+
+    def _suspect(self, first: NanEvidence) -> NanEvidence:
+        if not self._suspicion:
+            self._suspicion, self._last_look, self._poisoned_at = first, None, None
+            if first.step > self._looked_at + 2 * _LONGEST_GAP:  # or harmless NaNs are frequent, and looks stay rare
+                self._gap = 0
+        return self._suspicion
+
+    def _can_look(self) -> bool:
+        if threading.current_thread() is threading.main_thread():
+            return not self._cuda.capturing
+        return not self._cuda.has_ever_captured  # the main thread could begin one at any moment
+
+    def _look(self, step: int) -> None:
+        evidence, earlier = self._suspicion, self._last_look
+        if evidence is None or self._is_closed or not self._can_look():
+            return
+        look = self._last_look = self._weights.look()
+        self._cuda.deliver()  # the look has waited for the GPU, so the latest loss is in
+        self._looked_at, self._gap = (
+            step,
+            min(2 * self._gap or 1, _LONGEST_GAP, self._connection.settings.nan_patience // 2),
+        )
+        is_loss_nan, is_updated = self._last_nan == self._last_read, bool(earlier and look.differs_from(earlier))
+        evidence.parameters, evidence.is_harmless = look.poisoned, False
+        if look.poisoned and not earlier:
+            self._place_the_origin(evidence, step)
+        if look.poisoned and is_loss_nan:
+            self._note_training_on_nan(evidence, step, look)
+        elif is_loss_nan and not self._poisoned_at and (is_updated or (earlier and look.accumulates_on(earlier))):
+            self._streaks["loss"], evidence.step, evidence.is_harmless = 0, step, True
+        elif not is_loss_nan and (is_updated or self._poisoned_at or step > evidence.step + _LONGEST_SUSPICION):
+            self._end_suspicion(evidence, look)
+            return
+        self._publish()
+
+    def _place_the_origin(self, evidence: NanEvidence, step: int) -> None:
+        follows_infinity = bool(evidence.losses) and math.isinf(evidence.losses[-1])
+        if evidence.cause == "loss" and (step == evidence.step or follows_infinity):  # before this loss had any effect
+            evidence.step, evidence.cause = max(evidence.step - 1, 0), "gradient"
+        else:
+            evidence.is_read_late = evidence.cause == "loss"
+
+    def _note_training_on_nan(self, evidence: NanEvidence, step: int, look: Look) -> None:
+        version, now = self._weights.version(), monotonic()
+        if not self._poisoned_at or self._last_finite >= self._poisoned_at[0]:
+            self._poisoned_at, self._version, evidence.updates_on_nan = (step, now), version, 0
+            self._rate_then = self._weights.learning_rate()
+        elif version is None or version != self._version:
+            self._version, evidence.updates_on_nan = version, evidence.updates_on_nan + 1
+        evidence.seconds_on_nan, evidence.has_diverged = now - self._poisoned_at[1], True
+        is_one_of_several = self._weights.optimizers_made > self._optimizers_at_first_step or look.spares_an_optimizer
+        is_ramp = self._weights.learning_rate() > self._rate_then
+        evidence.may_recover = is_one_of_several or is_ramp or self._has_recovered
+        self._gap = min((step - self._poisoned_at[0]) // _CLOSE_LOOKS + 1, _LONGEST_GAP)
+
+    def _end_suspicion(self, evidence: NanEvidence, look: Look) -> None:
+        if look.poisoned:
+            self._weights.look(abandoning=True)
+        evidence.is_over, evidence.has_diverged = True, evidence.has_diverged or bool(look.poisoned)
+        self._publish()
+        self._suspicion = None
+        self._has_recovered |= evidence.has_diverged
+        self._statistics_checks += 1
+        if not evidence.has_diverged and self._statistics_checks <= _MOST_STATISTICS_CHECKS and has_nan_statistics():
+            self._statistics_checks = _MOST_STATISTICS_CHECKS
+            self._connection.send("nan_statistics", step=evidence.step)
+
+    def _suspect_gradient(self, parameters: list[str]) -> NanEvidence:
+        """For weights that turn out to hold NaN outside a step."""
+        self._cuda.deliver()
+        is_unexamined = bool(self._suspicion and self._suspicion.cause == "loss" and not self._last_look)
+        first = NanEvidence(max(self._step - 1, 0), "gradient", list(self._losses), frames=stacks.here())
+        evidence = self._suspect(first)
+        evidence.parameters, evidence.has_diverged = parameters, True
+        evidence.is_read_late |= is_unexamined and self._cuda.is_read_from
+        return evidence
+
+    def saw_in_save(self, parameters: list[str], spared_file: str = "") -> None:
+        def note() -> None:
+            evidence = self._suspect_gradient(parameters)
+            evidence.spared_file = evidence.spared_file or spared_file
+            self._publish()
+
+        self._exclusively(note)
+
+    def passed_without_backward(self, forward_passes: int) -> None:
+        """With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us."""
+
+        def note() -> None:
+            if self._can_look() and self.passes and (parameters := self._weights.look().poisoned):
+                self._streaks["loss"] = forward_passes
+                self._suspect_gradient(parameters)
+                self._publish()
+
+        self._exclusively(note)
+
+    def script_ended(self) -> None:
+        def note() -> None:
+            if self._suspicion and not self._is_closed and self._can_look():
+                look = self._weights.look()
+                self._suspicion.parameters = look.poisoned
+                self._suspicion.has_diverged |= bool(look.poisoned)
+                has_gone_on = self._last_finite > max(self._last_nan, self._suspicion.step)
+                self._suspicion.is_over = has_gone_on or not look.poisoned
+                self._publish()
+
+        self._exclusively(note)
+
+    def _publish(self) -> None:
+        streak = max(self._streaks.values(), default=0)
+        evidence = self._suspicion or NanEvidence(max(self._step - streak, 0), "dropped", list(self._losses))
+        evidence.streak = streak
+        self._connection.send("nan", evidence=evidence)

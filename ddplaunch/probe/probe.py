@@ -1,0 +1,266 @@
+"""The probe: puts the watchers together, runs their thread, and answers the supervisor."""
+
+import _thread
+import atexit
+import functools
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from ..protocol import counters
+from ..protocol.observations import Ending, Evidence
+from ..protocol.settings import Settings
+from . import hooks, pace, recorder, stacks
+from .activity import Activity
+from .checkpoint_guard import CheckpointGuard
+from .children import Children
+from .connection import Connection
+from .cuda import Cuda
+from .endings import Endings
+from .groups import Groups
+from .nan_watch import NanWatch
+from .patching import Patcher
+from .phase import Phase
+from .saves import Saves
+from .skip import UpdateSkipper
+from .steps import Steps
+from .store_client import StoreClient
+from .weights import Weights
+
+_WAIT_SHARE_SAMPLES = 60
+_LAST_LOSSES_WAIT = _LAST_WORDS_WAIT = 2.0
+_LOOK_WAIT, _HARD_EXIT_WAIT = 5.0, 0.5
+
+
+class Probe:
+    def __init__(self, settings: Settings) -> None:
+        """Touches nothing in the process."""
+        self.connection = connection = Connection(settings)
+        self._patcher = Patcher(connection)
+        self.cuda, self.weights, self.activity = Cuda(connection), Weights(), Activity(connection)
+        self.nan = NanWatch(connection, self.cuda, self.weights)
+        self.steps = Steps(connection, self.nan)
+        self.groups = Groups(connection, self.cuda, self._wake_child, self._tell_of_handled)
+        self.endings = Endings(connection, self.cuda, self._script_ended, self._hard_exit)
+        self.children = Children(connection, self.endings, self._wake_child)
+        self.store_client = StoreClient(connection, self.groups.joining)
+        self.guard = CheckpointGuard(
+            self.nan,
+            self.weights,
+            lambda: self._patcher.install(hooks.guards_after_a_nan_save(self)),
+            lambda: self._patcher.install(hooks.guards_after_a_save_to_a_file_object(self)),
+        )
+        self.saves = Saves(connection, self.guard)
+        self.skipper = UpdateSkipper(connection, self.cuda, self.nan)
+        self._looking = threading.RLock()
+        self._retired = False
+        self._main_thread = threading.get_ident()
+        self._counters: list[float] = []
+        self._wait_samples = 0
+        self._pace = pace.Pace()
+
+    def install(self) -> None:
+        os.register_at_fork(after_in_child=self._forked)
+        atexit.register(self._retire)  # the first to be registered, so the last to run
+        # These run when the script is over, before its threads are waited for.
+        threading._register_atexit(self.connection.safely, self.endings.interpreter_leaving)  # type: ignore[attr-defined]
+        if self.connection.settings.level == "full":
+            on_nan, table = self.connection.settings.on_nan, [*hooks.watchers(self), *hooks.guards(self)]
+            self._patcher.install(hook for hook in table if on_nan in hooks.NAN_FEATURES.get(hook.feature, [on_nan]))
+
+    def start(self) -> None:
+        self.connection.is_child = self.connection.settings.role == "child"
+        if not self.connection.is_child:
+            self._wake(self.connection.settings.rank)
+            self.endings.note_stack(stacks.positions(stacks.walk(sys._getframe())))
+            if self.connection.settings.level == "full" and "torch" in sys.modules:  # in a warm start
+                self.connection.safely(self.torch_imported, sys.modules["torch"])
+
+    def importing_torch(self, _: Any) -> None:
+        self.connection.send("importing_torch")
+        self.connection.settings.stop_passing_on()
+
+    def torch_imported(self, torch: Any) -> None:
+        if self.connection.channel:
+            self.connection.send("torch", version=str(torch.__version__), is_tested=recorder.is_tested_version())
+            self.cuda.make_own_device_current(torch)
+        self._patcher.hide_from_compiler(torch)
+
+    def capture_begins(self, *_: Any, **__: Any) -> None:
+        self.cuda.capture_begins()
+        self.groups.capture_begins()
+
+    def hide_own_thread(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def _current_frames() -> dict[int, Any]:
+            frames: dict[int, Any] = original() | {threading.get_ident(): sys._getframe(1)}
+            frames.pop(self._patcher.imports.probe_thread, None)
+            return frames
+
+        return _current_frames
+
+    def _wake_child(self, rank: int) -> None:
+        if self.connection.is_child and not self.connection.channel:
+            self._wake(rank)
+
+    def _wake(self, rank: int) -> None:
+        self.connection.connect(rank)
+        self._main_thread = threading.main_thread().ident or 0
+        has_begun = threading.Event()
+        # The thread inherits the mask, so signals keep going to the script's threads. It is unknown to `threading`.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._run, (has_begun,))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        has_begun.wait(_LOOK_WAIT)  # Python 3.14 dumps no stack at a crash while a thread is yet to begin
+
+    def _forked(self) -> None:
+        self.connection.forked()
+        self._looking, self._patcher.imports.probe_thread = threading.RLock(), 0
+        for part in (self.cuda, self.nan, self.steps, self.groups, self.endings, self.guard, self.saves):
+            part.forget()
+
+    def _retire(self) -> None:
+        # A thread that is inside torch when the interpreter finalises would abort the process.
+        self._retired = True
+        self.connection.page.values[counters.FINALISING_SINCE] = monotonic()
+        if self._looking.acquire(timeout=_LOOK_WAIT):
+            self._looking.release()
+
+    def _run(self, has_begun: threading.Event) -> None:
+        self._patcher.imports.probe_thread = threading.get_ident()
+        self.connection.page.values[counters.PROBE_THREAD] = threading.get_native_id()
+        has_begun.set()
+        try:
+            while self._take_a_turn():
+                pass
+        except Exception as error:
+            self.connection.degraded(f"its thread: {error!r}")
+        self._patcher.imports.probe_thread = 0  # a later thread may get the same number
+
+    def _take_a_turn(self) -> bool:
+        poller = select.poll()
+        if self.connection.channel and (fd := self.connection.channel.fileno()) >= 0:
+            poller.register(fd, select.POLLIN | (select.POLLOUT if self.connection.channel.backlog else 0))
+        poller.poll(pace.milliseconds_to_next_tick(monotonic()))
+        sys.setprofile(None)  # torch's profiler attaches to every thread, and this one is none of its business
+        with self._looking:
+            if self._retired or not (channel := self.connection.usable_channel()):
+                return not self._retired
+            channel.flush()
+            questions = {message["ask"] for message in channel.receive()}
+            self.connection.safely(self._note_pace)
+            self.connection.safely(self._count_collectives)
+            self.connection.safely(self._look)
+            for question in questions:
+                self.connection.safely(self._send_stacks if question == "stacks" else self._send_evidence)
+        return not channel.closed or self.connection.usable_channel() is not channel
+
+    def _note_pace(self) -> None:
+        self.cuda.deliver()
+        if self.cuda.is_read_from:
+            self._pace.note(self.connection.page, self.nan.device_position, monotonic())
+
+    def _count_collectives(self) -> None:
+        values = self.connection.page.values
+        values[counters.COLLECTIVES], waiting = self.groups.counters()
+        if values[counters.BACKWARDS] > 1:
+            self._wait_samples = min(self._wait_samples + 1, _WAIT_SHARE_SAMPLES)
+            values[counters.WAIT_SHARE] += (waiting - values[counters.WAIT_SHARE]) / self._wait_samples
+
+    def _look(self) -> None:
+        self.activity.count_imports_and_batches()
+        seen, now = list(self.connection.page.values[: counters.SEEN_WORK]), monotonic()
+        moved, self._counters = seen != self._counters, seen
+        if moved:
+            self.activity.moved(now)
+        if not moved or not self.endings.knows_top_level:
+            stack = stacks.of_threads(self._main_thread, others=False)[self._main_thread]
+            self.endings.note_stack(stack)
+            self.activity.sample(stack, now)
+
+    def _send_stacks(self) -> None:
+        self.connection.send(
+            "stacks", stacks=stacks.all_stacks(stacks.of_threads(self._main_thread), self._main_thread)
+        )
+
+    def _send_evidence(self) -> None:
+        now, threads, in_flight = monotonic(), stacks.of_threads(self._main_thread), self._exception_in_flight()
+        main = threads[self._main_thread]
+        self.activity.sample(main, now)
+        evidence = Evidence(
+            stacks=stacks.all_stacks(threads, self._main_thread),
+            call=stacks.blocking_call(main),
+            in_flight=in_flight,
+            still=self.activity.still(now),
+            busy=self.activity.is_busy(now),
+            lock_file=stacks.awaited_lock_file(main),
+        )
+        self._tell(evidence)
+
+    def _exception_in_flight(self) -> Ending | None:
+        handled: Any = sys._current_exceptions().get(self._main_thread)  # type: ignore[attr-defined,unused-ignore]
+        handled = handled[1] if isinstance(handled, tuple) else handled
+        return None if handled is None else self.endings.describe_exception(handled, in_flight=True)
+
+    def _tell_of_handled(self, error: BaseException | None) -> None:
+        """gloo aborts a rank whose clean-up calls a collective that the others do not, so its exception goes ahead."""
+        if self.connection.channel:
+            in_flight = None if error is None else self.endings.describe_exception(error, in_flight=True)
+            self.connection.send(
+                "handling", in_flight=in_flight, backwards=self.connection.page.values[counters.BACKWARDS]
+            )
+
+    def _tell(self, evidence: Evidence) -> None:
+        self.connection.safely(self.groups.add_to, evidence, self.steps.only_site())
+        transitions, progress = (
+            list(self.steps.transitions.values()),
+            sum(self.connection.page.values[counters.PROGRESS]),
+        )
+        self.connection.send("evidence", evidence=evidence, transitions=transitions, progress=progress)
+
+    def _script_ended(self, ending: Ending) -> None:
+        self.connection.page.values[counters.OWN_WORK] += 1
+        if not ending.code:
+            self.groups.let_gloo_finish()
+            if self.cuda.drain(_LAST_LOSSES_WAIT):
+                self.connection.safely(self.nan.script_ended)
+        self.connection.send("ending", ending=ending)
+        self._tell_last_evidence(_LOOK_WAIT)
+        self.connection.flush(_LAST_WORDS_WAIT)
+
+    def _tell_last_evidence(self, limit: float) -> None:
+        if self.groups.world and self._looking.acquire(timeout=limit):
+            try:
+                self.connection.safely(self._count_collectives)
+                self._tell(Evidence())
+            finally:
+                self._looking.release()
+
+    def _hard_exit(self, ending: Ending) -> None:
+        self.connection.send("ending", ending=ending)
+        if self.groups.world and not ending.code and threading.main_thread().is_alive():
+            # In a thread, which may stay stuck in the recorder for all that we care.
+            teller = threading.Thread(target=self._tell_last_evidence, args=[_HARD_EXIT_WAIT], daemon=True)
+            teller.start()
+            teller.join(_HARD_EXIT_WAIT)
+
+    def beat(self) -> None:
+        self.connection.page.values[counters.BEATS] += 1
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        self.beat()
+        for name, value in metrics.items():
+            self.connection.safely(self.nan.reported, name, value)
+
+    def voted(self, finite: bool) -> None:
+        self.connection.safely(self.nan.count, "votes", bad=not finite)
+
+    def phase(self, name: str, limit: float | None) -> Phase:
+        return Phase(self.connection.page, name, limit)

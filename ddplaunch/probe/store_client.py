@@ -1,0 +1,39 @@
+"""torch takes a launcher to serve whatever store address it is given. This makes that hold for ours alone."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .connection import Connection
+from .stacks import drop_catching_frame
+
+
+class StoreClient:
+    def __init__(self, connection: Connection, joining: Callable[..., None]) -> None:
+        self._connection, self._joining = connection, joining
+
+    def steer(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def create_store(*args: Any, **kwargs: Any) -> Any:
+            args, changes = self._connection.safely(self._plan, *args) or (args, {})
+            before = {key: os.environ[key] for key in changes if key in os.environ}
+            os.environ.update({key: changes[key] for key in before})
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                drop_catching_frame(error)
+                raise
+            finally:
+                os.environ.update(before)
+
+        return create_store
+
+    def _plan(self, host: str, port: int, rank: int, world: int, *more: Any) -> tuple[tuple[Any, ...], dict[str, str]]:
+        """The arguments to pass on, and the variables to change meanwhile."""
+        self._joining(rank, world, *more[:1])
+        changes = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
+        if port == self._connection.settings.store_port:
+            host = self._connection.settings.store_host or host
+            changes = {"MASTER_ADDR": host}
+        return (host, port, rank, world, *more), changes

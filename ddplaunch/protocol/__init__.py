@@ -1,0 +1,1 @@
+"""The records that cross between processes, and their JSON. Standard library only."""

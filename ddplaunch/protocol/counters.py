@@ -1,0 +1,46 @@
+"""A page of memory that a rank writes and the supervisor reads, even while the rank is frozen or after it died."""
+
+import mmap
+
+(
+    FORWARDS,  # DDP forward passes that expect a backward pass
+    BACKWARDS,
+    BEATS,
+    COLLECTIVES,  # moves whenever one is entered or finished
+    OWN_WORK,  # other progress, seen by the script's threads
+    SEEN_WORK,  # other progress, seen by the probe's thread
+    LOSS,
+    HAS_LOSS,
+    DROPPED,
+    WAIT_SHARE,  # recent share of the time spent in collectives
+    ON_GPU,  # so that share says nothing, and PACE does
+    DEBUGGING,
+    SAVING,  # checkpoint writes under way
+    SAVED_AT,
+    SIGNAL_COMING,  # the one field that the supervisor writes
+    PHASE_LIMIT,  # 0 for none
+    PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
+    PROBE_THREAD,  # its id in /proc
+    FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
+) = range(19)
+PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
+PACE_SAMPLES = 60
+PACE = slice(FINALISING_SINCE + 1, FINALISING_SINCE + 1 + 2 * PACE_SAMPLES)  # a ring of ticks and the GPU's positions
+
+_NUMBERS = PACE.stop * 8
+_SIZE = _NUMBERS + 64
+
+
+class CounterPage:
+    def __init__(self, fd: int = -1) -> None:
+        """Map the page behind `fd`; without one, a page that nobody else sees."""
+        self.memory = mmap.mmap(fd, _SIZE, mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE)
+        self.values = memoryview(self.memory)[:_NUMBERS].cast("d")
+
+    @property
+    def phase(self) -> str:
+        return self.memory[_NUMBERS:].rstrip(b"\0").decode(errors="ignore")
+
+    @phase.setter
+    def phase(self, name: str) -> None:
+        self.memory[_NUMBERS:] = name.encode(errors="replace")[: _SIZE - _NUMBERS].ljust(_SIZE - _NUMBERS, b"\0")

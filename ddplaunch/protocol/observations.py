@@ -1,0 +1,192 @@
+"""What a rank shows: the records that the probe writes and the verdicts read."""
+
+import math
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str = ""
+    user: bool = False  # neither the standard library nor an installed package
+
+
+@dataclass
+class Stack:
+    thread: str
+    frames: list[Frame]  # outermost first
+
+
+@dataclass
+class Ending:
+    """How the script ended, or the exception that it is handling now."""
+
+    how: str  # "raised", "exit" or "returned"
+    code: int = 0
+    headline: str = ""
+    traceback: str = ""
+    frames: list[Frame] = field(default_factory=list)
+    non_finite: list[str] = field(default_factory=list)
+    muted: list[str] = field(default_factory=list)
+    unused_parameters: list[str] = field(default_factory=list)
+    may_be_handled: bool = False  # by the script's own `sys.excepthook`, which can still exit with 0
+    at: float = 0.0  # this host's monotonic clock
+
+
+# How a rank's GPU waits for an operation: before all that the script queues next, or at some point of this step.
+AT_ONCE, LATER = "at once", "later"
+
+
+@dataclass
+class Collective:
+    """Or an NCCL send or receive, whose `seq` counts those with that peer in that direction."""
+
+    seq: int
+    name: str  # empty if NCCL's set-up has kept it from being recorded
+    size: int = 0  # input bytes
+    finished: bool = False
+    peer: int | None = None
+    is_batched: bool = False
+    order: int = 0  # among this rank's operations on that backend
+    in_set_up: bool = False  # the host is held in NCCL, where no timeout applies
+    awaited: str = ""  # AT_ONCE or LATER; empty if it may be asynchronous
+    frames: list[Frame] = field(default_factory=list)  # where it was called, if the host may have gone on
+
+
+@dataclass
+class Group:
+    name: str
+    backend: str
+    timeout: float
+    members: list[int] = field(default_factory=list)  # empty for the whole job
+    collectives: list[Collective] = field(default_factory=list)  # the oldest unfinished and the latest
+    comparable: bool = True  # equal numbers mean the same collective on every member
+    entered: int = 0  # the number of its latest collective
+    transfers: list[Collective] = field(default_factory=list)  # the unfinished, and the latest of each kind and peer
+
+    @property
+    def pending(self) -> Collective | None:
+        return next((collective for collective in self.collectives if not collective.finished), None)
+
+
+@dataclass
+class Call:
+    """A place in the main thread's stack where a rank can wait for others."""
+
+    kind: str  # "collective", "p2p", "joining", "leaving", a wait for the "device", or "inside" code that also computes
+    name: str
+    peer: int | None = None
+
+
+@dataclass
+class Transition:
+    """How often one kind of pass followed another. Passes read "forward 0" or "backward 1", by model."""
+
+    before: str
+    after: str
+    count: int
+    first_step: int
+    last_step: int
+    frames: list[Frame] = field(default_factory=list)  # of the first `after`
+
+
+@dataclass
+class Evidence:
+    stacks: list[Stack] = field(default_factory=list)  # the main thread's first
+    world: int = 0  # the size of its default group; 0 if it has none, or goes by another rank there
+    generation: int = 0  # how many default groups it has joined
+    store: str = ""  # where the latest of them met: a port or a file's name
+    shortest_timeout: float = math.inf  # among those that the script could catch
+    has_left: bool = False  # it has begun to destroy the latest of them
+    groups: list[Group] = field(default_factory=list)  # as far as torch's flight recorder has them
+    counts_transfers: bool = False  # the recorder still has every send and receive, so their numbers compare
+    call: Call | None = None
+    in_flight: Ending | None = None
+    still: float = 0.0  # seconds that the main thread has stayed on one instruction
+    busy: bool = False  # the main thread is using a core
+    lock_file: str = ""  # an extension build lock that it waits for
+
+
+@dataclass
+class NanEvidence:
+    """What a rank has seen since its first bad step."""
+
+    step: int
+    cause: str  # what was bad then: "loss", "gradient", "reported" or "dropped"
+    losses: list[float] = field(default_factory=list)  # before it
+    frames: list[Frame] = field(default_factory=list)
+    is_read_late: bool = False  # from a GPU, once the weights could no longer tell which came first
+    streak: int = 0  # steps in a row without a finite update
+    parameters: list[str] = field(default_factory=list)  # that held NaN at the last look
+    has_diverged: bool = False  # some did at any look
+    updates_on_nan: int = 0  # made to those since, under a NaN loss
+    seconds_on_nan: float = 0.0
+    may_recover: bool = False  # the script looks like a sweep or a learning-rate finder, or has recovered before
+    is_reported: bool = False  # by the script itself
+    spared_file: str = ""  # which the checkpoint guard kept from being replaced
+    is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
+    is_over: bool = False  # the loss is finite again
+
+
+@dataclass
+class GpuFault:
+    gpu: str  # as the job's mask names it
+    host: str
+    uuid: str
+    kind: str  # "xid", "ecc", "recovery" or "lost"
+    number: int  # the Xid, the count of errors, or NVML's recovery action
+
+
+@dataclass
+class RankView:
+    """All that is known of one rank. Times are ages, so that views from different hosts compare."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0
+    exit_code: int | None = None  # negative for a signal
+    raised: bool = False  # an uncaught exception is ending it
+    order: list[float] = field(default_factory=lambda: [0.0, 0.0])  # of its end: the node's turn, then local time
+    ending: Ending | None = None
+    tail: str = ""  # the end of its output
+    facts: list[str] = field(default_factory=list)  # what its host knows about its death
+    quiet: float = 0.0
+    longest_gap: float = 0.0
+    paused: bool = False
+    stopped: bool = False  # by SIGSTOP
+    forwards: int = 0
+    backwards: int = 0
+    beats: int = 0
+    dropped: int = 0
+    phase: str = ""
+    phase_limit: float | None = None
+    joined: bool = False
+    is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
+    evidence: Evidence | None = None  # cleared by progress, so never out of date
+    notes: list[str] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
+    transitions: list[Transition] = field(default_factory=list)
+    nan: NanEvidence | None = None  # while it lasts
+    survived_nan: NanEvidence | None = None  # the first that is worth a warning
+    gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
+
+    @property
+    def alive(self) -> bool:
+        return self.exit_code is None
+
+    @property
+    def failed(self) -> bool:
+        return self.raised or bool(self.exit_code)
+
+    @property
+    def frames(self) -> list[Frame]:
+        return self.evidence.stacks[0].frames if self.evidence and self.evidence.stacks else []
+
+    @property
+    def call(self) -> Call | None:
+        return self.evidence.call if self.evidence else None
+
+    @property
+    def groups(self) -> list[Group]:
+        return self.evidence.groups if self.evidence else []

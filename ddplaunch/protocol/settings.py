@@ -1,0 +1,53 @@
+"""What the launcher tells a Python process that it starts."""
+
+import os
+from dataclasses import dataclass
+
+from ..origins import OWN_FOLDER
+from .wire import dumps
+
+BOOT_FOLDER = os.path.join(OWN_FOLDER, "probe", "boot")
+BOOT_VARIABLE = "_DDPLAUNCH_BOOT"
+
+
+@dataclass
+class Settings:
+    role: str  # "rank", "child" of a rank, "template" or "store"
+    socket: str = ""
+    attempt: int = 0
+    rank: int = 0
+    level: str = "full"  # or "basic"
+    debug_log: str = ""
+    on_nan: str = "stop"
+    nan_patience: int = 100
+    device: int | None = None  # to make current
+    store_port: int = 0
+    store_host: str = ""  # set where the store listens on this address alone
+    program: str = ""  # under --no-python, where it may be a wrapper in Python, such as `conda run`
+
+    def pass_on(self) -> None:
+        """To any Python that this one starts, until it shows itself to be the job by importing torch."""
+        if not self.program or self.role != "rank":
+            return
+        for key, value in self.added_to({key: os.environ[key] for key in {"PYTHONPATH"} & os.environ.keys()}).items():
+            os.putenv(key, value)
+            # Wrappers copy os.environ. But plain `python` is most likely the job, which must find it as under torchrun.
+            if not os.path.basename(self.program).startswith("python"):
+                os.environ[key] = value
+
+    def stop_passing_on(self) -> None:
+        if self.program:
+            others = [
+                part for part in os.environ.get("PYTHONPATH", BOOT_FOLDER).split(os.pathsep) if part != BOOT_FOLDER
+            ]
+            os.environ.update({BOOT_VARIABLE: "", "PYTHONPATH": os.pathsep.join(others)})
+            del os.environ[BOOT_VARIABLE]
+            if not others:
+                del os.environ["PYTHONPATH"]
+
+    def added_to(self, environment: dict[str, str]) -> dict[str, str]:
+        """The process takes both variables out again before its script runs."""
+        path = [BOOT_FOLDER, *([environment["PYTHONPATH"]] if "PYTHONPATH" in environment else [])]
+        if path[1:] == [""]:  # an empty entry would put the working folder on sys.path
+            del path[1]
+        return environment | {"PYTHONPATH": os.pathsep.join(path), BOOT_VARIABLE: dumps(self)}

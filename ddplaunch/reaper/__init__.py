@@ -1,0 +1,1 @@
+"""The keeper, the process tree, and the calls that only Linux has."""

@@ -1,0 +1,1 @@
+"""The wording of verdicts and findings, and what the commands show."""

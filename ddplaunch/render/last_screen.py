@@ -1,0 +1,109 @@
+"""Reports and warnings as text for the screen. Whatever came from a rank is plain text here."""
+
+import os
+import re
+import sys
+import textwrap
+
+import click
+
+from ..durations import format_duration
+from ..protocol.observations import Frame
+from ..protocol.verdicts import Notice, Place, Verdict
+from ..runs.report import Report
+from ..words import count, listing, name_ranks
+from .gpu_faults import describe_faults
+from .screen import clip, plain
+
+_TRACEBACK_HEAD, _TRACEBACK_TAIL = 5, 20
+_LONGEST_LINE = 400
+_PIPE_WIDTH = 120
+
+
+def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> list[str]:
+    lines = []
+    for line in plain(text).split("\n"):
+        if line.startswith("  "):  # quoted: keep its shape
+            lines.append(rest + clip(line, _LONGEST_LINE))
+        else:
+            lead = rest if lines else first
+            options = {"break_long_words": False, "break_on_hyphens": False}
+            lines += textwrap.wrap(line, width, initial_indent=lead, subsequent_indent=rest, **options)  # type: ignore[arg-type]
+    return lines
+
+
+def frame_line(frame: Frame) -> str:
+    name = os.path.basename(frame.file) if frame.user else frame.file.rpartition("-packages/")[2]
+    name = re.sub(r"^/.*/python3\.\d+/", "", name)
+    function = "" if frame.function == "<module>" else f" in {frame.function}"
+    return plain(f"{name}:{frame.line}{function}  {frame.code}").rstrip()
+
+
+def place_lines(places: list[Place], width: int) -> list[str]:
+    labels = [name_ranks(place.ranks) for place in places]
+    lines = []
+    for label, place in zip(labels, places, strict=True):
+        lines.append(f"  {label:{max(map(len, labels))}}  {place.doing}")
+        lines += [clip(f"      {frame_line(frame)}", max(width, 80)) for frame in place.frames]
+        if place.host_at:
+            lines.append(clip(f"      the host ran on to {frame_line(place.host_at)}", max(width, 80)))
+    return lines
+
+
+def _traceback_lines(traceback: str) -> list[str]:
+    lines = [line for line in plain(traceback).rstrip().split("\n") if line.strip(" ^~")]
+    left_out = len(lines) - _TRACEBACK_HEAD - _TRACEBACK_TAIL
+    if left_out > 1:
+        lines[_TRACEBACK_HEAD:-_TRACEBACK_TAIL] = [f"  ... {left_out} more lines, in the report's JSON ..."]
+    return [f"  {clip(line, _LONGEST_LINE)}" for line in lines]
+
+
+def _styled(text: str, colour: str, use_colour: bool) -> str:
+    return click.style(text, fg=colour, bold=True) if use_colour else text
+
+
+def render_remark(text: str, width: int) -> str:
+    return "\n".join(_paragraph(f"ddplaunch: {text}", width or sys.maxsize, first=""))
+
+
+def render_notice(notice: Notice, width: int, colour: bool) -> str:
+    width = width or _PIPE_WIDTH
+    lines = _paragraph(f"ddplaunch: warning: {notice.text}", width, first="") + place_lines(notice.places, width)
+    return "\n".join(lines).replace("ddplaunch: warning:", _styled("ddplaunch: warning:", "yellow", colour), 1)
+
+
+def render_verdict(verdict: Verdict, seconds: float, width: int, colour: bool) -> list[list[str]]:
+    """The headline and the paragraphs under it."""
+    width = width or _PIPE_WIDTH
+    hosts = f", on {listing(verdict.hosts, 3)}" if verdict.hosts and verdict.ranks else ""
+    headline = plain(f"ddplaunch: {verdict.kind} after {format_duration(seconds)}: {verdict.summary}{hosts}")
+    tone = {"ok": "green", "interrupted": "yellow"}.get(verdict.kind, "red")
+    victims = f"{count(len(verdict.victims), 'other rank')} failed only as a result." if verdict.victims else ""
+    return [
+        [_styled(headline, tone, colour)],
+        [line for fault in describe_faults(verdict.gpu_faults) for line in _paragraph(fault, width)],
+        _traceback_lines(verdict.traceback) if verdict.traceback else [],
+        [line for detail in [*verdict.details, victims] for line in _paragraph(detail, width)],
+        place_lines(verdict.places, width),
+        [line for hint in verdict.hints for line in _paragraph(hint, width, "  Fix: ", "       ")],
+    ]
+
+
+def render(report: Report, width: int = 0, colour: bool = False, *, footer: bool = True) -> str:
+    width = width or _PIPE_WIDTH
+    blocks = render_verdict(report.verdict, report.seconds, width, colour)
+    notes = [f"Warning: {warning}" for warning in report.warnings[-3:]] if report.exit_code else []
+    if report.dropped_steps:
+        notes.append(f"Dropped {count(report.dropped_steps, 'step')} whose gradients were not finite.")
+    if len(report.attempts) > 1:
+        earlier = listing([attempt.verdict.kind for attempt in report.attempts[:-1]])
+        notes.append(f"Earlier attempts, from attempt {report.attempts[0].attempt} on, ended in: {earlier}.")
+    if report.survivors:
+        notes.append(f"These could not be killed, and may be stuck in a driver: {listing(report.survivors, 8)}.")
+    elif report.exit_code and report.ranks:
+        helpers = f" and {count(report.helpers, 'helper process')}" if report.helpers else ""
+        notes.append(f"Nothing is left of {count(len(report.ranks), 'rank')}{helpers} ({report.start.mode} start).")
+    if footer and report.exit_code and report.run_id and report.ranks:
+        notes.append(f"Stacks and logs: ddplaunch report {report.run_id}")
+    blocks.append([line for note in notes for line in _paragraph(note, width)])
+    return "\n\n".join("\n".join(block) for block in blocks if block)

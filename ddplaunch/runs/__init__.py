@@ -1,0 +1,1 @@
+"""Run records, and the report and journal in them."""

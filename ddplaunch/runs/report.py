@@ -1,0 +1,54 @@
+"""The closing report: as data. Users store it, so a field may be added but never changed."""
+
+from dataclasses import dataclass, field
+
+from ..protocol.observations import Stack
+from ..protocol.verdicts import Verdict
+from .records import FORMAT
+
+
+@dataclass
+class RankReport:
+    rank: int
+    host: str = ""
+    pid: int = 0
+    exit_code: int | None = None
+    steps: int = 0
+    stacks: list[Stack] = field(default_factory=list)
+
+
+@dataclass
+class AttemptReport:
+    attempt: int
+    seconds: float
+    verdict: Verdict
+
+
+@dataclass
+class Start:
+    mode: str = "cold"
+    reason: str = ""
+    preloaded: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        imported = f", with {', '.join(self.preloaded)} imported once" if self.preloaded else ""
+        return f"{self.mode}{imported}" + (f" ({self.reason})" if self.reason else "")
+
+
+@dataclass
+class Report:
+    format: int = field(default=FORMAT, kw_only=True)
+    exit_code: int
+    verdict: Verdict
+    run_id: str = ""
+    host: str = ""
+    command: list[str] = field(default_factory=list)
+    started: float = 0.0
+    seconds: float = 0.0
+    start: Start = field(default_factory=Start)
+    attempts: list[AttemptReport] = field(default_factory=list)
+    ranks: list[RankReport] = field(default_factory=list)  # of this node, in the last attempt
+    dropped_steps: int = 0
+    helpers: int = 0
+    survivors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,65 @@
+"""What `top` shows: a job's own status, with its processes' use of CPU, memory and GPU."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import psutil
+
+from ..diagnose.straggler import straggler
+from ..gpu import nvml
+from ..protocol.control import RankStatus, Status
+from .records import RunRecord
+
+_FIRST_SAMPLE = 0.3
+
+
+@dataclass
+class Row(RankStatus):
+    cpu_percent: float | None = None
+    memory: int | None = None
+    gpu_percent: int | None = None
+    gpu_memory: int | None = None
+
+
+@dataclass
+class Sample:
+    run_id: str
+    state: str
+    age: float
+    attempt: int = 0
+    ranks: list[Row] = field(default_factory=list)
+    straggler: int | None = None
+    straggler_cost: float | None = None  # the share of the others' time
+
+
+class Sampler:
+    def __init__(self, record: RunRecord, ask: Callable[[], Status | None]) -> None:
+        self.record, self._ask = record, ask
+        self._processes: dict[int, psutil.Process] = {}
+
+    def first_sample(self) -> Sample:
+        self.sample()  # CPU use is a difference between two looks
+        time.sleep(_FIRST_SAMPLE)
+        return self.sample()
+
+    def sample(self) -> Sample:
+        status, info = self._ask() or Status("no answer"), self.record.info
+        sample = Sample(
+            info.run_id, status.state, time.time() - info.started, status.attempt, list(map(self._row, status.ranks))
+        )
+        shares = {rank.rank: rank.wait_share for rank in status.ranks if rank.wait_share is not None}
+        sample.straggler, sample.straggler_cost = straggler(shares) or (None, None)
+        return sample
+
+    def _row(self, rank: RankStatus) -> Row:
+        row = Row(**vars(rank))
+        with contextlib.suppress(psutil.Error):
+            if rank.pid and rank.doing not in ("exited", "failed"):
+                process = self._processes[rank.pid] = self._processes.get(rank.pid) or psutil.Process(rank.pid)
+                row.cpu_percent, row.memory = process.cpu_percent(), process.memory_info().rss
+        if rank.gpu:
+            usage = nvml.usage(rank.gpu)
+            row.gpu_percent, row.gpu_memory = usage.busy_percent, usage.used
+        return row

@@ -1,0 +1,177 @@
+"""Keeps one rank's view up to date, from its probe, its output and /proc."""
+
+import math
+import time
+from collections import deque
+
+from ..console.stream import Transcript
+from ..diagnose.hints import was_ended_by_watchdog
+from ..diagnose.progress import ProgressClock, Traffic
+from ..protocol import counters
+from ..protocol.observations import Ending, Evidence, NanEvidence, RankView, Stack, Transition
+from ..protocol.verdicts import STALL
+from ..protocol.wire import Message, decode
+from ..reaper import linux, tree
+from .probe_link import ProbeLink
+
+_HISTORY = 40
+_LONGEST_FINALISING = 60.0
+_EXCEPTHOOK_WAIT = 10.0  # for the exit code that a script's own hook has chosen
+
+
+class Rank:
+    def __init__(self, view: RankView, transcript: Transcript, *, is_worker: bool = False) -> None:
+        self.view, self.transcript = view, transcript
+        self.is_worker = is_worker  # started by the script, which may well handle its failure
+        self.clock = ProgressClock(time.monotonic())
+        self.probe: ProbeLink | None = None
+        self.stacks: list[Stack] = []
+        self.saved_path = ""  # of its latest save; empty if that went to memory
+        self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
+        self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
+        self._asked_at = self._seen_gone_at = 0.0
+        self._last_stall: Evidence | None = None
+        self._is_traced = False  # held by gdb or the like
+
+    @property
+    def is_probed(self) -> bool:
+        return self.probe is not None and not self.probe.channel.closed
+
+    @property
+    def steps(self) -> int:
+        return self.view.backwards or self.view.beats
+
+    @property
+    def in_flight_at_last_collective(self) -> Ending | None:
+        return self._handling[0] if self._handling and self._handling[1] == self.view.backwards else None
+
+    def attach(self, probe: ProbeLink) -> None:
+        """A wrapper script may run several Pythons: follow the one in a process group, or else the newest."""
+        if probe.joined or not (self.is_probed and self.probe and self.probe.joined):
+            self.probe = probe
+            self.view.ending = self.view.evidence = None
+
+    def take(self, message: Message, probe: ProbeLink) -> None:
+        event, view = message["event"], self.view
+        probe.unanswered.discard(event)
+        if event == "joining":
+            probe.joined = view.joined = True
+        if event in ("joining", "importing_torch") and probe is not self.probe:
+            self.attach(probe)
+        if probe is not self.probe:
+            return
+        if "transitions" in message:
+            view.transitions = [decode(Transition, turn) for turn in message["transitions"]]
+        if event == "nan":
+            nan = decode(NanEvidence, message["evidence"])
+            view.nan = None if nan.is_over or (nan.cause == "dropped" and not nan.streak) else nan
+            if nan.is_harmless or (nan.is_over and nan.has_diverged):
+                view.survived_nan = view.survived_nan or nan
+        elif event == "saving":
+            self.saved_path = message["path"]
+        elif event == "handling":
+            self._handling = message["in_flight"] and (decode(Ending, message["in_flight"]), message["backwards"])
+        elif event == "stacks":
+            self.stacks = [decode(Stack, stack) for stack in message["stacks"]]
+        elif event == "ending":
+            self.read_counters(time.monotonic())  # or the wait that has just ended would still count as silence
+            view.ending, view.evidence = decode(Ending, message["ending"]), None
+            view.raised = self._has_raised() and not view.ending.may_be_handled
+            view.order[1] = view.ending.at
+            if view.nan and not self._is_the_script:
+                view.nan.may_recover = True
+            self.stacks = [Stack("main", view.ending.frames)] if view.ending.frames else self.stacks
+        elif event == "evidence":
+            self.read_counters(time.monotonic())
+            evidence = decode(Evidence, message["evidence"])
+            self.stacks = evidence.stacks or self.stacks
+            if view.ending or message["progress"] == sum(probe.page.values[counters.PROGRESS]):
+                view.evidence = evidence
+            if evidence.stacks and any(group.pending for group in evidence.groups):
+                self._last_stall = evidence
+
+    @property
+    def _is_the_script(self) -> bool:
+        """And not a process that the script has started, after which it may start another."""
+        return self.probe is not None and self.probe.pid == self.view.pid and not self.is_worker
+
+    def _has_raised(self) -> bool:
+        return self._is_the_script and self.view.ending is not None and self.view.ending.how == "raised"
+
+    def read_last_output(self) -> None:
+        self.view.tail = self.transcript.tail
+        if self.view.failed and self._last_stall and was_ended_by_watchdog(self.view.tail):
+            self.view.evidence = self._last_stall  # the abort has made its collectives look finished
+
+    def read_counters(self, now: float) -> bool:
+        if self.probe is None:
+            return False
+        view, values = self.view, self.probe.page.values
+        view.forwards, view.backwards, view.beats = map(int, values[: counters.COLLECTIVES])
+        view.dropped = int(values[counters.DROPPED])
+        in_phase = values[counters.PHASE_LIMIT] and view.beats + view.backwards <= values[counters.PHASE_ENDS_AFTER]
+        view.phase_limit = values[counters.PHASE_LIMIT] if in_phase else None
+        view.phase = self.probe.page.phase if values[counters.PHASE_LIMIT] else ""
+        view.paused = self.transcript.is_prompting = bool(values[counters.DEBUGGING]) and self.is_probed
+        if not self.history or self.history[-1][1] != self.steps:
+            self.history.append((now, self.steps, values[counters.LOSS] if values[counters.HAS_LOSS] else None))
+        moved = self.clock.see_counters(sum(values[counters.PROGRESS]), now)
+        self._note_progress(moved)
+        return moved
+
+    def observe(self, now: float) -> None:
+        view = self.view
+        view.paused = False
+        if not view.alive:
+            self._seen_gone_at = self._seen_gone_at or now
+            view.quiet = STALL if now - self._seen_gone_at >= STALL else 0.0
+        if not view.alive or not view.pid:
+            return
+        if self.read_counters(now):
+            view.stopped = False
+        elif self.clock.wants_traffic(self.transcript.size, now):
+            pid = self.probe.pid if self.probe and self.is_probed else view.pid
+            self._note_progress(self.clock.see_traffic(self._traffic(pid), now))
+            state = process.state if (process := linux.describe(pid)) else ""
+            view.stopped, self._is_traced = state == "T", state == "t"
+            if state in ("R", "D") and self._is_finalising(now):
+                self.clock.pause(math.inf, now)
+                self._note_progress(moved=False)
+        view.paused = view.paused or (self._is_traced and view.quiet > 0)
+        view.raised |= self._has_raised() and view.quiet >= _EXCEPTHOOK_WAIT
+        if self.probe and view.quiet >= STALL and now - self._asked_at >= min(max(view.quiet / 4, 0.9), 10):
+            self._asked_at = now
+            self.probe.ask("evidence")
+
+    def _is_finalising(self, now: float) -> bool:
+        since = self.probe.page.values[counters.FINALISING_SINCE] if self.probe else 0.0
+        return bool(since) and now - since < _LONGEST_FINALISING
+
+    def _note_progress(self, moved: bool) -> None:
+        view = self.view
+        view.quiet, view.longest_gap = self.clock.quiet, self.clock.longest_gap
+        if moved and not view.ending:
+            view.evidence = None
+
+    def _traffic(self, pid: int) -> Traffic:
+        main, own = linux.io(pid, thread=pid), linux.io(pid)
+        if main is None or own is None:
+            return Traffic(self.transcript.size)
+        helpers = [
+            io for process in tree.descendants(self.view.pid) if process.pid != pid and (io := linux.io(process.pid))
+        ]
+        everything = sum(io.read + io.written for io in [own, *helpers])
+        # The probe reads source files to describe a stack, which is no progress of the script's.
+        if self.probe and (probes := linux.io(pid, thread=int(self.probe.page.values[counters.PROBE_THREAD]))):
+            everything -= probes.read
+        return Traffic(self.transcript.size, main.read, main.written, own.written if self.is_probed else 0, everything)
+
+    @property
+    def saved_at(self) -> float:
+        return self.probe.page.values[counters.SAVED_AT] if self.probe else 0.0
+
+    def is_saving(self, now: float, afterglow: float) -> bool:
+        """Writing a checkpoint, or done so recently that a rename or a second file may follow."""
+        if self.probe is None or not self.is_probed:
+            return False
+        return bool(self.probe.page.values[counters.SAVING]) or now - self.saved_at < afterglow

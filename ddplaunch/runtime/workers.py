@@ -1,0 +1,69 @@
+"""The processes that a script starts for its own training, as with `mp.spawn`. We are not their parent."""
+
+import re
+import signal
+import time
+
+from ..protocol.observations import RankView
+from . import autopsy
+from .rank import Rank
+
+# mp.spawn ends the other workers at once when one fails. If they are still there after this, nobody will.
+_PARENT_REACTS_WITHIN = 5.0
+_KILLED_WORKER = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
+
+
+class Workers:
+    def __init__(self, *, may_be_judged: bool) -> None:
+        """Only in a job of one rank can they take its place. Otherwise their steps count as progress, and no more."""
+        self._may_be_judged = may_be_judged
+        self._by_index: dict[int, Rank] = {}
+        self.unjudged: list[Rank] = []
+
+    @property
+    def candidates(self) -> list[Rank]:
+        return [self._by_index[index] for index in sorted(self._by_index)]
+
+    @property
+    def living(self) -> list[Rank]:
+        return [worker for worker in self.candidates if worker.is_probed]
+
+    def add(self, worker: Rank) -> None:
+        namesake = self._by_index.get(worker.view.rank)
+        if namesake and namesake.probe:
+            namesake.probe.read()  # it may have gone without our having heard
+        self.unjudged = [other for other in self.unjudged if other.is_probed]
+        if namesake and namesake.is_probed:  # several trials at once, whose workers cannot be told apart
+            self.unjudged, self._by_index = [*self.unjudged, *self.living], {}
+        if self.unjudged or not self._may_be_judged:
+            self.unjudged.append(worker)
+            return
+        if worker.view.rank in self._by_index or not self.living:  # a new round
+            self._by_index = {other.view.rank: other for other in self.living}
+        self._by_index[worker.view.rank] = worker
+
+    def in_place_of(self, parent: RankView) -> list[Rank]:
+        """Those to judge instead of their parent; none if they are mere helpers, or it has gone on without them."""
+        workers = self.candidates
+        if not any(worker.view.joined for worker in workers):
+            return []
+        matter = any(worker.view.failed for worker in workers) if parent.failed else bool(self.living)
+        return workers if matter else []
+
+    def settle(self, parent: RankView, oom_kills_before: int | None) -> None:
+        """Piece together the exit codes of those that have gone."""
+        killed = _KILLED_WORKER.search(parent.ending.headline) if parent.ending else None
+        for index, worker in self._by_index.items():
+            view, ending = worker.view, worker.view.ending
+            if worker.is_probed or not view.alive:
+                continue
+            if ending and not ending.code:
+                view.exit_code = 0
+            elif killed and int(killed[1]) == index and killed[2] in signal.Signals.__members__:
+                view.exit_code = -signal.Signals[killed[2]]
+                autopsy.examine_death(worker, "", oom_kills_before)
+            elif ending and (parent.failed or time.monotonic() - ending.at > _PARENT_REACTS_WITHIN):
+                view.exit_code = ending.code
+                ending.how = "raised" if ending.traceback else ending.how
+            view.paused = False
+            worker.clock.pause(view.quiet, time.monotonic())

@@ -1,1 +1,0 @@
-"""The launcher's loop and its states. Never imports torch."""
