@@ -81,7 +81,7 @@ def test_with_the_keeper_frozen_a_crash_is_still_the_ranks(lab):
 
 def test_a_start_that_fails_half_way_does_not_wait_for_ranks_that_never_ran(lab):
     second_fails = (
-        "import os; from ddplaunch.console.relay import Relay; real = Relay.open_rank; "
+        "import os; from ddplaunch.runtime.relay import Relay; real = Relay.open_rank; "
         "Relay.open_rank = lambda self, routes, rank, *rest: os.dup(-1) if rank else real(self, routes, rank, *rest); "
         "from ddplaunch.cli.main import main; main()"
     )

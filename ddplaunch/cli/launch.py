@@ -114,6 +114,6 @@ def launch(words: tuple[str, ...], **flags: Any) -> int:
 
         click.echo(describe(spec))
         return 0
-    from ..runtime.run import Supervisor
+    from ..runtime.supervisor import Supervisor
 
     return Supervisor(spec).run()

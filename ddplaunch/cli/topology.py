@@ -9,7 +9,7 @@ from typing import Any
 
 from ..cluster import slurm
 from ..errors import LaunchError
-from ..job.spec import RendezvousSettings
+from ..protocol.cluster import RendezvousSettings
 from . import values
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400

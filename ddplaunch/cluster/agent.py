@@ -1,122 +1,148 @@
 """The process that talks to the other nodes. Its calls block and import torch, which the supervisor must not."""
 
+import contextlib
 import os
 import select
+import threading
 import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 
 from .. import debug_log
 from ..errors import LaunchError
-from ..job.spec import RendezvousSettings
-from ..protocol.wire import SERVICE_FD, Channel, Message, decode
+from ..protocol import cluster
+from ..protocol.cluster import LOST_AFTER, SUSPECT_AFTER, Member, RendezvousSettings
+from ..protocol.codec import Message
+from ..protocol.wire import SERVICE_FD, Channel
 from ..reaper.services import become_service
 from .dynamic import DynamicRendezvous
-from .liveness import LOST_AFTER, SUSPECT_AFTER, Heartbeats
-from .rendezvous import JobOver, NotGathered, Refused, Rendezvous
+from .liveness import Heartbeats
+from .rendezvous import JobOver, NotGathered, Rendezvous
 from .shared_state import SharedState
 from .static import StaticRendezvous
 
 POLL, BEAT_EVERY, _LOOK_FOR_NEWCOMERS_EVERY = 0.2, 0.5, 1.0
 _POLL_IN_TROUBLE = 0.03
 _SUPERVISOR_SILENCE = 3.0
+_SIGN_OF_LIFE_EVERY = 10.0
 
 
 class Agent:
-    def __init__(self, channel: Channel, rendezvous: RendezvousSettings) -> None:
-        self._channel, self._settings = channel, rendezvous
-        kind = StaticRendezvous if rendezvous.backend == "static" else DynamicRendezvous
-        self._rendezvous: Rendezvous = kind(rendezvous, self._tell_roll)
-        self._roll = ""
+    def __init__(self, channel: Channel, settings: RendezvousSettings) -> None:
+        self._channel, self._settings = channel, settings
+        kind = StaticRendezvous if settings.backend == "static" else DynamicRendezvous
+        self._rendezvous: Rendezvous = kind(settings, self._tell_status)
+        self._status = ""
         self._awaits_restart = False
 
-    def _tell(self, event: str, **fields: object) -> None:
-        self._channel.send({"event": event, **fields}, wait=False)
+    def _tell(self, message: Message) -> None:
+        self._channel.send(message, wait=False)
 
-    def _tell_roll(self, roll: str) -> None:
-        if roll and roll != self._roll:
-            self._roll = roll
-            self._tell("roll", text=roll)
+    def _tell_status(self, status: str) -> None:
+        if status and status != self._status:
+            self._status = status
+            self._tell(cluster.GatheringStatus(status))
 
-    def run_round(self, member: Message) -> None:
-        self._awaits_restart = False
+    @contextlib.contextmanager
+    def _showing_life(self) -> Iterator[None]:
+        """A spare node may wait for days inside torch, and must be told from an agent that is frozen."""
+        done = threading.Event()
+
+        def show() -> None:
+            while not done.wait(_SIGN_OF_LIFE_EVERY):
+                self._tell(cluster.InTouch())
+
+        threading.Thread(target=show, daemon=True).start()
         try:
-            found = self._rendezvous.gather(member | {"hosts_store": self._rendezvous.hosts_store})
-            self._roll = ""
-            self._tell(
-                "placement",
-                node=found.shared.node,
-                members=found.members,
-                addr=found.master_addr,
-                port=found.master_port,
-            )
+            yield
+        finally:
+            done.set()
+
+    def run_round(self, member: Member) -> None:
+        self._awaits_restart, self._status = False, ""
+        try:
+            with self._showing_life():
+                found = self._rendezvous.gather(replace(member, hosts_store=self._rendezvous.hosts_store))
+            members = _told_apart(found.members)
+            self._tell(cluster.Placement(members, found.shared.node, found.master_addr, found.master_port))
             self._carry(found.shared)
-        except (Refused, LaunchError) as refusal:
-            self._tell("refused", why=str(refusal))
+        except LaunchError as refusal:
+            self._tell(cluster.JoinRefused(str(refusal), refusal.exit_code))
         except JobOver:
-            self._tell("job_over")
+            self._tell(cluster.JobIsOver())
         except NotGathered as failure:
-            self._tell("not_gathered", why=str(failure))
+            self._tell(cluster.NodesDidNotGather(str(failure)))
         except Exception as error:  # every backend has errors of its own
             debug_log.swallowed("talking to the other nodes")
             if not self._awaits_restart:  # when its host takes the store down on purpose
-                self._tell("store_lost", why=str(error).partition("\n")[0][:200])
+                self._tell(cluster.StoreLost(str(error).partition("\n")[0][:200]))
 
     def _carry(self, shared: SharedState) -> None:
-        heartbeats, changes, inquiry, decision = Heartbeats(), b"0", None, None
+        heartbeats, changes, request, decision = Heartbeats(), b"0", None, None
         heard_at = beat_at = looked_at = busy_at = time.monotonic()
         is_suspended = has_reported_silence = False
         while True:
             self._channel.flush()
             select.select([self._channel], [], [], _POLL_IN_TROUBLE if time.monotonic() < busy_at + 1 else POLL)
-            requests, now = self._channel.receive(), time.monotonic()
+            messages, now = self._channel.receive(), time.monotonic()
             if self._channel.closed:
                 os._exit(0)
-            for request in requests:
-                heard_at, is_suspended = now, request["do"] == "suspend"
-                if request["do"] == "leave" and not request["restarts"]:
-                    self._leave(shared, request)
-                    return
-                if request["do"] == "leave":
-                    shared.sign_off()
-                    self._awaits_restart = True
-                if request["do"] in ("publish", "inquire", "propose"):
-                    getattr(shared, request["do"])(request["body"])
-                    busy_at = now if request["do"] != "publish" or request["body"]["has_ended"] else busy_at
+            for message in messages:
+                heard_at, is_suspended = now, message == cluster.Heartbeat(is_suspended=True)
+                match message:
+                    case cluster.Leave(restarts=False):
+                        self._leave(shared, message)
+                        return
+                    case cluster.Leave():
+                        shared.sign_off()
+                        self._awaits_restart = True
+                    case cluster.NodeView():
+                        shared.publish(message)
+                        busy_at = now if message.has_failure else busy_at
+                    case cluster.EvidenceRequest():
+                        shared.ask(message)
+                        busy_at = now
+                    case cluster.Decision():
+                        shared.propose(message)
+                        busy_at = now
             # A node whose supervisor is frozen must fall silent, though we could go on.
             if now - beat_at >= BEAT_EVERY and (is_suspended or now - heard_at < _SUPERVISOR_SILENCE):
                 beat_at = now
                 shared.beat()
             news = shared.poll()
-            if requests:
-                self._tell("in_touch")
+            if messages:
+                self._tell(cluster.InTouch())
+            heartbeats.see({shared.neighbour: news.neighbour_beat}, time.monotonic())
             if decision:
-                heartbeats.see({shared.neighbour: news.neighbour_beat}, time.monotonic())
                 if self._awaits_restart and self._is_round_over(shared, heartbeats):
                     self._rendezvous.close(job_is_over=False)
                     return
                 continue
             if decision := news.decision:
-                self._tell("decision", decision=decision)
-            if news.inquiry != inquiry:
-                inquiry, busy_at = news.inquiry, now
-                self._tell("inquiry", inquiry=inquiry)
-            if shared.node == 0 and news.changes != changes:
+                self._tell(decision)
+            if news.request and news.request != request:
+                request, busy_at = news.request, now
+                self._tell(request)
+            # While the supervisor is behind, views wait in the store, where newer ones replace them.
+            if shared.node == 0 and news.changes != changes and not self._channel.backlog:
                 changes = news.changes
-                self._tell("views", nodes=list(shared.collect().items()))
-            now = time.monotonic()
-            heartbeats.see({shared.neighbour: news.neighbour_beat}, now)
-            if shared.neighbour in heartbeats.silent(SUSPECT_AFTER, now) and not has_reported_silence:
-                heartbeats.see(dict(enumerate(shared.beats())), now)  # it may not have gone alone
-                if shared.neighbour in heartbeats.silent(LOST_AFTER, now) and shared.neighbour != shared.node:
-                    has_reported_silence = True
-                    self._tell("silent", nodes=heartbeats.silent(LOST_AFTER - 2 * SUSPECT_AFTER, now))
-            if (
-                shared.node == 0
-                and shared.nodes < self._settings.max_nodes
-                and now - looked_at > _LOOK_FOR_NEWCOMERS_EVERY
-            ):
+                self._tell(cluster.PeerViews(shared.collect()))
+            has_reported_silence = has_reported_silence or self._report_silence(shared, heartbeats)
+            has_room = shared.node == 0 and shared.nodes < self._settings.max_nodes
+            if has_room and now - looked_at > _LOOK_FOR_NEWCOMERS_EVERY:
                 looked_at = now
                 if self._rendezvous.nodes_waiting():
-                    self._tell("newcomer")
+                    self._tell(cluster.Newcomer())
+
+    def _report_silence(self, shared: SharedState, heartbeats: Heartbeats) -> bool:
+        now = time.monotonic()
+        if shared.neighbour == shared.node or shared.neighbour not in heartbeats.silent(SUSPECT_AFTER, now):
+            return False
+        heartbeats.see(dict(enumerate(shared.beats())), now)  # it may not have gone alone
+        if is_lost := shared.neighbour in heartbeats.silent(LOST_AFTER, now):
+            self._tell(cluster.NodesSilent(heartbeats.silent(LOST_AFTER - 2 * SUSPECT_AFTER, now)))
+        return is_lost
 
     def _is_round_over(self, shared: SharedState, heartbeats: Heartbeats) -> bool:
         """Before a restart all nodes go on beating until the last has stopped its ranks, however long that takes."""
@@ -125,32 +151,36 @@ class Agent:
         if shared.neighbour in heartbeats.silent(LOST_AFTER, time.monotonic()):
             shared.declare_lost([shared.neighbour])
         if lost := shared.lost():
-            self._tell("silent", nodes=lost)
+            self._tell(cluster.NodesSilent(lost))
             time.sleep(3 * POLL)  # for the others to read it, in case the store is ours
         return bool(lost)
 
-    def _leave(self, shared: SharedState, request: Message) -> None:
+    def _leave(self, shared: SharedState, leave: cluster.Leave) -> None:
         """Whoever serves a store stays until the others have heard the decision and stopped their ranks."""
         shared.sign_off()
-        deadline = time.monotonic() + request["patience"]
-        while (self._rendezvous.hosts_store or shared.node == 0) and time.monotonic() < deadline:
-            if shared.sign_off(0) >= shared.nodes - request["lost"]:
-                break
+        deadline, is_host = time.monotonic() + leave.patience, self._rendezvous.hosts_store or shared.node == 0
+        while is_host and time.monotonic() < deadline and shared.sign_off(0) < shared.nodes - leave.lost:
             time.sleep(0.02)
-        self._rendezvous.close(
-            job_is_over=request["job_is_over"] and (self._rendezvous.hosts_store or shared.node == 0)
-        )
+        self._rendezvous.close(job_is_over=leave.job_is_over and is_host)
+
+
+def _told_apart(members: list[Member]) -> list[Member]:
+    namesakes = Counter(member.host for member in members)
+    return [
+        replace(member, host=f"{member.host} (node {node})") if namesakes[member.host] > 1 else member
+        for node, member in enumerate(members)
+    ]
 
 
 def main() -> None:
     become_service("ddp-courier")
-    channel, courier = Channel.from_fd(SERVICE_FD), None
+    channel, agent = Channel.from_fd(SERVICE_FD), None
     while not channel.closed:
         channel.flush(wait=True)
-        for request in channel.receive(wait=True):
-            if request["do"] == "join":
-                debug_log.write_to(request["debug_log"])
-                courier = courier or Agent(channel, decode(RendezvousSettings, request["rendezvous"]))
-                courier.run_round(request["member"])
-                channel.send({"event": "round_over"})
+        for message in channel.receive(wait=True):
+            if isinstance(message, cluster.Join):
+                debug_log.write_to(message.debug_log)
+                agent = agent or Agent(channel, message.rendezvous)
+                agent.run_round(message.member)
+                channel.send(cluster.RoundOver())
     os._exit(0)

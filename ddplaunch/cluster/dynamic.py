@@ -1,11 +1,11 @@
 """Gathers nodes through torch's rendezvous handlers: c10d, etcd and plugins."""
 
 import contextlib
-import json
 import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch.distributed import PrefixStore
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from ..job.spec import RendezvousSettings
-from ..protocol.wire import Message, dumps
+from ..protocol.cluster import Member, RendezvousSettings
+from ..protocol.codec import dumps, loads
 from ..words import listing
 from . import addresses
-from .rendezvous import JobOver, NotGathered, Refused, Round, Tell, check_same_job, connect, serve
+from .rendezvous import Gathered, JobIdentity, JobOver, NotGathered, Refused, Tell, check_same_job, connect, serve
 from .shared_state import SharedState
 
 _DEFAULT_JOIN_TIMEOUT = 600.0
@@ -36,12 +36,12 @@ class DynamicRendezvous:
         # The handler would hand the ranks one store for all attempts, stale keys included.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 
-    def gather(self, member: Message) -> Round:
+    def gather(self, member: Member) -> Gathered:
         self._ranks_store = None
         try:
             if self._handler is None:
                 self._connect()
-            with self._calling_the_roll():
+            with self._telling_who_is_here():
                 found = self._handler.next_rendezvous()
         except elastic.RendezvousClosedError:
             raise Refused(f"the job {self._settings.job_id!r} at {self._where} is over; use a new --rdzv-id") from None
@@ -54,17 +54,17 @@ class DynamicRendezvous:
         self._shorten_last_call()
         self._meeting_store = found.store  # one written in Python, as etcd's is, loses its methods once unreferenced
         shared = SharedState(PrefixStore("ddplaunch", found.store), found.rank, found.world_size)
-        member = member | {"hosts_store": self.hosts_store}
+        member = replace(member, hosts_store=self.hosts_store)
         if found.rank == 0:
             shared.open()
             address = self._own_address()
             self._ranks_store = serve(address, 0)
-            member |= {"address": address, "port": self._ranks_store.port}
+            member.address, member.port = address, self._ranks_store.port
             if not self._settings.serve_store:
                 self._ranks_store = None
         shared.introduce(member)
         members = shared.members()
-        return Round(shared, members, members[0]["address"], members[0]["port"])
+        return Gathered(shared, members, members[0].address, members[0].port)
 
     def _own_address(self) -> str:
         return self._settings.local_addr or addresses.address_towards(self._settings.host)
@@ -99,25 +99,25 @@ class DynamicRendezvous:
         if store is None:
             return
         nnodes = ":".join(map(str, sorted({settings.min_nodes, settings.max_nodes})))
-        ours = dumps({"job_id": settings.job_id, "nnodes": nnodes})
+        ours = JobIdentity(settings.job_id, nnodes)
         if self.hosts_store:
-            store.set(_OWNER_KEY, ours)
+            store.set(_OWNER_KEY, dumps(ours))
         for _ in range(10):
             if store.check([_OWNER_KEY]):
-                check_same_job(json.loads(store.get(_OWNER_KEY)), settings.job_id, nnodes, self._where)
+                check_same_job(loads(JobIdentity, store.get(_OWNER_KEY)), ours, self._where)
                 return
             time.sleep(0.1)
-        first = store.compare_set(f"ddplaunch/job/{settings.job_id}", "", ours)
-        check_same_job(json.loads(first), settings.job_id, nnodes, self._where)
+        first = store.compare_set(f"ddplaunch/job/{settings.job_id}", "", dumps(ours))
+        check_same_job(loads(JobIdentity, first), ours, self._where)
 
     @contextlib.contextmanager
-    def _calling_the_roll(self) -> Iterator[None]:
+    def _telling_who_is_here(self) -> Iterator[None]:
         done = threading.Event()
 
         def call() -> None:
             while not done.wait(0.3):
                 with contextlib.suppress(AttributeError, RuntimeError):  # a plugin keeps its state otherwise
-                    self._tell(self._roll(self._handler._state_holder.state))
+                    self._tell(self._status(self._handler._state_holder.state))
 
         thread = threading.Thread(target=call, daemon=True)
         thread.start()
@@ -127,7 +127,7 @@ class DynamicRendezvous:
             done.set()
             thread.join()
 
-    def _roll(self, state: Any) -> str:
+    def _status(self, state: Any) -> str:
         hosts, least, most = (
             [node.addr for node in state.participants],
             self._settings.min_nodes,

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-# Long enough for TCP to recover from ten seconds of loss; short enough to end the job within thirty.
-LOST_AFTER = 15.0
-SUSPECT_AFTER = 3.0
+from ..protocol.cluster import SUSPECT_AFTER
 
 
 class Heartbeats:

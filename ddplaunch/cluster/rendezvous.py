@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from torch.distributed import TCPStore
 
-from ..protocol.wire import Message
+from ..errors import LaunchError
+from ..protocol.cluster import Member
 from . import addresses
 from .shared_state import SharedState
 from .store import open_server
@@ -23,8 +24,12 @@ POLL = 0.05
 STORE_ERRORS = (RuntimeError, OSError)
 
 
-class Refused(Exception):
+class Refused(LaunchError):
     """This launcher's flags do not fit the job that it found."""
+
+    def __init__(self, why: str, fix: str = "") -> None:
+        super().__init__(f"{why}; {fix}" if fix else why)
+        self.why = why
 
 
 class NotGathered(Exception):
@@ -36,17 +41,25 @@ class JobOver(Exception):
 
 
 @dataclass
-class Round:
+class Gathered:
     shared: SharedState
-    members: list[Message]
+    members: list[Member]
     master_addr: str
     master_port: int
+
+
+@dataclass
+class JobIdentity:
+    job_id: str
+    nnodes: str
+    token: str = ""  # of the launcher that serves the store
+    attempt: int = 0
 
 
 class Rendezvous(Protocol):
     hosts_store: bool
 
-    def gather(self, member: Message) -> Round: ...
+    def gather(self, member: Member) -> Gathered: ...
 
     def nodes_waiting(self) -> int: ...
 
@@ -88,11 +101,11 @@ def connect(host: str, port: int) -> Any:
     return store
 
 
-def check_same_job(theirs: Message, job_id: str, nnodes: str, where: str) -> None:
-    if theirs["job_id"] != job_id:
+def check_same_job(theirs: JobIdentity, ours: JobIdentity, where: str) -> None:
+    if theirs.job_id != ours.job_id:
         raise Refused(
-            f"the job at {where} has the id {theirs['job_id']!r}, and ours is {job_id!r}; "
-            "give all nodes of a job one --rdzv-id, and each job a port of its own"
+            f"the job at {where} has the id {theirs.job_id!r}, and ours is {ours.job_id!r}",
+            "give all nodes of a job one --rdzv-id, and each job a port of its own",
         )
-    if theirs["nnodes"] != nnodes:
-        raise Refused(f"the job at {where} has --nnodes {theirs['nnodes']}, and this launcher has {nnodes}")
+    if theirs.nnodes != ours.nnodes:
+        raise Refused(f"the job at {where} has --nnodes {theirs.nnodes}, and this launcher has {ours.nnodes}")

@@ -1,53 +1,59 @@
 """The keys that nodes share in torch's store during one attempt.
 
-At rest each node writes its own heartbeat and reads its neighbour's, so its traffic does not grow with the job.
-Views are written only by nodes with something to tell, and read only by the judge.
+Each node writes its own heartbeat and summary, and reads its neighbour's heartbeat, so its traffic does not grow with
+the job. Node 0 alone reads the others' views, and only those that have changed.
 """
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..protocol.wire import Message, dumps
+from ..protocol.cluster import Decision, EvidenceRequest, Member, NodeView
+from ..protocol.codec import dumps, loads
+from ..protocol.observations import RankView
 
 NOTHING = b"-"
-_NOTICES = ["decision", "inquiry", "changes"]
 
 
 @dataclass
 class News:
-    decision: Message | None
-    inquiry: Message | None
+    decision: Decision | None
+    request: EvidenceRequest | None
     changes: bytes
     neighbour_beat: bytes
 
 
-def _parsed(value: bytes) -> Any:
-    return None if value == NOTHING else json.loads(value)
+@dataclass
+class _Published:
+    view: NodeView  # without its details, which have a key of their own
+    details_version: int
 
 
 class SharedState:
     def __init__(self, store: Any, node: int, nodes: int) -> None:
         self.store, self.node, self.nodes = store, node, nodes
         self.neighbour = (node + 1) % nodes
-        self._ticket = 0
-        self._collected: list[bytes] = [NOTHING] * nodes
+        self._failure_order = self._version = self._details_version = 0
+        self._seen_versions = [NOTHING] * nodes
+        self._seen_details = [0] * nodes
 
     def _of_all(self, kind: str) -> list[str]:
         return [f"{kind}/{node}" for node in range(self.nodes)]
 
     def open(self) -> None:
         """By node 0, before any other use: reading a key that is missing would block."""
-        keys = ["decision", "inquiry", "lost", *self._of_all("views")]
+        keys = ["decision", "request", "lost", *self._of_all("version")]
         self.store.multi_set(keys, [NOTHING] * len(keys))
         for counter in ["changes", *self._of_all("beat")]:
             self.store.add(counter, 0)
 
-    def introduce(self, member: Message) -> None:
+    def introduce(self, member: Member) -> None:
         self.store.set(f"member/{self.node}", dumps(member))
 
-    def members(self) -> list[Message]:
-        return [json.loads(member) for member in self.store.multi_get(self._of_all("member"))]
+    def member(self, node: int) -> Member:
+        return loads(Member, self.store.get(f"member/{node}"))
+
+    def members(self) -> list[Member]:
+        return [loads(Member, member) for member in self.store.multi_get(self._of_all("member"))]
 
     def beat(self) -> None:
         self.store.add(f"beat/{self.node}", 1)
@@ -56,25 +62,46 @@ class SharedState:
         return list(self.store.multi_get(self._of_all("beat")))
 
     def poll(self) -> News:
-        decision, inquiry, changes, beat = self.store.multi_get([*_NOTICES, f"beat/{self.neighbour}"])
-        return News(_parsed(decision), _parsed(inquiry), changes, beat)
+        keys = ["decision", "request", "changes", f"beat/{self.neighbour}"]
+        decision, request, changes, beat = self.store.multi_get(keys)
+        return News(
+            None if decision == NOTHING else loads(Decision, decision),
+            None if request == NOTHING else loads(EvidenceRequest, request),
+            changes,
+            beat,
+        )
 
-    def publish(self, views: Message) -> None:
+    def publish(self, view: NodeView) -> None:
         """The store's order of arrival ranks the nodes' first failures: their clocks cannot."""
-        if views["has_ended"] and not self._ticket:
-            self._ticket = self.store.add("tickets", 1)
-        self.store.set(f"views/{self.node}", dumps(views | {"ticket": self._ticket}))
+        if view.has_failure and not self._failure_order:
+            self._failure_order = self.store.add("failures", 1)
+        self._version += 1
+        if view.details is not None:
+            self._details_version = self._version
+            self.store.set(f"details/{self.node}", dumps(view.details))
+        summary = _Published(replace(view, details=None, failure_order=self._failure_order), self._details_version)
+        self.store.multi_set([f"summary/{self.node}", f"version/{self.node}"], [dumps(summary), str(self._version)])
         self.store.add("changes", 1)
 
-    def collect(self) -> dict[int, Message]:
+    def collect(self) -> dict[int, NodeView]:
         """The views that have changed since the last call, by node."""
-        earlier, self._collected = self._collected, list(self.store.multi_get(self._of_all("views")))
-        return {node: json.loads(views) for node, views in enumerate(self._collected) if views != earlier[node]}
+        earlier, self._seen_versions = self._seen_versions, list(self.store.multi_get(self._of_all("version")))
+        changed = [node for node in range(self.nodes) if self._seen_versions[node] != earlier[node]]
+        published = {node: loads(_Published, text) for node, text in self._get_of(changed, "summary").items()}
+        detailed = [node for node in changed if published[node].details_version != self._seen_details[node]]
+        for node, text in self._get_of(detailed, "details").items():
+            published[node].view.details = loads(list[RankView], text)
+            self._seen_details[node] = published[node].details_version
+        return {node: each.view for node, each in published.items()}
 
-    def inquire(self, inquiry: Message) -> None:
-        self.store.set("inquiry", dumps(inquiry))
+    def _get_of(self, nodes: list[int], kind: str) -> dict[int, bytes]:
+        values = self.store.multi_get([f"{kind}/{node}" for node in nodes]) if nodes else []
+        return dict(zip(nodes, values, strict=True))
 
-    def propose(self, decision: Message) -> None:
+    def ask(self, request: EvidenceRequest) -> None:
+        self.store.set("request", dumps(request))
+
+    def propose(self, decision: Decision) -> None:
         """The first proposal stands."""
         try:
             self.store.compare_set("decision", NOTHING.decode(), dumps(decision))
@@ -87,7 +114,8 @@ class SharedState:
         self.store.set("lost", dumps(nodes))
 
     def lost(self) -> list[int]:
-        return list(_parsed(self.store.get("lost")) or [])
+        lost = self.store.get("lost")
+        return [] if lost == NOTHING else loads(list[int], lost)
 
     def sign_off(self, count: int = 1) -> int:
         return int(self.store.add("signed_off", count))

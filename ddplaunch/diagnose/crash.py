@@ -1,16 +1,18 @@
 """Of the ranks that failed, which one is the cause, and which only lost a peer."""
 
+import math
 import signal
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..protocol.observations import Ending, RankView
+from ..protocol import facts
+from ..protocol.observations import Ending, Fact, RankView
 from ..protocol.verdicts import Verdict
-from ..words import listing, name_ranks, signal_name
+from ..words import signal_name
 from .desync import find_mismatch, left_early, mismatch_from_error
-from .frames import at, short_place
+from .errors import classify, known_errors, was_ended_by_watchdog
+from .frames import short_place
 from .hang import describe_hang, is_transport_fault, past_group_timeout
-from .hints import classify, hints_for, was_ended_by_watchdog
 from .waits import Waits, first_pending
 
 # How long after the first failure to wait for its cause to show; longer for a rank that is already on its way out.
@@ -80,11 +82,8 @@ def _timed_out(views: Sequence[RankView], first: RankView) -> Verdict:
         return left_early(views, [view.rank for view in suspects])
     ranks = [view.rank for view in suspects if view.alive] or [view.rank for view in views]
     verdict = describe_hang(waits, ranks)
-    if is_transport_fault(waits):
-        verdict.summary = "the first collective did not finish within the process group's timeout"
-    else:
-        verdict.summary = f"{name_ranks(ranks)} kept the others waiting past the process group's timeout"
-    verdict.details.append(f"The timeout ended rank {first.rank}{at(first.ending.frames) if first.ending else ''}.")
+    verdict.facts[0] = facts.FirstCollectiveStuck(None) if is_transport_fault(waits) else facts.KeptOthersWaiting()
+    verdict.facts.append(facts.EndedByTimeout(first.rank, short_place(first.ending.frames) if first.ending else ""))
     return past_group_timeout(verdict)
 
 
@@ -109,17 +108,16 @@ def blame_exception_in_flight(verdict: Verdict, views: Sequence[RankView], *, lo
     if not rarest or (len(rarest) == len(views) and not lone):  # shared by all: the script runs inside a handler
         return verdict
     view, error = rarest[0]
-    blamed = Verdict("crash", [view.rank], f"rank {view.rank} {_what_ended(error, error.code)}", error.code or 1)
-    blamed.details = [f"It could not say so, because its clean-up is blocked{at(view.frames)}."]
-    blamed.hints = ["Keep collectives out of `finally` and `except` blocks: the other ranks are not there."]
+    blocked = facts.CleanUpBlocked(short_place(view.frames))
+    blamed = Verdict("crash", [view.rank], [_what_ended(error, error.code), blocked], error.code or 1)
     add_last_words(blamed, view, error)
     return blamed
 
 
-def _what_ended(ending: Ending | None, code: int) -> str:
+def _what_ended(ending: Ending | None, code: int) -> Fact:
     if ending and ending.how == "raised":
-        return f"raised {ending.headline.partition(':')[0]}{at(ending.frames)}"
-    return f"exited with code {code}{at(ending.frames) if ending else ''}"
+        return facts.Raised(ending.headline.partition(":")[0], short_place(ending.frames))
+    return facts.ExitedWithCode(code, short_place(ending.frames) if ending else "")
 
 
 def crash(view: RankView) -> Verdict:
@@ -127,22 +125,19 @@ def crash(view: RankView) -> Verdict:
     if ending and ending.how == "exit" and ending.code != code:  # the script caught that one, and went on
         ending = None
     if code < 0 and not view.raised:
-        frames = view.frames or (ending.frames if ending else [])
-        late = " after its script had ended" if ending else at(frames)
-        verdict = Verdict(
-            "crash", [view.rank], f"rank {view.rank} was killed by {signal_name(-code)}{late}", 128 - code
-        )
+        killed = facts.KilledBySignal(signal_name(-code), short_place(view.frames), after_script=ending is not None)
+        verdict = Verdict("crash", [view.rank], [killed], 128 - code)
     else:
-        verdict = Verdict(
-            "crash", [view.rank], f"rank {view.rank} {_what_ended(ending, code)}", code if code > 0 else 1
-        )
-    verdict.details = list(view.facts)
-    verdict.hints = hints_for(_error_text(view))
+        verdict = Verdict("crash", [view.rank], [_what_ended(ending, code)], max(code, 1))
+    if view.signal_context:
+        verdict.facts.append(view.signal_context)
+    if names := known_errors(_error_text(view)):
+        verdict.facts.append(facts.KnownErrors(names))
     if view.nan and view.nan.cause != "dropped" and not view.nan.is_harmless:
-        verdict.details.append(f"Its loss had been NaN since step {view.nan.step}.")
+        verdict.facts.append(facts.LossWasNan(view.nan.step))
     add_last_words(verdict, view, ending)
     if not verdict.traceback and (lines := _last_lines(view, _TAIL_LINES)):
-        verdict.details += ["Its last output:", *(f"  {line}" for line in lines)]
+        verdict.facts.append(facts.LastOutput(lines))
     return verdict
 
 
@@ -151,18 +146,14 @@ def add_last_words(verdict: Verdict, view: RankView, ending: Ending | None) -> N
         return
     verdict.traceback, verdict.where = ending.traceback, short_place(ending.frames)
     if ending.headline and not ending.traceback:
-        verdict.details.append(f"Its message: {ending.headline}")
+        verdict.facts.append(facts.ExitMessage(ending.headline))
     if ending.unused_parameters:
-        verdict.details.append(f"Parameters that got no gradient: {listing(ending.unused_parameters, 12)}")
-    if any("nan" in value.rpartition("=")[2] for value in ending.non_finite) or (
-        ending.non_finite and ending.how != "raised"
-    ):
-        verdict.details.append(f"Not finite there: {', '.join(ending.non_finite)}")
-    muted = [line.partition("\t") for line in ending.muted]
-    if swallowed := [
-        f"  {place}  {text}".rstrip() for place, _, text in muted if text.strip() and not _was_shown(text, view)
-    ]:
-        verdict.details += ["Printing is muted on this rank. The last lines that it swallowed:", *swallowed]
+        verdict.facts.append(facts.UnusedParameters(ending.unused_parameters))
+    # Beside an exception, an infinity is most likely a `best_loss` and has nothing to do with it.
+    if any(math.isnan(variable.value) or ending.how != "raised" for variable in ending.non_finite):
+        verdict.facts.append(facts.NotFinite(ending.non_finite))
+    if swallowed := [line for line in ending.muted if line.text.strip() and not _was_shown(line.text, view)]:
+        verdict.facts.append(facts.MutedOutput(swallowed))
 
 
 def _was_shown(text: str, view: RankView) -> bool:

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ..protocol import facts
 from ..protocol.observations import Collective, Evidence, Group, RankView
 from ..protocol.verdicts import Verdict
-from ..words import count, name_ranks
 from .divergence import skipped_step
-from .frames import at
+from .frames import short_place
 from .threads import cannot_communicate
 from .waits import Ranks, Waits, all_pending, runs_ahead, spread, union
 
@@ -20,16 +20,8 @@ _SHORT_TIMEOUT, _TIMEOUT_FIRES_WITHIN = 60.0, 10.0
 # Calls that may block on something other than the collectives that we see pending.
 _OTHER_WAITS = {"wait", "new_group", "new_subgroups", "split_group", "monitored_barrier", "send_object_list"}
 
-_SAME_ORDER = (
-    "Every rank of a group must call the same collectives, in the same order, with the same sizes. "
-    "Look for one under a condition that differs between ranks, such as `if rank == 0`."
-)
-_UNEVEN = (
-    "If ranks have different numbers of batches, give them equally many or train inside `with model.join():`. "
-    "To stop early, stop together:\n  if ddplaunch.any_rank(done): break"
-)
-
-Sides = dict[str, list[int]]
+Signature = tuple[str, int | None]  # a name, and a size where that must be equal
+Sides = dict[Signature, list[int]]
 
 
 def prove_deadlock(waits: Waits) -> Verdict | None:
@@ -43,10 +35,10 @@ def _may_catch_a_timeout(view: RankView) -> bool:
     return timeout <= _SHORT_TIMEOUT and view.quiet < timeout + _TIMEOUT_FIRES_WITHIN
 
 
-def _signature(group: Group, collective: Collective) -> str:
+def _signature(group: Group, collective: Collective) -> Signature:
     if runs_ahead(group) and collective.name == "all_reduce_barrier":
-        return "all_reduce of 4 bytes"  # which is all that it is, and it would match one
-    return f"{collective.name} of {collective.size} bytes" if collective.name in _EQUAL_SIZED else collective.name
+        return "all_reduce", 4  # which is all that it is, and it would match one
+    return collective.name, collective.size if collective.name in _EQUAL_SIZED else None
 
 
 def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
@@ -76,52 +68,34 @@ def _mismatch(members: Sequence[RankView], group: Group, seq: int, sides: Sides)
     by_rank = {view.rank: view for view in members}
     ordered = sorted(sides.items(), key=lambda side: (-len(side[1]), -by_rank[side[1][0]].backwards, -side[1][0]))
     odd = [rank for _, ranks in ordered[1:] for rank in ranks]
-    in_group = f" of the group of {name_ranks(group.members)}" if group.members else ""
-    calls = ", but ".join(f"{call} on {name_ranks(ranks)}" for call, ranks in ordered[:3])
-    verdict = skipped_step(members)
-    if verdict is None:
-        verdict = Verdict.of("desync", odd, f"{name_ranks(odd)} called a different collective than the others")
-        behind = by_rank[odd[0]].forwards < by_rank[ordered[0][1][0]].forwards
-        verdict.hints = [_SAME_ORDER, *([_UNEVEN] if behind else [])]
-    verdict.details.append(f"Collective #{seq}{in_group} is {calls}.")
+    is_behind = by_rank[odd[0]].forwards < by_rank[ordered[0][1][0]].forwards
+    verdict = skipped_step(members) or Verdict.of("desync", odd, facts.DifferentCollective(is_behind))
+    verdict.facts.append(facts.Mismatch(seq, group.members, [facts.Side(*call, ranks) for call, ranks in ordered[:3]]))
     return verdict
 
 
 def mismatch_from_error(views: Sequence[RankView], complainers: list[int]) -> Verdict:
     """gloo ends a rank that is sent more than it expects, often before that rank can show anything."""
     verdict = find_mismatch(Waits(views), after_error=True) or skipped_step(views)
-    if verdict is None:
-        verdict = Verdict.of(
-            "desync", complainers, f"{name_ranks(complainers)} and a peer called different collectives"
-        )
-        verdict.hints = [_SAME_ORDER]
-    verdict.details.append(f"The backend ended {name_ranks(complainers)} over the mismatch.")
+    verdict = verdict or Verdict.of("desync", complainers, facts.UnknownMismatch())
+    verdict.facts.append(facts.EndedByBackend(complainers))
     return verdict
 
 
 def left_early(views: Sequence[RankView], leavers: list[int]) -> Verdict:
     first = next(view for view in views if view.rank == min(leavers))
-    them = "it" if len(leavers) == 1 else "them"
-    left = "left the process group" if first.alive and not first.ending else "exited with code 0"
-    how = f"{name_ranks(leavers)} {left} while other ranks still needed {them}"
+    has_exited = not first.alive or first.ending is not None
     if verdict := skipped_step(views):
-        verdict.details.append(f"Then {how}.")
+        verdict.facts.append(facts.LeftAfterwards(leavers, has_exited))
         return verdict
-    verdict = Verdict.of("desync", leavers, how)
-    called_exit = f"called exit{at(first.ending.frames)}" if first.ending and first.ending.how == "exit" else "finished"
-    if first.alive and not first.ending:
+    joined, most = first.joined if first.is_hooked else None, max(view.backwards for view in views)
+    last = facts.LastCall(first.rank, "none", "", joined, first.backwards, most)
+    if first.ending and first.ending.how == "exit":
+        last.call, last.at = "exit", short_place(first.ending.frames)
+    elif not has_exited:
         is_there = first.call and first.call.kind == "leaving"
-        called_exit = f"called destroy_process_group{at(first.frames) if is_there else ''}"
-    if not first.is_hooked:
-        verdict.details = [f"Rank {first.rank} {called_exit}."]
-    elif not first.joined:
-        verdict.details = [f"Rank {first.rank} {called_exit} without ever calling init_process_group."]
-    else:
-        most = max(view.backwards for view in views)
-        others = f"; others have begun {most}" if most > first.backwards else ""
-        verdict.details = [f"Rank {first.rank} {called_exit} after {count(first.backwards, 'step')}{others}."]
-        verdict.hints = [_UNEVEN if most > first.backwards else _SAME_ORDER]
-    return verdict
+        last.call, last.at = "destroy_process_group", short_place(first.frames) if is_there else ""
+    return Verdict.of("desync", leavers, facts.LeftEarly(leavers, has_exited), last)
 
 
 def _certain_needs(waits: Waits, view: RankView) -> list[Ranks]:
@@ -190,10 +164,7 @@ def _both_receive(waits: Waits) -> Verdict | None:
 
     for name, rank, peer in firsts:
         if is_stuck(name, rank, peer) and is_stuck(name, peer, rank):
-            verdict = Verdict.of("desync", [rank, peer], f"{name_ranks([rank, peer])} wait for each other")
-            verdict.details = ["Each is in a recv from the other, and NCCL starts no send until that has finished."]
-            verdict.hints = ["Let one of the two send first, or put both transfers into one batch_isend_irecv."]
-            return verdict
+            return Verdict.of("desync", [rank, peer], facts.BothReceive())
     return None
 
 
@@ -207,10 +178,8 @@ def _cycle(waits: Waits) -> Verdict | None:
         return None
     circle = sorted(union(stuck.values()) & stuck.keys())
     verdict = skipped_step([waits.views[rank] for rank in stuck])
-    if verdict is None:
-        verdict = Verdict.of("desync", circle, f"{name_ranks(circle)} wait for each other")
-        verdict.hints = ["Ranks must use their groups, and pair their sends and receives, in one agreed order."]
-    verdict.details += [f"Rank {rank} waits for {name_ranks(sorted(stuck[rank][0]))}." for rank in circle[:4]]
+    verdict = verdict or Verdict.of("desync", circle, facts.CircularWait())
+    verdict.facts.append(facts.WaitsFor({rank: sorted(stuck[rank][0]) for rank in circle[:4]}))
     return verdict
 
 

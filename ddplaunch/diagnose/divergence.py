@@ -2,15 +2,10 @@
 
 from collections.abc import Sequence
 
+from ..protocol.facts import SkippedBackward
 from ..protocol.observations import RankView, Transition
 from ..protocol.verdicts import Verdict
-from ..words import count, name_ranks
 from .frames import short_place
-
-SKIP_FIX = (
-    "Ranks must skip a batch together (or drop the check, and pass --on-nan skip):\n"
-    "  if not ddplaunch.all_finite(loss): continue    # or any_rank(flag)"
-)
 
 
 def skipped_step(views: Sequence[RankView]) -> Verdict | None:
@@ -23,18 +18,16 @@ def skipped_step(views: Sequence[RankView]) -> Verdict | None:
     if not skippers:
         return None
     view, (step, left_out) = min(skippers, key=lambda pair: pair[1][0])
-    ranks = [view.rank for view, _ in skippers]
-    verdict = Verdict.of("desync", ranks, f"{name_ranks(ranks)} skipped a backward pass")
-    models = {transition.after.split()[1] for transition in reference.transitions}
-    of_model = f" of DDP model {int(left_out.after.split()[1]) + 1}" if len(models) > 1 else ""
-    calls = " from ".join(short_place([frame]) for frame in left_out.frames[:-3:-1])
-    verdict.details = [
-        f"Rank {view.rank} ran {count(view.forwards, 'forward pass')} and {count(view.backwards, 'backward pass')}, "
-        f"where rank {reference.rank} ran {reference.forwards} and {reference.backwards}. "
-        f"It left out the backward pass{of_model} in step {step}" + (f" ({calls})." if calls else ".")
-    ]
+    models = {transition.after.model for transition in reference.transitions}
+    skipped = SkippedBackward(
+        *(view.rank, view.forwards, view.backwards),
+        *(reference.rank, reference.forwards, reference.backwards),
+        step=step,
+        model=left_out.after.model + 1 if len(models) > 1 else None,
+        calls=[short_place([frame]) for frame in left_out.frames[:-3:-1]],
+    )
+    verdict = Verdict.of("desync", [view.rank for view, _ in skippers], skipped)
     verdict.where = short_place(left_out.frames)
-    verdict.hints = [SKIP_FIX]
     return verdict
 
 
@@ -43,11 +36,11 @@ def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | Non
     theirs = {(transition.before, transition.after): transition for transition in reference.transitions}
     for transition in sorted(view.transitions, key=lambda transition: transition.first_step):
         same = theirs.get((transition.before, transition.after))
-        is_extra = same is None or (transition.before.startswith("forward") and transition.count > same.count)
-        if is_extra and transition.after.startswith("forward") and (left_out := _next_backward(reference, transition)):
+        is_extra = same is None or (transition.before.direction == "forward" and transition.count > same.count)
+        if is_extra and transition.after.direction == "forward" and (left_out := _next_backward(reference, transition)):
             return transition.last_step if same else transition.first_step, left_out
     # A skip in the very last step leaves no transition: only a forward pass that nothing followed.
-    last = next((transition for transition in reference.transitions if transition.after.startswith("backward")), None)
+    last = next((transition for transition in reference.transitions if transition.after.direction == "backward"), None)
     if last and view.forwards == reference.forwards > 0 and not _is_mid_step(view):
         return view.backwards, last
     return None
@@ -72,7 +65,7 @@ def _next_backward(reference: RankView, bypass: Transition) -> Transition | None
         if not options:
             return None
         usual = max(options, key=lambda transition: transition.count)
-        if usual.after.startswith("backward"):
+        if usual.after.direction == "backward":
             return usual
         position = usual.after
     return None

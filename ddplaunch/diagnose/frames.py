@@ -14,7 +14,3 @@ def _own_frame(frames: Sequence[Frame]) -> Frame | None:
 def short_place(frames: Sequence[Frame]) -> str:
     frame = _own_frame(frames)
     return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
-
-
-def at(frames: Sequence[Frame]) -> str:
-    return f" at {short_place(frames)}" if frames else ""

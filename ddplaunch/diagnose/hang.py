@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..durations import format_duration
-from ..protocol.observations import RankView
-from ..protocol.verdicts import STALL, Policy, Verdict
-from ..words import name_ranks
+from ..protocol import facts
+from ..protocol.observations import Fact, RankView
+from ..protocol.verdicts import STALL, Finding, Policy, Verdict
 from .divergence import skipped_step
-from .frames import at
-from .hints import lock_hint
+from .frames import short_place
+from .places import gpu_faults, places
 from .waits import Waits, all_pending, first_pending, runs_ahead, spread, union
 
 WARN_AFTER = 60.0
@@ -17,13 +16,6 @@ FIRST_COLLECTIVE_WARN_AFTER = 40.0
 _WARN_GAPS, _BEAT_GAPS = 3, 10
 _BEAT_LIMIT = 600.0
 _PAST_GROUP_TIMEOUT = 30.0
-
-TRANSPORT_FIX = (
-    "Every rank has entered the first collective and it does not finish, so the transport is at fault, not the "
-    "script. Run `ddplaunch doctor`. On one node try --nccl-p2p-off; between nodes, --nccl-ifname or --nccl-ib-off."
-)
-_LONG_WORK = 'If that is honest long work, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
-_LONGER_TIMEOUT = "If the wait is honest, pass a longer timeout= to init_process_group."
 
 
 def _job_limit(waits: Waits, policy: Policy) -> float:
@@ -100,16 +92,26 @@ def judge_hang(waits: Waits, policy: Policy) -> Verdict | None:
 
 
 def past_group_timeout(verdict: Verdict) -> Verdict:
-    if TRANSPORT_FIX not in verdict.hints:
-        verdict.hints = [*(hint for hint in verdict.hints if hint != _LONG_WORK), _LONGER_TIMEOUT]
+    if not isinstance(verdict.facts[0], facts.FirstCollectiveStuck):
+        verdict.facts = [*(fact for fact in verdict.facts if fact != facts.MayBeLongWork()), facts.PastGroupTimeout()]
     return verdict
 
 
-def warn_of_stall(waits: Waits) -> Verdict | None:
-    gap = max(view.longest_gap for view in waits.views.values())
+def find_stall(views: Sequence[RankView], policy: Policy) -> list[Finding]:
+    is_quiet = any(view.alive and view.quiet >= STALL for view in views) and not any(view.paused for view in views)
+    if not (is_quiet and policy.sees_progress):
+        return []
+    waits, gap = Waits(views), max(view.longest_gap for view in views)
     limit = FIRST_COLLECTIVE_WARN_AFTER if is_transport_fault(waits) else max(WARN_AFTER, _WARN_GAPS * gap)
     ranks = stalled(waits, lambda view: view.phase_limit or limit)
-    return describe_hang(waits, ranks) if ranks else None
+    if not ranks:
+        return []
+    first, (cause, *rest) = waits.views[ranks[0]], describe_hang(waits, ranks).facts
+    if faults := gpu_faults(views):
+        rest.insert(0, facts.GpuFaults(faults))
+    subject = f"{first.rank} {first.backwards + first.beats}"  # so that its next stall is said too
+    said = [cause, facts.JobGoesOn(), *rest]
+    return [Finding("stall", ranks, said, subject, short_place(first.frames), places(views, ranks))]
 
 
 def is_transport_fault(waits: Waits) -> bool:
@@ -135,35 +137,36 @@ def is_transport_fault(waits: Waits) -> bool:
 
 
 def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
-    first = waits.views[ranks[0]]
-    evidence = first.evidence
-    span = format_duration(min(waits.views[rank].quiet for rank in ranks))
-    phase = f" in phase {first.phase!r}" if first.phase else ""
+    first, seconds = waits.views[ranks[0]], round(min(waits.views[rank].quiet for rank in ranks), 3)
     if is_transport_fault(waits):
-        verdict = Verdict.of("hang", ranks, f"the first collective has not finished in {span}")
-        verdict.hints = [TRANSPORT_FIX]
-        return verdict
-    verdict = Verdict.of("hang", ranks, f"{name_ranks(ranks)} made no progress for {span}{phase}")
-    if len(waits.waiting) == len(waits.views) and (skipped := skipped_step(waits.waiting)):
-        verdict.details, verdict.hints = skipped.details, skipped.hints
-    elif first.stopped:
-        verdict.details = [f"Rank {first.rank} (pid {first.pid}) is stopped, by SIGSTOP or the like."]
-    elif evidence and evidence.lock_file:
-        verdict.hints = [lock_hint(evidence.lock_file)]
-    elif first.call and first.call.kind == "device" and not first_pending(first):
-        verdict.details = [f"Rank {first.rank} waits for its GPU: a long kernel, or a collective in a CUDA graph."]
-    elif first.ending:
-        verdict.details = [f"Rank {first.rank}'s script has ended, but a thread or an exit handler has not."]
-    elif evidence is None and first.joined:
-        verdict.details = [f"Rank {first.rank} does not answer: native code holds the GIL."]
-    elif len(waits.waiting) < len(waits.views):
-        verdict.hints = [_LONG_WORK]
-    if evidence and evidence.in_flight:
-        verdict.details += exceptions_in_flight([first])
-        verdict.traceback = evidence.in_flight.traceback
+        return Verdict.of("hang", ranks, facts.FirstCollectiveStuck(seconds))
+    verdict = Verdict.of("hang", ranks, facts.NoProgress(seconds, first.phase))
+    if reason := _why_stuck(waits, first):
+        verdict.facts.append(reason)
+    if first.evidence and first.evidence.in_flight:
+        verdict.facts += exceptions_in_flight([first])
+        verdict.traceback = first.evidence.in_flight.traceback
     return verdict
 
 
-def exceptions_in_flight(views: Sequence[RankView]) -> list[str]:
-    handled = [(view.rank, error) for view in views if view.evidence and (error := view.evidence.in_flight)]
-    return [f"Rank {rank} is handling an exception{at(error.frames)}: {error.headline}" for rank, error in handled[:3]]
+def _why_stuck(waits: Waits, view: RankView) -> Fact | None:
+    does_everyone_wait = len(waits.waiting) == len(waits.views)
+    if does_everyone_wait and (skipped := skipped_step(waits.waiting)):
+        return skipped.facts[0]
+    if view.stopped:
+        return facts.StuckRank(view.rank, view.pid, "stopped")
+    if view.evidence and view.evidence.lock_file:
+        return facts.BuildLock(view.evidence.lock_file)
+    if view.call and view.call.kind == "device" and not first_pending(view):
+        return facts.StuckRank(view.rank, view.pid, "gpu")
+    if view.ending:
+        return facts.StuckRank(view.rank, view.pid, "exit")
+    if view.evidence is None and view.joined:
+        return facts.StuckRank(view.rank, view.pid, "gil")
+    return None if does_everyone_wait else facts.MayBeLongWork()
+
+
+def exceptions_in_flight(views: Sequence[RankView]) -> list[Fact]:
+    errors = [(view.rank, error) for view in views if view.evidence and (error := view.evidence.in_flight)]
+    handled = [facts.Handled(rank, short_place(error.frames), error.headline) for rank, error in errors[:3]]
+    return [facts.HandlingExceptions(handled)] if handled else []

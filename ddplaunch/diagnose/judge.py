@@ -1,19 +1,18 @@
-"""The way in: from all ranks' views to a verdict, or to warnings."""
+"""From all ranks' views to a verdict."""
 
 from collections.abc import Sequence
 
+from ..protocol import facts
 from ..protocol.observations import RankView
-from ..protocol.verdicts import STALL, Notice, Policy, Verdict
-from ..render.gpu_faults import describe_faults
-from ..words import name_ranks, signal_name
+from ..protocol.verdicts import STALL, Policy, Verdict
 from .crash import add_last_words, blame_exception_in_flight, judge_failures
 from .desync import prove_deadlock
-from .hang import judge_hang, warn_of_stall
-from .nan import is_lost, judge_nan, warn_of_nan
-from .places import gpu_faults, places
+from .hang import exceptions_in_flight, judge_hang
+from .nan import is_lost, judge_nan
+from .places import located
 from .waits import Waits
 
-_TRAINING = 10  # backward passes
+_WORTH_SHOWING = 5.0
 
 
 def is_troubled(views: Sequence[RankView], policy: Policy) -> bool:
@@ -52,24 +51,13 @@ def by_exit_codes(views: Sequence[RankView]) -> Verdict | None:
     """All that torchrun would know."""
     for view in views:
         if code := view.exit_code:
-            return Verdict("crash", [view.rank], f"rank {view.rank} failed", code if code > 0 else 128 - code)
-    return None if any(view.alive for view in views) else Verdict.of("ok", [], "every rank finished")
+            return Verdict("crash", [view.rank], [facts.RankFailed()], code if code > 0 else 128 - code)
+    return None if any(view.alive for view in views) else Verdict.of("ok", [], facts.AllFinished())
 
 
-def notices(views: Sequence[RankView], policy: Policy) -> list[Notice]:
-    found = warn_of_nan(views, policy)
-    loners = [view.rank for view in views if not view.joined and view.backwards >= (_TRAINING if view.alive else 1)]
-    if len(loners) > 1 and not any(view.joined for view in views):
-        text = "are training but never joined a process group, so each trains a model of its own."
-        found.append(Notice("loners", f"{name_ranks(loners)} {text} If that is not meant, pass --nproc 1 or add DDP."))
-    is_quiet = any(view.alive and view.quiet >= STALL for view in views) and not any(view.paused for view in views)
-    if is_quiet and policy.sees_progress and (stall := warn_of_stall(Waits(views))):
-        faults = describe_faults(gpu_faults(views))
-        text = " ".join([f"{stall.summary}; the job goes on.", *faults, *stall.details, *stall.hints])
-        steps = max(view.backwards + view.beats for view in views if view.rank in stall.ranks[:1])
-        found.append(Notice(f"stall {stall.ranks[0]} {steps}", text, places(views, stall.ranks)))
-    return found
-
-
-def interrupted(signum: int, by: str = "") -> Verdict:
-    return Verdict("interrupted", [], by or f"received {signal_name(signum)}", 128 + signum)
+def interrupted(stop: facts.Interrupted, views: Sequence[RankView]) -> Verdict:
+    verdict = Verdict("interrupted", [], [stop], 128 + stop.signum)
+    if any(view.alive and view.quiet >= _WORTH_SHOWING for view in views):  # most likely that is why the user gave up
+        verdict.facts += exceptions_in_flight(views)
+        return located(verdict, views, everyone=True)
+    return verdict

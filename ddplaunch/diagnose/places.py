@@ -5,41 +5,40 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..protocol.observations import Frame, GpuFault, RankView
-from ..protocol.verdicts import STALL, Place, Verdict
+from ..protocol.verdicts import STALL, Activity, Place, Verdict
 from .frames import short_place
 from .waits import first_pending, is_waiting
 
 _MOST_PLACES = 5
 
 
-def doing(view: RankView) -> str:
+def activity_of(view: RankView) -> Activity:
     if view.failed:
-        return "failed"
+        return Activity("failed")
     if not view.alive:
-        return "exited"
+        return Activity("exited")
     if view.paused:
-        return "paused"
+        return Activity("paused")
     if view.stopped:
-        return "stopped"
+        return Activity("stopped")
     if is_waiting(view):
         return _waiting_in(view)
     if view.evidence is None or not view.evidence.stacks:
-        return "running" if view.quiet < 2 * STALL or not view.joined else "not answering"
-    return "busy" if view.evidence.busy else "idle"
+        return Activity("running" if view.quiet < 2 * STALL or not view.joined else "unanswering")
+    return Activity("busy" if view.evidence.busy else "idle")
 
 
-def _waiting_in(view: RankView) -> str:
+def _waiting_in(view: RankView) -> Activity:
     call, pending = view.call, first_pending(view)
     if pending and not (call and call.kind == "p2p" and not pending[1].awaited):
         operation = pending[1]
         if operation.peer is not None:
-            return f"waiting in {operation.name} with rank {operation.peer}"
-        if operation.in_set_up:
-            return f"waiting in NCCL's set-up for collective #{operation.seq}"
-        return f"waiting in {operation.name.removeprefix('all_reduce_')} #{operation.seq}"
+            return Activity("waiting", operation.name, peer=operation.peer)
+        name = "" if operation.in_set_up else operation.name.removeprefix("all_reduce_")
+        return Activity("waiting", name, operation.seq)
     if call is None or call.kind == "device":
-        return "waiting for its GPU"
-    return f"waiting in {call.name}" + (f" with rank {call.peer}" if call.peer is not None else "")
+        return Activity("waiting")
+    return Activity("waiting", call.name, peer=call.peer)
 
 
 def _called_at(view: RankView) -> list[Frame]:
@@ -67,14 +66,14 @@ def places(views: Sequence[RankView], guilty: Sequence[int] = ()) -> list[Place]
         ended_at = view.ending.frames if view.ending and view.ending.how != "returned" else []
         frames = (ended_at if view.failed or not view.alive else []) or view.frames or ended_at
         stuck = view.rank in blamed and not is_waiting(view)
-        shown, state, host = _shown_frames(frames, is_guilty=stuck), doing(view), None
+        shown, state, host = _shown_frames(frames, is_guilty=stuck), activity_of(view), None
         if called_at := _called_at(view):
             shown, host = _shown_frames(called_at, is_guilty=False), shown[0] if shown else None
         key = (view.rank in blamed, state, tuple(shown), host)
         grouped.setdefault(key, Place([], state, shown, host)).ranks.append(view.rank)
     ordered = sorted(grouped.values(), key=lambda place: (place.ranks[0] not in blamed, -len(place.ranks)))
     rest = sorted(rank for place in ordered[_MOST_PLACES:] for rank in place.ranks)
-    return ordered[:_MOST_PLACES] + ([Place(rest, "elsewhere")] if rest else [])
+    return ordered[:_MOST_PLACES] + ([Place(rest, Activity())] if rest else [])
 
 
 def gpu_faults(views: Sequence[RankView]) -> list[GpuFault]:
@@ -93,5 +92,5 @@ def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> V
         where=verdict.where or short_place(_called_at(guilty[0]) or guilty[0].frames if guilty else []),
         places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
         gpu_faults=[] if verdict.kind == "ok" else gpu_faults(views),
-        details=verdict.details + [line for view in guilty[:1] for line in view.notes],
+        facts=verdict.facts + [fact for view in guilty[:1] for fact in view.notes],
     )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ..words import name_ranks, size
+from ..protocol.facts import CrowdedGpu
+from ..words import size
 from .nvml import Usage
 
 _FILLED_SHARE = 0.25
@@ -19,10 +20,10 @@ def filled_by_others(entries: Sequence[str], usages: Sequence[Usage]) -> list[st
     ]
 
 
-def crowding(rank_pids: Sequence[int], before: Sequence[Usage], now: Sequence[Usage]) -> str:
-    """A warning if ranks other than the first have a context on the first GPU."""
+def crowding(rank_pids: Sequence[int], before: Sequence[Usage], now: Sequence[Usage]) -> CrowdedGpu | None:
+    """Ranks other than the first that have a context on the first GPU."""
     if not 1 < len(rank_pids) <= len(now):
-        return ""
+        return None
     new = [
         {pid: used for pid, used in after.processes.items() if pid not in prior.processes}
         for prior, after in zip(before, now, strict=True)
@@ -31,13 +32,7 @@ def crowding(rank_pids: Sequence[int], before: Sequence[Usage], now: Sequence[Us
         guests = {rank: new[0][pid] for rank, pid in enumerate(rank_pids) if rank and pid in new[0]}
     else:  # NVML counts pids in another namespace: take a newcomer to rank N's GPU to be rank N
         guests = {rank: new[0][pid] for rank in range(1, len(rank_pids)) for pid in new[rank] if pid in new[0]}
-    if not guests:
-        return ""
-    return (
-        f"local {name_ranks(list(guests))} also took {size(sum(guests.values()))} on GPU 0. Call "
-        "torch.cuda.set_device(LOCAL_RANK) before any other CUDA call, or pass --set-device; and give torch.load "
-        'map_location="cpu".'
-    )
+    return CrowdedGpu(list(guests), sum(guests.values())) if guests else None
 
 
 def still_held(before: Sequence[Usage], now: Sequence[Usage], is_stranger: Callable[[int], bool]) -> dict[int, int]:

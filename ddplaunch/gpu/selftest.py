@@ -31,8 +31,8 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
     def pattern(length: int, seed: int) -> Any:
         return ((torch.arange(length) + seed) % 251 + 1).float()  # never zero, and exact in any sum
 
-    def check(name: str, prepare: Callable[[], Any], move: Callable[[Any], Any], expected: Any) -> None:
-        note(check=name, state="began")
+    def check(name: str, case: str, prepare: Callable[[], Any], move: Callable[[Any], Any], expected: Any) -> None:
+        note(check=name, case=case, state="began")
         times, right = [], True
         for _ in range(_REPEATS):
             tensor = prepare()
@@ -44,14 +44,15 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
                 torch.cuda.synchronize(result.device)
             times.append(time.perf_counter() - started)
             right = right and torch.equal(result.cpu(), expected)
-        note(check=name, state="ok" if right else "wrong values", rate=expected.numel() * 4 / min(times))
+        note(check=name, case=case, state="ok" if right else "wrong", rate=expected.numel() * 4 / min(times))
 
-    def all_reduce(length: int, name: str) -> None:
+    def all_reduce(length: int, case: str) -> None:
         def move(tensor: Any) -> Any:
             dist.all_reduce(tensor)
             return tensor
 
-        check(name, lambda: pattern(length, rank).to(device), move, sum(pattern(length, r) for r in range(world)))
+        total = sum(pattern(length, each) for each in range(world))
+        check("all-reduce", case, lambda: pattern(length, rank).to(device), move, total)
 
     def send(source: int, target: int) -> None:
         def move(tensor: Any) -> Any:
@@ -59,11 +60,11 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
             return tensor
 
         sent = pattern(large // 4, source)
-        check(f"send {source}>{target}", lambda: (sent * (rank == source)).to(device), move, sent)
+        check("send", f"{source}>{target}", lambda: (sent * (rank == source)).to(device), move, sent)
 
     def copy(source: int, target: int) -> None:
         sent = pattern(large // 4, source)
-        check(f"copy {source}>{target}", lambda: sent.to(f"cuda:{source}"), lambda t: t.to(f"cuda:{target}"), sent)
+        check("copy", f"{source}>{target}", lambda: sent.to(f"cuda:{source}"), lambda t: t.to(f"cuda:{target}"), sent)
 
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else ""
     note(
@@ -77,8 +78,8 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group(backend)
-    all_reduce(8, "all-reduce small")
-    all_reduce(large, "all-reduce large")
+    all_reduce(8, "small")
+    all_reduce(large, "large")
     pairs = list(itertools.permutations(range(world), 2))
     for source, target in pairs:
         if rank in (source, target):

@@ -12,6 +12,7 @@ from ..reaper.services import own_command
 
 _START_ALLOWANCE = 300.0
 _LONGEST_WAIT = 86400.0  # poll() overflows on a few weeks
+_HANGS = "hangs"
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Trial:
     copy_problem: str = ""  # of plain copies between GPUs, which no NCCL setting covers
     rates: dict[str, float] = field(default_factory=dict)  # bytes a second, on the slowest rank or pair
     versions: dict[str, str] = field(default_factory=dict)
+    hangs: bool = False  # that is its `problem`
 
 
 def run_trial(
@@ -47,7 +49,7 @@ def run_trial(
             )
             failure = _read_failure(Path(folder, "report.json"), done.stderr)
         except subprocess.TimeoutExpired:
-            failure = "hangs"
+            failure = _HANGS
         except OSError as error:
             failure = f"fails: {error}"
         return _read_findings(p2p, Path(folder), failure)
@@ -58,31 +60,35 @@ def _read_failure(report: Path, stderr: bytes) -> str:
         return f"fails: {stderr.decode(errors='replace').strip()[-200:]}"
     verdict = json.loads(report.read_text())["verdict"]
     last_line = verdict["traceback"].strip().rpartition("\n")[2][:200]
-    return {"ok": "", "hang": "hangs"}.get(verdict["kind"], f"fails: {last_line or verdict['summary']}")
+    return {"ok": "", "hang": _HANGS}.get(verdict["kind"], f"fails: {last_line or verdict['summary']}")
 
 
 def run_again_if_merely_slow(on: Trial, off: Trial, run: Callable[[], Trial]) -> Trial:
     """The first trial also loads libraries from disk and wakes the GPUs, which can look like a hang."""
-    return run() if on.problem.endswith("hangs") and not off.problem else on
+    return run() if on.hangs and not off.problem else on
 
 
 def _read_findings(p2p: str, folder: Path, failure: str) -> Trial:
-    trial, problems = Trial(p2p), []
+    trial = Trial(p2p)
+    wrong, unfinished = [], []
     for path in sorted(folder.glob("rank*.jsonl")):
-        states: dict[str, str] = {}
-        for finding in map(json.loads, path.read_text().splitlines()):
-            trial.versions |= {name: version for name, version in finding.get("versions", {}).items() if version}
-            if check := finding.get("check"):
-                states[check] = finding["state"]
-            if finding.get("state") == "ok" and check != "all-reduce small":
-                kind = check.split()[0]
-                trial.rates[kind] = min(trial.rates.get(kind, finding["rate"]), finding["rate"])
-        problems += [f"{check} gives {state}" for check, state in states.items() if state == "wrong values"]
-        problems += [f"{check} {failure}" for check, state in states.items() if state == "began"]
-    if failure and not any(problem.endswith(failure) for problem in problems):
-        problems.append(f"the test job {failure}")
-    trial.problem = next((problem for problem in problems if not problem.startswith("copy")), "")
-    trial.copy_problem = next((problem for problem in problems if problem.startswith("copy")), "")
+        latest = {}
+        for line in map(json.loads, path.read_text().splitlines()):
+            trial.versions |= {name: version for name, version in line.get("versions", {}).items() if version}
+            if "check" in line:
+                latest[line["check"], line["case"]] = line["state"]
+            if line.get("state") == "ok" and line["case"] != "small":
+                trial.rates[line["check"]] = min(trial.rates.get(line["check"], line["rate"]), line["rate"])
+        wrong += [check for check, state in latest.items() if state == "wrong"]
+        unfinished += [check for check, state in latest.items() if state == "began"]
+    if failure and not unfinished:
+        unfinished.append(("the test", "job"))
+    problems = [(*check, "gives wrong values") for check in wrong] + [(*check, failure) for check in unfinished]
+    for check, case, outcome in reversed(problems):  # so that the first stands
+        if check == "copy":
+            trial.copy_problem = f"{check} {case} {outcome}"
+        else:
+            trial.problem, trial.hangs = f"{check} {case} {outcome}", outcome == _HANGS
     return trial
 
 

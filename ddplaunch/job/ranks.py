@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Mapping
 
+from ..protocol.cluster import Placement
 from ..words import signal_name
-from .spec import JobSpec, Placement, Program
+from .spec import JobSpec, Program
 
 # These differ between ranks or attempts, so a library that reads one at import cannot be imported ahead.
 RANK_VARIABLES = (

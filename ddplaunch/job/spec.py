@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..protocol.cluster import RendezvousSettings
+
 MOST_RANKS = 1024  # on one node
 STDOUT, STDERR = 1, 2
 EVERY_RANK = -1
@@ -29,21 +31,6 @@ class Logs:
 
 
 @dataclass(frozen=True)
-class RendezvousSettings:
-    backend: str = ""  # empty for one node on its own
-    job_id: str = "none"
-    host: str = "127.0.0.1"
-    port: int = 0  # 0 picks a free one
-    endpoint: str = ""  # as given, for torch's handlers
-    min_nodes: int = 1
-    max_nodes: int = 1
-    node_rank: int = 0
-    local_addr: str = ""
-    conf: Mapping[str, str] = field(default_factory=dict)
-    serve_store: bool = True
-
-
-@dataclass(frozen=True)
 class Devices:
     """The GPUs that the ranks will see, in CUDA's order."""
 
@@ -60,7 +47,7 @@ class JobSpec:
     program: Program
     nproc: int
     environment: Mapping[str, str | None] = field(default_factory=dict)  # changes; None unsets
-    rendezvous: RendezvousSettings = RendezvousSettings()
+    rendezvous: RendezvousSettings = field(default_factory=RendezvousSettings)
     logs: Logs = Logs()
     devices: Devices = Devices()
     role: str = "default"
@@ -79,29 +66,3 @@ class JobSpec:
     nccl_logs: bool = False
     report_path: str | None = None
     warnings: tuple[str, ...] = ()  # found while checking the flags
-
-
-@dataclass
-class Member:
-    host: str
-    size: int
-    role: str
-
-
-@dataclass
-class Placement:
-    """This node's place in one attempt."""
-
-    members: list[Member]
-    node_rank: int
-    master_addr: str
-    master_port: int
-    attempt: int = 0
-    restarts: int = 0  # attempts that followed a failure, rather than a change of nodes
-
-    def first_rank(self, node_rank: int) -> int:
-        return sum(member.size for member in self.members[:node_rank])
-
-    @property
-    def world_size(self) -> int:
-        return self.first_rank(len(self.members))

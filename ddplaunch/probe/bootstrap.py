@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from .. import debug_log
 from ..protocol.settings import Settings
-from ..protocol.wire import SERVICE_FD, Channel, Message, close_all, decode
+from ..protocol.wire import SERVICE_FD, Channel, close_all
 
 if TYPE_CHECKING:
+    from ..protocol.template import Fork
     from ..warmstart.backups import Backups
     from .probe import Probe
 
@@ -25,7 +26,9 @@ def main(encoded_settings: str) -> None:
         settings.pass_on()
         return
     try:
-        {"store": _serve_store, "template": _send_scout}[settings.role](settings)
+        if settings.role == "store":
+            _serve_store(SERVICE_FD)
+        _send_scout(settings)
     except BaseException:
         # Returning would run the user's script in a process that is not a rank.
         debug_log.swallowed(f"starting the {settings.role}")
@@ -49,13 +52,14 @@ def _install_probe(settings: Settings) -> "Probe":
     return probe
 
 
-def _serve_store(settings: Settings, listener: int = SERVICE_FD) -> None:
+def _serve_store(listener: int) -> None:
     from ..cluster.store import serve
 
     serve(listener)
 
 
 def _send_scout(settings: Settings) -> None:
+    from ..protocol.probe import SetTooLate
     from ..protocol.template import Orders
     from ..warmstart.freezer import Freezer
     from ..warmstart.randomness import Randomness
@@ -65,35 +69,36 @@ def _send_scout(settings: Settings) -> None:
     freezer = Freezer(lambda: bool(probe and probe.endings.has_failed))
     dormant = _install_probe(settings)  # before the imports, as in a cold start
     channel = Channel.from_fd(SERVICE_FD)
-    orders = decode(Orders, channel.receive(wait=True)[0]["orders"])
+    orders = channel.receive(wait=True)[0]
+    assert isinstance(orders, Orders)
     randomness = Randomness()
     template = Template(channel, orders, randomness, freezer)
 
     def serve(backups: "Backups", libraries: list[str]) -> None:
         request = template.serve(backups, libraries)
-        if request["settings"]["role"] == "store":
+        if request.settings.role == "store":
             with open(os.devnull, "w") as nothing:  # what the template prints is repeated for every rank
                 os.dup2(nothing.fileno(), 1)
                 os.dup2(nothing.fileno(), 2)
             template.await_adoption(request)
-            _serve_store(settings, request["fds"][1])
+            _serve_store(request.fds[1])
         _take_rank(request, orders.arguments_differ)
         retell_the_rank()
         template.await_adoption(request)
         if template.late_import:
-            template.late_import.on_difference = lambda name: dormant.connection.send("set_too_late", name=name)
-        dormant.connection.settings = Settings(**request["settings"])
+            template.late_import.on_difference = lambda name: dormant.connection.send(SetTooLate(name))
+        dormant.connection.settings = request.settings
         _try_to_watch(dormant.start)
 
     Scout(orders, randomness, serve).begin()
 
 
-def _take_rank(request: Message, arguments_differ: bool) -> None:
-    _, stdout, stderr = request["fds"]
+def _take_rank(request: "Fork", arguments_differ: bool) -> None:
+    _, stdout, stderr = request.fds
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     close_all([stdout, stderr])
-    os.environ.update(request["env"])
+    os.environ.update(request.env)
     if arguments_differ:
-        own = len(request["arguments"])
-        sys.argv[1 : own + 1] = sys.orig_argv[-own:] = request["arguments"]
+        own = len(request.arguments)
+        sys.argv[1 : own + 1] = sys.orig_argv[-own:] = request.arguments

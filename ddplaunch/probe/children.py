@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..protocol.codec import dumps
 from ..protocol.settings import BOOT_FOLDER
-from ..protocol.wire import dumps
 from .connection import Connection
 from .endings import Endings
 

@@ -13,7 +13,9 @@ from typing import Any
 
 from .. import debug_log
 from ..origins import OWN_FOLDER
+from ..protocol.codec import Message
 from ..protocol.counters import CounterPage
+from ..protocol.probe import Hello, Joining, ProbeDegraded
 from ..protocol.settings import Settings
 from ..protocol.wire import Channel
 from ..reaper import linux
@@ -33,15 +35,15 @@ class Connection:
         self._connecting = threading.Lock()
         self._dumps_crashes = False
         self._broken: set[Callable[..., object]] = set()
-        self._unreported: list[str] = []
+        self._unreported: list[ProbeDegraded] = []
         self._set_eval_frame: Callable[[Any], Any] = lambda callback: None
 
     def connect(self, rank: int) -> None:
         with Channel.connect(self.settings.socket, timeout=60).socket as connection:
             channel = Channel(socket.socket(fileno=_out_of_the_way(connection.detach())))
         page_fd, dump_fd = _shared(self.page), _out_of_the_way(linux.anonymous_file())
-        hello = {"event": "hello", "pid": os.getpid(), "attempt": self.settings.attempt, "rank": self.settings.rank}
-        channel.send(hello | {"worker": rank if self.is_child else None}, [page_fd, dump_fd])
+        hello = Hello(os.getpid(), self.settings.attempt, self.settings.rank, rank if self.is_child else None)
+        channel.send(hello, [page_fd, dump_fd])
         os.close(page_fd)
         self.rank, self.channel, self._socket_inode = rank, channel, os.fstat(channel.fileno()).st_ino
         self._dumps_crashes |= self.is_child or not faulthandler.is_enabled()
@@ -50,7 +52,7 @@ class Connection:
         if linux.DUMP_SIGNAL:
             faulthandler.register(linux.DUMP_SIGNAL, dump_fd, all_threads=False)
         while self._unreported:
-            self.send("degraded", what=self._unreported.pop())
+            self.send(self._unreported.pop())
 
     def _owns_socket(self, channel: Channel) -> bool:
         try:
@@ -68,7 +70,7 @@ class Connection:
                     self.channel.socket.detach()
                     self.connect(self.rank)
                     if self.world is not None:
-                        self.channel.send({"event": "joining", "world": self.world}, wait=False)
+                        self.channel.send(Joining(self.world), wait=False)
             finally:
                 self._connecting.release()
         return self.channel
@@ -81,10 +83,10 @@ class Connection:
         self.channel, self.page, self.is_child, self.world = None, CounterPage(), True, None
         self._connecting = threading.Lock()
 
-    def send(self, event: str, **fields: object) -> None:
+    def send(self, message: Message) -> None:
         """Never waits: the probe's thread sends what does not fit now."""
         if channel := self.usable_channel():
-            channel.send({"event": event, **fields}, wait=False)
+            channel.send(message, wait=False)
 
     def flush(self, limit: float) -> None:
         deadline = monotonic() + limit
@@ -95,10 +97,11 @@ class Connection:
     def degraded(self, what: str) -> None:
         """Call it while the fault is being handled."""
         debug_log.swallowed(what)
+        message = ProbeDegraded(what[:40], what[:500])
         if self.channel and self._owns_socket(self.channel):
-            self.send("degraded", what=what)
+            self.send(message)
         else:
-            self._unreported.append(what)
+            self._unreported.append(message)
 
     def safely(self, hook: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         """Run a hook of ours unseen by torch.compile. If it fails it is switched off, and the job goes on."""

@@ -11,6 +11,7 @@ from time import sleep, time_ns
 from typing import Any
 
 from ..protocol.observations import Call, Evidence, Frame
+from ..protocol.probe import Joining
 from . import recorder
 from .connection import Connection
 from .cuda import Cuda
@@ -54,7 +55,7 @@ class Groups:
         self._wake(rank)
         self._joining_timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else math.inf
         self.world, self._connection.world = world if rank == self._connection.rank else 0, world
-        self._connection.send("joining", world=world)
+        self._connection.send(Joining(world))
 
     def creating(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(self._c10d._new_process_group_helper).bind(*args, **kwargs).arguments

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..origins import is_user_file
+from ..protocol.observations import MutedLine
 from .cuda import plain_tensor
 from .stacks import LiveStack, variables_of
 
@@ -17,8 +18,8 @@ _MOST_LINES = 5
 _UNKNOWN = object()
 
 
-def muted_lines(stack: LiveStack) -> list[str]:
-    """Each as "file:line<tab>text". None of the script's code is run for this."""
+def muted_lines(stack: LiveStack) -> list[MutedLine]:
+    """None of the script's code is run for this."""
     own_frames = [(frame, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)]
     lines = []
     for frame, line in own_frames[-2:]:
@@ -27,7 +28,7 @@ def muted_lines(stack: LiveStack) -> list[str]:
             continue
         for call in _prints_just_before(path, line):
             text = " ".join(_text(argument, variables) for argument in call.args)
-            lines.append(f"{os.path.basename(path)}:{call.lineno}\t{text[:300]}")
+            lines.append(MutedLine(f"{os.path.basename(path)}:{call.lineno}", text[:300]))
     return lines[-_MOST_LINES:]
 
 

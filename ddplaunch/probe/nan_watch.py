@@ -10,6 +10,7 @@ from typing import Any
 
 from ..protocol import counters
 from ..protocol.observations import NanEvidence
+from ..protocol.probe import NanMetric, NanSeen, NanStatistics
 from . import stacks
 from .connection import Connection
 from .cuda import Cuda
@@ -169,7 +170,7 @@ class NanWatch:
         if name != "loss":
             if math.isnan(value) and name not in self._warned and not self._is_closed:
                 self._warned.add(name)
-                self._connection.send("nan_metric", name=name, step=step)
+                self._connection.send(NanMetric(name[:200], step))
             return
         self._reports_loss = True
         self._show(value)
@@ -249,7 +250,7 @@ class NanWatch:
         self._statistics_checks += 1
         if not evidence.has_diverged and self._statistics_checks <= _MOST_STATISTICS_CHECKS and has_nan_statistics():
             self._statistics_checks = _MOST_STATISTICS_CHECKS
-            self._connection.send("nan_statistics", step=evidence.step)
+            self._connection.send(NanStatistics(evidence.step))
 
     def _suspect_gradient(self, parameters: list[str]) -> NanEvidence:
         """For weights that turn out to hold NaN outside a step."""
@@ -296,4 +297,4 @@ class NanWatch:
         streak = max(self._streaks.values(), default=0)
         evidence = self._suspicion or NanEvidence(max(self._step - streak, 0), "dropped", list(self._losses))
         evidence.streak = streak
-        self._connection.send("nan", evidence=evidence)
+        self._connection.send(NanSeen(evidence))

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from ..protocol import counters
+from ..protocol import probe as messages
 from ..protocol.observations import Ending, Evidence
 from ..protocol.settings import Settings
 from . import hooks, pace, recorder, stacks
@@ -82,12 +83,13 @@ class Probe:
                 self.connection.safely(self.torch_imported, sys.modules["torch"])
 
     def importing_torch(self, _: Any) -> None:
-        self.connection.send("importing_torch")
+        self.connection.send(messages.ImportingTorch())
         self.connection.settings.stop_passing_on()
 
     def torch_imported(self, torch: Any) -> None:
         if self.connection.channel:
-            self.connection.send("torch", version=str(torch.__version__), is_tested=recorder.is_tested_version())
+            if not recorder.is_tested_version():
+                self.connection.send(messages.UntestedTorch(str(torch.__version__), recorder.TESTED_VERSIONS))
             self.cuda.make_own_device_current(torch)
         self._patcher.hide_from_compiler(torch)
 
@@ -154,7 +156,7 @@ class Probe:
             if self._retired or not (channel := self.connection.usable_channel()):
                 return not self._retired
             channel.flush()
-            questions = {message["ask"] for message in channel.receive()}
+            questions = {message.topic for message in channel.receive() if isinstance(message, messages.Question)}
             self.connection.safely(self._note_pace)
             self.connection.safely(self._count_collectives)
             self.connection.safely(self._look)
@@ -186,9 +188,8 @@ class Probe:
             self.activity.sample(stack, now)
 
     def _send_stacks(self) -> None:
-        self.connection.send(
-            "stacks", stacks=stacks.all_stacks(stacks.of_threads(self._main_thread), self._main_thread)
-        )
+        threads = stacks.of_threads(self._main_thread)
+        self.connection.send(messages.StacksAnswer(stacks.all_stacks(threads, self._main_thread)))
 
     def _send_evidence(self) -> None:
         now, threads, in_flight = monotonic(), stacks.of_threads(self._main_thread), self._exception_in_flight()
@@ -213,17 +214,12 @@ class Probe:
         """gloo aborts a rank whose clean-up calls a collective that the others do not, so its exception goes ahead."""
         if self.connection.channel:
             in_flight = None if error is None else self.endings.describe_exception(error, in_flight=True)
-            self.connection.send(
-                "handling", in_flight=in_flight, backwards=self.connection.page.values[counters.BACKWARDS]
-            )
+            self.connection.send(messages.Handling(in_flight, int(self.connection.page.values[counters.BACKWARDS])))
 
     def _tell(self, evidence: Evidence) -> None:
         self.connection.safely(self.groups.add_to, evidence, self.steps.only_site())
-        transitions, progress = (
-            list(self.steps.transitions.values()),
-            sum(self.connection.page.values[counters.PROGRESS]),
-        )
-        self.connection.send("evidence", evidence=evidence, transitions=transitions, progress=progress)
+        progress = sum(self.connection.page.values[counters.PROGRESS])
+        self.connection.send(messages.EvidenceAnswer(evidence, list(self.steps.transitions.values()), progress))
 
     def _script_ended(self, ending: Ending) -> None:
         self.connection.page.values[counters.OWN_WORK] += 1
@@ -231,7 +227,7 @@ class Probe:
             self.groups.let_gloo_finish()
             if self.cuda.drain(_LAST_LOSSES_WAIT):
                 self.connection.safely(self.nan.script_ended)
-        self.connection.send("ending", ending=ending)
+        self.connection.send(messages.ScriptEnded(ending))
         self._tell_last_evidence(_LOOK_WAIT)
         self.connection.flush(_LAST_WORDS_WAIT)
 
@@ -244,7 +240,7 @@ class Probe:
                 self._looking.release()
 
     def _hard_exit(self, ending: Ending) -> None:
-        self.connection.send("ending", ending=ending)
+        self.connection.send(messages.ScriptEnded(ending))
         if self.groups.world and not ending.code and threading.main_thread().is_alive():
             # In a thread, which may stay stuck in the recorder for all that we care.
             teller = threading.Thread(target=self._tell_last_evidence, args=[_HARD_EXIT_WAIT], daemon=True)

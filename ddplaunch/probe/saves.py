@@ -7,6 +7,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from ..protocol import counters
+from ..protocol.probe import Saving
 from .checkpoint_guard import CheckpointGuard
 from .connection import Connection
 
@@ -45,7 +46,7 @@ class Saves:
             self._connection.safely(self._guard.before_save, content, path, is_open=name is not target)
         if path != self._last_path:
             self._last_path = path
-            self._connection.send("saving", path=path)
+            self._connection.send(Saving(path))
         # Announce, then look: the supervisor does the reverse, so one of us always sees the other.
         values = self._connection.page.values
         values[counters.SAVING] = len(self._writes) + 1

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..api import any_rank
 from ..protocol import counters
+from ..protocol.probe import CapturedUpdate
 from .connection import Connection
 from .cuda import Cuda
 from .nan_watch import NanWatch
@@ -91,7 +92,7 @@ class UpdateSkipper:
 
     def _drop_if_poisoned(self, optimizer: Any) -> None:
         if self._cuda.capturing:  # reading a flag on the host would spoil the capture
-            self._connection.send("captured_update")
+            self._connection.send(CapturedUpdate())
             return
         parameters = parameters_of(optimizer)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

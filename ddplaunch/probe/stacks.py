@@ -14,14 +14,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
 from ..origins import OWN_FOLDER, STANDARD_LIBRARY, is_user_file
-from ..protocol.observations import Call, Frame, Stack
+from ..protocol.observations import Call, CallKind, Frame, Stack
 
 _ENDINGS = os.path.join(OWN_FOLDER, "probe", "endings.py")
 _DEEPEST = 100
 _current_frames = sys._current_frames  # without our hook
 
 _C10D = "torch/distributed/distributed_c10d.py"
-_CALL_KINDS = {
+_CALL_KINDS: dict[str, CallKind] = {
     "init_process_group": "joining",
     "destroy_process_group": "leaving",
     "send": "p2p",

@@ -9,7 +9,8 @@ from collections import Counter
 from typing import Any
 
 from ..protocol import counters
-from ..protocol.observations import Frame, Transition
+from ..protocol.observations import Frame, Pass, Transition
+from ..protocol.probe import TransitionsSeen
 from . import stacks
 from .connection import Connection
 from .cuda import plain_tensor
@@ -24,11 +25,11 @@ class Steps:
         self.forget()
 
     def forget(self) -> None:
-        self.transitions: dict[tuple[str, str], Transition] = {}
-        self._passes: dict[int, tuple[str, str]] = {}  # by the id of a living reducer
+        self.transitions: dict[tuple[Pass, Pass], Transition] = {}
+        self._passes: dict[int, tuple[Pass, Pass]] = {}  # by the id of a living reducer
         self._models = 0
-        self._counts: Counter[str] = Counter()
-        self._last, self._next_backward = "", "backward 0"
+        self._counts: Counter[Pass] = Counter()
+        self._last, self._next_backward = Pass("start"), Pass("backward")
         self._forwards_in_a_row = 0
         self._sites: set[stacks.Site] = set()
 
@@ -40,7 +41,7 @@ class Steps:
         """DDP calls the hooked method in exactly those forward passes whose gradients it will average."""
         key = id(reducer)
         if key not in self._passes:
-            self._passes[key] = f"forward {self._models}", f"backward {self._models}"
+            self._passes[key] = Pass("forward", self._models), Pass("backward", self._models)
             self._models += 1
             weakref.finalize(reducer, self._passes.pop, key, None).atexit = False
         name, self._next_backward = self._passes[key]
@@ -76,7 +77,7 @@ class Steps:
         is_transformed = sys.modules["torch"]._C._are_functorch_transforms_active()
         return not create_graph and not is_transformed and _is_one_number(outputs)
 
-    def _move_to(self, name: str) -> None:
+    def _move_to(self, name: Pass) -> None:
         before, self._last = self._last, name
         step = self._counts[before] - 1
         self._counts[name] += 1
@@ -86,9 +87,8 @@ class Steps:
         elif len(self.transitions) < _MOST_TRANSITIONS:
             frames = [frame for frame in stacks.here() if frame.user]
             self.transitions[before, name] = Transition(before, name, 1, step, step, frames)
-            self._connection.send(
-                "transitions", transitions=list(self.transitions.values())
-            )  # now, because gloo may abort this rank
+            # Now, because gloo may abort this rank.
+            self._connection.send(TransitionsSeen(list(self.transitions.values())))
 
 
 def _is_one_number(outputs: Any) -> bool:

@@ -7,6 +7,7 @@ import traceback
 from typing import Any
 
 from ..origins import is_user_file
+from ..protocol.observations import NonFinite
 from . import stacks
 from .cuda import Cuda, plain_tensor
 
@@ -15,12 +16,12 @@ _MOST_ATTRIBUTES = 200
 _GPU_READ_LIMIT = 0.2
 
 
-def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> list[str]:
-    found: dict[str, str] = {}
+def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> list[NonFinite]:
+    found: dict[str, NonFinite] = {}
 
     def keep(name: str, value: float) -> None:
         if not math.isfinite(value):
-            found.setdefault(name, str(float(value)))
+            found.setdefault(name, NonFinite(name, float(value)))
 
     own_frames = [frame for frame, _ in stack if is_user_file(frame.f_code.co_filename)]
     for frame in own_frames[:-3:-1]:
@@ -33,11 +34,11 @@ def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> lis
             elif tensor.numel() == 1 and (tensor.is_cpu or wait):
                 cuda.read(tensor, keep, name)
             elif tensor.is_cpu and tensor.numel() <= _LARGEST_INSPECTED and _has_nan(tensor):
-                found.setdefault(name, "a tensor with nan")
+                found.setdefault(name, NonFinite(name, math.nan, is_element=True))
     if wait:
         cuda.drain(_GPU_READ_LIMIT)
-    names = sorted(found, key=lambda name: "nan" not in found[name])
-    return [f"{name} = {found[name]}" for name in names if name not in ("nan", "inf", "NaN")][:8]
+    names = sorted(found, key=lambda name: not math.isnan(found[name].value))
+    return [found[name] for name in names if name not in ("nan", "inf", "NaN")][:8]
 
 
 def _has_nan(tensor: Any) -> bool:

@@ -1,8 +1,11 @@
-"""What a running job tells `ps`, `top` and `stacks`."""
+"""What `ps`, `top`, `stacks` and `stop` ask a running job. That may be of an earlier version, so keys stay."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
+from .codec import Message
 from .observations import Stack
+from .verdicts import Activity
 
 
 @dataclass
@@ -17,6 +20,7 @@ class RankStatus:
     quiet: float = 0.0
     wait_share: float | None = None
     gpu: str = ""
+    activity: Activity = field(default_factory=Activity)  # `doing`, as data
 
 
 @dataclass
@@ -31,3 +35,15 @@ class RankStacks:
     rank: int
     stacks: list[Stack] = field(default_factory=list)
     note: str = ""  # why the rank did not answer itself
+
+
+Ask = Literal["status", "stacks", "stop"]
+
+
+class Request(Message):
+    ask: Ask
+
+
+class Answer(Message):
+    status: Status | None = None
+    ranks: list[RankStacks] = field(default_factory=list)

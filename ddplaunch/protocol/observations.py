@@ -2,6 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .codec import Message
+
+
+class Fact(Message):
+    """One thing that a verdict or a finding says, as data. render/facts.py has its words."""
+
+
+class Observation(Fact):
+    """What a watcher has seen, for the detectors. A rank keeps the latest of each type and `subject`; keep it small."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.tag} {vars(self).get('subject', '')}"
 
 
 @dataclass(frozen=True)
@@ -20,16 +35,29 @@ class Stack:
 
 
 @dataclass
+class NonFinite:
+    name: str
+    value: float
+    is_element: bool = False  # of a larger tensor
+
+
+@dataclass
+class MutedLine:
+    place: str
+    text: str
+
+
+@dataclass
 class Ending:
     """How the script ended, or the exception that it is handling now."""
 
-    how: str  # "raised", "exit" or "returned"
+    how: Literal["raised", "exit", "returned"]
     code: int = 0
     headline: str = ""
     traceback: str = ""
     frames: list[Frame] = field(default_factory=list)
-    non_finite: list[str] = field(default_factory=list)
-    muted: list[str] = field(default_factory=list)
+    non_finite: list[NonFinite] = field(default_factory=list)
+    muted: list[MutedLine] = field(default_factory=list)
     unused_parameters: list[str] = field(default_factory=list)
     may_be_handled: bool = False  # by the script's own `sys.excepthook`, which can still exit with 0
     at: float = 0.0  # this host's monotonic clock
@@ -71,21 +99,30 @@ class Group:
         return next((collective for collective in self.collectives if not collective.finished), None)
 
 
+# "device" is a wait for the GPU; "inside" is code that may wait, and also computes.
+CallKind = Literal["collective", "p2p", "joining", "leaving", "device", "inside"]
+
+
 @dataclass
 class Call:
     """A place in the main thread's stack where a rank can wait for others."""
 
-    kind: str  # "collective", "p2p", "joining", "leaving", a wait for the "device", or "inside" code that also computes
+    kind: CallKind
     name: str
     peer: int | None = None
 
 
+class Pass(NamedTuple):
+    direction: Literal["start", "forward", "backward"]
+    model: int = 0  # DDP models count from 0, in the order of their first use
+
+
 @dataclass
 class Transition:
-    """How often one kind of pass followed another. Passes read "forward 0" or "backward 1", by model."""
+    """How often one kind of pass followed another."""
 
-    before: str
-    after: str
+    before: Pass
+    after: Pass
     count: int
     first_step: int
     last_step: int
@@ -109,12 +146,15 @@ class Evidence:
     lock_file: str = ""  # an extension build lock that it waits for
 
 
+NanCause = Literal["loss", "gradient", "reported", "dropped"]
+
+
 @dataclass
 class NanEvidence:
     """What a rank has seen since its first bad step."""
 
     step: int
-    cause: str  # what was bad then: "loss", "gradient", "reported" or "dropped"
+    cause: NanCause  # what was bad then
     losses: list[float] = field(default_factory=list)  # before it
     frames: list[Frame] = field(default_factory=list)
     is_read_late: bool = False  # from a GPU, once the weights could no longer tell which came first
@@ -140,36 +180,48 @@ class GpuFault:
 
 
 @dataclass
-class RankView:
-    """All that is known of one rank. Times are ages, so that views from different hosts compare."""
+class RankSummary:
+    """The small part of a view, which even a healthy node sends. Times are ages, so that hosts compare."""
 
     rank: int
     host: str = ""
     pid: int = 0
-    exit_code: int | None = None  # negative for a signal
-    raised: bool = False  # an uncaught exception is ending it
-    order: list[float] = field(default_factory=lambda: [0.0, 0.0])  # of its end: the node's turn, then local time
-    ending: Ending | None = None
-    tail: str = ""  # the end of its output
-    facts: list[str] = field(default_factory=list)  # what its host knows about its death
     quiet: float = 0.0
     longest_gap: float = 0.0
-    paused: bool = False
-    stopped: bool = False  # by SIGSTOP
+    paused: bool = False  # at a debugger's prompt, under a tracer, or by a reader of our output that has stalled
     forwards: int = 0
     backwards: int = 0
     beats: int = 0
-    dropped: int = 0
     phase: str = ""
     phase_limit: float | None = None
     joined: bool = False
     is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
+    observations: list[Observation] = field(default_factory=list)
+
+
+@dataclass
+class RankView(RankSummary):
+    """All that is known of one rank."""
+
+    exit_code: int | None = None  # negative for a signal
+    raised: bool = False  # an uncaught exception is ending it
+    ended_at: float = 0.0  # by its host's clock
+    failure_order: int = 0  # of its node's first failure among the nodes'
+    ending: Ending | None = None
+    tail: str = ""  # the end of its output
+    signal_context: Fact | None = None  # what its host knows about its death
+    stopped: bool = False  # by SIGSTOP
     evidence: Evidence | None = None  # cleared by progress, so never out of date
-    notes: list[str] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
+    notes: list[Fact] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     transitions: list[Transition] = field(default_factory=list)
     nan: NanEvidence | None = None  # while it lasts
     survived_nan: NanEvidence | None = None  # the first that is worth a warning
     gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
+
+    @property
+    def order(self) -> tuple[int, float]:
+        """Sorts ranks by when they ended."""
+        return self.failure_order, self.ended_at
 
     @property
     def alive(self) -> bool:

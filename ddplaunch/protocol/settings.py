@@ -2,17 +2,19 @@
 
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 from ..origins import OWN_FOLDER
-from .wire import dumps
+from .codec import dumps
 
 BOOT_FOLDER = os.path.join(OWN_FOLDER, "probe", "boot")
 BOOT_VARIABLE = "_DDPLAUNCH_BOOT"
+Role = Literal["rank", "child", "template", "store"]  # a child is a rank's
 
 
 @dataclass
 class Settings:
-    role: str  # "rank", "child" of a rank, "template" or "store"
+    role: Role
     socket: str = ""
     attempt: int = 0
     rank: int = 0

@@ -1,7 +1,10 @@
 """What the supervisor and the template tell each other."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from .codec import Message
+from .settings import Settings
 
 TEMPLATE_NAME = "ddp-template"  # of the scout and its backups too
 HANDSHAKE_FD = 4  # over which the keeper adopts the process that becomes the template
@@ -9,16 +12,22 @@ HANDSHAKE_FD = 4  # over which the keeper adopts the process that becomes the te
 OUTPUT_MARK = b"\0ddplaunch backup\0"
 
 
-@dataclass
-class Orders:
+class Orders(Message):
     target: str
     is_module: bool
     rank_variables: list[str]  # they differ between ranks or attempts
     arguments_differ: bool
 
 
-@dataclass
-class Outcome:
+class Fork(Message):
+    """With descriptors: the handshake with the keeper, then a rank's stdout and stderr, or the store's socket."""
+
+    settings: Settings
+    env: dict[str, str] = field(default_factory=dict)
+    arguments: list[str] = field(default_factory=list)
+
+
+class Outcome(Message):
     libraries: list[str] = field(default_factory=list)  # none means that there is no template
     has_torch: bool = False  # perhaps through another library
     limit: str = ""  # why there are no more

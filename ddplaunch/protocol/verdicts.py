@@ -1,10 +1,12 @@
-"""A verdict, and the settings that reaching one depends on."""
+"""Verdicts and findings as data, and the settings that reaching one depends on."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from .observations import Frame, GpuFault
+from .observations import Fact, Frame, GpuFault
 
-EXIT_CODES = {"ok": 0, "nan": 65, "node_lost": 69, "desync": 70, "hang": 124}
+Kind = Literal["ok", "crash", "nan", "hang", "desync", "node_lost", "interrupted"]
+EXIT_CODES: dict[Kind, int] = {"ok": 0, "crash": 1, "nan": 65, "node_lost": 69, "desync": 70, "hang": 124}
 # A rank that shows no progress for this long is asked where it is.
 STALL = 1.5
 
@@ -17,40 +19,54 @@ class Policy:
     sees_progress: bool = True  # without a probe, a quiet rank may well be training
 
 
+State = Literal["failed", "exited", "paused", "stopped", "waiting", "running", "unanswering", "busy", "idle", "unknown"]
+
+
+@dataclass(frozen=True)
+class Activity:
+    state: State = "unknown"
+    operation: str = ""  # that it waits in; none for its GPU, or NCCL's set-up
+    seq: int | None = None
+    peer: int | None = None
+
+
 @dataclass
 class Place:
     """Ranks that are doing the same thing at the same line."""
 
     ranks: list[int]
-    doing: str
+    activity: Activity
     frames: list[Frame] = field(default_factory=list)  # innermost first
     host_at: Frame | None = None  # where the host has run on to, while the GPU waits at `frames`
 
 
 @dataclass
 class Verdict:
-    kind: str
+    kind: Kind
     ranks: list[int]  # the guilty ones
-    summary: str
+    facts: list[Fact]  # the first is the cause, and makes the headline
     exit_code: int
-    details: list[str] = field(default_factory=list)
-    hints: list[str] = field(default_factory=list)
     traceback: str = ""
     victims: list[int] = field(default_factory=list)  # failed, but only as a consequence
     hosts: list[str] = field(default_factory=list)  # of the guilty ranks, in a job of several nodes
     where: str = ""  # "file:line" in the first guilty rank's own code
     places: list[Place] = field(default_factory=list)
     gpu_faults: list[GpuFault] = field(default_factory=list)
+    launcher: str = ""  # the host whose launcher withdrew from the job
 
     @classmethod
-    def of(cls, kind: str, ranks: list[int], summary: str) -> "Verdict":
-        return cls(kind, sorted(ranks), summary, EXIT_CODES[kind])
+    def of(cls, kind: Kind, ranks: list[int], *facts: Fact) -> "Verdict":
+        return cls(kind, sorted(ranks), list(facts), EXIT_CODES[kind])
 
 
 @dataclass
-class Notice:
-    """A warning, given once for each key."""
+class Finding:
+    """Something wrong with a job that goes on. It is said once for each kind and subject."""
 
-    key: str
-    text: str
+    kind: str
+    ranks: list[int]
+    facts: list[Fact]  # the first makes the summary
+    subject: str = ""
+    where: str = ""
     places: list[Place] = field(default_factory=list)
+    level: Literal["warning", "note"] = "warning"

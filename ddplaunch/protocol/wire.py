@@ -1,55 +1,27 @@
-"""Lines of JSON, with optional file descriptors, between our own processes."""
+"""Messages as lines of JSON, with optional file descriptors, between our own processes."""
 
-import dataclasses
-import functools
 import json
 import os
 import socket
 import sys
 import threading
-import types
-import typing
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
-Message = dict[str, Any]
-Record = TypeVar("Record")
+from .codec import Message, decode, dumps
 
-# Where the template, the store and the courier find their socket.
+# Where the template, the store and the agent find their socket.
 SERVICE_FD = 3
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _LONGEST_MESSAGE = 64 << 20
 
 
-def dumps(value: object) -> str:
-    return json.dumps(value, default=vars, separators=(",", ":"))
-
-
-def decode(kind: type[Record], data: Any) -> Record:
-    """Rebuild a dataclass from its JSON form. Unknown keys are dropped and missing ones take their default."""
-    return typing.cast(Record, _decoder(typing.cast(Any, kind))(data))
-
-
-@functools.cache
-def _decoder(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        present = _decoder(arguments[0])
-        return lambda data: None if data is None else present(data)
-    if origin is list:
-        item = _decoder(arguments[0])
-        return lambda data: [item(entry) for entry in data]
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda data: kind(**{name: fields[name](value) for name, value in data.items() if name in fields})
-    return lambda data: data
-
-
 class Channel:
     """One end of a Unix stream socket. A peer that has gone is never an error: `closed` turns true."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, untagged: type[Message] = Message) -> None:
+        """`untagged` is what a line that names no type is read as."""
+        self._untagged = untagged
         connection.set_inheritable(False)
         connection.setblocking(True)
         self.socket = connection
@@ -64,7 +36,7 @@ class Channel:
         return cls(socket.socket(fileno=fd))
 
     @classmethod
-    def connect(cls, path: str, timeout: float = 5.0) -> "Channel":
+    def connect(cls, path: str, timeout: float = 5.0, untagged: type[Message] = Message) -> "Channel":
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(timeout)
@@ -72,7 +44,7 @@ class Channel:
         except OSError:
             connection.close()
             raise
-        return cls(connection)
+        return cls(connection, untagged)
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -83,7 +55,7 @@ class Channel:
 
     def send(self, message: Message, fds: Sequence[int] = (), *, wait: bool = True) -> None:
         """Send, or without `wait` queue what does not fit. The caller keeps its own descriptors."""
-        line = dumps(message | {"fds": len(fds)} if fds else message).encode() + b"\n"
+        line = dumps({"type": message.tag, **vars(message), "fds": len(fds)}).encode() + b"\n"
         with self._sending:
             self._outbox.append((line, [os.dup(fd) for fd in fds]))
             self.flush(wait=wait)
@@ -108,7 +80,7 @@ class Channel:
                 self._outbox.appendleft((line[sent:], []))
 
     def receive(self, *, wait: bool = False) -> list[Message]:
-        """The messages that have arrived, each with its descriptors under "fds". With `wait`, at least one."""
+        """The messages that have arrived. With `wait`, at least one."""
         messages: list[Message] = []
         while not self.closed:
             flags = 0 if wait and not messages else socket.MSG_DONTWAIT
@@ -133,10 +105,12 @@ class Channel:
         messages = []
         try:
             for line in lines:
-                message = json.loads(line)
-                message["fds"] = [self._received_fds.popleft() for _ in range(message.get("fds", 0))]
+                data = json.loads(line)
+                message = decode(self._untagged, data)
+                if data.get("fds"):
+                    message.fds = [self._received_fds.popleft() for _ in range(data["fds"])]
                 messages.append(message)
-        except (ValueError, IndexError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             self.closed = True
         return messages
 

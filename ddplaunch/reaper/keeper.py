@@ -13,7 +13,9 @@ import sys
 import time
 from typing import NoReturn
 
-from ..protocol.wire import Channel, Message, close_all
+from ..protocol import keeper as messages
+from ..protocol.codec import Message
+from ..protocol.wire import Channel, close_all
 from . import linux, tree
 
 _SHRUGGED_OFF = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -45,13 +47,28 @@ class Keeper:
                     self._wakeup.recv(4096)
                 elif key.fileobj is self._channel:
                     for request in self._channel.receive():
-                        getattr(self, "_on_" + request["do"])(request)
+                        self._obey(request)
                 elif key.data in self._adoptions:
                     self._finish_adoption(key.data)
             self._reap()
             if self._sweep and self._sweep.advance(time.monotonic()) and (self._sweep.left or self._only_spared()):
-                self._channel.send({"event": "swept", "helpers": len(self._sweep.helpers), "left": self._sweep.left})
+                self._channel.send(messages.ChildrenSwept(len(self._sweep.helpers), self._sweep.survivors))
                 self._sweep = None
+
+    def _obey(self, request: Message) -> None:
+        match request:
+            case messages.SpawnChild():
+                self._spawn(request)
+            case messages.AdoptChild(name):
+                handshake = socket.socket(fileno=request.fds[0])
+                self._adoptions[handshake] = name
+                self._selector.register(handshake, selectors.EVENT_READ, handshake)
+            case messages.DisownChildren(names):
+                self._disown(names)
+            case messages.SignalChildren():
+                self._signal(request)
+            case messages.SweepChildren():
+                self._begin_sweep(request)
 
     def kill_everything(self) -> None:
         self._kill_groups(list(self._names))
@@ -63,7 +80,7 @@ class Keeper:
     def _reap(self) -> None:
         for pid, code in tree.reap():
             if name := self._names.pop(pid, None):
-                self._channel.send({"event": "exited", "name": name, "code": code, "at": time.monotonic()})
+                self._channel.send(messages.ChildExited(name, code, time.monotonic()))
 
     def _only_spared(self) -> bool:
         """Without /proc a sweep sees nothing, so our own children are killed and awaited by pid."""
@@ -78,9 +95,9 @@ class Keeper:
 
     def _started(self, name: str, pid: int) -> None:
         self._names[pid], self._leaders[name] = name, pid
-        self._channel.send({"event": "started", "name": name, "pid": pid})
+        self._channel.send(messages.ChildStarted(name, pid))
 
-    def _on_spawn(self, request: Message) -> None:
+    def _spawn(self, request: messages.SpawnChild) -> None:
         keeper = os.getpid()
         # Blocked across the fork: a signal meant for the child must not meet our dispositions.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
@@ -88,17 +105,12 @@ class Keeper:
             pid = os.fork()
             if pid == 0:
                 _become(request, keeper)
-            self._started(request["name"], pid)
+            self._started(request.name, pid)
         except OSError as error:
-            self._channel.send({"event": "failed", "name": request["name"], "why": error.strerror})
+            self._channel.send(messages.ChildNotStarted(request.name, error.strerror or str(error)))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            close_all(request["fds"])
-
-    def _on_adopt(self, request: Message) -> None:
-        handshake = socket.socket(fileno=request["fds"][0])
-        self._adoptions[handshake] = request["name"]
-        self._selector.register(handshake, selectors.EVENT_READ, handshake)
+            close_all(request.fds)
 
     def _finish_adoption(self, handshake: socket.socket) -> None:
         """A fork of the template tells its pid once it is our child, and runs nothing until we answer."""
@@ -107,15 +119,15 @@ class Keeper:
             pid = int(handshake.recv(32))
             handshake.send(b"go")
         except (OSError, ValueError):
-            self._channel.send({"event": "failed", "name": name, "why": "the template did not fork it"})
+            self._channel.send(messages.ChildNotStarted(name, "the template did not fork it"))
         else:
             self._started(name, pid)
         self._drop_adoption(handshake)
 
-    def _on_disown(self, request: Message) -> None:
+    def _disown(self, names: list[str]) -> None:
         for handshake, name in list(self._adoptions.items()):
-            if name in request["names"]:
-                self._channel.send({"event": "failed", "name": name, "why": "it was no longer wanted"})
+            if name in names:
+                self._channel.send(messages.ChildNotStarted(name, "it was no longer wanted"))
                 self._drop_adoption(handshake)
 
     def _drop_adoption(self, handshake: socket.socket) -> None:
@@ -123,50 +135,50 @@ class Keeper:
         self._selector.unregister(handshake)
         handshake.close()
 
-    def _on_signal(self, request: Message) -> None:
-        leaders = {self._leaders[name] for name in request["names"] if name in self._leaders}
-        groups = leaders if request["groups"] else set()
-        others = tree.descendants(os.getpid()) if groups or request["pids"] else []
-        for signum in request["signals"]:
+    def _signal(self, request: messages.SignalChildren) -> None:
+        leaders = {self._leaders[name] for name in request.names if name in self._leaders}
+        groups = leaders if request.groups else set()
+        others = tree.descendants(os.getpid()) if groups or request.pids else []
+        for signum in request.signals:
             for pid in leaders & self._names.keys():
                 with contextlib.suppress(OSError):
                     os.kill(pid, signum)
             for process in others:
-                if process.pid not in leaders and (process.group in groups or process.pid in request["pids"]):
+                if process.pid not in leaders and (process.group in groups or process.pid in request.pids):
                     linux.send_signal(process, signum)
 
-    def _on_sweep(self, request: Message) -> None:
+    def _begin_sweep(self, request: messages.SweepChildren) -> None:
         for handshake in list(self._adoptions):
             self._drop_adoption(handshake)
-        self._spared = request["spare"]
+        self._spared = request.spare
         self._sweep_started = time.monotonic()
         self._sweep = tree.Sweep(
             self._sweep_started,
             spare=[pid for pid, name in self._names.items() if name in self._spared],
             own=self._names,
-            groups=[self._leaders.pop(name) for name in request["await_groups"] if name in self._leaders],
-            patience=request["patience"],
-            grace=request["grace"],
+            groups=[self._leaders.pop(name) for name in request.await_groups if name in self._leaders],
+            patience=request.patience,
+            grace=request.grace,
         )
 
 
-def _become(request: Message, keeper: int) -> NoReturn:
+def _become(request: messages.SpawnChild, keeper: int) -> NoReturn:
     try:
         os.setsid()
         linux.die_with_parent(keeper)
-        linux.bind_to_cpus(request["cpus"])
+        linux.bind_to_cpus(request.cpus)
         for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(signum, signal.SIG_DFL)
-        for signum in request["ignore"]:
-            signal.signal(signum, signal.SIG_IGN)
-        sources = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in request["fds"]]
-        close_all(request["fds"])
-        for source, target in zip(sources, request["targets"], strict=True):
+        for ignored in request.ignored_signals:
+            signal.signal(ignored, signal.SIG_IGN)
+        sources = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in request.fds]
+        close_all(request.fds)
+        for source, target in zip(sources, request.targets, strict=True):
             os.dup2(source, target)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        os.execvpe(request["argv"][0], request["argv"], request["env"])
+        os.execvpe(request.argv[0], request.argv, request.env)
     except OSError as error:
-        os.write(2, f"ddplaunch: cannot run {request['argv'][0]!r}: {error.strerror}\n".encode())
+        os.write(2, f"ddplaunch: cannot run {request.argv[0]!r}: {error.strerror}\n".encode())
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
     finally:
         os._exit(126)

@@ -54,6 +54,10 @@ class Sweep:
         self.helpers: set[int] = set()
         self.left: list[Process] = []
 
+    @property
+    def survivors(self) -> list[str]:
+        return [f"pid {process.pid} ({process.name}, state {process.state})" for process in self.left]
+
     def advance(self, now: float) -> bool:
         """True when it is over; `left` then holds what could not be killed."""
         self.left = descendants(os.getpid(), self._spare)

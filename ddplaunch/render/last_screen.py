@@ -1,17 +1,14 @@
 """Reports and warnings as text for the screen. Whatever came from a rank is plain text here."""
 
-import os
-import re
 import sys
 import textwrap
 
 import click
 
 from ..durations import format_duration
-from ..protocol.observations import Frame
-from ..protocol.verdicts import Notice, Place, Verdict
-from ..runs.report import Report
+from ..runs.report import PlaceReport, Report, VerdictReport
 from ..words import count, listing, name_ranks
+from .facts import frame_line
 from .gpu_faults import describe_faults
 from .screen import clip, plain
 
@@ -32,14 +29,7 @@ def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> li
     return lines
 
 
-def frame_line(frame: Frame) -> str:
-    name = os.path.basename(frame.file) if frame.user else frame.file.rpartition("-packages/")[2]
-    name = re.sub(r"^/.*/python3\.\d+/", "", name)
-    function = "" if frame.function == "<module>" else f" in {frame.function}"
-    return plain(f"{name}:{frame.line}{function}  {frame.code}").rstrip()
-
-
-def place_lines(places: list[Place], width: int) -> list[str]:
+def place_lines(places: list[PlaceReport], width: int) -> list[str]:
     labels = [name_ranks(place.ranks) for place in places]
     lines = []
     for label, place in zip(labels, places, strict=True):
@@ -66,13 +56,13 @@ def render_remark(text: str, width: int) -> str:
     return "\n".join(_paragraph(f"ddplaunch: {text}", width or sys.maxsize, first=""))
 
 
-def render_notice(notice: Notice, width: int, colour: bool) -> str:
+def render_warning(text: str, places: list[PlaceReport], width: int, colour: bool) -> str:
     width = width or _PIPE_WIDTH
-    lines = _paragraph(f"ddplaunch: warning: {notice.text}", width, first="") + place_lines(notice.places, width)
+    lines = _paragraph(f"ddplaunch: warning: {text}", width, first="") + place_lines(places, width)
     return "\n".join(lines).replace("ddplaunch: warning:", _styled("ddplaunch: warning:", "yellow", colour), 1)
 
 
-def render_verdict(verdict: Verdict, seconds: float, width: int, colour: bool) -> list[list[str]]:
+def render_verdict(verdict: VerdictReport, seconds: float, width: int, colour: bool) -> list[list[str]]:
     """The headline and the paragraphs under it."""
     width = width or _PIPE_WIDTH
     hosts = f", on {listing(verdict.hosts, 3)}" if verdict.hosts and verdict.ranks else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..protocol.control import RankStacks
 from ..protocol.observations import Frame, Stack
 from ..words import count, name_ranks
-from .last_screen import frame_line
+from .facts import frame_line
 from .screen import clip, plain
 
 

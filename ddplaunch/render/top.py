@@ -16,6 +16,7 @@ from ..runs.sampler import Row, Sample, Sampler
 from ..words import count, size
 from . import screen
 from .screen import cell
+from .wording import awaited
 
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
@@ -37,16 +38,16 @@ def _short_size(amount: int | None) -> str:
 
 
 def _state(row: Row, sample: Sample) -> str:
-    if row.doing == "running" and row.rank == sample.straggler:
+    state, text = row.activity.state, row.doing
+    if state == "running" and row.rank == sample.straggler:
         return "straggler"
-    if row.doing == "running" and row.quiet < STALL:
+    if state == "running" and row.quiet < STALL:
         return row.phase or (f"waits {row.wait_share:.0%}" if row.wait_share and row.wait_share >= 0.1 else "running")
-    quiet = f" {format_duration(row.quiet)}" if row.doing in ("busy", "idle", "running") else ""
-    return (
-        row.doing.replace("waiting in", "in").replace("running", "silent")
-        + quiet
-        + (f" ({row.phase})" if row.phase else "")
-    )
+    if state in ("busy", "idle", "running"):
+        text = f"{'silent' if state == 'running' else state} {format_duration(row.quiet)}"
+    elif state == "waiting" and (row.activity.operation or row.activity.seq):
+        text = awaited(row.activity)
+    return text + (f" ({row.phase})" if row.phase else "")
 
 
 def _cells(row: Row, sample: Sample, width: int) -> dict[str, object]:
@@ -77,7 +78,7 @@ def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
 
 def draw(sample: Sample, width: int, height: int = 10**6) -> RenderableType:
     def trouble_first(row: Row) -> tuple[bool, bool]:
-        return row.rank != sample.straggler, row.doing.startswith(("running", "waiting"))
+        return row.rank != sample.straggler, row.activity.state in ("running", "waiting")
 
     shown = sorted(sorted(sample.ranks, key=trouble_first)[: max(height - 6, 1)], key=lambda row: row.rank)
     attempt = f", attempt {sample.attempt}" if sample.attempt else ""

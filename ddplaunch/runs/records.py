@@ -12,7 +12,7 @@ from typing import Any
 
 from ..console.writer import LogFile
 from ..errors import LaunchError
-from ..protocol.wire import decode
+from ..protocol.codec import decode
 from ..reaper import linux
 
 FORMAT = 1
@@ -159,7 +159,8 @@ def prune() -> None:
         over = [record for record in load_all()[0] if record.state in ("finished", "lost")]
         for position, record in enumerate(over):
             if total <= KEPT_BYTES and position < KEPT_RUNS:
-                total += sum(file.stat().st_size for file in record.folder.glob("*/rank*.log*"))
+                files = [*record.folder.glob("*/rank*.log*"), *record.folder.glob("journal*")]
+                total += sum(file.stat().st_size for file in files)
             if position and (total > KEPT_BYTES or position >= KEPT_RUNS):
                 # Moved first: this may be cut off, and half a record would pass for a damaged one.
                 trash.mkdir(mode=0o700, exist_ok=True)

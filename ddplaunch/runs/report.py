@@ -1,10 +1,48 @@
 """The closing report: as data. Users store it, so a field may be added but never changed."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from ..protocol.observations import Stack
-from ..protocol.verdicts import Verdict
+from ..protocol.observations import Frame, GpuFault, Stack
 from .records import FORMAT
+
+
+@dataclass
+class PlaceReport:
+    ranks: list[int]
+    doing: str
+    frames: list[Frame] = field(default_factory=list)
+    host_at: Frame | None = None
+
+
+@dataclass
+class VerdictReport:
+    """A `Verdict` in words."""
+
+    kind: str
+    ranks: list[int]
+    summary: str
+    exit_code: int
+    details: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    traceback: str = ""
+    victims: list[int] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
+    where: str = ""
+    places: list[PlaceReport] = field(default_factory=list)
+    gpu_faults: list[GpuFault] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class FindingReport:
+    kind: str
+    level: str
+    ranks: list[int]
+    where: str
+    summary: str
+    fix: str
+    facts: dict[str, Any]
 
 
 @dataclass
@@ -21,7 +59,7 @@ class RankReport:
 class AttemptReport:
     attempt: int
     seconds: float
-    verdict: Verdict
+    verdict: VerdictReport
 
 
 @dataclass
@@ -39,7 +77,7 @@ class Start:
 class Report:
     format: int = field(default=FORMAT, kw_only=True)
     exit_code: int
-    verdict: Verdict
+    verdict: VerdictReport
     run_id: str = ""
     host: str = ""
     command: list[str] = field(default_factory=list)
@@ -52,3 +90,4 @@ class Report:
     helpers: int = 0
     survivors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    findings: list[FindingReport] = field(default_factory=list)

@@ -56,7 +56,7 @@ class Sampler:
     def _row(self, rank: RankStatus) -> Row:
         row = Row(**vars(rank))
         with contextlib.suppress(psutil.Error):
-            if rank.pid and rank.doing not in ("exited", "failed"):
+            if rank.pid and rank.activity.state not in ("exited", "failed"):
                 process = self._processes[rank.pid] = self._processes.get(rank.pid) or psutil.Process(rank.pid)
                 row.cpu_percent, row.memory = process.cpu_percent(), process.memory_info().rss
         if rank.gpu:

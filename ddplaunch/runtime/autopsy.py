@@ -6,17 +6,17 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..diagnose.hints import explain_signal
 from ..probe.stacks import frames_at
-from ..protocol.observations import Ending, Evidence, Frame, Stack
+from ..protocol import facts
+from ..protocol.observations import Ending, Evidence, Fact, Frame, Stack
 from ..reaper import linux
-from ..render.last_screen import frame_line
 from ..words import signal_name
 from . import spy
-from .loop import Loop
+from .probe_client import ProbeClient
 from .rank import Rank
 
 _DUMP_START = re.compile(r"(Stack|(Current thread|Thread) \w+.*) \(most recent call first\):")
@@ -39,11 +39,10 @@ def parse_dump(text: str) -> list[Frame]:
     return frames_at(next(current, stacks[-1][1] if stacks else [])[::-1])  # the oldest thread comes last
 
 
-def _keep_stack(rank: Rank, frames: list[Frame]) -> None:
+def keep_stack(rank: Rank, frames: list[Frame]) -> None:
     if frames:
         rank.stacks = [Stack("main", frames)]
-        rank.view.evidence = rank.view.evidence or Evidence()
-        rank.view.evidence.stacks = rank.stacks
+        rank.view.evidence = replace(rank.view.evidence or Evidence(), stacks=rank.stacks)
 
 
 def examine_death(rank: Rank, error_file: str, oom_kills_before: int | None) -> None:
@@ -52,13 +51,13 @@ def examine_death(rank: Rank, error_file: str, oom_kills_before: int | None) -> 
         view.ending = read_error_file(error_file, view.exit_code or 1)
     if view.exit_code and view.exit_code < 0:
         # @record points faulthandler at stderr.
-        _keep_stack(rank, parse_dump(rank.probe.dump if rank.probe else "") or parse_dump(view.tail))
+        keep_stack(rank, parse_dump(rank.probe.dump if rank.probe else "") or parse_dump(view.tail))
         if view.exit_code == -signal.SIGABRT and rank.in_flight_at_last_collective:
             view.evidence = replace(view.evidence or Evidence(), in_flight=rank.in_flight_at_last_collective)
         oom_kills = linux.oom_kills()
         risen = None if oom_kills is None or oom_kills_before is None else oom_kills - oom_kills_before
         shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
-        view.facts = explain_signal(
+        view.signal_context = facts.SignalContext(
             signal_name(-view.exit_code), risen, shm.used if shm else 0, shm.total if shm else 0
         )
 
@@ -75,40 +74,50 @@ def read_error_file(path: str, code: int) -> Ending | None:
         return None
 
 
-def force_stacks(loop: Loop, silent: Sequence[Rank]) -> None:
-    """By signal, which can cut a sleep short or worse: only once the verdict is final."""
-    probes = [(rank, rank.probe) for rank in silent if rank.probe and rank.is_probed and linux.DUMP_SIGNAL]
-    probes = [(rank, probe) for rank, probe in probes if linux.catches(probe.pid, linux.DUMP_SIGNAL)]
-    for rank, probe in probes:
+def look_closer(suspect: Rank | None, silent: Sequence[Rank]) -> tuple[dict[Rank, list[Frame]], list[Fact]]:
+    """The silent ranks' stacks, and notes on the suspect. This blocks, and disturbs them: the verdict must be final."""
+    probe = suspect.probe if suspect and suspect.is_probed else None
+    notes: list[Fact] = []
+    if suspect and probe and spy.find() and not suspect.view.stopped and (native := spy.native_frames(probe.pid)):
+        notes.append(facts.NativeFrames(suspect.view.rank, native))
+    stacks = _force_stacks(silent)
+    if suspect and probe and (worker := _loader_worker(probe, stacks.get(suspect) or suspect.view.frames)):
+        notes.append(worker)
+    return stacks, notes
+
+
+def _poll(is_done: Callable[[], bool], limit: float) -> None:
+    deadline = time.monotonic() + limit
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _force_stacks(silent: Sequence[Rank]) -> dict[Rank, list[Frame]]:
+    """By signal, which can cut a sleep short or worse."""
+    probes = {rank: rank.probe for rank in silent if rank.probe and rank.is_probed and linux.DUMP_SIGNAL}
+    probes = {rank: probe for rank, probe in probes.items() if linux.catches(probe.pid, linux.DUMP_SIGNAL)}
+    for rank, probe in probes.items():
         linux.signal_main_thread(probe.pid, linux.DUMP_SIGNAL)
         if rank.view.stopped:
             linux.signal_main_thread(probe.pid, signal.SIGCONT)
-    loop.until(lambda: all("<module>" in probe.dump for _, probe in probes), _DUMP_WAIT, poll=0.01)
-    for rank, probe in probes:
-        _keep_stack(rank, parse_dump(probe.dump))
+    _poll(lambda: all("<module>" in probe.dump for probe in probes.values()), _DUMP_WAIT)
+    return {rank: parse_dump(probe.dump) for rank, probe in probes.items()}
 
 
-def add_native_stack(loop: Loop, rank: Rank) -> None:
-    if not spy.find() or not rank.probe or not rank.is_probed or rank.view.stopped:
-        return
-    pid = rank.probe.pid
-    if frames := loop.offload(lambda: spy.native_frames(pid), spy.WAIT + 1):
-        rank.view.notes += [f"Rank {rank.view.rank}'s native frames, innermost first:", *frames]
-
-
-def add_loader_stack(loop: Loop, rank: Rank) -> None:
-    """If it waits for a batch, where its loader's worker is. Forked workers answer the same signal as their rank."""
-    probe, view = rank.probe, rank.view
-    if not probe or not any(frame.file.endswith("data/dataloader.py") for frame in view.frames):
-        return
+def _loader_worker(probe: ProbeClient, frames: list[Frame]) -> facts.LoaderWorker | None:
+    """If the rank waits for a batch, where its worker is. Forked workers answer the same signal as their rank."""
+    if not any(frame.file.endswith("data/dataloader.py") for frame in frames):
+        return None
     workers = [child for child in linux.children(probe.pid) if linux.catches(child.pid, linux.DUMP_SIGNAL)]
     for worker in workers[:_MOST_LOADER_WORKERS]:
-        before = probe.dump
-        linux.signal_main_thread(worker.pid, linux.DUMP_SIGNAL)
-        loop.until(lambda: "_worker_loop" in probe.dump[len(before) :], _DUMP_WAIT / 4, poll=0.005)  # noqa: B023
-        frames = parse_dump(probe.dump[len(before) :])
-        fetching = itertools.dropwhile(lambda frame: frame.function != "fetch", frames)
+        fetching = itertools.dropwhile(lambda frame: frame.function != "fetch", _stack_of_worker(probe, worker.pid))
         if own := [frame for frame in fetching if frame.user]:
-            lines = [f"  {frame_line(frame)}" for frame in own[:-4:-1]]
-            view.notes += [f"Its loader's worker (pid {worker.pid}) is at:", *lines]
-            return
+            return facts.LoaderWorker(worker.pid, own[:-4:-1])
+    return None
+
+
+def _stack_of_worker(probe: ProbeClient, pid: int) -> list[Frame]:
+    before = len(probe.dump)
+    linux.signal_main_thread(pid, linux.DUMP_SIGNAL)
+    _poll(lambda: "_worker_loop" in probe.dump[before:], _DUMP_WAIT / 4)
+    return parse_dump(probe.dump[before:])

@@ -1,25 +1,50 @@
 """`--dry-run`: what would be started, and how, without running the script."""
 
+import math
 import os
 import shlex
 import socket
+import time
 
 from ..console.layout import Route
+from ..core import events
+from ..core.commands import Sweep
+from ..core.rules import Timings
 from ..job import ranks
-from ..job.spec import STDERR, STDOUT, JobSpec, Member, Placement
-from .node import Node
+from ..job.spec import STDERR, STDOUT, JobSpec
+from ..protocol.cluster import Member, Placement
+from ..runs.report import Start
+from .keeper_client import KeeperClient
+from .loop import Loop
+from .output import Output
+from .signals import listen_for_signals
+from .sockets import make_scratch
+from .starter import Starter
+
+
+def _try_imports(spec: JobSpec) -> Start:
+    """The only way to know whether a warm start is safe."""
+    loop = Loop()
+    listen_for_signals(loop, spec.stop_signals)
+    output = Output(spec, loop)
+    keeper = KeeperClient(loop, make_scratch(), output.warn)
+    starter = Starter(spec, loop, keeper, output)
+    starter.prepare([Route(STDOUT), Route(STDERR)])
+    while not loop.wait(math.inf):  # it has settled, or we are told to go
+        pass
+    starter.abandon()
+    keeper.sweep(Sweep(1, "all"))
+    limit = time.monotonic() + Timings.sweep
+    while not any(isinstance(event, events.Swept | events.Tick) for event in loop.wait(limit)):
+        pass
+    return starter.start
 
 
 def describe(spec: JobSpec) -> str:
-    node, rendezvous = Node(spec), spec.rendezvous
-    try:  # the only way to know whether a warm start is safe is to try the imports
-        node.starter.begin([Route(STDOUT), Route(STDERR)])
-        node.starter.finish()
-    finally:
-        node.close()
+    start, rendezvous = _try_imports(spec), spec.rendezvous
     members = [Member(socket.gethostname(), spec.nproc, spec.role)] * rendezvous.max_nodes
     placement = Placement(members, rendezvous.node_rank, rendezvous.host, rendezvous.port)
-    lines = [f"# start: {node.starter.start}", *(f"# warning: {warning}" for warning in spec.warnings)]
+    lines = [f"# start: {start}", *(f"# warning: {warning}" for warning in spec.warnings)]
     if rendezvous.backend:
         lines.append(
             f"# {rendezvous.backend} rendezvous: shown as node {rendezvous.node_rank} of {len(members)} of this size"

@@ -1,6 +1,8 @@
-"""The one place that waits: on descriptors, signals and the nearest deadline."""
+"""The one place that waits: on descriptors, signals and the nearest deadline. Adapters post their events here."""
 
 import contextlib
+import heapq
+import itertools
 import math
 import selectors
 import signal
@@ -12,7 +14,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .. import debug_log
-from ..protocol.wire import Channel, Message
+from ..core.events import Tick
+from ..protocol.codec import Message
+from ..protocol.wire import Channel
 
 Result = TypeVar("Result")
 
@@ -23,6 +27,9 @@ class Loop:
         self._channels: set[Channel] = set()
         self._after_turn: list[Callable[[], None]] = []
         self._soon: deque[Callable[[], object]] = deque()
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._timer_numbers = itertools.count()
+        self._events: list[Message] = []
         self._next_wake = math.inf
         self._wakeup, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -79,35 +86,11 @@ class Loop:
         self._soon.append(action)
         self.wake()
 
-    def turn(self, deadline: float = math.inf) -> None:
-        for channel in self._channels:
-            if channel.backlog:
-                channel.flush()
-                self.wake_at(time.monotonic() + 0.002)
-        timeout = 0.0 if self._soon else min(deadline, self._next_wake) - time.monotonic()
-        self._next_wake = math.inf
-        for key, _ in self._selector.select(min(max(timeout, 0), 3600)):
-            if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have closed it
-                key.data()
-        while self._soon:
-            self._soon.popleft()()
-        for action in self._after_turn:
-            action()
+    def call_later(self, seconds: float, action: Callable[[], object]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_numbers), action))
 
-    def until(self, condition: Callable[[], object], timeout: float = math.inf, poll: float = math.inf) -> bool:
-        """Keep turning, so that output and signals still get through. False if the time ran out."""
-        deadline = time.monotonic() + timeout
-        while not condition():
-            if time.monotonic() >= deadline:
-                return False
-            self.turn(min(deadline, time.monotonic() + poll))
-        return True
-
-    def offload(
-        self, work: Callable[[], Result], timeout: float, give_up: Callable[[], object] = bool
-    ) -> Result | None:
-        """Run blocking work in a thread while the loop turns. None if it fails or takes too long."""
-        results: list[Result | None] = []
+    def in_thread(self, work: Callable[[], Result], then: Callable[[Result | None], object]) -> None:
+        """For whatever may block. `then` runs in the loop, with None if the work has failed."""
 
         def run() -> None:
             result = None
@@ -115,9 +98,31 @@ class Loop:
                 result = work()
             except Exception:
                 debug_log.swallowed("working in a thread")
-            results.append(result)
-            self.wake()
+            self.call_soon(lambda: then(result))
 
         threading.Thread(target=run, daemon=True).start()
-        self.until(lambda: results or give_up(), timeout)
-        return results[0] if results else None
+
+    def post(self, event: Message) -> None:
+        self._events.append(event)
+
+    def wait(self, deadline: float) -> list[Message]:
+        """One turn. The clock is read first, so that a timer or a `Tick` follows all that had arrived by its time."""
+        began = time.monotonic()
+        for channel in self._channels:
+            if channel.backlog:
+                channel.flush()
+                self.wake_at(began + 0.002)
+        wake_at = min(deadline, self._next_wake, self._timers[0][0] if self._timers else math.inf)
+        timeout = 0.0 if self._soon or self._events else min(max(wake_at - began, 0), 3600)
+        self._next_wake = math.inf
+        for key, _ in self._selector.select(timeout):
+            if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have closed it
+                key.data()
+        while self._timers and self._timers[0][0] <= began:
+            heapq.heappop(self._timers)[2]()
+        while self._soon:
+            self._soon.popleft()()
+        for action in self._after_turn:
+            action()
+        events, self._events = self._events, []
+        return [*events, Tick()] if began >= deadline else events

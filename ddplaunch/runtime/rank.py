@@ -1,20 +1,26 @@
-"""Keeps one rank's view up to date, from its probe, its output and /proc."""
+"""Keeps one rank's view up to date, from its probe, its output and /proc.
+
+What a view refers to is replaced, never changed in place: the core holds on to it.
+"""
 
 import math
 import time
 from collections import deque
+from dataclasses import replace
 
 from ..console.stream import Transcript
-from ..diagnose.hints import was_ended_by_watchdog
+from ..diagnose.errors import was_ended_by_watchdog
 from ..diagnose.progress import ProgressClock, Traffic
 from ..protocol import counters
-from ..protocol.observations import Ending, Evidence, NanEvidence, RankView, Stack, Transition
+from ..protocol import probe as messages
+from ..protocol.codec import Message
+from ..protocol.observations import Ending, Evidence, Observation, RankView, Stack
 from ..protocol.verdicts import STALL
-from ..protocol.wire import Message, decode
 from ..reaper import linux, tree
-from .probe_link import ProbeLink
+from .probe_client import ProbeClient
 
 _HISTORY = 40
+_MOST_OBSERVATIONS = 32
 _LONGEST_FINALISING = 60.0
 _EXCEPTHOOK_WAIT = 10.0  # for the exit code that a script's own hook has chosen
 
@@ -24,8 +30,9 @@ class Rank:
         self.view, self.transcript = view, transcript
         self.is_worker = is_worker  # started by the script, which may well handle its failure
         self.clock = ProgressClock(time.monotonic())
-        self.probe: ProbeLink | None = None
+        self.probe: ProbeClient | None = None
         self.stacks: list[Stack] = []
+        self.dropped = 0  # steps
         self.saved_path = ""  # of its latest save; empty if that went to memory
         self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
         self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
@@ -45,50 +52,63 @@ class Rank:
     def in_flight_at_last_collective(self) -> Ending | None:
         return self._handling[0] if self._handling and self._handling[1] == self.view.backwards else None
 
-    def attach(self, probe: ProbeLink) -> None:
+    def attach(self, probe: ProbeClient) -> None:
         """A wrapper script may run several Pythons: follow the one in a process group, or else the newest."""
         if probe.joined or not (self.is_probed and self.probe and self.probe.joined):
             self.probe = probe
             self.view.ending = self.view.evidence = None
 
-    def take(self, message: Message, probe: ProbeLink) -> None:
-        event, view = message["event"], self.view
-        probe.unanswered.discard(event)
-        if event == "joining":
+    def take(self, message: Message, probe: ProbeClient) -> None:
+        view = self.view
+        if isinstance(message, messages.Joining):
             probe.joined = view.joined = True
-        if event in ("joining", "importing_torch") and probe is not self.probe:
+        if isinstance(message, messages.Joining | messages.ImportingTorch) and probe is not self.probe:
             self.attach(probe)
         if probe is not self.probe:
             return
-        if "transitions" in message:
-            view.transitions = [decode(Transition, turn) for turn in message["transitions"]]
-        if event == "nan":
-            nan = decode(NanEvidence, message["evidence"])
-            view.nan = None if nan.is_over or (nan.cause == "dropped" and not nan.streak) else nan
-            if nan.is_harmless or (nan.is_over and nan.has_diverged):
-                view.survived_nan = view.survived_nan or nan
-        elif event == "saving":
-            self.saved_path = message["path"]
-        elif event == "handling":
-            self._handling = message["in_flight"] and (decode(Ending, message["in_flight"]), message["backwards"])
-        elif event == "stacks":
-            self.stacks = [decode(Stack, stack) for stack in message["stacks"]]
-        elif event == "ending":
-            self.read_counters(time.monotonic())  # or the wait that has just ended would still count as silence
-            view.ending, view.evidence = decode(Ending, message["ending"]), None
-            view.raised = self._has_raised() and not view.ending.may_be_handled
-            view.order[1] = view.ending.at
-            if view.nan and not self._is_the_script:
-                view.nan.may_recover = True
-            self.stacks = [Stack("main", view.ending.frames)] if view.ending.frames else self.stacks
-        elif event == "evidence":
-            self.read_counters(time.monotonic())
-            evidence = decode(Evidence, message["evidence"])
-            self.stacks = evidence.stacks or self.stacks
-            if view.ending or message["progress"] == sum(probe.page.values[counters.PROGRESS]):
-                view.evidence = evidence
-            if evidence.stacks and any(group.pending for group in evidence.groups):
-                self._last_stall = evidence
+        match message:
+            case messages.TransitionsSeen(transitions):
+                view.transitions = transitions
+            case messages.NanSeen(nan):
+                view.nan = None if nan.is_over or (nan.cause == "dropped" and not nan.streak) else nan
+                if nan.is_harmless or (nan.is_over and nan.has_diverged):
+                    view.survived_nan = view.survived_nan or nan
+            case messages.Saving(path):
+                self.saved_path = path
+            case messages.Handling(in_flight, backwards):
+                self._handling = (in_flight, backwards) if in_flight else None
+            case messages.StacksAnswer(stacks):
+                self.stacks = stacks
+            case messages.ScriptEnded(ending):
+                self._take_ending(ending)
+            case messages.EvidenceAnswer(evidence, transitions, progress):
+                self.read_counters(time.monotonic())
+                view.transitions, self.stacks = transitions, evidence.stacks or self.stacks
+                evidence.still = min(evidence.still, STALL)  # so that one long wait gives the same evidence each time
+                if view.ending or progress == sum(probe.page.values[counters.PROGRESS]):
+                    view.evidence = evidence
+                if evidence.stacks and any(group.pending for group in evidence.groups):
+                    self._last_stall = evidence
+
+    def _take_ending(self, ending: Ending) -> None:
+        view = self.view
+        self.read_counters(time.monotonic())  # or the wait that has just ended would still count as silence
+        view.ending, view.evidence, view.ended_at = ending, None, ending.at
+        view.raised = self._has_raised() and not ending.may_be_handled
+        if view.nan and not self._is_the_script:
+            view.nan = replace(view.nan, may_recover=True)
+        self.stacks = [Stack("main", ending.frames)] if ending.frames else self.stacks
+
+    def keep(self, observation: Observation) -> None:
+        others = [each for each in self.view.observations if each.key != observation.key]
+        self.view.observations = [*others, observation][-_MOST_OBSERVATIONS:]
+
+    def note_exit(self, code: int, at: float) -> None:
+        view = self.view
+        self.read_counters(time.monotonic())
+        view.exit_code, view.tail, view.paused, view.quiet = code, self.transcript.tail, False, 0.0
+        was_raised = view.raised or bool(view.ending and view.ending.how == "raised" and code == 1)
+        view.raised, view.ended_at = was_raised and code != 0, view.ended_at or at
 
     @property
     def _is_the_script(self) -> bool:
@@ -108,7 +128,7 @@ class Rank:
             return False
         view, values = self.view, self.probe.page.values
         view.forwards, view.backwards, view.beats = map(int, values[: counters.COLLECTIVES])
-        view.dropped = int(values[counters.DROPPED])
+        self.dropped = int(values[counters.DROPPED])
         in_phase = values[counters.PHASE_LIMIT] and view.beats + view.backwards <= values[counters.PHASE_ENDS_AFTER]
         view.phase_limit = values[counters.PHASE_LIMIT] if in_phase else None
         view.phase = self.probe.page.phase if values[counters.PHASE_LIMIT] else ""
@@ -170,8 +190,6 @@ class Rank:
     def saved_at(self) -> float:
         return self.probe.page.values[counters.SAVED_AT] if self.probe else 0.0
 
-    def is_saving(self, now: float, afterglow: float) -> bool:
-        """Writing a checkpoint, or done so recently that a rename or a second file may follow."""
-        if self.probe is None or not self.is_probed:
-            return False
-        return bool(self.probe.page.values[counters.SAVING]) or now - self.saved_at < afterglow
+    @property
+    def is_saving(self) -> bool:
+        return self.probe is not None and self.is_probed and bool(self.probe.page.values[counters.SAVING])

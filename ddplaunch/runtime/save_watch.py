@@ -1,123 +1,109 @@
-"""During a stop: which checkpoints are being written, and whether they are worth waiting past the deadline for."""
+"""During a stop: tells the core which checkpoints are being written, and which ranks are leaving by themselves."""
 
-import contextlib
+import math
 import os
-import threading
+import re
 import time
-from collections.abc import Iterator
 
-from .. import debug_log
+from ..core.events import OpenWrite, Save, StopStatus, WriteKind
 from ..protocol import counters
-from ..reaper import linux
-from . import open_writes
-from .crew import Crew
-from .node import Node
-from .open_writes import OpenWrite
+from ..reaper import linux, tree
+from .local_ranks import LocalRanks
+from .loop import Loop
 from .rank import Rank
 
-_LOOK_EVERY, _FIRST_LOOK_WAIT = 0.1, 1.0
-_MENTION_AFTER = 0.3
-_NEXT_FILE_WITHIN = 3.0
-_MOST_LATE_SAVES = 100
-_MOST_MENTIONS = 3
+_KINDS: dict[WriteKind, re.Pattern[str]] = {
+    "checkpoint": re.compile(r"\.(pt|pth|ckpt|safetensors|distcp)(\.\w+)?$"),
+    "dump": re.compile(r"\.(pkl|pickle|npz|npy)(\.\w+)?$"),
+    "perhaps_a_stream": re.compile(r"\.(bin|h5|tar)(\.\w+)?$"),
+}
+_FRESH = 3.0  # a file that has not changed for this long is merely being kept open
+_LOOK_AT_FILES_EVERY = 0.1
+_QUIET_EXIT = 2.0  # a rank that is on its way out is left to it until it has been idle this long
+
+Files = tuple[list[OpenWrite], dict[str, list[int]]]
 
 
 class SaveWatch:
-    def __init__(self, node: Node, crew: Crew) -> None:
-        self._node, self._crew, self._timeout = node, crew, node.spec.shutdown_timeout
-        self._began = self._grew_at = time.monotonic()
-        self.deadline = self._began + self._timeout
-        self.unseen: list[OpenWrite] = []
-        self._sizes: dict[str, object] = {}  # by what to call the save
-        self._written_at = 0.0
-        self._steps_at_start = self._steps()
-        self._steps_at_deadline: float | None = None
-        self._awaited: set[str] = set()  # past the deadline
-        self._late_saves = 0
-        self._mentioned: set[str] = set()
+    def __init__(self, loop: Loop, ranks: LocalRanks) -> None:
+        self._loop, self._ranks = loop, ranks
+        self._files: Files | None = None
+        self._look_at_files_at = 0.0
+        self._is_signal_announced = False
+        self._told: StopStatus | None = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """From a thread, because a file system may hang."""
-        has_looked, is_over = threading.Event(), threading.Event()
+    def look(self) -> None:
+        if time.monotonic() >= self._look_at_files_at:
+            self._look_at_files_at = math.inf
+            pids = [child.pid for child in self._ranks.children if child.pid and not child.is_over]
+            writers = self._writers()
+            self._loop.in_thread(lambda: _look_at_files(pids, writers), self._take_files)  # a file system may hang
+        self._tell()
 
-        def watch() -> None:
-            while not is_over.is_set():
-                try:
-                    self._look()
-                except Exception:
-                    debug_log.swallowed("watching checkpoints")
-                has_looked.set()
-                self._node.loop.wake()
-                is_over.wait(_LOOK_EVERY)
+    def _take_files(self, files: Files | None) -> None:
+        self._files, self._look_at_files_at = files or ([], {}), time.monotonic() + _LOOK_AT_FILES_EVERY
+        self._tell()
 
-        threading.Thread(target=watch, daemon=True).start()
-        self._node.loop.until(has_looked.is_set, _FIRST_LOOK_WAIT)
-        try:
-            yield
-        finally:
-            is_over.set()
-
-    @property
-    def is_writing(self) -> bool:
-        return bool(self._sizes)
-
-    def _steps(self) -> float:
-        pages = [rank.probe.page.values for rank in self._crew.all_ranks if rank.probe]
-        return sum(page[counters.BACKWARDS] + page[counters.BEATS] for page in pages)
+    def announce_signal(self, is_coming: bool) -> None:
+        self._is_signal_announced = is_coming
+        for rank in self._ranks.all_ranks:
+            if rank.probe:
+                rank.probe.page.values[counters.SIGNAL_COMING] = is_coming
+        self._tell()
 
     def _writers(self) -> dict[str, Rank]:
-        saving = (rank for rank in self._crew.all_ranks if rank.is_saving(time.monotonic(), 0.0))
+        saving = (rank for rank in self._ranks.all_ranks if rank.is_saving)
         return {rank.saved_path or f"rank {rank.view.rank}'s checkpoint": rank for rank in saving}
 
-    def _look(self) -> None:
-        children = [seat.child for seat in self._crew.seats]
-        self.unseen = open_writes.find(child.pid for child in children if child.pid and not child.is_over)
-        sizes: dict[str, object] = {write.path: _size(write.path) for write in self.unseen if self.is_a_save(write)}
-        for name, rank in self._writers().items():
-            # Some savers fill a temporary file, or a folder.
-            io = linux.io(rank.probe.pid) if rank.probe else None
-            sizes[name] = _size(rank.saved_path), io and io.written >> 16
-        now = time.monotonic()
-        if sizes.items() - self._sizes.items():
-            self._grew_at = now
-        self._sizes, self._written_at = sizes, now if sizes else self._written_at
+    def _tell(self) -> None:
+        ranks = self._ranks
+        pages = [rank.probe.page.values for rank in ranks.all_ranks if rank.probe]
+        status = StopStatus(
+            ranks.attempt,
+            saves=[Save(name, rank.saved_at) for name, rank in self._writers().items()],
+            last_save_ended_at=max((rank.saved_at for rank in ranks.all_ranks if rank.is_probed), default=0.0),
+            writes=self._files[0] if self._files else None,
+            sizes=self._files[1] if self._files else {},
+            steps=int(sum(page[counters.BACKWARDS] + page[counters.BEATS] for page in pages)),
+            is_signal_announced=self._is_signal_announced,
+            leaving=[each.local_rank for each in ranks.started if _is_leaving(each.rank)],
+            has_workers=bool(ranks.workers.living),
+        )
+        if status != self._told:
+            self._told = status
+            self._loop.post(status)
 
-    def is_a_save(self, write: OpenWrite) -> bool:
-        """And not a data set or a log that is being streamed, for all that we can tell."""
-        return write.is_checkpoint or (write.is_dump and self._steps() == self._steps_at_start)
+    def unfinished(self, dumps_are_saves: bool) -> list[str]:
+        kinds = ("checkpoint", "dump") if dumps_are_saves else ("checkpoint",)
+        writes = [write for write in (self._files[0] if self._files else []) if write.kind in kinds]
+        still_open = [write.path for write in writes if linux.open_files(write.pid).get(write.fd) == write.path]
+        return list(dict.fromkeys([*self._writers(), *still_open]))
 
-    def mention(self, path: str) -> None:
-        if path not in self._mentioned and len(self._mentioned) < _MOST_MENTIONS:
-            self._mentioned.add(path)
-            keys = "a second Ctrl-C" if self._node.interrupts.has_had_ctrl_c else "Ctrl-C twice"
-            self._node.say(f"stopping once {path} is written; {keys} will break it")
 
-    def is_time_up(self) -> bool:
-        now, sizes = time.monotonic(), self._sizes
-        for name in list(sizes)[:1] if now - self._began > _MENTION_AFTER else []:
-            self.mention(name)
-        if now < self.deadline:
-            return False
-        if not self._node.spec.outwaits_saves or now - self._grew_at > self._timeout:
-            return True
-        if self._steps_at_deadline is None:
-            self._steps_at_deadline = self._steps()
-        # A script that ignores the signal, and goes on saving as it trains, must end all the same.
-        may_begin_more = self._steps() == self._steps_at_deadline and self._late_saves < _MOST_LATE_SAVES
-        self._late_saves += len(sizes.keys() - self._awaited)
-        self._awaited = set(sizes) if may_begin_more else self._awaited & sizes.keys()
-        return not self._awaited and not (may_begin_more and now - self._written_at < _NEXT_FILE_WITHIN)
+def _is_leaving(rank: Rank) -> bool:
+    if not (rank.view.alive and rank.view.ending):
+        return False
+    rank.observe(time.monotonic())
+    return rank.clock.quiet < _QUIET_EXIT
 
-    def signal_sent(self) -> None:
-        """The time that a save has taken is not taken from the ranks' own ending."""
-        if self._node.spec.outwaits_saves and time.monotonic() - self._grew_at < self._timeout:
-            self.deadline, self._steps_at_deadline = time.monotonic() + self._timeout, None
 
-    def warn_if_cut_short(self) -> None:
-        unseen = [write.path for write in self.unseen if write.is_open and self.is_a_save(write)]
-        for name in dict.fromkeys([*self._writers(), *unseen]):
-            self._node.warn(f"cut {name}", f"{name} was still being written when the job was killed, and may be broken")
+def _look_at_files(rank_pids: list[int], writers: dict[str, Rank]) -> Files:
+    pids = [pid for rank in rank_pids for pid in (rank, *(process.pid for process in tree.descendants(rank)))]
+    writes = [write for pid in pids for write in _open_writes(pid)]
+    sizes = {write.path: [_size(write.path)] for write in writes}
+    for name, rank in writers.items():
+        io = linux.io(rank.probe.pid) if rank.probe else None  # some savers fill a temporary file, or a folder
+        sizes[name] = [_size(rank.saved_path), io.written >> 16 if io else 0]
+    return writes, sizes
+
+
+def _open_writes(pid: int) -> list[OpenWrite]:
+    found = []
+    for fd, path in linux.open_files(pid).items():
+        kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(path)), None)
+        if kind and (changed := linux.rewritten_at(pid, fd)) is not None and time.time() - changed < _FRESH:
+            found.append(OpenWrite(pid, fd, path, kind))
+    return found
 
 
 def _size(path: str) -> int:

@@ -44,5 +44,5 @@ def native_frames(pid: int) -> list[str]:
         if frame["filename"].endswith(".py"):
             break
         if not frame["name"].startswith("0x"):
-            names.append(f"  {frame['name'][:100]} ({os.path.basename(frame['filename'])})")
+            names.append(f"{frame['name'][:100]} ({os.path.basename(frame['filename'])})")
     return names[:_NATIVE_FRAMES]

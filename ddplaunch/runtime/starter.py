@@ -8,27 +8,30 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ..console.layout import Route
-from ..console.relay import Relay
 from ..console.stream import Stream
+from ..core.events import TemplateSettled
 from ..job import ranks
 from ..job.checks import is_plain_interpreter
 from ..job.spec import STDERR, STDOUT, JobSpec
-from ..protocol.settings import Settings
-from ..protocol.template import HANDSHAKE_FD, OUTPUT_MARK, TEMPLATE_NAME, Orders, Outcome
-from ..protocol.wire import SERVICE_FD, Channel, Message, decode
+from ..protocol.codec import Message
+from ..protocol.settings import Role, Settings
+from ..protocol.template import HANDSHAKE_FD, OUTPUT_MARK, TEMPLATE_NAME, Fork, Orders, Outcome
+from ..protocol.wire import SERVICE_FD, Channel
 from ..reaper import linux, tree
 from ..runs.report import Start
-from .keeper_link import Child, KeeperLink
+from .keeper_client import Child, KeeperClient
 from .loop import Loop
+from .output import Output
 
 _LOOK_EVERY = 0.5
 _STOPPED_LIMIT, _IDLE_LIMIT = 2.0, 30.0
 _MOST_IMPORT_OUTPUT = 1 << 16
+_UNFINISHED = "the template did not finish its imports"
 
 OnChange = Callable[[Child], None]
 
 
-def settings_for(spec: JobSpec, role: str) -> Settings:
+def settings_for(spec: JobSpec, role: Role) -> Settings:
     return Settings(
         role, level=spec.probe, on_nan=spec.on_nan, nan_patience=spec.nan_patience, debug_log=spec.debug_log
     )
@@ -49,16 +52,8 @@ def _why_always_cold(spec: JobSpec) -> str:
 
 
 class Starter:
-    def __init__(
-        self,
-        spec: JobSpec,
-        loop: Loop,
-        keeper: KeeperLink,
-        relay: Relay,
-        give_up: Callable[[], bool],
-        warn: Callable[[str, str], None],
-    ) -> None:
-        self._spec, self._loop, self._keeper, self._relay, self._give_up = spec, loop, keeper, relay, give_up
+    def __init__(self, spec: JobSpec, loop: Loop, keeper: KeeperClient, output: Output) -> None:
+        self._spec, self._loop, self._keeper, self._relay, self._warn = spec, loop, keeper, output.relay, output.warn
         self._environment = ranks.job_environment(spec)
         self._channel: Channel | None = None
         self._streams: list[Stream] = []
@@ -67,7 +62,7 @@ class Starter:
         self.template: Child | None = None
         self._printed = {STDOUT: bytearray(), STDERR: bytearray()}
         self.start = Start(reason=_why_always_cold(spec))
-        self._warn = warn
+        self._is_awaited = False
         self._forks: list[Child] = []  # asked for, and not yet there
         self._work: object = None  # that the template's processes have done
         self._idle_looks, self._next_look = 0, 0.0
@@ -86,26 +81,35 @@ class Starter:
         """What the template's imports have printed, on stdout and on stderr."""
         return [bytes(text).rpartition(OUTPUT_MARK)[0].replace(OUTPUT_MARK, b"") for text in self._printed.values()]
 
-    def begin(self, routes: Sequence[Route]) -> None:
+    def prepare(self, routes: Sequence[Route]) -> None:
         """Set the scout going, unless the outcome that we have still fits the script."""
-        known = self._outcome
+        known, self._is_awaited = self._outcome, True
         still_fits = known and known.is_current() and (self.is_warm or not known.libraries)
-        if not (_why_always_cold(self._spec) or still_fits):
+        if _why_always_cold(self._spec) or still_fits:
+            self._settle()
+        else:
             self._discard_template()
             self._spawn_scout(routes)
 
-    def finish(self) -> None:
-        """Wait for the template."""
-        if channel := self._channel:
-            self._loop.until(lambda: self._outcome or channel.closed or self._give_up())
+    def abandon(self) -> None:
+        self._is_awaited = False
+
+    def _settle(self) -> None:
+        if not self._is_awaited:
+            return
+        self._is_awaited = False
+        if self._channel:
             self._relay.drain(self._streams)
             for stream in self._streams:
                 stream.flush()
-            outcome = self._outcome or Outcome(limit="the template did not finish its imports")
+            outcome = self._outcome or Outcome(limit=_UNFINISHED)
             self.start = Start("warm" if self.is_warm else "cold", outcome.limit, outcome.libraries * self.is_warm)
             if not self.is_warm:
                 self._discard_template()
                 self._outcome = outcome
+        if self._spec.start == "warm" and not self.is_warm:
+            self._warn("cold", f"--start warm is not safe here, so the ranks start cold: {self.start.reason}")
+        self._loop.post(TemplateSettled())
 
     def _watch_template(self) -> None:
         """While it is waited for. However slow it is, it is left alone as long as it computes, reads or writes."""
@@ -130,11 +134,11 @@ class Starter:
         self._warn("template", f"{reason}, so the ranks start cold")
         self._keeper.disown(self._forks)
         self._discard_template()
-        self._outcome = Outcome(limit=reason)
-        self.start.mode, self.start.reason, self.start.preloaded = "cold", reason, []
+        self._outcome, self.start = Outcome(limit=reason), Start(reason=reason)
+        self._settle()
 
     def _spawn_scout(self, routes: Sequence[Route]) -> None:
-        spec, program = self._spec, self._spec.program
+        spec, program, self.start = self._spec, self._spec.program, Start(reason=_UNFINISHED)
         varying = [*ranks.RANK_VARIABLES]
         varying += [spec.devices.mask_variable] if spec.devices.virtual_local_rank else []
         varying += ["NCCL_DEBUG_FILE"] if spec.nccl_logs else []
@@ -150,12 +154,14 @@ class Starter:
         for stream in self._streams:
             stream.close_rank_end()
         self._channel = Channel(ours)
-        self._loop.listen(self._channel, self._take_outcome, lambda: None)
+        self._loop.listen(self._channel, self._take_outcome, self._settle)
         orders = Orders(program.target, program.kind == "module", varying, arguments_differ)
-        self._channel.send({"orders": orders}, wait=False)
+        self._channel.send(orders, wait=False)
 
     def _take_outcome(self, message: Message) -> None:
-        self._outcome = decode(Outcome, message["outcome"])
+        if isinstance(message, Outcome):
+            self._outcome = message
+            self._settle()
 
     def _discard_template(self) -> None:
         if self._channel:
@@ -179,7 +185,7 @@ class Starter:
             stdin = {0: nothing.fileno()} if self._spec.program.kind == "run_path" else {}
             return self._keeper.spawn(argv, env, stdin | fds, on_change, cpus)
 
-    def _fork(self, request: Message, fds: Sequence[int], on_change: OnChange | None) -> Child:
+    def _fork(self, request: Fork, fds: Sequence[int], on_change: OnChange | None) -> Child:
         assert self._channel
         for_keeper, for_fork = socket.socketpair()
         with for_keeper, for_fork:
@@ -199,8 +205,7 @@ class Starter:
     ) -> Child:
         program, ends = self._spec.program, [stream.rank_end for stream in streams]
         if self.is_warm and not cold:
-            request = {"settings": settings, "env": variables, "arguments": ranks.arguments(program, local_rank)}
-            return self._fork(request, ends, on_change)
+            return self._fork(Fork(settings, dict(variables), ranks.arguments(program, local_rank)), ends, on_change)
         environment = self._environment | dict(variables)
         environment = environment if self._spec.probe == "off" else settings.added_to(environment)
         cpus = self._spec.devices.cpus[local_rank] if self._spec.devices.cpus else ()
@@ -211,6 +216,6 @@ class Starter:
     def start_store(self, listener: socket.socket, on_change: OnChange, *, is_retry: bool) -> Child:
         settings, python = settings_for(self._spec, "store"), sys.executable if is_retry else self._spec.program.python
         if self.has_torch and not is_retry:
-            return self._fork({"settings": settings}, [listener.fileno()], on_change)
+            return self._fork(Fork(settings), [listener.fileno()], on_change)
         command = [python if is_plain_interpreter(python) else sys.executable, "-c", "'ddplaunch store'"]
         return self._keeper.spawn_service(command, settings.added_to(self._environment), listener.fileno(), on_change)

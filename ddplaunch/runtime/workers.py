@@ -3,6 +3,7 @@
 import re
 import signal
 import time
+from dataclasses import replace
 
 from ..protocol.observations import RankView
 from . import autopsy
@@ -64,6 +65,6 @@ class Workers:
                 autopsy.examine_death(worker, "", oom_kills_before)
             elif ending and (parent.failed or time.monotonic() - ending.at > _PARENT_REACTS_WITHIN):
                 view.exit_code = ending.code
-                ending.how = "raised" if ending.traceback else ending.how
+                view.ending = replace(ending, how="raised") if ending.traceback else ending
             view.paused = False
             worker.clock.pause(view.quiet, time.monotonic())

@@ -8,8 +8,8 @@ import threading
 import time
 
 from ..origins import is_user_module
-from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Orders, Outcome, fingerprint
-from ..protocol.wire import Channel, Message, close_all
+from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Fork, Orders, Outcome, fingerprint
+from ..protocol.wire import Channel, close_all
 from ..reaper import linux
 from . import late_import, safety
 from .backups import Backups, fork, mark_output
@@ -35,7 +35,7 @@ class Template:
         self.late_import: LateImport | None = None
         linux.set_name(TEMPLATE_NAME)
 
-    def serve(self, backups: Backups, libraries: list[str]) -> Message:
+    def serve(self, backups: Backups, libraries: list[str]) -> Fork:
         """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
         found = survey(self._orders.target, is_module=self._orders.is_module)
         outcome = self._complete(backups, libraries, found)
@@ -50,13 +50,13 @@ class Template:
         gc.enable()
         os.setsid()
         _await_adoption(HANDSHAKE_FD, self._keeper)
-        self._channel.send({"outcome": outcome})
+        self._channel.send(outcome)
         while outcome.libraries:
-            requests = self._channel.receive(wait=True)
+            requests = [request for request in self._channel.receive(wait=True) if isinstance(request, Fork)]
             if self._channel.closed or safety.is_gpu_in_use():
                 break
             own = _fork_for_adoption(requests)
-            close_all([fd for request in requests if request is not own for fd in request["fds"]])
+            close_all([fd for request in requests if request is not own for fd in request.fds])
             if own:
                 self._channel.close()
                 linux.set_name(self._own_name)
@@ -65,9 +65,9 @@ class Template:
                 return own
         os._exit(0)
 
-    def await_adoption(self, request: Message) -> None:
+    def await_adoption(self, request: Fork) -> None:
         """Until then a fault of ours is harmless: the rank is started cold instead."""
-        _await_adoption(request["fds"][0], self._keeper)
+        _await_adoption(request.fds[0], self._keeper)
 
     def _complete(self, backups: Backups, libraries: list[str], found: Survey) -> Outcome:
         paths = [
@@ -98,7 +98,7 @@ def _process_name() -> str:
     return linux.read_text("/proc/self/comm").strip()
 
 
-def _fork_for_adoption(requests: list[Message]) -> Message | None:
+def _fork_for_adoption(requests: list[Fork]) -> Fork | None:
     """In each new process, its request; None in the template. A go-between forks them, and leaves them orphans."""
     if go_between := fork():
         os.waitpid(go_between, 0)

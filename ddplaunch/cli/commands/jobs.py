@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import click
 
 from ...errors import LaunchError
-from ...protocol.control import Status
-from ...protocol.wire import Channel, Message, decode
+from ...protocol.codec import decode
+from ...protocol.control import Answer, Ask, Request, Status
+from ...protocol.wire import Channel
 from ...reaper import linux
 from ...render.last_screen import render
 from ...runs.records import DamagedRecord, RunRecord, load_all
@@ -69,18 +70,18 @@ def load_report(record: RunRecord) -> Report | None:
         raise DamagedRecord(f"{record.folder / 'report.json'} is damaged (a field is missing or wrong)") from None
 
 
-def ask(record: RunRecord, question: str, timeout: float) -> Message | None:
+def ask(record: RunRecord, question: Ask, timeout: float) -> Answer | None:
     """None if the launcher does not answer: it is overloaded, or has just ended."""
     try:
-        channel = Channel.connect(record.info.socket, timeout)
+        channel = Channel.connect(record.info.socket, timeout, untagged=Answer)
     except OSError:
         return None
     try:
-        channel.send({"ask": question})
+        channel.send(Request(question))
         deadline = time.monotonic() + timeout
         while not channel.closed and select.select([channel], [], [], max(deadline - time.monotonic(), 0))[0]:
             for answer in channel.receive():
-                return answer
+                return answer if isinstance(answer, Answer) else None
         return None
     finally:
         channel.close()
@@ -92,7 +93,7 @@ def suspended_launcher(record: RunRecord) -> linux.Process | None:
     return launcher if launcher and launcher.state == "T" else None
 
 
-def require_answer(record: RunRecord, question: str) -> Message:
+def require_answer(record: RunRecord, question: Ask) -> Answer:
     name = f"run {record.info.run_id} (pid {record.info.pid})"
     if suspended_launcher(record):
         raise LaunchError(f"{name} is suspended; continue it with fg or bg", NOT_THERE)
@@ -105,4 +106,4 @@ def status_of(record: RunRecord, timeout: float = 1.0) -> Status | None:
     if suspended_launcher(record):
         return Status("suspended")
     answer = ask(record, "status", timeout)
-    return decode(Status, answer["status"]) if answer else None
+    return answer.status if answer else None

@@ -6,8 +6,6 @@ import time
 
 import click
 
-from ...protocol.control import RankStacks
-from ...protocol.wire import decode
 from ...reaper import linux
 from ...render import screen, tables
 from ...render.last_screen import render
@@ -66,7 +64,7 @@ def top(run: str | None, once: bool, as_json: bool) -> None:
 @click.option("--all", "-a", "everything", is_flag=True, help="Every thread and every frame.")
 def stacks(run: str | None, everything: bool, as_json: bool) -> None:
     """RUN is a run's id or its beginning; the default is your only running job. The job is not disturbed."""
-    ranks = [decode(RankStacks, rank) for rank in jobs.require_answer(jobs.running(run), "stacks")["ranks"]]
+    ranks = jobs.require_answer(jobs.running(run), "stacks").ranks
     groups = group_stacks(ranks, every_thread=everything or as_json)
     print_json(groups) if as_json else click.echo(render_stacks(groups, screen.columns(), every_frame=everything))
 

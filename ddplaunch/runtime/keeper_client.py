@@ -3,19 +3,25 @@
 import contextlib
 import math
 import os
+import resource
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ..protocol.wire import SERVICE_FD, Channel, Message
+from ..core import events
+from ..core.commands import Sweep
+from ..protocol import keeper as messages
+from ..protocol.codec import Message
+from ..protocol.wire import SERVICE_FD, Channel
 from ..reaper import linux, tree
 from ..reaper.services import own_command
 from .loop import Loop
 
 _LOOK_EVERY, _LOOKS_AT_STOPPED = 0.25, 6
+_SWEEP_POLL = 0.002
 _NO_ANSWER = "the keeper, the ranks' parent process, did not answer"
 
 
@@ -33,23 +39,16 @@ class Child:
         return self.exit_code is not None or bool(self.failure)
 
 
-@dataclass
-class Swept:
-    helpers: int = 0
-    survivors: list[str] = field(default_factory=list)
-
-
-class KeeperLink:
-    def __init__(
-        self, loop: Loop, scratch: str, ignored_in_children: Sequence[int], warn: Callable[[str, str], None]
-    ) -> None:
-        self._warn = warn
+class KeeperClient:
+    def __init__(self, loop: Loop, scratch: str, warn: Callable[[str, str], None]) -> None:
+        self._loop, self._warn = loop, warn
         self._looks_at_stopped, self._next_look = 0, math.inf
-        self.was_given_up = False
-        self._loop, self._ignored = loop, list(ignored_in_children)
+        self._ignored: list[int] = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []  # nohup
         self._children: dict[str, Child] = {}
         self._count = 0
-        self._swept: Swept | None = None
+        self._sweep: Sweep | None = None  # not yet answered
+        self._own_sweep: tree.Sweep | None = None
+        self._is_closing = False
         self.exit_code: int | None = None
         # What a shell started before it became us, `> >(tee log)` for one, is not ours to kill.
         self._inherited = [process.pid for process in linux.children(os.getpid())]
@@ -60,6 +59,9 @@ class KeeperLink:
             command = [*own_command("ddplaunch.reaper.keeper", "-I", "-S"), str(theirs.fileno()), scratch]
             blocked = signal.valid_signals()  # until it has its handlers
             self.pid = os.posix_spawn(sys.executable, command, os.environ, setsigmask=blocked)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if most_files > 0:  # after the keeper has started, so that ranks get the user's own limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._channel = Channel(ours)
         self._read = loop.listen(self._channel, self._on_message, self._on_keeper_gone)
         loop.on_signal(signal.SIGCHLD, self._on_child_changed)
@@ -89,8 +91,8 @@ class KeeperLink:
     ) -> Child:
         """`fds` maps the child's descriptor numbers to ours."""
         child = self._new_child(on_change)
-        request = {"argv": argv, "env": env, "targets": list(fds), "cpus": cpus, "ignore": self._ignored}
-        self._send({"do": "spawn", "name": child.name, **request}, list(fds.values()))
+        request = messages.SpawnChild(child.name, list(argv), dict(env), list(fds), list(cpus), self._ignored)
+        self._send(request, list(fds.values()))
         return child
 
     def spawn_service(
@@ -102,70 +104,85 @@ class KeeperLink:
 
     def adopt(self, handshake: int, on_change: Callable[[Child], None] | None = None) -> Child:
         child = self._new_child(on_change)
-        self._send({"do": "adopt", "name": child.name}, [handshake])
+        self._send(messages.AdoptChild(child.name), [handshake])
         return child
 
     def disown(self, children: Iterable[Child]) -> None:
         """Those that are still to be adopted will never run."""
-        self._send({"do": "disown", "names": [child.name for child in children]})
+        self._send(messages.DisownChildren(_names(children)))
 
     def signal(self, children: Iterable[Child], *signals: int, groups: bool = False, pids: Sequence[int] = ()) -> None:
         """`pids` are signalled only if they are the keeper's descendants."""
-        names = [child.name for child in children]
-        self._send({"do": "signal", "names": names, "signals": signals, "groups": groups, "pids": pids})
+        self._send(messages.SignalChildren(_names(children), list(signals), groups, list(pids)))
 
-    def sweep(
-        self,
-        spare: Iterable[Child] = (),
-        await_groups: Iterable[Child] = (),
-        patience: float = 0.0,
-        hurry: Callable[[], bool] = bool,
-    ) -> Swept:
-        """Return once nothing but the spared is left, or what is left cannot be killed."""
-        request = {
-            "do": "sweep",
-            "spare": [child.name for child in spare],
-            "await_groups": [c.name for c in await_groups],
-        }
-        self._swept = None
-        self._send(request | {"patience": patience, "grace": tree.HELPER_GRACE})
-        longest = tree.KILL_WAIT + 5
-        self._loop.until(lambda: self._swept or self.is_dead or hurry(), patience + longest)
-        if hurry() and not self._swept:
-            self._send(request | {"patience": 0, "grace": 0})
-            self._loop.until(lambda: self._swept or self.is_dead, longest)
-        return self._swept or self._sweep_ourselves()
+    def sweep(self, sweep: Sweep, spare: Iterable[Child] = (), await_groups: Iterable[Child] = ()) -> None:
+        self._sweep, self._is_closing = sweep, sweep.scope == "all"
+        if self.is_dead:
+            self._sweep_ourselves()
+        elif self._is_closing:  # the keeper takes the end of its socket as the order to kill what is left
+            with contextlib.suppress(OSError):
+                self._channel.socket.shutdown(socket.SHUT_WR)
+        else:
+            grace = 0.0 if sweep.scope == "hurry" else tree.HELPER_GRACE
+            self._send(messages.SweepChildren(_names(spare), _names(await_groups), sweep.patience, grace))
 
-    def _sweep_ourselves(self) -> Swept:
-        if not self.is_dead:  # frozen, then
-            self.was_given_up = True
+    def kill(self) -> None:
+        if not self.is_dead:
             self._warn("keeper", f"{_NO_ANSWER}, and was killed")
             os.kill(self.pid, signal.SIGKILL)
-            self._loop.until(lambda: self.is_dead, 1)
+        self._sweep_ourselves()
+
+    def _sweep_ourselves(self) -> None:
+        if self._own_sweep:
+            return
         if not linux.has_proc():
             for child in self._children.values():
                 with contextlib.suppress(OSError):
                     os.killpg(child.pid or self.pid, signal.SIGKILL)
-        sweep = tree.Sweep(time.monotonic(), spare=self._inherited, own=[c.pid for c in self._children.values()])
-        while not sweep.advance(time.monotonic()):
-            self._loop.turn(time.monotonic() + 0.002)
-            self._reap_orphans()
-        return Swept(len(sweep.helpers), _names(sweep.left))
+        own = [self.pid, *(child.pid for child in self._children.values())]
+        self._own_sweep = tree.Sweep(time.monotonic(), spare=self._inherited, own=own)
+        self._advance(self._own_sweep)
+
+    def _advance(self, sweep: tree.Sweep) -> None:
+        self._reap_orphans()
+        if sweep.advance(time.monotonic()):
+            self._own_sweep = None
+            self._answer_sweep(len(sweep.helpers), sweep.survivors)
+        else:
+            self._loop.call_later(_SWEEP_POLL, lambda: self._advance(sweep))
+
+    def _answer_sweep(self, helpers: int, survivors: list[str]) -> None:
+        if self._sweep:
+            self._loop.post(events.Swept(self._sweep.number, helpers, survivors))
+            self._sweep = None
 
     def _on_message(self, message: Message) -> None:
-        if message["event"] == "swept":
-            self._swept = Swept(message["helpers"], _names([linux.Process(*fields) for fields in message["left"]]))
-            return
-        child = self._children[message["name"]]
-        child.pid, child.failure = message.get("pid", child.pid), message.get("why", "")
-        child.exit_code, child.exited_at = message.get("code"), message.get("at", 0.0)
-        if child.is_over:
-            del self._children[child.name]
+        match message:
+            case messages.ChildStarted(name, pid):
+                child = self._children[name]
+                child.pid = pid
+            case messages.ChildNotStarted(name, why):
+                child = self._children.pop(name)
+                child.failure = why
+            case messages.ChildExited(name, code, at):
+                child = self._children.pop(name)
+                child.exit_code, child.exited_at = code, at
+            case messages.ChildrenSwept(helpers, survivors) if not self._is_closing:
+                self._answer_sweep(helpers, survivors)
+                return
+            case _:
+                return
         child.on_change(child)
 
     def _on_keeper_gone(self) -> None:
-        if not self.is_dead:
+        if self.exit_code is None:
             self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if not self._is_closing:
+            self._loop.post(events.KeeperDied(self.exit_code))
+        if self._is_closing and self.exit_code == 0:
+            self._answer_sweep(0, [])
+        elif self._sweep:
+            self._sweep_ourselves()
 
     def _on_child_changed(self) -> None:
         self._next_look = 0.0
@@ -190,14 +207,6 @@ class KeeperLink:
                     self.exit_code = code
                     self._read()
 
-    def close(self) -> Swept:
-        """The keeper takes the end of its socket as the order to kill what is left."""
-        if not self.is_dead:
-            with contextlib.suppress(OSError):
-                self._channel.socket.shutdown(socket.SHUT_WR)
-            self._loop.until(lambda: self.is_dead, tree.KILL_WAIT + 5)
-        return Swept() if self.exit_code == 0 else self._sweep_ourselves()
 
-
-def _names(processes: Sequence[linux.Process]) -> list[str]:
-    return [f"pid {process.pid} ({process.name}, state {process.state})" for process in processes]
+def _names(children: Iterable[Child]) -> list[str]:
+    return [child.name for child in children]

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import signal
 import struct
 import termios
 import time
@@ -11,19 +12,20 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..diagnose.hints import HINTS
+from ..console.layout import Route
+from ..console.lines import Console, Source
+from ..console.stream import Stream, Transcript
+from ..console.terminal import TerminalConsole
+from ..console.writer import Descriptor, LogFile, Target, Writer
+from ..core.events import OutputWritten, StopAsked
 from ..job.spec import MOST_RANKS, STDERR, STDOUT, Logs
+from ..render.advice import FOR_WARNINGS
 from ..render.screen import wants_colour
-from ..runtime.loop import Loop
-from .layout import Route
-from .lines import Console, Source
-from .stream import Stream, Transcript
-from .terminal import TerminalConsole
-from .writer import Descriptor, LogFile, Writer
+from .loop import Loop
 
 _HOLD_ON_TERMINAL, _HOLD_ALONE, _HOLD = 0.03, 0.1, 5.0
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93)
-_WARNINGS = [(hint.needle.encode(), hint.advice) for hint in HINTS if hint.is_warning]
+_WARNINGS = [(needle.encode(), advice) for needle, advice in FOR_WARNINGS.items()]
 
 
 class _Sink:
@@ -56,7 +58,9 @@ class Relay:
         self._own = Source()
         self.is_blocked = False
         self.never_block = False  # while stopping: a rank that cannot print cannot save
+        self._has_lost_reader = self._is_awaited = False
         loop.after_each_turn(self._after_turn)
+        loop.on_signal(signal.SIGWINCH, self._resize)
 
     @property
     def own_width(self) -> int:
@@ -66,8 +70,7 @@ class Relay:
     def own_colour(self) -> bool:
         return self._sinks[STDERR].has_colour
 
-    @property
-    def reader_left(self) -> bool:
+    def _reader_left(self) -> bool:
         errors = (sink.target.error for sink in self._sinks.values() if sink.carried_ranks)
         return any(error and error.errno == errno.EPIPE for error in errors)
 
@@ -80,6 +83,10 @@ class Relay:
         sink.writer.write(
             sink.target, sink.console.render(self._own, text.encode(errors="replace") + b"\n"), always=True
         )
+
+    def keep(self, target: Target, data: bytes) -> None:
+        """For the run record, which never holds up a rank."""
+        self._kept_files.write(target, data)
 
     def open_rank(
         self, routes: list[Route], rank: int, world: int, transcript: Transcript, kept: LogFile | None
@@ -112,7 +119,7 @@ class Relay:
                 sink.carried_ranks = True
                 sink.writer.write(sink.target, sink.console.render(source, data))
             if kept:
-                self._kept_files.write(kept, data)
+                self.keep(kept, data)
             if file:
                 self._asked_files.write(file, data)
             if filtered:
@@ -154,7 +161,7 @@ class Relay:
             size = struct.pack("HHHH", sink.console.rows, max(sink.console.columns - stream.margin, 10), 0, 0)
             fcntl.ioctl(stream.fd, termios.TIOCSWINSZ, size)
 
-    def resize(self) -> None:
+    def _resize(self) -> None:
         for sink in self._sinks.values():
             sink.measure()
         for stream in self._streams:
@@ -205,6 +212,12 @@ class Relay:
             self.is_blocked = blocked
             for stream in self._streams:
                 self._loop.unwatch(stream.fd) if blocked else self._watch(stream)
+        if not self._has_lost_reader and self._reader_left():
+            self._has_lost_reader = True
+            self._loop.post(StopAsked("closed_output"))
+        if self._is_awaited and self._is_written():
+            self._is_awaited = False
+            self._loop.post(OutputWritten())
 
     def losses(self) -> list[str]:
         """Output that did not get where it was meant to go."""
@@ -218,7 +231,11 @@ class Relay:
         found = [f"some output could not be written to {where}" for where in sorted(errors)[:3]]
         return found + [f"{dropped} bytes of output were not shown, because the reader stalled"] * bool(dropped)
 
-    def is_written(self) -> bool:
+    def tell_when_written(self) -> None:
+        self._is_awaited = True
+        self._loop.wake()
+
+    def _is_written(self) -> bool:
         writers = [*self._holding_up, self._kept_files]
         for writer in writers:
             writer.watched = True

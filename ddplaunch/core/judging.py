@@ -1,0 +1,87 @@
+"""Node 0's way to a verdict: when to ask for evidence, when to look again, and when it is enough."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..diagnose import judge
+from ..diagnose.findings import findings
+from ..diagnose.places import located
+from ..protocol.cluster import EvidenceRequest
+from ..protocol.codec import Message
+from ..protocol.observations import RankView
+from ..protocol.verdicts import Verdict
+from .commands import ShowFault, ShowFinding
+from .rules import Rules
+
+
+@dataclass
+class Judging:
+    request: EvidenceRequest = field(default_factory=EvidenceRequest)  # the latest
+    requested_at: float = 0.0
+    trouble_since: float | None = None  # a rank has failed, or is lost to NaN
+    trouble_request: int | None = None
+    suspected_since: float | None = None  # of a deadlock
+    suspicion_request: int = 0
+    pending_verdict: Verdict | None = None  # it stands, and waits only for the last stacks
+
+    @property
+    def is_busy(self) -> bool:
+        return self.trouble_since is not None or self.suspected_since is not None or self.pending_verdict is not None
+
+    def step(
+        self, views: Sequence[RankView], answered: int, now: float, rules: Rules, out: list[Message]
+    ) -> Verdict | None:
+        """`answered` is the latest request that all nodes have answered. A new one is left in `request`."""
+        is_answered, timings = answered == self.request.number, rules.timings
+        if self.pending_verdict:
+            is_over = is_answered or now >= self.requested_at + timings.final_evidence
+            return located(self.pending_verdict, views, everyone=True) if is_over else None
+        if not judge.is_troubled(views, rules.policy):  # perhaps no longer: a script can recover from NaN
+            self.trouble_since = self.trouble_request = None
+        elif self.trouble_since is None:
+            self.trouble_since = now
+        has_evidence = self.trouble_request is not None and (is_answered or now >= self.requested_at + timings.evidence)
+        found = self._judge(views, now, has_evidence, rules, out)
+        if not self._is_confirmed(found, is_answered, now, rules):
+            return None
+        if found and found.kind in ("hang", "desync"):
+            self.pending_verdict = found
+            self._ask(now, final=True, suspect=found.ranks[0] if found.kind == "hang" else None)
+        elif found:
+            return located(found, views, everyone=False)
+        elif self.trouble_since is not None and self.trouble_request is None:
+            self._ask(now)
+            self.trouble_request = self.request.number
+        return None
+
+    def _judge(
+        self, views: Sequence[RankView], now: float, has_evidence: bool, rules: Rules, out: list[Message]
+    ) -> Verdict | None:
+        found, waited = judge.by_exit_codes(views), 0.0 if self.trouble_since is None else now - self.trouble_since
+        try:
+            found = judge.judge(views, rules.policy, waited, has_evidence)
+            if found is None or found.kind == "ok":
+                out += map(ShowFinding, findings(views, rules.policy))
+        except Exception as error:
+            out.append(ShowFault(error))
+        return found
+
+    def _is_confirmed(self, found: Verdict | None, is_answered: bool, now: float, rules: Rules) -> bool:
+        """Evidence is of different ages, and a wait may just have ended. So a deadlock must outlast a fresh look.
+
+        So must a hang on several nodes, whose summaries are up to some seconds old.
+        """
+        is_doubtful = found and (found.kind == "desync" or (found.kind == "hang" and rules.has_agent))
+        if not is_doubtful or self.trouble_since is not None:
+            self.suspected_since = None
+            return True
+        if self.suspected_since is None:
+            self.suspected_since, self.suspicion_request = now, self.request.number + 1
+        if self.request.number == self.suspicion_request:
+            return is_answered
+        if now - self.suspected_since >= rules.timings.second_look:
+            self._ask(now)
+        return False
+
+    def _ask(self, now: float, *, final: bool = False, suspect: int | None = None) -> None:
+        self.request, self.requested_at = EvidenceRequest(self.request.number + 1, final, suspect), now

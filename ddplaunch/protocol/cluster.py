@@ -1,0 +1,184 @@
+"""What nodes share, and what a supervisor and its agent, which talks to the other nodes, tell each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .codec import Message
+from .observations import GpuFault, RankSummary, RankView
+from .verdicts import Verdict
+
+# Long enough for TCP to recover from ten seconds of loss; short enough to end the job within thirty.
+LOST_AFTER = 15.0
+SUSPECT_AFTER = 3.0
+
+
+@dataclass(frozen=True)
+class RendezvousSettings:
+    backend: str = ""  # empty for one node on its own
+    job_id: str = "none"
+    host: str = "127.0.0.1"
+    port: int = 0  # 0 picks a free one
+    endpoint: str = ""  # as given, for torch's handlers
+    min_nodes: int = 1
+    max_nodes: int = 1
+    node_rank: int = 0
+    local_addr: str = ""
+    conf: Mapping[str, str] = field(default_factory=dict)
+    serve_store: bool = True
+
+
+@dataclass
+class Member:
+    host: str
+    size: int
+    role: str
+    attempt: int = 0
+    restarts: int = 0
+    hosts_store: bool = False
+    address: str = ""  # with `port`, of the ranks' store; from node 0 of a dynamic rendezvous
+    port: int = 0
+
+
+class Placement(Message):
+    """This node's place in one attempt."""
+
+    members: list[Member]
+    node_rank: int
+    master_addr: str
+    master_port: int
+
+    @property
+    def attempt(self) -> int:
+        return max(member.attempt for member in self.members)
+
+    @property
+    def restarts(self) -> int:
+        """Attempts that followed a failure, rather than a change of nodes."""
+        return max(member.restarts for member in self.members)
+
+    @property
+    def world_size(self) -> int:
+        return self.first_rank(len(self.members))
+
+    @property
+    def store_node(self) -> int | None:
+        return next((node for node, member in enumerate(self.members) if member.hosts_store), None)
+
+    def first_rank(self, node_rank: int) -> int:
+        return sum(member.size for member in self.members[:node_rank])
+
+    def ranks_of(self, node_rank: int) -> range:
+        return range(self.first_rank(node_rank), self.first_rank(node_rank + 1))
+
+
+class NodeView(Message):
+    """One node's ranks. The summaries are always there; the rest of their views only when it has changed."""
+
+    summaries: list[RankSummary]
+    details: list[RankView] | None = None  # empty while there is nothing of note
+    answered: int = 0  # the latest request for evidence that it takes into account
+    gpu_faults: list[GpuFault] = field(default_factory=list)
+    failure_order: int = 0
+
+    @property
+    def has_failure(self) -> bool:
+        return any(view.failed or (view.ending and view.ending.code) for view in self.details or [])
+
+    def views(self, earlier: Sequence[RankView]) -> list[RankView]:
+        known = {view.rank: vars(view) for view in (earlier if self.details is None else self.details)}
+        views = [RankView(**known.get(summary.rank, {}) | vars(summary)) for summary in self.summaries]
+        for view in views:
+            view.failure_order, view.gpu_faults = self.failure_order, self.gpu_faults if view is views[0] else []
+        return views
+
+
+# ---- Both ways. The agent passes these on to all nodes.
+
+
+class EvidenceRequest(Message):
+    """Node 0's call for fresh evidence from every rank."""
+
+    number: int = 0
+    final: bool = False  # the verdict stands, so stacks may be taken by force
+    suspect: int | None = None
+
+
+class Decision(Message):
+    """To the agent it is a proposal. The first that any node makes comes back to all."""
+
+    verdict: Verdict
+    next: Literal["end", "restart", "regroup"] = "end"  # regroup: because nodes came or went
+    lost: int = 0  # nodes that will not sign off
+
+
+# ---- To the agent, besides this node's `NodeView`
+
+
+class Join(Message):
+    rendezvous: RendezvousSettings
+    member: Member
+    debug_log: str
+
+
+class Heartbeat(Message):
+    """Without these the agent falls silent too, so that a frozen supervisor counts as lost."""
+
+    is_suspended: bool = False  # by Ctrl-Z, so none will follow
+
+
+class Leave(Message):
+    """This node's ranks are gone."""
+
+    patience: float
+    lost: int
+    job_is_over: bool
+    restarts: bool
+
+
+# ---- From the agent, besides the `Placement`
+
+
+class InTouch(Message):
+    pass
+
+
+class GatheringStatus(Message):
+    text: str
+
+
+class JoinRefused(Message):
+    """This launcher cannot run as it was asked to."""
+
+    why: str
+    exit_code: int
+
+
+class NodesDidNotGather(Message):
+    why: str
+
+
+class JobIsOver(Message):
+    """It ended while this node waited as a spare."""
+
+
+class PeerViews(Message):
+    """Only to node 0, and only those that have changed."""
+
+    nodes: dict[int, NodeView]
+
+
+class NodesSilent(Message):
+    nodes: list[int]
+
+
+class Newcomer(Message):
+    pass
+
+
+class StoreLost(Message):
+    why: str
+
+
+class RoundOver(Message):
+    pass

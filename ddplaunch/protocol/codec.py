@@ -1,0 +1,94 @@
+"""Records as JSON, and back. Our own, because a rank may have nothing installed."""
+
+import dataclasses
+import enum
+import functools
+import json
+import re
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # Python 3.10 lacks it, and only type checkers read it
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
+
+Decoded = TypeVar("Decoded")
+_BY_TAG: dict[str, type["Message"]] = {}
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class Message:
+    """Each subclass is a dataclass whose JSON names it, so that a reader need not know what comes next."""
+
+    tag: ClassVar[str]
+    fds: Sequence[int] = ()  # the descriptors that came with it
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, eq=False, repr=False)  # to generate those two for each would slow every start
+        cls.tag = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+        assert cls.tag not in _BY_TAG, f"two messages are called {cls.__name__}"
+        _BY_TAG[cls.tag] = cls
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def _plain(value: object) -> object:
+    return {"type": value.tag, **vars(value)} if isinstance(value, Message) else vars(value)
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, default=_plain, separators=(",", ":"))
+
+
+def loads(kind: type[Decoded], text: str | bytes) -> Decoded:
+    return decode(kind, json.loads(text))
+
+
+def decode(kind: type[Decoded], data: Any) -> Decoded:
+    """Rebuild a record from its JSON form. Unknown keys are dropped and missing ones take their default."""
+    return typing.cast(Decoded, _decoder(typing.cast(Any, kind))(data))
+
+
+@functools.cache
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        (only,) = (each for each in arguments if each is not types.NoneType)  # alternatives must be messages
+        present = _decoder(only)
+        return lambda data: None if data is None else present(data)
+    if origin is list:
+        item = _decoder(arguments[0])
+        return lambda data: [item(entry) for entry in data]
+    if origin is dict:
+        key, item = arguments[0], _decoder(arguments[1])
+        return lambda data: {key(name): item(entry) for name, entry in data.items()}
+    if origin or not isinstance(kind, type):
+        return lambda data: data
+    if issubclass(kind, Message):
+        return lambda data: _fields_decoder(_type_named_in(data, kind))(data)
+    if issubclass(kind, enum.Enum):
+        return kind
+    if issubclass(kind, tuple):  # a named tuple of plain values
+        return lambda data: kind(*data)
+    return _fields_decoder(kind) if dataclasses.is_dataclass(kind) else lambda data: data
+
+
+def _type_named_in(data: Any, default: type) -> Any:
+    return _BY_TAG[data["type"]] if "type" in data else default
+
+
+@functools.cache
+def _fields_decoder(kind: Any) -> Callable[[Any], Any]:
+    hints = typing.get_type_hints(kind)
+    fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
+    return lambda data: kind(**{name: fields[name](value) for name, value in data.items() if name in fields})

@@ -1,0 +1,347 @@
+"""The facts that verdicts and findings are made of. Their names and fields are public, as `facts` in the report.
+
+A field called `at` is "file:line", or empty. A fact that names no rank is about the verdict's own.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .observations import Fact, Frame, GpuFault, MutedLine, NonFinite
+
+# ---- Crashes
+
+
+class Raised(Fact):
+    exception: str
+    at: str
+
+
+class ExitedWithCode(Fact):
+    code: int
+    at: str
+
+
+class KilledBySignal(Fact):
+    signal: str
+    at: str
+    after_script: bool
+
+
+class RankFailed(Fact):
+    """When its exit code is all that is known."""
+
+
+class SignalContext(Fact):
+    signal: str
+    oom_kills: int | None  # since the attempt began
+    shm_used: int
+    shm_total: int
+
+
+class KnownErrors(Fact):
+    names: list[str]
+
+
+class CleanUpBlocked(Fact):
+    at: str
+
+
+class LossWasNan(Fact):
+    since_step: int
+
+
+class ExitMessage(Fact):
+    text: str
+
+
+class UnusedParameters(Fact):
+    names: list[str]
+
+
+class NotFinite(Fact):
+    variables: list[NonFinite]
+
+
+class MutedOutput(Fact):
+    lines: list[MutedLine]
+
+
+class LastOutput(Fact):
+    lines: list[str]
+
+
+# ---- Deadlocks
+
+
+class SkippedBackward(Fact):
+    rank: int
+    forwards: int
+    backwards: int
+    reference_rank: int
+    reference_forwards: int
+    reference_backwards: int
+    step: int
+    model: int | None  # counted from 1, where there are several
+    calls: list[str]  # of the pass that it left out, innermost first
+
+
+class DifferentCollective(Fact):
+    is_behind: bool  # in forward passes
+
+
+@dataclass
+class Side:
+    name: str
+    size: int | None  # in bytes, where all members must agree on it
+    ranks: list[int]
+
+
+class Mismatch(Fact):
+    seq: int
+    members: list[int]  # empty for the whole job
+    sides: list[Side]
+
+
+class UnknownMismatch(Fact):
+    pass
+
+
+class EndedByBackend(Fact):
+    ranks: list[int]
+
+
+class LeftEarly(Fact):
+    ranks: list[int]
+    has_exited: bool  # and not only left the process group
+
+
+class LeftAfterwards(LeftEarly):
+    pass
+
+
+class LastCall(Fact):
+    rank: int
+    call: Literal["exit", "destroy_process_group", "none"]
+    at: str
+    joined: bool | None  # None without a full probe
+    steps: int
+    most_steps: int
+
+
+class BothReceive(Fact):
+    pass
+
+
+class CircularWait(Fact):
+    pass
+
+
+class WaitsFor(Fact):
+    ranks: dict[int, list[int]]
+
+
+# ---- Hangs
+
+
+class NoProgress(Fact):
+    seconds: float
+    phase: str
+
+
+class FirstCollectiveStuck(Fact):
+    seconds: float | None  # None once the process group's timeout has ended it
+
+
+class KeptOthersWaiting(Fact):
+    pass
+
+
+class PastGroupTimeout(Fact):
+    pass
+
+
+class EndedByTimeout(Fact):
+    rank: int
+    at: str
+
+
+class StuckRank(Fact):
+    rank: int
+    pid: int
+    why: Literal["stopped", "gpu", "exit", "gil"]
+
+
+class BuildLock(Fact):
+    path: str
+
+
+class MayBeLongWork(Fact):
+    pass
+
+
+@dataclass
+class Handled:
+    rank: int
+    at: str
+    headline: str
+
+
+class HandlingExceptions(Fact):
+    exceptions: list[Handled]
+
+
+class NativeFrames(Fact):
+    rank: int
+    frames: list[str]  # innermost first
+
+
+class LoaderWorker(Fact):
+    pid: int
+    frames: list[Frame]  # innermost first
+
+
+# ---- NaN
+
+# "late_gradient" is an inference: on a GPU every rank's loss turned NaN together.
+NanOrigin = Literal["loss", "reported", "infinite_loss", "gradient", "late_gradient", "dropped"]
+
+
+class FirstNan(Fact):
+    origin: NanOrigin
+    step: int
+    at: str
+    losses: list[float]  # before it
+
+
+class NanWeights(Fact):
+    parameters: list[str]
+
+
+class NanStreak(Fact):
+    steps: int
+
+
+class MayGoOnAfterNan(Fact):
+    needs_patience: bool
+
+
+class SparedFiles(Fact):
+    paths: list[str]
+
+
+class HarmlessNan(Fact):
+    at: str
+
+
+class RecoveredFromNan(Fact):
+    step: int
+    at: str
+
+
+class EndedWithNan(Fact):
+    step: int
+    at: str
+    parameters: list[str]
+
+
+# ---- Other findings
+
+
+class JobGoesOn(Fact):
+    """The finding would be a verdict under stricter flags."""
+
+
+class GpuFaults(Fact):
+    faults: list[GpuFault]
+
+
+class NeverJoined(Fact):
+    pass
+
+
+class CrowdedGpu(Fact):
+    local_ranks: list[int]
+    size: int
+
+
+# ---- Ends that do not come from the ranks
+
+StoppedBy = Literal["signal", "stop_command", "closed_output"]
+
+
+class AllFinished(Fact):
+    pass
+
+
+class Interrupted(Fact):
+    signum: int
+    by: StoppedBy = "signal"
+
+
+class KeeperExited(Fact):
+    code: int  # negative for a signal
+
+
+class NotStarted(Fact):
+    error: str
+
+
+class StoreKeepsDying(Fact):
+    pass
+
+
+class NodeSilent(Fact):
+    seconds: float
+
+
+class StoreUnreachable(Fact):
+    error: str | None  # None if it has only been silent
+    seconds: float
+
+
+class GatheringFailed(Fact):
+    error: str
+
+
+class NotBackForRestart(Fact):
+    last_status: str
+
+
+class AgentLost(Fact):
+    has_exited: bool
+
+
+class NodeWantsToJoin(Fact):
+    pass
+
+
+class NotNeeded(Fact):
+    pass
+
+
+class EarlierAttempt(Fact):
+    kind: str
+    ranks: list[int]
+    cause: Fact
+    launcher: str
+
+
+# ---- What the core says on the way, outside any verdict
+
+
+class StillGathering(Fact):
+    status: str
+
+
+class AwaitingSave(Fact):
+    name: str
+    has_had_ctrl_c: bool
+
+
+class AwaitingExit(Fact):
+    seconds: float
+    has_had_ctrl_c: bool
+
+
+class MemoryHeld(Fact):
+    sizes: dict[str, int]  # by GPU

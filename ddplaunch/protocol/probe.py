@@ -1,0 +1,99 @@
+"""What a probe and the supervisor tell each other."""
+
+from typing import Literal
+
+from .codec import Message
+from .observations import Ending, Evidence, NanEvidence, Observation, Stack, Transition
+
+Topic = Literal["evidence", "stacks"]
+
+
+class Question(Message):
+    """The only message to a probe."""
+
+    topic: Topic
+
+
+class Hello(Message):
+    """With the descriptors of its page of counters and of faulthandler's file."""
+
+    pid: int
+    attempt: int
+    rank: int
+    worker: int | None  # the rank that it goes by, if the script has started it
+
+
+class ImportingTorch(Message):
+    pass
+
+
+class Joining(Message):
+    world: int
+
+
+class Saving(Message):
+    path: str
+
+
+class Handling(Message):
+    """The exception that the script handles as it calls a collective."""
+
+    in_flight: Ending | None
+    backwards: int
+
+
+class TransitionsSeen(Message):
+    transitions: list[Transition]
+
+
+class NanSeen(Message):
+    evidence: NanEvidence
+
+
+class ScriptEnded(Message):
+    ending: Ending
+
+
+class EvidenceAnswer(Message):
+    evidence: Evidence
+    transitions: list[Transition]
+    progress: float  # the sum of its counters then
+
+
+class StacksAnswer(Message):
+    stacks: list[Stack]
+
+
+# Observations. The supervisor puts them into the rank's view without looking at them.
+
+
+class UntestedTorch(Observation):
+    version: str
+    tested: str
+
+
+class SetTooLate(Observation):
+    subject: str  # the variable
+
+
+class ProbeDegraded(Observation):
+    subject: str  # the part
+    what: str
+
+
+class NanMetric(Observation):
+    subject: str  # its name
+    step: int
+
+
+class NanStatistics(Observation):
+    step: int
+
+
+class CapturedUpdate(Observation):
+    pass
+
+
+class NestedJob(Observation):
+    world: int
+    script: str

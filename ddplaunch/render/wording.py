@@ -1,0 +1,67 @@
+"""Puts verdicts and findings into words, in the form that the report stores."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..protocol.codec import dumps
+from ..protocol.facts import JobGoesOn
+from ..protocol.observations import Fact
+from ..protocol.verdicts import Activity, Finding, Place, Verdict
+from ..runs.report import FindingReport, PlaceReport, VerdictReport
+from .facts import headline, words_for
+
+
+def awaited(activity: Activity) -> str:
+    """What follows "waiting"."""
+    if not activity.operation:
+        return "for its GPU" if activity.seq is None else f"in NCCL's set-up for collective #{activity.seq}"
+    if activity.peer is not None:
+        return f"in {activity.operation} with rank {activity.peer}"
+    return f"in {activity.operation}" + ("" if activity.seq is None else f" #{activity.seq}")
+
+
+def doing(activity: Activity) -> str:
+    if activity.state == "waiting":
+        return f"waiting {awaited(activity)}"
+    return {"unanswering": "not answering", "unknown": "elsewhere"}.get(activity.state, activity.state)
+
+
+def word_places(places: Sequence[Place]) -> list[PlaceReport]:
+    return [PlaceReport(place.ranks, doing(place.activity), place.frames, place.host_at) for place in places]
+
+
+def _as_data(facts: Sequence[Fact]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so those become the strings "NaN", "Infinity" and "-Infinity"."""
+    return dict(json.loads(dumps({fact.tag: vars(fact) for fact in facts}), parse_constant=str))
+
+
+def word_verdict(verdict: Verdict) -> VerdictReport:
+    said = [words_for(fact, verdict.ranks) for fact in verdict.facts]
+    return VerdictReport(
+        verdict.kind,
+        verdict.ranks,
+        headline(verdict.facts[0], verdict.ranks, verdict.launcher),
+        verdict.exit_code,
+        details=[line for words in said for line in words.details],
+        hints=[fix for words in said for fix in words.fixes],
+        traceback=verdict.traceback,
+        victims=verdict.victims,
+        hosts=verdict.hosts,
+        where=verdict.where,
+        places=word_places(verdict.places),
+        gpu_faults=verdict.gpu_faults,
+        facts=_as_data(verdict.facts),
+    )
+
+
+def word_finding(finding: Finding) -> tuple[FindingReport, str]:
+    """For the report, and as the text of a warning."""
+    said = [words_for(fact, finding.ranks) for fact in finding.facts]
+    fixes = [fix for words in said for fix in words.fixes]
+    summary, data = said[0].summary, _as_data(finding.facts)
+    report = FindingReport(finding.kind, finding.level, finding.ranks, finding.where, summary, " ".join(fixes), data)
+    rest = " ".join([*(line for words in said for line in words.details), *fixes])
+    if JobGoesOn() in finding.facts:
+        return report, f"{summary}; the job goes on. {rest}".rstrip()
+    return report, f"{summary}. {rest}" if rest else summary

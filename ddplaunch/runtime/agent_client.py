@@ -1,0 +1,32 @@
+"""The supervisor's end of the agent, whose messages are events as they stand."""
+
+import os
+import socket
+
+from ..core.events import AgentDied
+from ..protocol.codec import Message
+from ..protocol.wire import Channel
+from ..reaper.services import own_command
+from .keeper_client import Child, KeeperClient
+from .loop import Loop
+
+
+class AgentClient:
+    def __init__(self, loop: Loop, keeper: KeeperClient) -> None:
+        self._loop = loop
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = own_command("ddplaunch.cluster.agent")
+            self.child = keeper.spawn_service(command, dict(os.environ), theirs.fileno(), self._on_change)
+        self._channel = Channel(ours)
+        self._read = loop.listen(self._channel, loop.post, lambda: None)
+
+    def _on_change(self, child: Child) -> None:
+        """Its socket closes too when it dies with the keeper, and then the keeper is the cause."""
+        if child.is_over:
+            self._read()
+            self._loop.post(AgentDied())
+
+    def tell(self, message: Message) -> None:
+        if not self._channel.closed:
+            self._channel.send(message, wait=False)

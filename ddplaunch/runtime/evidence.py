@@ -1,0 +1,50 @@
+"""Answers node 0's request for fresh evidence from this node's ranks."""
+
+from collections.abc import Callable
+
+from ..protocol.cluster import EvidenceRequest
+from ..protocol.observations import Fact, Frame
+from . import autopsy
+from .loop import Loop
+from .rank import Rank
+
+_ANSWER_WAIT = 0.8
+
+
+class EvidenceCollection:
+    def __init__(self, loop: Loop, request: EvidenceRequest, ranks: list[Rank], on_done: Callable[[int], None]) -> None:
+        self._loop, self._request, self._on_done = loop, request, on_done
+        self._suspect = next((rank for rank in ranks if rank.view.rank == request.suspect), None)
+        self._asked = [rank for rank in ranks if rank.is_probed and not (request.final and rank.view.frames)]
+        self._is_waiting = True
+        for rank in self._asked:
+            if rank.probe:
+                rank.probe.ask("evidence")
+        loop.call_later(_ANSWER_WAIT, self._stop_waiting)
+        self.check()
+
+    @property
+    def _silent(self) -> list[Rank]:
+        return [rank for rank in self._asked if rank.probe and rank.probe.owes("evidence")]
+
+    def check(self) -> None:
+        """After a probe has answered or gone."""
+        if not self._silent:
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        if not self._is_waiting:
+            return
+        self._is_waiting, silent = False, self._silent
+        if self._request.final:
+            self._loop.in_thread(lambda: autopsy.look_closer(self._suspect, silent), self._take_closer_look)
+        else:
+            self._on_done(self._request.number)
+
+    def _take_closer_look(self, seen: tuple[dict[Rank, list[Frame]], list[Fact]] | None) -> None:
+        stacks, notes = seen or ({}, [])
+        for rank, frames in stacks.items():
+            autopsy.keep_stack(rank, frames)
+        if self._suspect:
+            self._suspect.view.notes = notes
+        self._on_done(self._request.number)

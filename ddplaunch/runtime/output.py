@@ -1,0 +1,87 @@
+"""Everything that this launcher writes: its ranks' output, its own words, and the run record."""
+
+import contextlib
+import json
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from .. import debug_log
+from ..console.layout import Layout, Route
+from ..job.spec import STDERR, STDOUT, JobSpec
+from ..protocol.verdicts import Finding, Verdict
+from ..render.last_screen import render_remark, render_verdict, render_warning
+from ..render.wording import word_finding, word_places, word_verdict
+from ..runs.records import RunRecord
+from ..runs.report import FindingReport, PlaceReport
+from .loop import Loop
+from .relay import Relay
+
+_MOST_WARNINGS = 200
+
+
+class Output:
+    def __init__(self, spec: JobSpec, loop: Loop) -> None:
+        self._logs_events = spec.logs.events
+        self.host = socket.gethostname()
+        self.relay = Relay(loop, spec.logs, self.warn)
+        self.layout = Layout(spec)
+        self.record: RunRecord | None = None
+        self.warnings: dict[str, str] = {}
+        self.findings: dict[str, FindingReport] = {}
+
+    def open_record(self, scratch: str, socket_path: str) -> None:
+        try:
+            self.record = RunRecord.create(["ddplaunch", *sys.argv[1:]], socket_path)
+        except OSError as error:
+            self.warn("record", f"this run leaves no record, and `ddplaunch ps` will not list it: {error}")
+        self.layout.create(str(self.record.folder) if self.record else scratch)
+        if self.layout.is_temporary:
+            self.say(f"logs are in {self.layout.root}")
+
+    def discard_record(self) -> None:
+        """For a run that was refused before it began."""
+        if self.record and not any(self.record.folder.glob("attempt_*")):
+            shutil.rmtree(self.record.folder, ignore_errors=True)
+
+    def routes(self, attempt: int, local_rank: int, rank: int) -> list[Route]:
+        return [self.layout.route(stream, attempt, local_rank, rank, self.host) for stream in (STDOUT, STDERR)]
+
+    def say(self, text: str) -> None:
+        self.relay.say(render_remark(text, self.relay.own_width))
+
+    def warn(self, key: str, text: str, places: Sequence[PlaceReport] = ()) -> None:
+        """Once for each key."""
+        if key not in self.warnings:
+            self.warnings[key] = text
+            if len(self.warnings) > _MOST_WARNINGS:
+                oldest = next(iter(self.warnings))
+                del self.warnings[oldest]
+                self.findings.pop(oldest, None)
+            self.relay.say(render_warning(text, list(places), self.relay.own_width, self.relay.own_colour))
+
+    def show_finding(self, finding: Finding) -> None:
+        key = f"{finding.kind} {finding.subject}"
+        if key not in self.warnings:
+            with self.shielded("wording a finding"):
+                self.findings[key], text = word_finding(finding)
+                self.warn(key, text, word_places(finding.places))
+
+    def show_verdict(self, verdict: Verdict, seconds: float) -> None:
+        blocks = render_verdict(word_verdict(verdict), seconds, self.relay.own_width, self.relay.own_colour)
+        self.relay.say("\n".join(line for block in blocks for line in block))
+
+    @contextlib.contextmanager
+    def shielded(self, what: str) -> Iterator[None]:
+        """For watching and judging, where a fault of ours must not end the user's job."""
+        try:
+            yield
+        except Exception as error:
+            debug_log.swallowed(what)
+            self.warn(f"fault in {what}", f"ddplaunch has a fault in {what}, and the job goes on: {error!r}")
+
+    def log_event(self, name: str, **fields: object) -> None:
+        if self._logs_events:
+            self.relay.say(json.dumps({"name": f"ddplaunch.{name}", "timestamp": time.time(), **fields}))

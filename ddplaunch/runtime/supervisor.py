@@ -1,0 +1,250 @@
+"""The loop: events from the adapters go into the core, and its commands go back out to them."""
+
+import gc
+import os
+import resource
+import shutil
+import threading
+import time
+
+from .. import debug_log
+from ..core import commands as do
+from ..core.job import Job, Phase
+from ..core.rules import Rules, Timings
+from ..errors import LaunchError
+from ..gpu.nccl_logs import nccl_warnings
+from ..job.spec import JobSpec
+from ..protocol.cluster import Heartbeat, Join, JoinRefused, Member, Placement
+from ..protocol.codec import Message
+from ..protocol.verdicts import Policy, Verdict
+from ..render.facts import words_for
+from ..runs import records
+from .agent_client import AgentClient
+from .conclusion import Conclusion
+from .control import Control
+from .gpu_watch import GpuWatch
+from .journal import Journal
+from .keeper_client import KeeperClient
+from .local_ranks import LocalRanks
+from .lone_node import LoneNode
+from .loop import Loop
+from .output import Output
+from .rank import Rank
+from .save_watch import SaveWatch
+from .signals import listen_for_signals, suspend_ourselves
+from .sockets import make_scratch
+from .starter import Starter
+from .terminal import terminal_restored
+
+_DESCRIPTORS_A_RANK = 9
+
+
+def rules_of(spec: JobSpec) -> Rules:
+    rendezvous = spec.rendezvous
+    return Rules(
+        spec.nproc,
+        Policy(spec.hang_timeout, spec.on_nan in ("stop", "skip"), spec.nan_patience, spec.probe != "off"),
+        max_restarts=spec.max_restarts,
+        restart_on_nan=spec.restart_on_nan,
+        shutdown_timeout=spec.shutdown_timeout,
+        outwaits_saves=spec.outwaits_saves,
+        stop_signals=list(spec.stop_signals),
+        ranks_are_groups=spec.program.kind == "executable",
+        has_gpus=bool(spec.devices.uuids),
+        has_agent=bool(rendezvous.backend),
+        min_nodes=rendezvous.min_nodes,
+        max_nodes=rendezvous.max_nodes,
+        limits_regathering=not {"timeout", "join_timeout"} & rendezvous.conf.keys(),
+        timings=Timings(look=spec.tick),
+    )
+
+
+def check_file_limit(nproc: int) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most_files < nproc * _DESCRIPTORS_A_RANK + 32:
+        raise LaunchError(f"{nproc} ranks need more open files than the limit of {most_files} (ulimit -Hn)")
+
+
+class Supervisor:
+    def __init__(self, spec: JobSpec) -> None:
+        debug_log.write_to(spec.debug_log)
+        check_file_limit(spec.nproc)
+        self._spec, self._job, self._loop = spec, Job(rules_of(spec)), Loop()
+        listen_for_signals(self._loop, spec.stop_signals)
+        self._output = Output(spec, self._loop)
+        self._conclusion = Conclusion(spec, self._output)
+        self._scratch = make_scratch()
+        self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
+        self._starter = Starter(spec, self._loop, self._keeper, self._output)
+        self._agent = AgentClient(self._loop, self._keeper) if spec.rendezvous.backend else None
+        self._lone_node = LoneNode(spec)
+        self._gpus = GpuWatch(spec, self._loop, self._output)
+        self._journal: Journal | None = None
+        self._attempt: tuple[LocalRanks, SaveWatch] | None = None
+
+    def run(self) -> int:
+        job = self._job
+        with terminal_restored():
+            self._open()
+            while job.phase is not Phase.DONE:
+                for event in self._loop.wait(job.deadline()):
+                    for command in self._handle(event):
+                        self._obey(command)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        if job.refusal and not job.verdict:
+            self._output.discard_record()
+            raise LaunchError(job.refusal.why, job.refusal.exit_code)
+        return self._conclusion.exit_code
+
+    def _open(self) -> None:
+        output, path = self._output, os.path.join(self._scratch, "socket")
+        Control(path, self._loop, output, self._job, self._judged_ranks, self._spec.devices.uuids)
+        try:
+            output.open_record(self._scratch, path)
+        except LaunchError as error:
+            self._refuse(error)
+        if output.record:
+            self._journal = Journal(output.record.folder, self._job, output.relay.keep)
+        threading.Thread(target=records.prune, daemon=True).start()
+        for warning in self._spec.warnings:
+            output.warn(warning, warning)
+
+    def _judged_ranks(self) -> list[Rank]:
+        return self._attempt[0].ranks if self._attempt else []
+
+    def _refuse(self, error: LaunchError) -> None:
+        self._loop.post(JoinRefused(str(error), error.exit_code))
+
+    def _handle(self, event: Message) -> list[Message]:
+        now, phase = time.monotonic(), self._job.phase
+        if self._journal:
+            with self._output.shielded("keeping the journal"):
+                self._journal.note(event, now)
+        commands = self._job.handle(event, now)
+        if self._journal and self._job.phase is not phase:
+            self._journal.flush()
+        return commands
+
+    def _obey(self, command: Message) -> None:
+        output = self._output
+        match command:
+            case do.RanksCommand() if self._attempt:
+                self._obey_for_ranks(command, *self._attempt)
+            case do.Gather(attempt, restarts):
+                self._gather(Member(output.host, self._spec.nproc, self._spec.role, attempt, restarts))
+            case do.TellAgent(message) if self._agent:
+                self._agent.tell(message)
+            case do.PrepareTemplate():
+                self._starter.prepare(output.routes(0, 0, 0))
+            case do.CheckGpus(begins_attempt):
+                self._gpus.check(begins_attempt=begins_attempt)
+            case do.StartRanks(placement):
+                self._start_attempt(placement)
+            case do.EndAttempt(verdict) if self._attempt:
+                self._end_attempt(self._attempt[0], verdict)
+            case do.Sweep():
+                self._sweep(command)
+            case do.KillKeeper():
+                self._keeper.kill()
+            case do.Suspend():
+                self._set_suspended(True)
+                suspend_ourselves()
+                self._set_suspended(False)
+            case do.OutliveReader():
+                output.relay.outlive_reader()
+            case do.Say(fact):
+                output.say(words_for(fact, []).summary)
+            case do.Warn(fact):
+                output.warn(fact.tag, words_for(fact, []).summary)
+            case do.ShowFinding(finding):
+                output.show_finding(finding)
+            case do.ShowFault(error):
+                with output.shielded("judging"):
+                    raise error
+            case do.AnnounceRestart():
+                self._announce(command)
+            case do.WriteReport():
+                self._conclusion.write(command, self._starter.start)
+            case do.AwaitOutput():
+                output.relay.tell_when_written()
+
+    def _obey_for_ranks(self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch) -> None:
+        match command:
+            case do.StartCold(local_rank):
+                ranks.launch(local_rank, cold=True)
+            case do.Look():
+                ranks.look()
+            case do.CollectEvidence(request):
+                ranks.collect_evidence(request)
+            case do.Freeze():
+                ranks.freeze()
+            case do.LookAtSaves():
+                with self._output.shielded("watching checkpoints"):
+                    saves.look()
+            case do.AnnounceSignal(is_coming):
+                saves.announce_signal(is_coming)
+            case do.SignalRanks(local_ranks, signum):
+                ranks.signal(local_ranks, signum)
+            case do.PassOn(signum):
+                ranks.pass_on(signum)
+            case do.WarnOfCutSaves(dumps_are_saves):
+                for name in saves.unfinished(dumps_are_saves):
+                    text = f"{name} was still being written when the job was killed, and may be broken"
+                    self._output.warn(text, text)
+
+    def _gather(self, member: Member) -> None:
+        if self._agent:
+            self._agent.tell(Join(self._spec.rendezvous, member, self._spec.debug_log))
+            return
+        try:
+            self._loop.post(self._lone_node.gather(member))
+        except LaunchError as error:
+            self._refuse(error)
+
+    def _start_attempt(self, placement: Placement) -> None:
+        self._output.log_event("attempt_started", attempt=placement.attempt)
+        ranks = LocalRanks(
+            self._spec,
+            placement,
+            self._loop,
+            self._keeper,
+            self._starter,
+            self._output,
+            self._scratch,
+            self._lone_node.store_socket,
+        )
+        self._attempt = ranks, SaveWatch(self._loop, ranks)
+        self._gpus.watch(lambda: [child.pid for child in ranks.children])
+        ranks.start()
+
+    def _end_attempt(self, ranks: LocalRanks, verdict: Verdict) -> None:
+        output, self._attempt = self._output, None
+        ranks.close()
+        self._gpus.end_attempt([child.pid for child in ranks.children])
+        self._conclusion.note_attempt(ranks)
+        output.log_event("attempt_ended", attempt=ranks.attempt, verdict=verdict.kind)
+        if self._spec.nccl_logs:
+            logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]
+            for line in nccl_warnings(logs):
+                output.warn(line, line)
+
+    def _sweep(self, sweep: do.Sweep) -> None:
+        if sweep.scope == "all":
+            self._starter.abandon()
+        spare = filter(None, [self._agent.child if self._agent else None, self._starter.template])
+        self._keeper.sweep(sweep, spare, self._attempt[0].children if self._attempt else [])
+
+    def _set_suspended(self, suspended: bool) -> None:
+        if self._agent:
+            self._agent.tell(Heartbeat(suspended))
+        if self._attempt:
+            self._attempt[0].set_suspended(suspended)
+
+    def _announce(self, restart: do.AnnounceRestart) -> None:
+        self._output.show_verdict(restart.decision.verdict, self._conclusion.seconds)
+        if restart.decision.next == "restart":
+            delay = f" in {restart.delay:g}s" if restart.delay else ""
+            self._output.say(f"restart {restart.restarts} of {self._spec.max_restarts}{delay}")
+        else:
+            self._output.say("the nodes are gathering again")
+        gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself
