@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from ddplaunch.errors import LaunchError
 from ddplaunch.gpu import devices, host, memory, nccl, numa
 from ddplaunch.gpu.nvml import Gpu, Usage
+from ddplaunch.protocol.facts import CrowdedGpu
 
 IDLE = "A6000 0 0"
 
@@ -129,7 +130,7 @@ def test_gpu_0_filling_up_and_memory_that_comes_back_late(lab, gpus):
 
 def test_pids_of_another_namespace_and_strangers():
     before, now = [Usage(), Usage()], [Usage(used=1 << 30, processes={71: 1, 72: 5 << 20}), Usage(processes={72: 1})]
-    assert "rank 1 also took 5 MB" in memory.crowding([11, 12], before, now)
+    assert memory.crowding([11, 12], before, now) == CrowdedGpu([1], 5 << 20)
     assert memory.still_held(before, now, lambda pid: False) == {0: 1 << 30}
     assert memory.still_held(before, now, lambda pid: pid == 71) == {}
 

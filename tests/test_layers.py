@@ -6,20 +6,21 @@ import importlib.util
 import pytest
 from harness import ROOT
 
+pytestmark = pytest.mark.fast
 # Modules at the top of the package are shared by all, and import no part.
 MAY_IMPORT = {
     "protocol": set(),
-    "job": set(),
+    "job": {"protocol"},
     "reaper": {"protocol"},
-    "diagnose": {"protocol", "render"},
-    "core": {"protocol", "job", "diagnose"},
+    "diagnose": {"protocol"},
+    "core": {"protocol", "diagnose"},
     "warmstart": {"protocol", "reaper"},
     "cluster": {"protocol", "job", "reaper"},
     "probe": {"protocol", "reaper", "warmstart", "cluster"},
     "gpu": {"protocol", "reaper"},
     "runs": {"protocol", "reaper", "diagnose", "gpu", "console"},
     "render": {"protocol", "diagnose", "runs", "gpu", "reaper"},
-    "console": {"job", "diagnose", "render", "runtime"},
+    "console": {"job", "render"},
     "runtime": {
         "protocol",
         "job",
@@ -60,16 +61,20 @@ def test_the_shared_modules_import_no_part():
     assert not parts_imported_by(path for path in (ROOT / "ddplaunch").glob("*.py") if path.stem != "__main__")
 
 
-def test_verdicts_have_no_clock_and_no_way_to_do_io():
-    outside = {name.split(".")[0] for path in (ROOT / "ddplaunch/diagnose").glob("*.py") for name in imported_by(path)}
-    assert outside <= {
-        "ddplaunch",
-        "collections",
-        "dataclasses",
-        "itertools",
-        "math",
-        "os",
-        "re",
-        "signal",
-        "statistics",
-    }
+@pytest.mark.parametrize("part", ["core", "diagnose"])
+def test_decisions_have_no_clock_and_no_way_to_do_io(part):
+    pure = {"collections", "dataclasses", "enum", "itertools", "math", "re", "statistics", "typing"}
+    only_for_names = {"os": ("path",), "signal": ("SIG", "Signals")}
+    for path in (ROOT / "ddplaunch" / part).glob("*.py"):
+        imported = set(imported_by(path))
+        assert {name.split(".")[0] for name in imported} <= {"ddplaunch", *pure, *only_for_names}, path
+        assert not [name for name in imported if "debug_log" in name or ".wire." in name], path
+        for node in ast.walk(ast.parse(path.read_text())):
+            assert not (isinstance(node, ast.Name) and node.id in ("open", "print", "getattr")), path
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                assert node.attr.startswith(only_for_names.get(node.value.id, "")), path
+
+
+def test_only_the_supervisor_turns_the_loop():
+    waiting = [path.name for path in (ROOT / "ddplaunch/runtime").glob("*.py") if "loop.wait(" in path.read_text()]
+    assert sorted(waiting) == ["dry_run.py", "supervisor.py"]

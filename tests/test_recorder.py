@@ -10,6 +10,7 @@ from ddplaunch.diagnose.judge import judge
 from ddplaunch.probe.entries import Host, Registered, summarise
 from ddplaunch.protocol.observations import Call, Evidence, RankView
 from ddplaunch.protocol.verdicts import Policy
+from ddplaunch.render.wording import word_verdict
 
 FOLDER = ROOT / "tests/stored/recorder"
 pytestmark = pytest.mark.parametrize("version", ["2.4.1", "2.14.1"])
@@ -59,4 +60,4 @@ def test_no_moment_before_the_deadlock_is_taken_for_one(version):
 
 def test_the_mismatch_is_proven(version):
     verdict = verdict_on([entries_of(version, rank) for rank in (0, 1)])
-    assert verdict.kind == "desync" and "broadcast of 32 bytes on rank 1" in verdict.details[-1]
+    assert verdict.kind == "desync" and "broadcast of 32 bytes on rank 1" in word_verdict(verdict).details[-1]

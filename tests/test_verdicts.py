@@ -10,12 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddplaunch.core.restart import Backoff, may_restart
-from ddplaunch.diagnose.hints import HINTS, classify, explain_signal, hints_for
-from ddplaunch.diagnose.judge import judge, notices
+from ddplaunch.diagnose.errors import KNOWN_ERRORS, classify, known_errors
+from ddplaunch.diagnose.findings import findings
+from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.diagnose.progress import ProgressClock, Traffic
 from ddplaunch.diagnose.straggler import shares_ahead, straggler
 from ddplaunch.probe.entries import Host, Registered, summarise
+from ddplaunch.protocol.codec import decode, dumps
+from ddplaunch.protocol.facts import SignalContext
 from ddplaunch.protocol.observations import (
     AT_ONCE,
     Call,
@@ -23,16 +26,20 @@ from ddplaunch.protocol.observations import (
     Evidence,
     Frame,
     NanEvidence,
+    Pass,
     RankView,
     Stack,
     Transition,
 )
 from ddplaunch.protocol.verdicts import Policy
-from ddplaunch.protocol.wire import decode, dumps
+from ddplaunch.render.advice import FOR_KNOWN_ERRORS
+from ddplaunch.render.facts import words_for
 from ddplaunch.render.last_screen import render
+from ddplaunch.render.wording import word_finding, word_places, word_verdict
 from ddplaunch.runs.report import Report
 from ddplaunch.words import number_ranges
 
+pytestmark = pytest.mark.fast
 AUTO = Policy()
 ON_NAN = {"parameters": ["weight"], "updates_on_nan": 5, "seconds_on_nan": 3.0}
 WATCHDOG = (
@@ -171,16 +178,16 @@ def test_auto_stops_only_once_torchs_timeout_is_well_past():
     def views(quiet):
         return [nccl_rank(0, pending(), quiet=quiet), nccl_rank(1, quiet=quiet, busy=False)]
 
-    assert not notices(views(59), AUTO)
-    (warning,) = notices(views(61), AUTO)
-    assert [(place.ranks, place.doing) for place in warning.places] == [
+    assert not findings(views(59), AUTO)
+    (warning,) = findings(views(61), AUTO)
+    assert [(place.ranks, place.doing) for place in word_places(warning.places)] == [
         ([1], "idle"),
         ([0], "waiting in all_reduce #8"),
     ]
     assert outcome(views(629)) is None
     assert outcome(views(631)) == ("hang", [1])
     assert outcome(views(10**6), Policy(math.inf)) is None
-    assert not notices([replace(view, longest_gap=100) for view in views(200)], AUTO)
+    assert not findings([replace(view, longest_gap=100) for view in views(200)], AUTO)
 
 
 def test_nccls_watchdog_aborts_the_waiter_and_the_awaited_is_blamed():
@@ -197,8 +204,9 @@ def test_what_a_rank_raises_after_the_watchdog_is_not_the_cause():
 @pytest.mark.parametrize("entries", [[pending(1)], []], ids=["in the kernel", "in NCCL's set-up"])
 def test_a_first_collective_that_never_ends_is_the_transports_fault(entries):
     views = [nccl_rank(rank, *entries, done=0, quiet=45, call=Call("collective", "barrier")) for rank in range(2)]
-    (warning,) = notices(views, AUTO)
-    assert "--nccl-p2p-off" in warning.text and "ddplaunch doctor" in warning.text
+    (warning,) = findings(views, AUTO)
+    report, _ = word_finding(warning)
+    assert "--nccl-p2p-off" in report.fix and "ddplaunch doctor" in report.fix
     assert outcome(views) is None
 
 
@@ -217,7 +225,9 @@ def test_an_idle_rank_that_nobody_waits_for_is_no_hang():
 
 
 def failed(rank, text, order):
-    return RankView(rank, raised=True, order=order, ending=Ending("raised", 1, text, text))
+    return RankView(
+        rank, raised=True, failure_order=order[0], ended_at=order[1], ending=Ending("raised", 1, text, text)
+    )
 
 
 def test_the_first_cause_is_by_arrival_and_never_by_another_hosts_clock():
@@ -227,7 +237,8 @@ def test_the_first_cause_is_by_arrival_and_never_by_another_hosts_clock():
 
 
 def test_a_victim_whose_forward_pass_failed_has_skipped_nothing():
-    transitions = [Transition("forward 0", "backward 0", 5, 0, 4), Transition("backward 0", "forward 0", 5, 0, 4)]
+    forward, backward = Pass("forward"), Pass("backward")
+    transitions = [Transition(forward, backward, 5, 0, 4), Transition(backward, forward, 5, 0, 4)]
     in_forward = replace(failed(0, CLOSED, [0, 1.0]), exit_code=1, forwards=6, backwards=5, transitions=transitions)
     in_forward.ending.frames = [Frame("/site-packages/torch/nn/modules/module.py", 1, "_call_impl")]
     in_backward = replace(failed(2, CLOSED, [0, 2.0]), forwards=6, backwards=6, transitions=transitions)
@@ -265,9 +276,9 @@ def test_nan_is_traced_to_the_rank_whose_loss_it_was():
 def test_nan_stops_only_a_job_that_is_lost(seen, has_ended, stops, warning):
     views = [RankView(0, nan=NanEvidence(5, "loss", **seen), ending=Ending("returned") if has_ended else None)]
     assert (outcome(views) == ("nan", [0])) == stops
-    assert [warning in notice.text for notice in notices(views, AUTO)] == [True] * bool(warning)
+    assert [warning in word_finding(finding)[1] for finding in findings(views, AUTO)] == [True] * bool(warning)
     lenient = Policy(stop_on_nan=False)
-    assert outcome(views, lenient) is None and bool(notices(views, lenient)) == bool(stops or warning)
+    assert outcome(views, lenient) is None and bool(findings(views, lenient)) == bool(stops or warning)
 
 
 def circle():
@@ -349,7 +360,7 @@ def test_thousands_of_ranks_fit_one_screen():
         for rank in range(4096)
     ]
     verdict = located(judge(views, Policy(10)), views, everyone=True)
-    assert len(render(Report(124, verdict), width=80).splitlines()) <= 24
+    assert len(render(Report(124, word_verdict(verdict)), width=80).splitlines()) <= 24
 
 
 def test_what_counts_as_progress():
@@ -367,14 +378,19 @@ def test_restarts_and_backing_off():
     kinds = ["ok", "crash", "hang", "desync", "nan", "interrupted", "node_lost"]
     assert [kind for kind in kinds if may_restart(kind, 1, on_nan=False)] == ["crash", "hang", "desync"]
     assert not may_restart("crash", 0, on_nan=True)
-    backoff = Backoff()
-    assert [backoff.after(1, trained=False) for _ in range(9)] == [0, 0.25, 0.5, 1, 2, 4, 8, 10, 10]
-    assert backoff.after(3600, trained=True) == 0
+    backoff, delays = Backoff(), []
+    for lasted in [1] * 9 + [3600]:
+        backoff.note(lasted, trained=False)
+        delays.append(backoff.delay)
+    assert delays == [0, 0.25, 0.5, 1, 2, 4, 8, 10, 10, 0]
 
 
 def test_hints():
-    assert all(hints_for(f"RuntimeError: {hint.needle}.") == [hint.advice] for hint in HINTS if not hint.is_warning)
-    assert "use_reentrant" in hints_for("Expected to mark a variable ready only once.")[0]
+    def explain_signal(*context):
+        return words_for(SignalContext(*context), [0]).details
+
+    assert all(known_errors(f"RuntimeError: {needle}.") == [name] for needle, name in KNOWN_ERRORS.items())
+    assert set(KNOWN_ERRORS.values()) == set(FOR_KNOWN_ERRORS)
     assert [classify(text) for text in (CLOSED, WATCHDOG, "ConnectionResetError: Connection reset by peer")] == [
         "gone",
         "timeout",

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from harness import LIMIT, until
 
-from ddplaunch.diagnose.hints import HINTS, SAME_AS
+from ddplaunch.diagnose.errors import KNOWN_ERRORS
+from ddplaunch.render.advice import FOR_WARNINGS
 
 pytestmark = pytest.mark.nccl
 
@@ -84,8 +85,8 @@ def test_the_messages_that_hints_look_for_are_those_of_torch_and_nccl():
     files += [*torch.parent.glob("nvidia/*/lib/libnccl.so*"), *torch.parent.glob("nvidia/*/lib/libcudart.so*")]
     if not any("nccl" in path.name for path in files):
         pytest.skip("NCCL was not installed by pip")
-    missing = {hint.needle for hint in HINTS} - {"No module named 'torch'"}
-    wordings = {needle: needle for needle in missing} | SAME_AS
+    wordings = KNOWN_ERRORS | {needle: needle for needle in FOR_WARNINGS}
+    missing = set(wordings.values()) - {"no_torch"}
     wordings = {text.replace("/dev/shm/nccl", "%s"): same for text, same in wordings.items()}
     for path in sorted(files, key=lambda path: path.stat().st_size):
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -1,0 +1,164 @@
+"""Restart, stop and multi-node policy, as histories on a simulated clock with the real timings."""
+
+import signal
+from itertools import pairwise
+
+import pytest
+from simulation import Fate, World
+
+from ddplaunch.core import commands as do
+from ddplaunch.core import events
+from ddplaunch.core.job import Phase
+from ddplaunch.protocol import cluster, facts
+from ddplaunch.protocol.verdicts import Policy
+
+pytestmark = pytest.mark.fast
+TRAINS = Fate(after=1000)
+
+
+def rank_1_crashes(times=99, others=TRAINS, after=1.0):
+    return lambda attempt, rank: Fate() if attempt >= times else Fate(after, 1) if rank == 1 else others
+
+
+def alone(fates, **rules):
+    world = World(fates=fates, **rules)
+    return world, world.nodes[0]
+
+
+def causes(node):
+    return [type(fact) for fact in node.verdict.facts]
+
+
+def test_a_healthy_job_gets_no_signal_and_no_word():
+    world, node = alone(lambda *_: Fate(after=200), policy=Policy(hang_timeout=5))
+    world.run()
+    assert node.verdict.kind == "ok" and not node.said(do.SignalRanks | do.Say | do.Warn | do.CollectEvidence)
+
+
+def test_a_crash_loop_slows_down_and_ends_when_the_restarts_are_spent():
+    world, node = alone(rank_1_crashes(), max_restarts=5)
+    world.run()
+    assert [restart.delay for restart in node.said(do.AnnounceRestart)] == [0, 0.25, 0.5, 1, 1]
+    assert [start.placement.attempt for start in node.said(do.StartRanks)] == [0, 1, 2, 3, 4, 5]
+    assert (node.verdict.kind, node.verdict.ranks) == ("crash", [1])
+
+
+def test_a_restart_can_succeed():
+    world, node = alone(rank_1_crashes(times=1), max_restarts=3)
+    world.run()
+    assert [attempt.verdict.kind for attempt in node.reports[0].attempts] == ["crash", "ok"]
+
+
+@pytest.mark.parametrize("phase", [Phase.TERMINATING, Phase.SWEEPING, Phase.BACKING_OFF])
+def test_a_stop_between_attempts_cancels_the_restart_and_keeps_the_crash(phase):
+    world, node = alone(rank_1_crashes(), max_restarts=3)
+    node.on(phase, lambda: node.handle(events.Signalled(signal.SIGTERM)))
+    world.run()
+    assert len(node.said(do.StartRanks)) == 1 and causes(node) == [facts.Interrupted, facts.EarlierAttempt]
+
+
+def test_a_survivor_cancels_the_restart():
+    world, node = alone(rank_1_crashes(others=Fate(1000, is_unkillable=True)), max_restarts=3)
+    world.run()
+    assert len(node.said(do.StartRanks)) == 1 and node.reports[0].survivors == ["rank 0"]
+
+
+def test_a_stop_does_not_wait_for_the_template():
+    world, node = alone(None)
+    node.template_takes = 100
+    world.at(1, lambda: node.signal(signal.SIGINT))
+    world.run()
+    assert node.ended_at < 1.1 and node.verdict.exit_code == 130 and not node.said(do.StartRanks)
+
+
+def test_a_rank_that_was_not_forked_starts_cold():
+    world, node = alone(lambda _, rank: Fate(start="not forked" if rank else "fine"))
+    world.run()
+    assert node.said(do.StartCold) == [do.StartCold(1)] and node.verdict.kind == "ok"
+
+
+@pytest.mark.parametrize(("ctrl_c_at", "swept_at"), [([5], 35), ([5, 5.01], 35), ([5, 7], 7)])
+def test_a_rank_that_ignores_the_signal_lives_until_the_timeout_or_a_second_ctrl_c(ctrl_c_at, swept_at):
+    world, node = alone(lambda *_: Fate(1000, obeys_signal=False))
+    for moment in ctrl_c_at:
+        world.at(moment, lambda: node.signal(signal.SIGINT))
+    world.run()
+    assert node.said(do.SignalRanks) == [do.SignalRanks([0, 1], signal.SIGINT)]
+    assert node.times_of(do.Sweep)[0] == pytest.approx(swept_at, abs=0.2)
+
+
+@pytest.mark.parametrize(("outwaits_saves", "signalled_at"), [(True, 101), (False, 31)])
+def test_a_growing_save_holds_back_the_signal_unless_the_user_has_set_a_limit(outwaits_saves, signalled_at):
+    world, node = alone(rank_1_crashes(others=Fate(1000, saves_for=100)), outwaits_saves=outwaits_saves)
+    world.run()
+    assert node.times_of(do.SignalRanks)[0] == pytest.approx(signalled_at, abs=0.5)
+    assert node.said(do.Say) == [do.Say(facts.AwaitingSave("0.pt", has_had_ctrl_c=False))]
+
+
+def test_a_frozen_keeper_is_killed_and_the_crash_stands():
+    world, node = alone(rank_1_crashes(), max_restarts=1)
+    node.on(Phase.AWAITING_SAVES, node.freeze_keeper)
+    world.run()
+    assert node.said(do.KillKeeper) and not node.living and (node.verdict.kind, node.verdict.ranks) == ("crash", [1])
+
+
+def test_a_restart_waits_for_the_gpus_memory_but_not_for_ever():
+    for held_until, restart_at, warnings in [(10, 10, 0), (1000, 31, 1)]:
+        world, node = alone(rank_1_crashes(times=1), max_restarts=1, has_gpus=True)
+        node.gpus_held_until = held_until
+        world.run()
+        assert node.times_of(do.StartRanks)[1] == pytest.approx(restart_at, abs=0.6)
+        assert bool(node.said(do.Warn)) == bool(warnings)
+
+
+def test_a_driver_that_hangs_is_waited_for_once():
+    world, node = alone(rank_1_crashes(), max_restarts=2, has_gpus=True)
+    node.gpus_answer = False
+    world.run()
+    assert len(node.said(do.CheckGpus)) == 1 and node.ended_at < 15
+
+
+def test_all_nodes_restart_together_however_long_one_takes_to_stop():
+    world = World(nodes=3, nproc=1, fates=rank_1_crashes(1, Fate(1000, saves_for=60)), max_restarts=1).run()
+    assert [node.verdict.kind for node in world.nodes] == ["ok"] * 3
+
+
+@pytest.mark.parametrize("blow", ["kill", "freeze", "terminate"])
+@pytest.mark.parametrize("phase", [Phase.TERMINATING, Phase.LEAVING, Phase.BACKING_OFF])
+@pytest.mark.parametrize("struck", [0, 1])
+def test_a_node_that_drops_out_before_a_restart_is_noticed(blow, phase, struck):
+    world = World(nodes=2, nproc=1, fates=rank_1_crashes(others=Fate(1000)), max_restarts=1)
+    victim, other = world.nodes[struck], world.nodes[1 - struck]
+    blows = {"kill": victim.kill, "freeze": victim.freeze, "terminate": lambda: victim.signal(signal.SIGTERM)}
+    victim.on(Phase.SWEEPING if (struck, phase) == (1, Phase.TERMINATING) else phase, blows[blow])
+    world.run()
+    assert other.verdict.kind in ("node_lost", "interrupted") and other.ended_at < 1.5 + 17
+    assert other.reports[0].attempts[0].verdict.kind == "crash"
+
+
+def test_a_signal_to_one_node_ends_all_at_once():
+    world = World(nodes=3, fates=lambda *_: TRAINS)
+    world.at(5, lambda: world.nodes[2].signal(signal.SIGTERM))
+    world.run()
+    assert all((node.verdict.kind, node.verdict.launcher) == ("interrupted", "n2") for node in world.nodes)
+    assert world.now < 5.5
+
+
+@pytest.mark.parametrize(("frozen", "seconds", "kind"), [([1], 12, "ok"), ([0], 12, "ok"), ([1], 20, "node_lost")])
+def test_only_a_long_silence_loses_a_node(frozen, seconds, kind):
+    world = World(nodes=2, fates=lambda *_: Fate(after=40))
+    for node in frozen:
+        world.at(5, lambda node=node: world.nodes[node].freeze(seconds))
+    assert [node.verdict.kind for node in world.run().nodes] == [kind] * 2
+
+
+def test_a_healthy_node_sends_only_summaries_and_no_more_of_them_in_a_long_wait():
+    """Rank 1 is silent from its second minute on, under no limit."""
+    world = World(nodes=2, nproc=1, fates=lambda _, rank: Fate(60, None) if rank else TRAINS, policy=Policy(10**6))
+    world.at(290, lambda: world.nodes[0].signal(signal.SIGTERM))
+    told = [(at, each.message) for at, each in world.run().nodes[1].commands if isinstance(each, do.TellAgent)]
+    views = [(at, message) for at, message in told if isinstance(message, cluster.NodeView)]
+    for begin, end in [(1, 60), (120, 290)]:
+        sent = [(at, view) for at, view in views if begin < at < end]
+        assert len(sent) > 10 and all(view.details is None for _, view in sent)
+        assert min(later - earlier for (earlier, _), (later, _) in pairwise(sent)) >= 5
