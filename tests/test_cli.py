@@ -63,6 +63,7 @@ def test_bad_input_is_one_line_before_any_rank(lab, command, code, says):
     assert not (lab.folder / "ran").exists()
 
 
+@pytest.mark.fast
 def test_a_busy_port_names_its_holder(lab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = lab.run("--master-port", taken.getsockname()[1], lab.write("open('ran', 'w')"))
@@ -70,6 +71,7 @@ def test_a_busy_port_names_its_holder(lab):
     assert not (lab.folder / "ran").exists()
 
 
+@pytest.mark.fast
 def test_a_bad_variable_is_named(lab):
     assert "PET_NNODES: " in lab.run(lab.write(""), env={"PET_NNODES": "many"}).err
 
@@ -84,6 +86,7 @@ def test_flag_beats_our_variable_beats_torchruns(lab):
     assert ranks("--nproc_per_node=4", DDPLAUNCH_NPROC="3") == 4
 
 
+@pytest.mark.fast
 def test_dry_run_shows_commands_and_variables_and_runs_nothing(lab):
     script = lab.write("open('ran', 'w')")
     job = lab.run(
@@ -95,11 +98,13 @@ def test_dry_run_shows_commands_and_variables_and_runs_nothing(lab):
     assert "hush" not in job.out
 
 
+@pytest.mark.fast
 def test_a_flag_without_effect_is_not_passed_over_in_silence(lab):
     assert "--master-port has no effect" in lab.run("--standalone", "--master-port", 1234, lab.write("")).err
     assert "names local rank 7" in lab.run("--local-ranks-filter", "0,7", "--on-nan", "Off", "train.py").err
 
 
+@pytest.mark.fast
 def test_a_script_may_have_a_commands_name(lab):
     lab.write("print('mine')", "doctor")
     assert lab.run("./doctor").out == "mine\n"
@@ -185,6 +190,7 @@ def test_not_durations(text):
         parse_duration(text)
 
 
+@pytest.mark.fast
 @given(st.integers(0, 10**6))
 def test_a_printed_duration_reads_back(seconds):
     assert parse_duration(format_duration(seconds)) == pytest.approx(seconds, abs=60 if seconds >= 3600 else 0)

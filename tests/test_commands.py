@@ -40,6 +40,7 @@ def test_ps_stop_and_report(lab):
     until(lambda: not lab.processes())
 
 
+@pytest.mark.fast
 def test_the_socket_and_the_record_are_the_owners_alone(lab):
     job = lab.plain(WAITING)
     lab.await_ready()
@@ -60,11 +61,13 @@ def test_a_past_runs_stacks(lab):
     assert shown.startswith("ddplaunch: hang") and "ranks 0-1\n  main thread" in shown and "in stuck" in shown
 
 
+@pytest.mark.fast
 def test_a_crashs_stack_is_kept(lab):
     lab.plain("def fail(): 1 / 0\nfail()", n=1).expect("crash", [0])
     assert f"{lab.line('def fail')} in fail" in lab.run("report", "--stacks").out
 
 
+@pytest.mark.fast
 def test_a_suspended_job_is_called_so_and_can_be_stopped(lab):
     job = lab.plain(WAITING)
     lab.await_ready()
@@ -75,12 +78,14 @@ def test_a_suspended_job_is_called_so_and_can_be_stopped(lab):
     job.expect("interrupted", code=143)
 
 
+@pytest.mark.fast
 def test_ps_into_a_pipe_that_takes_only_ascii(lab):
     lab.run(lab.write(""), "Größe")
     listed = lab.run("ps", env={"PYTHONIOENCODING": "ascii"})
     assert listed.code == 0 and "Gr??e" in listed.out and " \n" not in listed.out
 
 
+@pytest.mark.fast
 def test_a_narrow_top_keeps_the_state(lab):
     lab.plain(WAITING)
     lab.await_ready()
@@ -94,6 +99,7 @@ def test_an_earlier_attempts_verdict(lab):
     assert "no attempt 2; it has 0-1" in lab.run("report", "--attempt", 2).err
 
 
+@pytest.mark.fast
 @needs_py_spy
 def test_stacks_see_into_a_rank_that_holds_the_gil(lab):
     job = lab.plain("def held(): ready(); __import__('ctypes').PyDLL(None).sleep(1000)\nheld()", n=1)
@@ -126,7 +132,7 @@ def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     until(lambda: [group["ranks"] for group in as_json(lab, "stacks")] == [[1], [0, 2]])
     assert f"{lab.line('dist.barrier()')}  dist.barrier()" in lab.run("stacks").out
     record = records.RunRecord.load(next((lab.folder / "state").rglob("run.json")).parent)
-    assert all(ask(record, "stacks", timeout=30)["ranks"] for _ in range(200))
+    assert all(ask(record, "stacks", timeout=30).ranks for _ in range(200))
     lab.touch("go")
     job.expect("ok")
 
@@ -201,12 +207,14 @@ def test_a_bad_record_is_reported_and_skipped(lab, file, text, says):
         assert job.code == 0 and says in job.err and good in job.out and bad not in job.out
 
 
+@pytest.mark.fast
 def test_a_record_of_format_1_opens(lab):
     lab.env["XDG_STATE_HOME"] = os.path.join(os.path.dirname(__file__), "stored", "format_1")
     shown = lab.run("report", "--stacks")
     assert shown.err == "" and "rank 1 skipped a backward pass" in shown.out and "main thread" in shown.out
 
 
+@pytest.mark.fast
 def test_pruning_spares_running_jobs_and_other_hosts(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(records, "KEPT_RUNS", 2)

@@ -15,14 +15,23 @@ def test_one_traceback_and_victims_as_a_count(lab):
                 update(loss_of())
         finally:
             if RANK == 2:  # so that the victims are the first to show
-                dist.destroy_process_group()
-                del model, optimizer
-                __import__("gc").collect()
-                time.sleep(0.5)
+                import psutil, socket
+                for connection in psutil.Process().net_connections():
+                    if connection.raddr:
+                        socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+                wait_for("ready0"), wait_for("ready1")
+                while any(psutil.pid_exists(int(open(f"pid{rank}").read())) for rank in (0, 1)):
+                    time.sleep(0.01)
+            else:
+                open(f"pid{RANK}", "w").write(str(os.getpid()))
+                ready()
         """,
         n=3,
     )
-    job.expect("crash", [2], "KeyError: 'label'", lab.line('{}["label"]'), code=1)
+    job.expect(
+        "crash", [2], "KeyError: 'label'", lab.line('{}["label"]'), "2 other ranks failed only as a result", code=1
+    )
+    assert job.verdict["victims"] == [0, 1]
     assert job.screen.count("Traceback") == 1
 
 
@@ -31,6 +40,7 @@ def test_tracebacks_have_no_frame_of_ours(lab):
     assert "/ddplaunch/" not in (job.err if sys.version_info >= (3, 11) else job.screen)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("fault", "code", "says"),
     [
@@ -49,6 +59,7 @@ def test_each_death_is_explained(lab, fault, code, says):
     assert json.loads(record.read_text()) == job.report and job.report["format"] == 1
 
 
+@pytest.mark.fast
 def test_an_exception_ends_the_job_though_a_thread_holds_the_rank(lab):
     job = lab.plain("""
         import threading
@@ -58,10 +69,12 @@ def test_an_exception_ends_the_job_though_a_thread_holds_the_rank(lab):
     job.expect("crash", [1], "held by a thread", code=1)
 
 
+@pytest.mark.fast
 def test_an_exception_that_a_hook_hides_is_reported(lab):
     lab.plain("sys.excepthook = lambda *_: None; assert RANK == 0, 'hidden'").expect("crash", [1], "hidden", code=1)
 
 
+@pytest.mark.fast
 def test_exceptions_and_exits_that_the_script_survives(lab):
     job = lab.plain("""
         try:
@@ -75,12 +88,14 @@ def test_exceptions_and_exits_that_the_script_survives(lab):
     job.expect("ok")
 
 
+@pytest.mark.fast
 def test_a_wrapper_script_may_survive_its_python(lab):
     lab.write("raise ValueError('first try')")
     lab.start("--no-python", "sh", "-c", "python train.py || sleep 1").expect("ok")
     lab.start("--no-python", "sh", "-c", "python train.py; exit $?").expect("crash", [0], "first try", "train.py:1")
 
 
+@pytest.mark.fast
 def test_a_syntax_error_in_the_script(lab):
     lab.start(lab.write("def broken(:")).expect("crash", [0], "raised SyntaxError", "def broken(:")
 
@@ -114,6 +129,7 @@ def test_a_muted_rank_is_heard(lab, mute, leave, kind):
     job.expect(kind, [1], "Loss is nan, stopping", "loss = nan", lab.line(leave))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]], ids=["script", "module"])
 @pytest.mark.parametrize(
     ("call", "line"),
@@ -142,6 +158,7 @@ def test_unused_parameters_by_name(lab):
     job.expect("crash", None, "no gradient: head.weight, head.bias", "find_unused_parameters=True", "freeze")
 
 
+@pytest.mark.fast
 def test_a_warning_is_explained_once_for_the_job(lab):
     job = lab.plain("print('UserWarning: Grad strides do not match bucket view strides', file=sys.stderr)", n=3)
     assert job.expect("ok").err.count(".contiguous()") == 1

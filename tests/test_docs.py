@@ -9,12 +9,13 @@ from harness import ROOT
 from ddplaunch.cli.commands import commands
 from ddplaunch.cli.launch import launch
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [block for page in PAGES for block in re.findall(r"```console\n(.*?)```", page.read_text(), re.DOTALL)]
 # Other programs' flags that the manual mentions.
 FOREIGN_FLAGS = {
     "--signal",
     "--pty",
+    "--fast",
     "--rehearse",
     "--steps",
     "--checkpoint",

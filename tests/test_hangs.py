@@ -38,11 +38,13 @@ def test_the_stuck_rank_is_named_and_not_those_who_wait(lab, stuck, says):
     assert all(rank["stacks"] for rank in job.report["ranks"])
 
 
+@pytest.mark.fast
 def test_stuck_at_exit(lab):
     job = lab.plain("import atexit\nif RANK: atexit.register(lambda: time.sleep(1000))", "--hang-timeout", 2)
     job.expect("hang", [1], "script has ended", lab.line("atexit.register"))
 
 
+@pytest.mark.fast
 def test_a_slow_interpreter_shutdown_is_no_hang(lab):
     code = """
         class Large:
@@ -55,12 +57,15 @@ def test_a_slow_interpreter_shutdown_is_no_hang(lab):
     lab.plain(code, "--hang-timeout", 2, n=1).expect("ok")
 
 
+@pytest.mark.fast
 @needs_py_spy
 def test_native_frames(lab):
-    job = lab.plain("__import__('ctypes').PyDLL(None).pause()", "--hang-timeout", 1, n=1).expect("hang", [0])
-    if "native frames" not in job.screen:
-        pytest.skip("py-spy may not attach here, or was too slow")
-    assert "pause (libc" in job.screen
+    script = """
+        import ctypes
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)  # PR_SET_PTRACER: lets py-spy attach under Yama
+        ctypes.PyDLL(None).pause()
+    """
+    lab.plain(script, "--hang-timeout", 1, n=1).expect("hang", [0], "native frames", "pause (libc")
 
 
 def test_a_rank_that_stops_beating_while_others_go_on(lab):
@@ -136,6 +141,7 @@ def test_a_debugger_gets_a_prompt_and_pauses_the_clocks(lab, call):
     job.expect("ok")
 
 
+@pytest.mark.fast
 def test_a_prompt_in_a_rank_whose_output_is_hidden(lab):
     lab.write("RANK == 1 and breakpoint()\npass", preamble=PLAIN)
     job = Terminal(lab, ["--nproc", 2, "--local-ranks-filter", 0, "train.py"])

@@ -26,11 +26,13 @@ STUBBORN = """
 """
 
 
+@pytest.mark.fast
 def test_after_success(lab):
     lab.touch("go")
     assert lab.plain(STUBBORN).expect("ok").report["helpers"] == 2
 
 
+@pytest.mark.fast
 def test_after_a_crash_with_a_deaf_peer(lab):
     job = lab.plain(STUBBORN, "--shutdown-timeout", "0.2", env={"CODE": "42"})
     lab.await_ready()
@@ -38,6 +40,7 @@ def test_after_a_crash_with_a_deaf_peer(lab):
     job.expect("crash", [1], "exited with code 42", lab.line("sys.exit"), code=42)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_ranks_get_the_signal_that_we_got(lab, signum):
     job = lab.plain("""
@@ -76,6 +79,7 @@ def test_sigkill_to_both_at_once(lab, imports):
     shutil.rmtree(scratch)
 
 
+@pytest.mark.fast
 def test_a_second_ctrl_c_kills_at_once(lab):
     lab.write("signal.signal(signal.SIGINT, signal.SIG_IGN); ready(); time.sleep(1000)", preamble=PLAIN)
     job = Terminal(lab, ["--nproc", 2, "--shutdown-timeout", "1h", "train.py"])
@@ -86,6 +90,7 @@ def test_a_second_ctrl_c_kills_at_once(lab):
     job.expect("interrupted", code=130)
 
 
+@pytest.mark.fast
 def test_a_closed_terminal(lab):
     job = Terminal(lab, ["--nproc", 2, lab.write("ready()\nwhile True: print('x'); time.sleep(0.01)", preamble=PLAIN)])
     lab.await_ready()
@@ -115,6 +120,7 @@ def test_ctrl_z_stops_the_ranks_and_the_hang_clock(lab):
     shell.wait()
 
 
+@pytest.mark.fast
 def test_head_ends_the_job(lab):
     job = lab.plain("while True: print('line')", stdout=subprocess.PIPE)
     assert job.process.stdout.readline() == b"line\n"
@@ -132,6 +138,7 @@ def test_as_pid_1(lab):
     job.expect("interrupted", code=143)
 
 
+@pytest.mark.fast
 def test_usr1_reaches_handlers_and_stops_nothing(lab):
     job = lab.plain("""
         if RANK == 0:
@@ -144,6 +151,7 @@ def test_usr1_reaches_handlers_and_stops_nothing(lab):
     job.expect("ok")
 
 
+@pytest.mark.fast
 def test_inherited_signal_state_is_not_passed_on(lab):
     def spoil():
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -154,6 +162,7 @@ def test_inherited_signal_state_is_not_passed_on(lab):
     assert masks == [0, 0]
 
 
+@pytest.mark.fast
 def test_no_python_signals_the_group_and_waits_for_it(lab):
     code = "signal.signal(15, lambda *_: (time.sleep(0.6), open('saved', 'w'), os._exit(0))); ready(); time.sleep(1000)"
     lab.write(code, preamble=PLAIN)
@@ -185,6 +194,7 @@ def test_a_process_that_will_not_die_is_named_and_given_up(monkeypatch):
     assert sweep.left == [stuck] and sent[:3] == [signal.SIGTERM, signal.SIGCONT, signal.SIGKILL]
 
 
+@pytest.mark.fast
 def test_a_reused_pid_is_not_signalled():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
         linux.send_signal(linux.describe(stranger.pid)._replace(started=1), signal.SIGKILL)

@@ -15,6 +15,7 @@ from ddplaunch.console.terminal import TerminalConsole
 from ddplaunch.console.writer import LogFile
 
 
+@pytest.mark.fast
 def test_lines_of_different_ranks_never_mix(lab):
     job = lab.plain("for i in range(2000): print(RANK, i, RANK, RANK)", n=4).expect("ok")
     assert sorted(job.out.splitlines()) == sorted(f"{r} {i} {r} {r}" for r in range(4) for i in range(2000))
@@ -26,6 +27,7 @@ def test_bytes_pass_unchanged_and_our_words_go_to_stderr(lab):
     assert job.expect("ok").err.startswith("ddplaunch: ok")
 
 
+@pytest.mark.fast
 def test_prefix_on_request_and_order_of_streams_in_one_file(lab):
     job = lab.plain("print('a'); print('b', file=sys.stderr); print('c')", "--prefix", n=1, stderr=subprocess.STDOUT)
     assert job.wait().out.splitlines()[:3] == ["[0] a", "[0] b", "[0] c"]
@@ -43,6 +45,7 @@ def test_an_endless_line_does_not_grow_us(lab):
     assert sum(path.stat().st_size for path in (lab.folder / "state").rglob("*.log*")) < 100 << 20
 
 
+@pytest.mark.fast
 def test_a_stalled_reader_is_no_hang_and_loses_nothing(lab):
     code = "ready()\nfor _ in range(400): os.write(1, b'x' * 99999 + b'\\n')"
     job = lab.plain(code, "--hang-timeout", "1", stdout=subprocess.PIPE)
@@ -53,6 +56,7 @@ def test_a_stalled_reader_is_no_hang_and_loses_nothing(lab):
     job.expect("ok")
 
 
+@pytest.mark.fast
 def test_a_stalled_reader_does_not_hold_up_a_stop(lab):
     job = lab.plain("ready()\nwhile True: print('x' * 9999)", stdout=subprocess.PIPE)
     lab.await_ready()
@@ -60,12 +64,14 @@ def test_a_stalled_reader_does_not_hold_up_a_stop(lab):
     job.expect("interrupted", code=143)
 
 
+@pytest.mark.fast
 def test_a_full_disk_and_an_unwritable_home(lab):
     with open("/dev/full", "wb") as full:
         job = lab.plain("for _ in range(1000): print('x' * 999)", stdout=full, env={"XDG_STATE_HOME": "/proc/none"})
     assert "No space left" in job.expect("ok").err and "leaves no record" in job.err
 
 
+@pytest.mark.fast
 def test_on_a_terminal_bars_colours_and_ranks(lab):
     code = """
         from tqdm import tqdm
@@ -146,12 +152,14 @@ def test_bars_of_several_rows_keep_their_place(lab, code, midway, at_the_end):
     assert sorted(rows()) == sorted(["[0] kept", "[1] kept", *at_the_end])
 
 
+@pytest.mark.fast
 def test_a_ranks_text_is_only_text_in_the_report(lab):
     job = lab.plain(r"raise ValueError('[bold]x[/nope] \x1b[2J $(touch pwned) \udcff')", n=1)
     assert "[bold]x[/nope]" in job.expect("crash", [0]).screen and "\x1b" not in job.screen
     assert not (lab.folder / "pwned").exists()
 
 
+@pytest.mark.fast
 def test_a_kept_log_is_bounded_and_ends_with_the_last_words(tmp_path):
     log = LogFile(str(tmp_path / "log"), limit=100)
     for number in range(1000):
@@ -163,6 +171,7 @@ def test_a_kept_log_is_bounded_and_ends_with_the_last_words(tmp_path):
 pieces = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 3]), st.booleans()), max_size=20)
 
 
+@pytest.mark.fast
 @given(pieces)
 def test_a_terminal_ends_up_with_each_sources_whole_lines(writes):
     console, sources = TerminalConsole(), [Source(b"%d:" % number) for number in range(3)]
@@ -179,6 +188,7 @@ def test_a_terminal_ends_up_with_each_sources_whole_lines(writes):
 moves = st.sampled_from([b"\rab\x1b[K", b"\rcdef\x1b[K", b"\r\x1b[2K", b"\n\r\x1b[2Kg", b"\x1b[A\r", b"\r\x1b[Ahijk"])
 
 
+@pytest.mark.fast
 @given(st.lists(st.tuples(st.integers(0, 2), moves), max_size=30))
 def test_each_source_draws_as_on_a_terminal_of_its_own(writes):
     def rows(screen):
@@ -196,6 +206,7 @@ def test_each_source_draws_as_on_a_terminal_of_its_own(writes):
         assert list(filter(None, shown)) == list(filter(None, rows(screen)))
 
 
+@pytest.mark.fast
 @given(pieces)
 def test_a_pipe_gets_every_byte_and_no_mixed_line(writes):
     console, sources = Console(), [Source() for _ in range(3)]

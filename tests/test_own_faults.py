@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import psutil
+import pytest
 from harness import PLAIN, ROOT, until
 
 from ddplaunch.reaper.services import own_command
@@ -27,6 +28,7 @@ def test_a_record_whose_removal_was_cut_off_is_not_taken_for_a_damaged_one(lab):
     assert not list(state.glob("trash/*"))
 
 
+@pytest.mark.fast
 def test_a_record_that_cannot_keep_the_output_says_so(lab):
     job = lab.plain("ready(); wait_for('go'); print('lost'); time.sleep(0.5)", n=1)
     lab.await_ready(1)
@@ -56,11 +58,13 @@ def frozen_before_a_restart(lab):
     return job, template
 
 
+@pytest.mark.fast
 def test_a_template_that_is_frozen_at_a_restart_gives_way_to_a_cold_start(lab):
     job, _ = frozen_before_a_restart(lab)
     assert job.expect("ok").out == "0\n1\n" and "so the ranks start cold" in job.err
 
 
+@pytest.mark.fast
 def test_no_rank_starts_after_a_stop(lab):
     job, template = frozen_before_a_restart(lab)
     until(lambda: job.err.count("attempt_started") == 2)

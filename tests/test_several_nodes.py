@@ -158,10 +158,10 @@ def test_a_few_seconds_of_silence_stop_nothing(lab):
     lab.write("ready(); wait_for('go')", preamble=PLAIN)
     jobs = static(lab, [1, 1])
     lab.await_ready()
-    courier = jobs[0].named("ddp-courier")
-    courier.suspend()
+    agent = jobs[0].named("ddp-agent")
+    agent.suspend()
     lab.run("6", launcher=["sleep"])
-    courier.resume()
+    agent.resume()
     lab.touch("go")
     agree(jobs, "ok")
 
@@ -266,3 +266,10 @@ def test_our_own_deafness_is_not_a_neighbours_silence():
     for now in range(42, 56):
         heartbeats.see({1: b"5", 2: now}, now)
     assert heartbeats.silent(15, 55) == [1]
+
+
+def test_what_a_watcher_sees_on_another_node_reaches_node_0(lab):
+    lab.write("import ddplaunch\nddplaunch.report(accuracy=float('nan') if RANK else 1.0)", preamble=PLAIN)
+    jobs = static(lab, [1, 1])
+    agree(jobs, "ok")
+    assert [(finding["kind"], finding["ranks"]) for finding in jobs[0].report["findings"]] == [("nan_metric", [1])]

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from .. import debug_log
 from ..errors import LaunchError
-from ..protocol import cluster
+from ..protocol import cluster, facts, probe  # noqa: F401  (only imported records can be decoded, and we carry these)
 from ..protocol.cluster import LOST_AFTER, SUSPECT_AFTER, Member, RendezvousSettings
 from ..protocol.codec import Message
 from ..protocol.wire import SERVICE_FD, Channel
@@ -173,7 +173,7 @@ def _told_apart(members: list[Member]) -> list[Member]:
 
 
 def main() -> None:
-    become_service("ddp-courier")
+    become_service("ddp-agent")
     channel, agent = Channel.from_fd(SERVICE_FD), None
     while not channel.closed:
         channel.flush(wait=True)

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 
+from .. import debug_log
 from .codec import Message, decode, dumps
 
 # Where the template, the store and the agent find their socket.
@@ -111,6 +112,7 @@ class Channel:
                     message.fds = [self._received_fds.popleft() for _ in range(data["fds"])]
                 messages.append(message)
         except (ValueError, LookupError, TypeError, AttributeError):
+            debug_log.swallowed("decoding a message")
             self.closed = True
         return messages
 

@@ -7,16 +7,20 @@ import time
 
 from common import show
 
+from ddplaunch.core.rules import Timings
 from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
-from ddplaunch.protocol.observations import Call, Collective, Evidence, Frame, Group, RankView, Stack
-from ddplaunch.protocol.verdicts import Policy
+from ddplaunch.protocol.cluster import Decision, NodeView
+from ddplaunch.protocol.facts import GatheringFailed
+from ddplaunch.protocol.observations import Call, Collective, Evidence, Frame, Group, RankSummary, RankView, Stack
+from ddplaunch.protocol.verdicts import Policy, Verdict
 from ddplaunch.render.last_screen import render
+from ddplaunch.render.wording import word_verdict
 from ddplaunch.runs.report import Report
 
 
 def _simulate(nodes, seconds):
-    """Each node is a thread with its own connection that beats and polls at the courier's pace."""
+    """Each node is a thread with its own connection, which beats, polls and sums up 8 ranks at the agent's pace."""
     from ddplaunch.cluster.agent import BEAT_EVERY, POLL
     from ddplaunch.cluster.rendezvous import connect, serve
     from ddplaunch.cluster.shared_state import SharedState
@@ -29,8 +33,16 @@ def _simulate(nodes, seconds):
 
     def live(shared):
         time.sleep(random.random() * POLL)
-        beat_at = 0.0
-        while not shared.poll().decision:
+        beat_at, changes, every = 0.0, b"0", Timings().summary
+        published_at = time.monotonic() - random.random() * every
+        ranks = [RankSummary(shared.node * 8 + local, f"node{shared.node}", 10**6, joined=True) for local in range(8)]
+        while not (news := shared.poll()).decision:
+            if time.monotonic() - published_at >= every:
+                published_at = time.monotonic()
+                shared.publish(NodeView(ranks))
+            if shared.node == 0 and news.changes != changes:
+                changes = news.changes
+                shared.collect()
             if time.monotonic() - beat_at >= BEAT_EVERY:
                 beat_at = time.monotonic()
                 shared.beat()
@@ -45,7 +57,7 @@ def _simulate(nodes, seconds):
     time.sleep(seconds)
     traffic = (tcp_bytes_received() - received) / (time.monotonic() - began) / nodes
     decided = time.monotonic()
-    SharedState(server, 0, nodes).propose({"verdict": {"summary": "x" * 4000}})
+    SharedState(server, 0, nodes).propose(Decision(Verdict.of("node_lost", [], GatheringFailed("x" * 4000))))
     for thread in threads:
         thread.join()
     assert len(heard) == nodes
@@ -55,7 +67,7 @@ def _simulate(nodes, seconds):
 def store(repeats):
     """Store traffic at rest, and the time until the last node has heard a verdict."""
     for nodes in (2, 8, 64, 512):
-        traffic, delay = _simulate(nodes, seconds=4)
+        traffic, delay = _simulate(nodes, seconds=10)
         show(f"store traffic for each of {nodes} nodes", traffic, unit="B/s", digits=0)
         show("  until the last has heard a verdict", delay)
 
@@ -73,7 +85,7 @@ def _stalled_job(ranks, odd_one_waits):
         ]
         stack = Stack("main", [Frame("train.py", 88 if is_odd else 97, "main", "loss.backward()", True)])
         call = Call("collective", "all_reduce") if last else None
-        evidence = Evidence([stack], ranks, groups, call, still=20.0, busy=True)
+        evidence = Evidence([stack], ranks, groups=groups, call=call, still=20.0, busy=True)
         views.append(RankView(rank, f"node{rank // 8}", quiet=20.0, joined=True, backwards=23, evidence=evidence))
     return views
 
@@ -85,7 +97,7 @@ def judging(repeats):
         for _ in range(repeats):
             began = time.monotonic()
             verdict = located(judge(views, Policy(hang_timeout=10)), views, everyone=True)
-            text = render(Report(verdict.exit_code, verdict), width=80)
+            text = render(Report(verdict.exit_code, word_verdict(verdict)), width=80)
             times.append(time.monotonic() - began)
         assert (verdict.kind, verdict.ranks) == (kind, [2077]), verdict
         show(f"judging 4,096 ranks: {kind}", statistics.median(times))

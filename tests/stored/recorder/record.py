@@ -14,10 +14,7 @@ import torch.distributed as dist
 
 os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
 rank = int(os.environ["RANK"])
-device = rank % torch.cuda.device_count()
-if torch.cuda.device_count() < 2:  # NCCL lets ranks share a GPU only if it takes them to be on different hosts
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-torch.cuda.set_device(device)
+torch.cuda.set_device(rank)
 dist.init_process_group("nccl")
 pair, last, ones = dist.new_group([0, 1]), dist.new_group([0, 1]), torch.ones(8, device="cuda")
 
@@ -33,7 +30,7 @@ dist.all_gather(uneven, uneven[rank].clone())
 with dist._coalescing_manager():
     dist.all_reduce(ones)
     dist.all_reduce(ones.clone())
-dist.barrier(device_ids=[device])
+dist.barrier(device_ids=[rank])
 dist.all_reduce(ones, group=last)
 time.sleep(1)  # for the watchdog to retire all that
 
@@ -46,7 +43,7 @@ else:
 
 dump = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace())
 for frame in (frame for entry in dump["entries"] for frame in entry["frames"]):
-    in_torch = frame["filename"].partition("-packages/")[2]
+    in_torch = frame["filename"].partition("site-packages/")[2]
     frame["filename"] = f"site-packages/{in_torch}" if in_torch else "record.py"
 name = f"torch-{torch.__version__.partition('+')[0]}-rank{rank}.pickle.gz"
 Path(__file__).with_name(name).write_bytes(gzip.compress(pickle.dumps(dump), mtime=0))
