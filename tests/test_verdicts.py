@@ -19,18 +19,8 @@ from ddplaunch.diagnose.straggler import shares_ahead, straggler
 from ddplaunch.probe.entries import Host, Registered, summarise
 from ddplaunch.protocol.codec import decode, dumps
 from ddplaunch.protocol.facts import SignalContext
-from ddplaunch.protocol.observations import (
-    AT_ONCE,
-    Call,
-    Ending,
-    Evidence,
-    Frame,
-    NanEvidence,
-    Pass,
-    RankView,
-    Stack,
-    Transition,
-)
+from ddplaunch.protocol.frames import Frame, Stack
+from ddplaunch.protocol.observations import AT_ONCE, Call, Ending, Evidence, NanEvidence, Pass, RankView, Transition
 from ddplaunch.protocol.verdicts import Policy
 from ddplaunch.render.advice import FOR_KNOWN_ERRORS
 from ddplaunch.render.facts import words_for

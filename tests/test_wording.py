@@ -14,10 +14,11 @@ from ddplaunch.protocol.verdicts import Verdict
 from ddplaunch.render.wording import word_verdict
 
 pytestmark = pytest.mark.fast
+ONLY_FOR_DETECTORS = (probe.LeftTraining,)
 FACTS = [
     kind
     for kind in (*vars(facts).values(), *vars(probe).values())
-    if isinstance(kind, type) and issubclass(kind, Fact) and kind not in (Fact, Observation)
+    if isinstance(kind, type) and issubclass(kind, Fact) and kind not in (Fact, Observation, *ONLY_FOR_DETECTORS)
 ]
 
 

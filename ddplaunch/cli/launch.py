@@ -28,6 +28,14 @@ _EXAMPLES = {
 }
 
 
+def _torchruns_flag(prefix: str) -> str | None:
+    """torchrun takes any prefix that fits only one of its flags, so ours must not make one ambiguous."""
+    flags = [option.shown_flags[-1] for options in GROUPS.values() for option in options if option.is_torchruns]
+    flags += ["--help", "--print-completion"]
+    fitting = [flag for flag in flags if flag.startswith(prefix.replace("_", "-"))]
+    return fitting[0] if len(fitting) == 1 and prefix.startswith("--") else None
+
+
 class _Launch(click.Command):
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write("Usage: ddplaunch [FLAGS] SCRIPT [ARGUMENTS]...\n       ddplaunch COMMAND [--help]\n")
@@ -37,6 +45,11 @@ class _Launch(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:  # click would offer hidden spellings, and sees only "-n" in "-nproc"
+            if flag := _torchruns_flag(error.option_name):
+                at = next(at for at, word in enumerate(typed) if word.partition("=")[0] == error.option_name)
+                return self.parse_args(
+                    ctx, [*typed[:at], typed[at].replace(error.option_name, flag, 1), *typed[at + 1 :]]
+                )
             import difflib
 
             word = next((word for word in typed if word.startswith(error.option_name)), error.option_name)

@@ -14,14 +14,12 @@ from .values import Choice, Parsed, whole_number
 class Option(click.Option):
     """Takes `--a-b` and `--a_b`, then $DDPLAUNCH_A_B, and for torchrun's flags then $PET_A_B."""
 
-    def __init__(
-        self, flags: str, help: str, *, torchrun: bool = False, hidden_flags: str = "", **details: Any
-    ) -> None:
+    def __init__(self, flags: str, help: str, *, torchrun: bool = False, **details: Any) -> None:
         self.shown_flags = flags.split()
+        self.is_torchruns = torchrun or flags in ("--numa-binding", "--logs-specs")  # which have no PET_ variable
         long_flags = [flag for flag in self.shown_flags if flag.startswith("--")]
         names = [flag[2:].replace("-", "_") for flag in long_flags]
-        every = [*self.shown_flags, *hidden_flags.split()]
-        spellings = dict.fromkeys([*every, *("--" + flag[2:].replace("-", "_") for flag in every if flag[1] == "-")])
+        spellings = dict.fromkeys([*self.shown_flags, *(f"--{name}" for name in names)])
         variables = [f"DDPLAUNCH_{name.upper()}" for name in names] + [f"PET_{names[-1].upper()}"] * torchrun
         super().__init__([names[0], *spellings], help=help, envvar=variables, **details)
 
@@ -77,7 +75,7 @@ def gpu_selection(text: str) -> list[str]:
 GROUPS: dict[str, list[Option]] = {
     "What to run": [
         _value("--nproc --nproc-per-node", "N", values.rank_count, "Ranks on this node: a number, gpu, cpu or auto. "
-               "Default: one for each visible GPU, else 1.", torchrun=True, hidden_flags="--nproc-per"),
+               "Default: one for each visible GPU, else 1.", torchrun=True),
         _switch("-m --module", "SCRIPT is a module, as with python -m.", torchrun=True),
         _switch("--no-python", "SCRIPT is a program, run directly.", torchrun=True),
         _switch("--run-path", "Run SCRIPT as a Python file, with an empty stdin.", torchrun=True),
@@ -136,8 +134,7 @@ GROUPS: dict[str, list[Option]] = {
                "${hostname}.", metavar="TEXT", torchrun=True),
     ],
     "Several nodes": [
-        _value("--nnodes", "N|MIN:MAX", values.node_range, "Default: 1, or what srun started.", torchrun=True,
-               hidden_flags="--nnode"),
+        _value("--nnodes", "N|MIN:MAX", values.node_range, "Default: 1, or what srun started.", torchrun=True),
         _value("--node-rank", "N", whole_number(0, values.MOST_NODES), "This node's number, with the static backend.",
                torchrun=True),
         _value("--master-addr", "HOST", values.host, "Node 0's address. Default: 127.0.0.1.",

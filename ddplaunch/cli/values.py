@@ -14,6 +14,12 @@ from ..job.spec import EVERY_RANK, MOST_RANKS
 MOST_NODES = 65536
 
 
+def _unquoted(text: str) -> str:
+    """Quotes reach us where no shell has read the command, as from a YAML list of arguments."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+
+
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """A type made from a function that raises ValueError with the reason."""
 
@@ -22,7 +28,11 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return self._parse(value.strip()) if isinstance(value, str) else value
+            return (
+                self._parse(value.strip() if self._parse is str else _unquoted(value))
+                if isinstance(value, str)
+                else value
+            )
         except ValueError as problem:
             self.fail(str(problem), param, ctx)
 
@@ -33,7 +43,7 @@ class Choice(click.Choice):  # type: ignore[type-arg]
         self._aliases = aliases or {}
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        word = value.strip().replace("_", "-")
+        word = _unquoted(value).replace("_", "-")
         return super().convert(self._aliases.get(word.lower(), word), param, ctx)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..protocol.cluster import Decision, EvidenceRequest, Placement
 from ..protocol.codec import Message
-from ..protocol.observations import Fact
+from ..protocol.observations import Fact, SaveCause
 from ..protocol.verdicts import Finding, Verdict
 
 
@@ -75,6 +75,7 @@ class PassOn(RanksCommand):
 
 class WarnOfCutSaves(RanksCommand):
     dumps_are_saves: bool
+    cause: SaveCause
 
 
 class EndAttempt(Message):

@@ -59,6 +59,7 @@ class Save:
 
     name: str
     previous_ended_at: float = 0.0
+    is_blocked: bool = False  # in a collective, when its rank was last seen stalled
 
 
 WriteKind = Literal["checkpoint", "dump", "perhaps_a_stream"]

@@ -32,10 +32,11 @@ from dataclasses import dataclass, field, replace
 
 from ..diagnose import judge
 from ..diagnose.findings import find_self_evident
+from ..diagnose.nan import name_nan_files
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
-from ..protocol.observations import Fact
+from ..protocol.observations import Fact, SaveCause
 from ..protocol.verdicts import Verdict
 from . import commands as do
 from . import events
@@ -246,7 +247,9 @@ class Job:
                 self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
                 self._watch()
             case events.StopStatus() if attempt.saves:
-                attempt.saves.see(event, self.now)
+                is_deadlock = attempt.decision is not None and attempt.decision.verdict.kind == "desync"
+                can_finish = not is_deadlock or not all(save.is_blocked for save in event.saves)
+                attempt.saves.see(event if can_finish else replace(event, saves=[]), self.now)
 
     def _signal(self, local_ranks: list[int]) -> None:
         attempt = self._current
@@ -454,7 +457,8 @@ class Job:
 
     def _sweep_attempt(self) -> None:
         if saves := self._current.saves:
-            self.out.append(do.WarnOfCutSaves(saves.dumps_are_saves))
+            cause: SaveCause = "ctrl_c" if self.is_urgent else "killed" if self._must_hurry else "shutdown_timeout"
+            self.out.append(do.WarnOfCutSaves(saves.dumps_are_saves, cause))
             patience = max(saves.deadline - self.now, 0.0) if self.rules.ranks_are_groups else 0.0
         else:
             self._begin_stop()
@@ -487,6 +491,7 @@ class Job:
         if verdict.kind not in ("ok", "interrupted"):  # node 0 may not have heard of ours
             own = [fault for fault in self.gpus.latest.faults if fault not in verdict.gpu_faults]
             verdict = replace(verdict, gpu_faults=verdict.gpu_faults + own)
+        verdict = name_nan_files(verdict, self.round.own.views)  # some are saved during the stop
         if self.round.decision == attempt.decision:
             self.round.decision = replace(attempt.decision, verdict=verdict)
         if attempt.decision.next == "restart":

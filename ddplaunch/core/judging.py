@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..diagnose import judge
+from ..diagnose.explain import explain, needs_histories
 from ..diagnose.findings import findings
 from ..diagnose.places import located
 from ..protocol.cluster import EvidenceRequest
@@ -35,7 +36,7 @@ class Judging:
         is_answered, timings = answered == self.request.number, rules.timings
         if self.pending_verdict:
             is_over = is_answered or now >= self.requested_at + timings.final_evidence
-            return located(self.pending_verdict, views, everyone=True) if is_over else None
+            return self._conclude(self.pending_verdict, views, out) if is_over else None
         if not judge.is_troubled(views, rules.policy):  # perhaps no longer: a script can recover from NaN
             self.trouble_since = self.trouble_request = None
         elif self.trouble_since is None:
@@ -44,15 +45,22 @@ class Judging:
         found = self._judge(views, now, has_evidence, rules, out)
         if not self._is_confirmed(found, is_answered, now, rules):
             return None
-        if found and found.kind in ("hang", "desync"):
-            self.pending_verdict = found
-            self._ask(now, final=True, suspect=found.ranks[0] if found.kind == "hang" else None)
+        if found and (found.kind == "hang" or needs_histories(found)):
+            self.pending_verdict, suspect = found, found.ranks[0] if found.kind == "hang" else None
+            self._ask(now, final=True, suspect=suspect, explains=needs_histories(found))
         elif found:
             return located(found, views, everyone=False)
         elif self.trouble_since is not None and self.trouble_request is None:
             self._ask(now)
             self.trouble_request = self.request.number
         return None
+
+    def _conclude(self, verdict: Verdict, views: Sequence[RankView], out: list[Message]) -> Verdict:
+        try:
+            verdict = explain(verdict, views)
+        except Exception as error:
+            out.append(ShowFault(error))
+        return located(verdict, views, everyone=verdict.kind != "crash")
 
     def _judge(
         self, views: Sequence[RankView], now: float, has_evidence: bool, rules: Rules, out: list[Message]
@@ -83,5 +91,5 @@ class Judging:
             self._ask(now)
         return False
 
-    def _ask(self, now: float, *, final: bool = False, suspect: int | None = None) -> None:
-        self.request, self.requested_at = EvidenceRequest(self.request.number + 1, final, suspect), now
+    def _ask(self, now: float, *, final: bool = False, suspect: int | None = None, explains: bool = False) -> None:
+        self.request, self.requested_at = EvidenceRequest(self.request.number + 1, final, suspect, explains), now

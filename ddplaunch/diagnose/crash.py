@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..protocol import facts
-from ..protocol.observations import Ending, Fact, RankView
+from ..protocol.observations import Ending, Fact, FailedSave, RankView
 from ..protocol.verdicts import Verdict
 from ..words import signal_name
+from .caught import caught_before_crash
 from .desync import find_mismatch, left_early, mismatch_from_error
 from .errors import classify, known_errors, was_ended_by_watchdog
 from .frames import short_place
@@ -82,7 +83,8 @@ def _timed_out(views: Sequence[RankView], first: RankView) -> Verdict:
         return left_early(views, [view.rank for view in suspects])
     ranks = [view.rank for view in suspects if view.alive] or [view.rank for view in views]
     verdict = describe_hang(waits, ranks)
-    verdict.facts[0] = facts.FirstCollectiveStuck(None) if is_transport_fault(waits) else facts.KeptOthersWaiting()
+    if not isinstance(verdict.facts[0], facts.GroupLeftOut):
+        verdict.facts[0] = facts.FirstCollectiveStuck(None) if is_transport_fault(waits) else facts.KeptOthersWaiting()
     verdict.facts.append(facts.EndedByTimeout(first.rank, short_place(first.ending.frames) if first.ending else ""))
     return past_group_timeout(verdict)
 
@@ -114,9 +116,15 @@ def blame_exception_in_flight(verdict: Verdict, views: Sequence[RankView], *, lo
     return blamed
 
 
+def _place_of(ending: Ending) -> str:
+    """What a loader's worker raises is raised again at the script's `for`."""
+    data = ending.bad_data
+    return short_place(data.frames if data and data.frames and data.what != "worker_died" else ending.frames)
+
+
 def _what_ended(ending: Ending | None, code: int) -> Fact:
     if ending and ending.how == "raised":
-        return facts.Raised(ending.headline.partition(":")[0], short_place(ending.frames))
+        return facts.Raised(ending.headline.partition(":")[0], _place_of(ending))
     return facts.ExitedWithCode(code, short_place(ending.frames) if ending else "")
 
 
@@ -131,12 +139,22 @@ def crash(view: RankView) -> Verdict:
         verdict = Verdict("crash", [view.rank], [_what_ended(ending, code)], max(code, 1))
     if view.signal_context:
         verdict.facts.append(view.signal_context)
-    if names := known_errors(_error_text(view)):
+    names, caught = known_errors(_error_text(view)), caught_before_crash(view)
+    is_a_result = caught is not None and "unused_parameters" in names  # of a backward pass that was cut short
+    if names and not is_a_result:
         verdict.facts.append(facts.KnownErrors(names))
+    verdict.facts += [
+        seen for seen in view.observations if isinstance(seen, FailedSave) and seen.step == view.backwards
+    ]
     if view.nan and view.nan.cause != "dropped" and not view.nan.is_harmless:
         verdict.facts.append(facts.LossWasNan(view.nan.step))
     add_last_words(verdict, view, ending)
-    if not verdict.traceback and (lines := _last_lines(view, _TAIL_LINES)):
+    if caught and is_a_result:
+        verdict.facts = [caught, *(fact for fact in verdict.facts if not isinstance(fact, facts.UnusedParameters))]
+        verdict.where, verdict.traceback = caught.at, ""
+    elif caught and view.raised:
+        verdict.facts.append(caught)
+    if not (verdict.traceback or is_a_result) and (lines := _last_lines(view, _TAIL_LINES)):
         verdict.facts.append(facts.LastOutput(lines))
     return verdict
 
@@ -144,7 +162,9 @@ def crash(view: RankView) -> Verdict:
 def add_last_words(verdict: Verdict, view: RankView, ending: Ending | None) -> None:
     if ending is None:
         return
-    verdict.traceback, verdict.where = ending.traceback, short_place(ending.frames)
+    verdict.traceback, verdict.where = ending.traceback, _place_of(ending)
+    if ending.bad_data and (ending.bad_data.indices or ending.bad_data.frames):
+        verdict.facts.append(ending.bad_data)
     if ending.headline and not ending.traceback:
         verdict.facts.append(facts.ExitMessage(ending.headline))
     if ending.unused_parameters:

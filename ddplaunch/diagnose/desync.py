@@ -7,20 +7,17 @@ from collections.abc import Sequence
 from ..protocol import facts
 from ..protocol.observations import Collective, Evidence, Group, RankView
 from ..protocol.verdicts import Verdict
-from .divergence import skipped_step
 from .frames import short_place
+from .skips import skipped_step
 from .threads import cannot_communicate
-from .waits import Ranks, Waits, all_pending, runs_ahead, spread, union
+from .waits import Ranks, Signature, Waits, all_pending, runs_ahead, signature, spread, union
 
-# Operations whose inputs must have the same size on every member.
-_EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
 _SURE_AFTER = 3.0
 _SURE_ON_DEVICE_AFTER = 5.0  # the host shows only that the GPU is behind, which long kernels do too
 _SHORT_TIMEOUT, _TIMEOUT_FIRES_WITHIN = 60.0, 10.0
 # Calls that may block on something other than the collectives that we see pending.
 _OTHER_WAITS = {"wait", "new_group", "new_subgroups", "split_group", "monitored_barrier", "send_object_list"}
 
-Signature = tuple[str, int | None]  # a name, and a size where that must be equal
 Sides = dict[Signature, list[int]]
 
 
@@ -35,12 +32,6 @@ def _may_catch_a_timeout(view: RankView) -> bool:
     return timeout <= _SHORT_TIMEOUT and view.quiet < timeout + _TIMEOUT_FIRES_WITHIN
 
 
-def _signature(group: Group, collective: Collective) -> Signature:
-    if runs_ahead(group) and collective.name == "all_reduce_barrier":
-        return "all_reduce", 4  # which is all that it is, and it would match one
-    return collective.name, collective.size if collective.name in _EQUAL_SIZED else None
-
-
 def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
     """Members that made different calls under one number. Once the backend has complained, nobody need be waiting."""
     waiting = {view.rank for view in waits.waiting}
@@ -51,7 +42,7 @@ def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
         blocking = set()
         for rank, group in members.items():
             for collective in (each for each in group.collectives if each.name):
-                calls[collective.seq][_signature(group, collective)].append(rank)
+                calls[collective.seq][signature(group.backend, collective.name, collective.size)].append(rank)
                 if after_error or (rank in waiting and not collective.finished):
                     blocking.add(collective.seq)
         for seq in sorted(blocking):

@@ -1,71 +1,275 @@
-"""Which ranks left out a step that the others ran, from the order of their forward and backward passes."""
+"""Where the ranks' histories of collectives first part, and whose doing that is.
 
-from collections.abc import Sequence
+A mismatch is only where it showed. An extra barrier pairs with the next one, and the ranks go on out of step for as
+long as their calls happen to fit. Calls from different lines are no fault by themselves, as under `if rank == 0`.
+"""
 
-from ..protocol.facts import SkippedBackward
-from ..protocol.observations import RankView, Transition
-from ..protocol.verdicts import Verdict
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from ..protocol.facts import Called, Diverged
+from ..protocol.history import Caller, History
+from ..protocol.observations import RankView
 from .frames import short_place
+from .skips import backward_frames
+from .waits import signature
+
+_LONGEST_DETOUR = 64  # calls
+_MOST_SIDES = 8
 
 
-def skipped_step(views: Sequence[RankView]) -> Verdict | None:
-    reference = max(views, key=lambda view: view.backwards)
-    skippers = [
-        (view, transition)
-        for view in views
-        if view.backwards < reference.backwards and (transition := _bypass(view, reference))
-    ]
-    if not skippers:
+class Call(NamedTuple):
+    caller: Caller
+    step: int  # backward passes begun
+    signature: tuple[str, int | None]  # what must be equal on all members
+    site: tuple[object, ...]  # with the size where that tells DDP's buckets or FSDP's modules apart
+
+
+@dataclass
+class Track:
+    """The calls of ranks that have made the same ones, from a number that all members' histories have."""
+
+    ranks: list[int]
+    calls: list[Call]
+
+
+@dataclass
+class Alignment:
+    first_seq: int
+    tracks: list[Track]
+    clash: int  # the first position where the calls do not fit, or else where one track ends
+    is_mismatch: bool
+
+
+def _call(caller: Caller, step: int, backend: str) -> Call:
+    lines = tuple((os.path.basename(frame.file), frame.line) for frame in caller.frames if frame.user)
+    fits = signature(backend, caller.name, caller.size)
+    site = (caller.by, lines) if caller.by == "script" else (caller.by, lines, caller.name, caller.size)
+    return Call(caller, step, fits, site)
+
+
+def align(views: Sequence[RankView]) -> Alignment | None:
+    """The group in which the trouble began."""
+    by_group: dict[object, dict[int, tuple[int, list[Call]]]] = defaultdict(dict)
+    latest = []
+    for view in views:
+        if not view.history:
+            continue
+        unseen = backward_frames(view)
+        callers = [replace(c, frames=c.frames or unseen) if c.by == "backward" else c for c in view.history.callers]
+        for group in view.history.groups:
+            kinds = {number: _call(callers[number], 0, group.backend) for number in set(group.calls)}
+            calls = [kinds[number]._replace(step=step) for number, step in zip(group.calls, group.steps, strict=True)]
+            by_group[key := (group.name, group.backend, tuple(group.members))][view.rank] = group.first_seq, calls
+        latest += [key] if view.history.groups else []
+    aborted = {view.rank: view.history.callers[0] for view in views if view.history and _is_a_stack(view.history)}
+    found = [_align(members, aborted if key in latest else {}) for key, members in by_group.items()]
+    return min(filter(None, found), key=_earliest_first, default=None)
+
+
+def _is_a_stack(history: History) -> bool:
+    return bool(history.callers and not history.groups)
+
+
+def _earliest_first(alignment: Alignment) -> tuple[bool, int]:
+    steps = (track.calls[alignment.clash].step for track in alignment.tracks if len(track.calls) > alignment.clash)
+    return not alignment.is_mismatch, min(steps)
+
+
+def _align(members: dict[int, tuple[int, list[Call]]], aborted: dict[int, Caller]) -> Alignment | None:
+    first_seq = max(first for first, _ in members.values())
+    grouped: dict[object, Track] = {}
+    for rank, (first, calls) in members.items():
+        own = calls[first_seq - first :]
+        same = tuple((call.site, call.signature, call.step) for call in own)
+        grouped.setdefault(same, Track([], own)).ranks.append(rank)
+    tracks = list(grouped.values())
+    shortest, longest = min(len(track.calls) for track in tracks), max(len(track.calls) for track in tracks)
+    _borrow_missing_lines(tracks)
+    clash = next((at for at in range(longest) if len(_sides(tracks, at, lambda call: call.signature)) > 1), None)
+    if shortest and aborted:
+        clash = _add_aborted(tracks, aborted, shortest - 1 if clash is None else clash)
+    if not shortest or (clash is None and shortest == longest):
         return None
-    view, (step, left_out) = min(skippers, key=lambda pair: pair[1][0])
-    models = {transition.after.model for transition in reference.transitions}
-    skipped = SkippedBackward(
-        *(view.rank, view.forwards, view.backwards),
-        *(reference.rank, reference.forwards, reference.backwards),
-        step=step,
-        model=left_out.after.model + 1 if len(models) > 1 else None,
-        calls=[short_place([frame]) for frame in left_out.frames[:-3:-1]],
+    return Alignment(first_seq, tracks, shortest if clash is None else clash, clash is not None)
+
+
+def _borrow_missing_lines(tracks: list[Track]) -> None:
+    """A rank that has exited in good health knows only the lines of its own latest calls."""
+    for track in tracks:
+        for at, call in enumerate(track.calls):
+            if not call.caller.frames:
+                theirs = (other.calls[at] for other in tracks if at < len(other.calls))
+                same = next((each for each in theirs if each.caller.frames and each.signature == call.signature), call)
+                track.calls[at] = same._replace(step=call.step)
+
+
+def _add_aborted(tracks: list[Track], aborted: dict[int, Caller], at: int) -> int:
+    """gloo aborts a rank that is sent more than it expects. Up to that call, take it to have done as the others."""
+    model = max(tracks, key=lambda track: len(track.ranks)).calls
+    at = min(at, len(model) - 1)
+    while at and model[at - 1].caller.by == model[at].caller.by == "backward" and model[at - 1].step == model[at].step:
+        at -= 1  # DDP's buckets are under way together
+    for rank, caller in aborted.items():
+        call = _call(caller, model[at].step, "")
+        known = (each for track in tracks for each in (*track.calls[at : at + 1], *track.calls[:at]))
+        call = next((each for each in known if each.site[:2] == call.site[:2]), call)
+        tracks.append(Track([rank], [*model[:at], call._replace(step=model[at].step)]))
+    return at
+
+
+def _sides(tracks: Sequence[Track], at: int, key: Callable[[Call], object]) -> list[Track]:
+    """Those that agree in one call, the largest first."""
+    sides: dict[object, Track] = {}
+    for track in tracks:
+        if at < len(track.calls):
+            side = sides.setdefault(key(track.calls[at]), Track([], track.calls))
+            side.ranks = sorted(side.ranks + track.ranks)
+    return sorted(sides.values(), key=lambda side: -len(side.ranks))
+
+
+def _site(call: Call) -> object:
+    return call.site
+
+
+def _first_out_of_step(alignment: Alignment) -> int:
+    """Two different calls in a row at which all agree show that the ranks were in step there."""
+    tracks, clash = alignment.tracks, alignment.clash
+    sites = [frozenset(track.calls[at].site for track in tracks if at < len(track.calls)) for at in range(clash)]
+    in_step = (
+        at
+        for at in range(clash - 1, 0, -1)
+        if len(sites[at]) == len(sites[at - 1]) == 1 != len(sites[at] | sites[at - 1])
     )
-    verdict = Verdict.of("desync", [view.rank for view, _ in skippers], skipped)
-    verdict.where = short_place(left_out.frames)
-    return verdict
+    since = next(in_step, 0)
+    for at in range(since, clash):
+        if len(sites[at]) > 1 and sites[at] not in sites[:since]:
+            pairs = itertools.permutations(_sides(tracks, at, _site)[:_MOST_SIDES], 2)
+            if any(_detour(one, other, at, clash) for one, other in pairs):
+                return at
+    return clash
 
 
-def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | None:
-    """The step at which `view` went on to a new forward pass too soon, and the transition into the pass it left out."""
-    theirs = {(transition.before, transition.after): transition for transition in reference.transitions}
-    for transition in sorted(view.transitions, key=lambda transition: transition.first_step):
-        same = theirs.get((transition.before, transition.after))
-        is_extra = same is None or (transition.before.direction == "forward" and transition.count > same.count)
-        if is_extra and transition.after.direction == "forward" and (left_out := _next_backward(reference, transition)):
-            return transition.last_step if same else transition.first_step, left_out
-    # A skip in the very last step leaves no transition: only a forward pass that nothing followed.
-    last = next((transition for transition in reference.transitions if transition.after.direction == "backward"), None)
-    if last and view.forwards == reference.forwards > 0 and not _is_mid_step(view):
-        return view.backwards, last
-    return None
+def _detour(one: Track, other: Track, at: int, clash: int) -> bool:
+    """After some calls of its own, `one` makes those that `other` has made from here on."""
+    theirs = [call.site for call in other.calls[at : clash + 1]]
+    for start in range(at + 1, min(at + _LONGEST_DETOUR, len(one.calls))):
+        if all(call.site == site for call, site in zip(one.calls[start:], theirs, strict=False)):
+            return True
+    return False
 
 
-def _is_mid_step(view: RankView) -> bool:
-    if view.ending and any(frame.file.endswith("nn/modules/module.py") for frame in view.ending.frames):
-        return True  # its forward pass failed
-    call = view.call
-    return view.alive and not (call and (call.name == "barrier" or call.kind == "leaving"))
+def _is_usual(track: Track, at: int, key: Callable[[Call], object]) -> bool:
+    """By what followed the same calls in its own earlier steps."""
+    sites, call = [each.site for each in track.calls[:at]], track.calls[at]
+    repeats = len(list(itertools.takewhile(lambda site: site == sites[-1], reversed(sites))))
+    for length in (repeats + 1, 1):
+        earlier = [track.calls[end] for end in range(length, at) if sites[end - length : end] == sites[-length:]]
+        if earlier:
+            return key(call) in map(key, earlier)
+    return False
 
 
-def _next_backward(reference: RankView, bypass: Transition) -> Transition | None:
-    """Where the reference rank usually goes instead, followed to its next backward pass."""
-    position, avoided = bypass.before, bypass.after
-    for _ in reference.transitions:
-        options = [
-            transition
-            for transition in reference.transitions
-            if transition.before == position and transition.after not in (avoided, position)
-        ]
-        if not options:
-            return None
-        usual = max(options, key=lambda transition: transition.count)
-        if usual.after.direction == "backward":
-            return usual
-        position = usual.after
-    return None
+def _is_due(track: Track, at: int) -> bool | None:
+    """For a call that has come every so many steps, such as an evaluation's."""
+    call = track.calls[at]
+    steps = sorted({each.step for each in track.calls[:at] if each.site == call.site})
+    gaps = {later - earlier for earlier, later in itertools.pairwise(steps)}
+    if len(gaps) != 1 or call.caller.by != "script" or call.step == steps[-1] or gaps == {1}:
+        return None
+    return call.step - steps[-1] in gaps
+
+
+def _is_new(track: Track, at: int) -> bool:
+    return track.calls[at].site not in map(_site, track.calls[:at])
+
+
+KnownBy = Literal["earlier_steps", "majority", "own_line", "nothing"]
+
+
+def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, KnownBy]:
+    has_majority = len(sides[0].ranks) > len(sides[1].ranks)
+    usual = [side for side in sides if _is_usual(side, at, lambda call: (call.site, call.signature))]
+    if len(usual) != 1:
+        usual = [side for side in sides if _is_usual(side, at, _site)]
+    due = [_is_due(side, at) for side in sides]
+    if any(is_due is not None for is_due in due):
+        candidates = [side for side, is_due in zip(sides, due, strict=True) if is_due]
+        usual = candidates or [side for side, is_due in zip(sides, due, strict=True) if is_due is None]
+    if len(usual) == 1 and (usual[0] is sides[0] or not has_majority):
+        return usual[0], "earlier_steps"
+    if has_majority:  # unless it is they who have broken with their earlier steps, at a line that they know
+        return (sides[0], "majority") if len(usual) != 1 or _is_new(sides[0], at) else (None, "nothing")
+    for one, other in itertools.permutations(sides, 2) if len(sides) == 2 else ():
+        is_own = one.calls[at].site not in map(_site, other.calls)
+        if is_own and (_detour(one, other, at, clash) or not _is_new(other, at)):
+            return other, "own_line"
+    return None, "nothing"
+
+
+def _comes_first(one: Track, other: Track, at: int) -> bool:
+    """In the order of the script's lines, counting on from the call before and round the loop."""
+
+    def position(track: Track) -> tuple[int, list[int]]:
+        call, before = track.calls[at], track.calls[at - 1] if at else None
+        lines = [frame.line for frame in call.caller.frames]
+        earlier = [frame.line for frame in before.caller.frames] if before else []
+        is_repeat = before is not None and lines == earlier and call.step == before.step
+        return 0 if is_repeat else 1 if lines > earlier else 2, lines
+
+    return position(one) < position(other)
+
+
+def first_divergence(alignment: Alignment, views: Sequence[RankView]) -> Diverged | None:
+    at, clash = _first_out_of_step(alignment), alignment.clash
+    sides = _sides(alignment.tracks, at, lambda call: call.signature) if at == clash else []
+    sides = (sides if len(sides) > 1 else _sides(alignment.tracks, at, _site))[:_MOST_SIDES]
+    if len(sides) < 2:
+        return None
+    innocent, known_by = _innocent(sides, at, clash)
+    how: Literal["extra", "left_out", "size", "undecided"] = "undecided"
+    if innocent:
+        odd = next(side for side in sides if side is not innocent)
+        sides = [*(side for side in sides if side is not innocent), innocent]
+        ours, theirs = odd.calls[at], innocent.calls[at]
+        if ours.site == theirs.site and ours.step == theirs.step:
+            how = "size"
+        else:
+            how = "extra" if known_by == "own_line" or _comes_first(odd, innocent, at) else "left_out"
+    elif _comes_first(sides[1], sides[0], at):
+        sides.reverse()
+    forwards = {view.rank: view.forwards for view in views}
+    is_behind = (
+        forwards[sides[0].ranks[0]] != forwards[sides[-1].ranks[0]] and sides[-1].calls[at].caller.by != "script"
+    )
+    called = [_called(side, at) for side in sides]
+    steps = min(side.calls[at].step for side in sides)
+    return Diverged(how, alignment.first_seq + at, steps, called, known_by, at < clash, is_behind)
+
+
+def _called(side: Track, at: int) -> Called:
+    caller = side.calls[at].caller
+    return Called(side.ranks, caller.name.removeprefix("all_reduce_"), caller.by, short_place(caller.frames))
+
+
+def lagging(alignment: Alignment) -> tuple[list[int], Call] | None:
+    """Ranks with one backward pass that made no collective, and the others' call in it. They pair a step apart."""
+    tracks = alignment.tracks[:_MOST_SIDES]
+    end = min(alignment.clash, *(len(track.calls) for track in tracks))
+    averaged = [at for at in range(end) if all(track.calls[at].caller.by == "backward" for track in tracks)]
+    strides = [
+        (at, [track.calls[at].step - track.calls[before].step for track in tracks])
+        for before, at in itertools.pairwise(averaged)
+    ]
+    uneven = [(at, stride) for at, stride in strides if len(set(stride)) > 1]
+    if len(uneven) != 1:  # more often, and the ranks accumulate unequally by design
+        return None
+    at, stride = uneven[0]
+    if min(stride) not in (earlier[0] for before, earlier in strides if before != at):
+        return None
+    late = [rank for track, own in zip(tracks, stride, strict=True) if own > min(stride) for rank in track.ranks]
+    return late, tracks[stride.index(min(stride))].calls[at]

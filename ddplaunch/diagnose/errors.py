@@ -8,6 +8,9 @@ KNOWN_ERRORS = {
     "Expected to have finished reduction in the prior iteration": "unused_parameters",
     "marked as ready twice": "marked_ready_twice",
     "Expected to mark a variable ready only once": "marked_ready_twice",
+    "DDP expects same model across all ranks": "models_differ",
+    "appears not to match sizes of the same param in process 0": "models_differ",
+    "appears not to match strides of the same param in process 0": "models_differ",
     "CUDA out of memory": "out_of_memory",
     "invalid device ordinal": "invalid_device",
     "Duplicate GPU detected": "shared_gpu",
@@ -33,6 +36,15 @@ _TIMED_OUT = re.compile(
 )
 _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives")
 
+_TORCHS_TYPES = re.compile(r"RuntimeError|torch\.distributed\.Dist\w*Error|Dist\w*Error")
+# An exception in a traceback, with its innermost frame.
+_RAISED = re.compile(
+    r'^  File "(?P<file>.*)", line \d+.*\n(?P<code>(?:    .*\n)*)'
+    r"(?P<type>[\w.]+)(?P<message>.*(?:\n(?!\n|Traceback).*)*)",
+    re.MULTILINE,
+)
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+
 
 def was_ended_by_watchdog(output: str) -> bool:
     """NCCL's watchdog aborts the collective, and the host runs on with garbage. Whatever it raises then is a result."""
@@ -43,12 +55,43 @@ def known_errors(text: str) -> list[str]:
     return list(dict.fromkeys(name for needle, name in KNOWN_ERRORS.items() if needle in text))
 
 
-def classify(error_text: str) -> Literal["own", "mismatch", "timeout", "gone"]:
-    """Whose fault an error is: "own", or torch telling of a "mismatch", a "timeout" or a peer that is "gone"."""
-    if _MISMATCH.search(error_text):
-        return "mismatch"
-    if not _FROM_TORCH.search(error_text):
-        return "own"
-    if _TIMED_OUT.search(error_text):
+Kind = Literal["own", "mismatch", "timeout", "gone"]
+
+
+def classify(error_text: str) -> Kind:
+    """Whose fault an error is: "own", or torch telling of a "mismatch", a "timeout" or a peer that is "gone".
+
+    Source lines and paths do not count, nor do the words of an exception that is not torch's.
+    """
+    if was_ended_by_watchdog(error_text):
         return "timeout"
-    return "gone" if _PEER_GONE.search(error_text) else "own"
+    text = _RANK_PREFIX.sub("", error_text.replace("\r\n", "\n"))
+    _, has_aborted, last_words = text.rpartition("terminate called")
+    raised = [] if has_aborted else list(_RAISED.finditer(text))
+    if raised:
+        messages = [each["type"] + each["message"] for each in raised if _is_torchs(each)]
+    else:  # C++'s last words, or a message that the script has printed
+        messages = (
+            [last_words] if has_aborted else [line for line in text.splitlines() if not _is_of_another_type(line)]
+        )
+    return next((kind for kind in map(_kind_of, messages) if kind != "own"), "own")
+
+
+def _is_torchs(raised: re.Match[str]) -> bool:
+    is_raised_by_hand = raised["code"].lstrip().startswith("raise ") and "/torch/distributed/" not in raised["file"]
+    return bool(_TORCHS_TYPES.fullmatch(raised["type"])) and not is_raised_by_hand
+
+
+def _is_of_another_type(line: str) -> bool:
+    name = line.partition(":")[0]
+    return name.isidentifier() and name.endswith("Error") and not _TORCHS_TYPES.fullmatch(name)
+
+
+def _kind_of(message: str) -> Kind:
+    if _MISMATCH.search(message):
+        return "mismatch"
+    if not _FROM_TORCH.search(message):
+        return "own"
+    if _TIMED_OUT.search(message):
+        return "timeout"
+    return "gone" if _PEER_GONE.search(message) else "own"

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from ..protocol import facts, probe
-from ..protocol.observations import RankView
+from ..protocol.observations import FailedSave, RankView
 from ..protocol.verdicts import Finding, Policy
+from .caught import find_left_training
 from .hang import find_stall
 from .nan import find_nan
 
@@ -32,8 +33,25 @@ def find_loners(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     return []
 
 
+def find_failed_saves(views: Sequence[RankView], policy: Policy) -> list[Finding]:
+    """Those that the script has outlived. One that ends the rank is part of the verdict."""
+    return [
+        Finding(seen.tag, [view.rank], [seen], seen.subject)
+        for view in views
+        for seen in view.observations
+        if isinstance(seen, FailedSave) and (view.backwards > seen.step or view.exit_code == 0)
+    ]
+
+
 Detector = Callable[[Sequence[RankView], Policy], list[Finding]]
-DETECTORS: list[Detector] = [find_self_evident, find_nan, find_loners, find_stall]
+DETECTORS: list[Detector] = [
+    find_self_evident,
+    find_nan,
+    find_loners,
+    find_stall,
+    find_left_training,
+    find_failed_saves,
+]
 
 
 def findings(views: Sequence[RankView], policy: Policy) -> list[Finding]:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from ..protocol import facts
 from ..protocol.observations import Fact, RankView
 from ..protocol.verdicts import STALL, Finding, Policy, Verdict
-from .divergence import skipped_step
 from .frames import short_place
+from .new_groups import group_left_out
 from .places import gpu_faults, places
+from .skips import skipped_step
 from .waits import Waits, all_pending, first_pending, runs_ahead, spread, union
 
 WARN_AFTER = 60.0
@@ -92,7 +93,7 @@ def judge_hang(waits: Waits, policy: Policy) -> Verdict | None:
 
 
 def past_group_timeout(verdict: Verdict) -> Verdict:
-    if not isinstance(verdict.facts[0], facts.FirstCollectiveStuck):
+    if not isinstance(verdict.facts[0], facts.FirstCollectiveStuck | facts.GroupLeftOut):
         verdict.facts = [*(fact for fact in verdict.facts if fact != facts.MayBeLongWork()), facts.PastGroupTimeout()]
     return verdict
 
@@ -106,12 +107,13 @@ def find_stall(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     ranks = stalled(waits, lambda view: view.phase_limit or limit)
     if not ranks:
         return []
-    first, (cause, *rest) = waits.views[ranks[0]], describe_hang(waits, ranks).facts
+    hang = describe_hang(waits, ranks)
+    ranks, first, (cause, *rest) = hang.ranks, waits.views[hang.ranks[0]], hang.facts
     if faults := gpu_faults(views):
         rest.insert(0, facts.GpuFaults(faults))
     subject = f"{first.rank} {first.backwards + first.beats}"  # so that its next stall is said too
     said = [cause, facts.JobGoesOn(), *rest]
-    return [Finding("stall", ranks, said, subject, short_place(first.frames), places(views, ranks))]
+    return [Finding("stall", ranks, said, subject, hang.where or short_place(first.frames), places(views, ranks))]
 
 
 def is_transport_fault(waits: Waits) -> bool:
@@ -138,11 +140,17 @@ def is_transport_fault(waits: Waits) -> bool:
 
 def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
     first, seconds = waits.views[ranks[0]], round(min(waits.views[rank].quiet for rank in ranks), 3)
+    if left_out := group_left_out(list(waits.views.values())):
+        verdict = Verdict.of("hang", *left_out)
+        verdict.where = left_out[1].at
+        return verdict
     if is_transport_fault(waits):
         return Verdict.of("hang", ranks, facts.FirstCollectiveStuck(seconds))
     verdict = Verdict.of("hang", ranks, facts.NoProgress(seconds, first.phase))
     if reason := _why_stuck(waits, first):
         verdict.facts.append(reason)
+    if isinstance(reason, facts.AwaitedAtExit) and (frame := reason.awaited[0].frame):
+        verdict.where = short_place([frame])
     if first.evidence and first.evidence.in_flight:
         verdict.facts += exceptions_in_flight([first])
         verdict.traceback = first.evidence.in_flight.traceback
@@ -159,6 +167,8 @@ def _why_stuck(waits: Waits, view: RankView) -> Fact | None:
         return facts.BuildLock(view.evidence.lock_file)
     if view.call and view.call.kind == "device" and not first_pending(view):
         return facts.StuckRank(view.rank, view.pid, "gpu")
+    if view.ending and view.evidence and view.evidence.awaited_at_exit:
+        return facts.AwaitedAtExit(view.evidence.awaited_at_exit)
     if view.ending:
         return facts.StuckRank(view.rank, view.pid, "exit")
     if view.evidence is None and view.joined:

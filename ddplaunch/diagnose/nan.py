@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..protocol import facts
 from ..protocol.observations import Fact, NanEvidence, RankView
@@ -78,4 +79,15 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
     verdict.facts.append(facts.MayGoOnAfterNan(needs_patience=is_patience_spent and not parameters))
     if spared := list(dict.fromkeys(nan.spared_file for nan in seen.values() if nan.spared_file)):
         verdict.facts.append(facts.SparedFiles(spared[:2]))
-    return verdict
+    return name_nan_files(verdict, views)
+
+
+def name_nan_files(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
+    """A script that resumes by itself would load the newest."""
+    seen = [(nan.files, nan.unchecked_files) for view in views if (nan := view.nan)]
+    seen += [(fact.paths, fact.unchecked) for fact in verdict.facts if isinstance(fact, facts.NanFiles)]
+    paths, unchecked = (list(dict.fromkeys(path for each in seen for path in each[part])) for part in (0, 1))
+    if not (paths or unchecked):
+        return verdict
+    others = [fact for fact in verdict.facts if not isinstance(fact, facts.NanFiles)]
+    return replace(verdict, facts=[*others, facts.NanFiles(paths, unchecked)])

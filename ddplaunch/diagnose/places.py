@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..protocol.observations import Frame, GpuFault, RankView
+from ..protocol.facts import AwaitedAtExit, GroupLeftOut
+from ..protocol.frames import Frame
+from ..protocol.observations import GpuFault, RankView
 from ..protocol.verdicts import STALL, Activity, Place, Verdict
 from .frames import short_place
 from .waits import first_pending, is_waiting
@@ -85,6 +87,7 @@ def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> V
     blamed = set(verdict.ranks)
     guilty = [view for view in views if view.rank in blamed]
     several_nodes = len({view.host for view in views}) > 1
+    is_explained = any(isinstance(fact, GroupLeftOut | AwaitedAtExit) for fact in verdict.facts)
     shown = views if everyone else [view for view in guilty if view.frames and not verdict.traceback]
     return replace(
         verdict,
@@ -92,5 +95,5 @@ def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> V
         where=verdict.where or short_place(_called_at(guilty[0]) or guilty[0].frames if guilty else []),
         places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
         gpu_faults=[] if verdict.kind == "ok" else gpu_faults(views),
-        facts=verdict.facts + [fact for view in guilty[:1] for fact in view.notes],
+        facts=verdict.facts + [fact for view in guilty[:1] if not is_explained for fact in view.notes],
     )

@@ -2,7 +2,7 @@
 
 import re
 
-from ..protocol.observations import Stack
+from ..protocol.frames import Stack
 
 _LOADERS = ("torch/utils/data/", "torchdata/", "multiprocessing/queues.py", "multiprocessing/resource_sharer.py")
 _DOWNLOADERS = ("datasets/", "huggingface_hub/", "fsspec/", "streaming/")

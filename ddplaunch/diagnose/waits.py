@@ -8,10 +8,13 @@ from ..protocol.verdicts import STALL
 
 GroupKey = tuple[str, str, int]
 Ranks = frozenset[int]
+Signature = tuple[str, int | None]  # a name, and a size where that must be equal
 Pending = tuple[Group, Collective]
 
 _STILL = 0.9
 _BUFFERED_SEND = 1 << 20  # NCCL may finish a smaller one before its receive is called
+# Operations whose inputs must have the same size on every member.
+_EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
 _COUNTERPARTS = {"send": "recv", "recv": "send"}
 
 
@@ -22,6 +25,12 @@ def group_key(group: Group) -> GroupKey:
 def runs_ahead(group: Group) -> bool:
     """On a GPU backend the host only queues a collective, and spins later at whatever needs its result."""
     return group.backend != "gloo"
+
+
+def signature(backend: str, name: str, size: int) -> Signature:
+    if backend != "gloo" and name == "all_reduce_barrier":
+        return "all_reduce", 4  # which is all that it is, and it would match one
+    return name, size if name in _EQUAL_SIZED else None
 
 
 def all_pending(view: RankView) -> list[Pending]:

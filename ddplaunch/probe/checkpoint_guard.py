@@ -62,7 +62,10 @@ class CheckpointGuard:
 
     def _judge(self, content: Any, path: str, *, overwrites: bool) -> None:
         began = monotonic()
-        if not self._nan.passes or (not overwrites and began < self._affordable_at):
+        if not self._nan.passes:
+            return
+        if not overwrites and began < self._affordable_at:
+            self._nan.saved(path, holds_nan=None)
             return
         parameters = self._weights.poisoned_in(content, may_be_hand_trained=self._nan.is_suspicious)
         # A script that saves something new in every step must not be slowed by looking at a large model.
@@ -73,6 +76,7 @@ class CheckpointGuard:
         elif parameters:
             # A new file may be a dump for debugging, so it is written. But a rename or a rotation may follow.
             self._nan.saw_in_save(parameters)
+            self._nan.saved(path, holds_nan=True)
             self._nan_files.add(path)
             self._nan_save = path, self._nan.passes
             self._unguard_files = self._unguard_files or self._guard_files()
@@ -80,6 +84,7 @@ class CheckpointGuard:
                 self._guard_opening()
         else:
             self._nan_files.discard(path)
+            self._nan.saved(path, holds_nan=False)
             if self._nan_save and self._weights.is_checkpoint(content):  # and not a scheduler's state, say
                 self._stand_down()
 
@@ -103,6 +108,7 @@ class CheckpointGuard:
             self._protect(_path_of(dst), _holds_data if is_nan else _is_checkpoint)
         if is_nan:
             self._nan_files.add(_path_of(dst))
+            self._nan.saved(_path_of(dst), holds_nan=True)
 
     def removing(self, path: Any = None, *_: Any, **__: Any) -> None:
         """Only beside the new file, where it is a rotation. Anywhere else the script is merely cleaning up."""

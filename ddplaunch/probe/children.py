@@ -7,11 +7,17 @@ import dataclasses
 import functools
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ..protocol.codec import dumps
+from ..protocol.frames import Frame
+from ..protocol.observations import Awaited
 from ..protocol.settings import BOOT_FOLDER
+from ..reaper import linux
+from . import stacks
 from .connection import Connection
 from .endings import Endings
 
@@ -38,6 +44,7 @@ class Children:
     def __init__(self, connection: Connection, endings: Endings, wake: Callable[[int], None]) -> None:
         self._connection, self._endings, self._wake = connection, endings, wake
         self._handled_at_start: BaseException | None = None
+        self._targets: weakref.WeakKeyDictionary[Any, Awaited] = weakref.WeakKeyDictionary()
 
     def add_probe_to(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -46,6 +53,24 @@ class Children:
             return {"ddplaunch": _BootOnUnpickling(dumps(settings)), **original(*args, **kwargs)}
 
         return get_preparation_data
+
+    def to_be_started(self, process: Any) -> None:
+        """`start` deletes the target."""
+        if not process.daemon:
+            self._targets[process] = Awaited("process", *_function_of(process))
+
+    def awaited_at_exit(self, threads: dict[int, list[stacks.Position]], main: int) -> list[Awaited]:
+        """Python joins its threads first, and then multiprocessing its children."""
+        functions = {position.code.co_name for position in threads[main]}
+        if "_exit_function" in functions:
+            return [target for process, target in list(self._targets.items()) if _is_running(process)][:4]
+        found = []
+        for thread in threading.enumerate() if "_shutdown" in functions else []:
+            if not thread.daemon and thread.ident != main and thread.ident in threads:
+                own = [frame for frame in stacks.describe(threads[thread.ident]) if frame.user]
+                name, frame = (own[0].function, own[-1]) if own else _function_of(thread)
+                found.append(Awaited("thread", name, frame))
+        return found[:4]
 
     def starting(self, process: Any) -> None:
         self._handled_at_start = sys.exc_info()[1]
@@ -56,3 +81,18 @@ class Children:
         if self._connection.is_child and self._connection.channel:
             error = sys.exc_info()[1]
             self._endings.child_finished(None if error is self._handled_at_start else error)
+
+
+def _function_of(worker: Any) -> tuple[str, Frame | None]:
+    """What a thread or a process runs."""
+    target = getattr(worker, "_target", None) or type(worker).run
+    target = target.func if isinstance(target, functools.partial) else target
+    name, code = getattr(target, "__qualname__", type(target).__name__), getattr(target, "__code__", None)
+    frames = stacks.frames_at([(code.co_filename, code.co_firstlineno, code.co_name)] if code else [])
+    return name, frames[0] if frames else None
+
+
+def _is_running(process: Any) -> bool:
+    """Without `is_alive`, which would reap it under the feet of the thread that waits for it."""
+    found = linux.describe(process.pid) if getattr(process, "_popen", None) else None
+    return found is not None and found.state != "Z"

@@ -16,7 +16,8 @@ from . import stacks
 from .connection import Connection
 from .cuda import Cuda
 from .last_words import muted_lines
-from .variables import non_finite_values, unused_parameters
+from .loaders import Loaders
+from .variables import chain_of, non_finite_values, unused_parameters
 
 _LONGEST_TRACEBACK = 20_000
 
@@ -26,10 +27,12 @@ class Endings:
         self,
         connection: Connection,
         cuda: Cuda,
+        loaders: Loaders,
         script_ended: Callable[[Ending], None],
         hard_exit: Callable[[Ending], None],
     ) -> None:
         self._connection, self._cuda, self._script_ended, self._hard_exit = connection, cuda, script_ended, hard_exit
+        self._loaders = loaders
         self.forget()
 
     def forget(self) -> None:
@@ -126,6 +129,7 @@ class Endings:
             ending.muted = muted_lines(stack)
             ending.non_finite = non_finite_values(stack, self._cuda, wait=False)
             ending.unused_parameters = unused_parameters(text, error)
+            ending.bad_data = next(filter(None, map(self._loaders.behind, chain_of(error))), None)
         return ending
 
 

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..protocol.observations import AT_ONCE, LATER, Collective, Frame, Group
+from ..protocol.frames import Frame
+from ..protocol.observations import AT_ONCE, LATER, Collective, Group
 from . import stacks
 from .recorder import Entry
 
@@ -72,7 +73,7 @@ def _add_operations(group: Group, entries: list[Entry], known: Registered, host:
     for _, same in itertools.groupby(entries, lambda entry: (entry["collective_seq_id"], entry["p2p_seq_id"])):
         batch = list(same)
         last, seq = batch[-1], batch[-1]["collective_seq_id"]
-        operation = Collective(seq, last["profiling_name"].partition(":")[2], _size(last), order=last["record_id"])
+        operation = Collective(seq, last["profiling_name"].partition(":")[2], size_of(last), order=last["record_id"])
         if operation.name.endswith("_oop"):  # part of a batch whose closing entry, with the real name, is yet to come
             operation.name = ""
         operation.finished = last["retired"] or last["state"] == "completed" or known.is_closed
@@ -84,7 +85,7 @@ def _add_operations(group: Group, entries: list[Entry], known: Registered, host:
         for entry, found in parts:
             name, peer = found[1], known.ranks[int(found[2])]
             transfers[name, peer] += 1
-            part = replace(operation, seq=transfers[name, peer], name=name, peer=peer, size=_size(entry))
+            part = replace(operation, seq=transfers[name, peer], name=name, peer=peer, size=size_of(entry))
             group.transfers.append(replace(part, is_batched=len(batch) > 1))
         if group.backend == "nccl" and group.entered and seq > group.entered + (not parts):
             group.comparable = False  # a number went to a captured collective, or on old torch to a batch
@@ -138,7 +139,7 @@ def _add_counter(group: Group, known: Registered, host: Host, *, is_recorded: bo
         group.entered = counter
 
 
-def _size(entry: Entry) -> int:
+def size_of(entry: Entry) -> int:
     inputs = zip(entry["input_sizes"], entry.get("input_dtypes", []), strict=False)
     return sum(math.prod(shape) * _ITEM_SIZES.get(dtype, 1) for shape, dtype in inputs)
 

@@ -10,14 +10,18 @@ from datetime import timedelta
 from time import sleep, time_ns
 from typing import Any
 
-from ..protocol.observations import Call, Evidence, Frame
+from ..protocol.frames import Frame
+from ..protocol.history import History
+from ..protocol.observations import Call, Evidence, NewGroup
 from ..protocol.probe import Joining
-from . import recorder
+from . import recorder, stacks
 from .connection import Connection
 from .cuda import Cuda
 from .entries import Host, Registered, summarise
+from .history import CallLog
 
 _GLOO_CLEAN_UP = 0.05
+_MOST_NEW_GROUPS = 8
 
 
 class Groups:
@@ -25,12 +29,13 @@ class Groups:
         self,
         connection: Connection,
         cuda: Cuda,
+        log: CallLog,
         wake: Callable[[int], None],
         on_handled: Callable[[BaseException | None], None],
     ) -> None:
         """`on_handled` hears when collectives begin, or cease, to be called while an exception is being handled."""
         self._connection, self._cuda, self._wake, self._on_handled = connection, cuda, wake, on_handled
-        self._last_handled = id(None)
+        self._log, self._last_handled = log, id(None)
         self.forget()
 
     def forget(self) -> None:
@@ -40,6 +45,7 @@ class Groups:
         self._began_ns = 0  # when the default group was made
         self._registered: dict[str, Registered] = {}
         self._foreign: set[str] = set()  # names
+        self._new_groups: list[NewGroup] = []
         self._before_capture: dict[str, int | None] = {}
         self._has_left = self._may_have_stale_entries = self._has_gloo = False
         self._added_timeout, self._joining_timeout = 0.0, math.inf
@@ -68,8 +74,17 @@ class Groups:
         self.joining(given["group_rank"], given["group_size"], given.get("timeout"))
         with self._lock:  # names and numbers start again
             self._registered, self._foreign, self._began_ns, self._has_left = {}, set(), time_ns(), False
-            self._store = _place_of(given["store"])
+            self._store, self._new_groups = _place_of(given["store"]), []
             self._generation += self.world > 1  # a group of one is a rank's own affair
+
+    def subgroup_asked_for(
+        self, ranks: Any = None, *_: Any, use_local_synchronization: bool = False, **__: Any
+    ) -> None:
+        if not use_local_synchronization and (ranks is None or type(ranks) in (list, tuple, range)):
+            number = self._new_groups[-1].number + 1 if self._new_groups else 0
+            members = sorted(map(int, ranks)) if ranks is not None and len(ranks) < self.world else []
+            call = NewGroup(number, members, [frame for frame in stacks.here() if frame.user][-2:])
+            self._new_groups = [*self._new_groups, call][-_MOST_NEW_GROUPS:]
 
     def destroying(self, group: Any = None) -> None:
         self._register()
@@ -98,8 +113,10 @@ class Groups:
         for name, known in self._registered.items():
             known.comparable &= known.counter == self._before_capture.get(name)
 
-    def entering_collective(self, *_: Any, **__: Any) -> None:
+    def entering_collective(self, _: Any = None, param_name: str = "tensor") -> None:
         """Most collectives call the hooked function, which unlike them can be wrapped without a graph break."""
+        if param_name == "tensor":  # so not one of FSDP's many
+            self._log.collective_begins()
         error = sys.exc_info()[1]
         if id(error) != self._last_handled and threading.current_thread() is threading.main_thread():
             self._last_handled = id(error)
@@ -153,9 +170,12 @@ class Groups:
         statuses = recorder.statuses() if self._began_ns else []
         return total + sum(map(sum, statuses)), any(entered > finished for entered, finished in statuses)
 
-    def add_to(self, evidence: Evidence, backward_site: list[Frame]) -> None:
+    def add_to(
+        self, evidence: Evidence, backward_site: list[Frame], *, all_frames: bool = False
+    ) -> list[recorder.Entry]:
+        """Returns the entries that it has read."""
         evidence.world, evidence.generation, evidence.has_left = self.world, self._generation, self._has_left
-        evidence.store = self._store
+        evidence.store, evidence.new_groups = self._store, self._new_groups
         if evidence.call and evidence.call.kind == "joining":
             evidence.shortest_timeout = self._joining_timeout
         if self._foreign and evidence.call:  # its number may be one in such a group
@@ -163,11 +183,12 @@ class Groups:
         # Reading NCCL's entries queries CUDA events, which would break a graph capture.
         with self._cuda.no_capture() as allowed:
             if not (allowed and self.world and self._began_ns):
-                return
+                return []
             self._register()
             is_safe = recorder.keeps_events() or not (self._may_have_stale_entries or recorder.waits_on_host())
-            nccl = recorder.nccl_entries() if is_safe else []
-        entries = [entry for entry in nccl + recorder.other_entries() if entry["time_created_ns"] >= self._began_ns]
+            nccl = recorder.nccl_entries(all_frames=all_frames) if is_safe else []
+        others = recorder.other_entries(all_frames=all_frames)
+        entries = [entry for entry in nccl + others if entry["time_created_ns"] >= self._began_ns]
         host = Host(self.world, _may_be_starting_one(evidence.call), recorder.waits_on_host(), backward_site)
         evidence.groups = summarise(entries, dict(self._registered), host)
         open_groups = [known for known in list(self._registered.values()) if not known.is_closed]
@@ -177,6 +198,10 @@ class Groups:
         for group in evidence.groups:
             group.name = f"{self._generation}.{group.name}"
             group.timeout += self._added_timeout if recorder.enforces_timeouts() else math.inf
+        return entries
+
+    def history(self, evidence: Evidence, entries: list[recorder.Entry]) -> History:
+        return self._log.history(entries, evidence.groups, self._generation)
 
 
 def _may_be_starting_one(call: Call | None) -> bool:

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from .probe import Probe
 
 _C10D = "torch.distributed.distributed_c10d"
+_DDP = "torch.nn.parallel.distributed"
+_LOADER = "torch.utils.data.dataloader"
 _GRAPHS = "torch.cuda.graphs"
 _SCALER = "torch.amp.grad_scaler"
 _OPTIMIZER = "torch.optim.optimizer"
@@ -20,6 +22,7 @@ NAN_FEATURES = {"NaN watch": ("stop", "skip", "warn"), "checkpoint guard": ("sto
 def watchers(probe: "Probe") -> list[Hook]:
     """They only look."""
     endings, children, steps, groups, cuda = probe.endings, probe.children, probe.steps, probe.groups, probe.cuda
+    caught, ddp, loaders = probe.caught, probe.ddp, probe.loaders
     return [
         Hook("sys", "exit", "exits", "The line that asked to exit, and the values there",
              before=endings.exit_called),
@@ -31,17 +34,40 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=endings.interpreter_leaving),
         Hook("multiprocessing.process", "BaseProcess.run", "workers", "Workers of `mp.spawn` are watched as ranks",
              before=children.starting, after=children.ended),
+        Hook("multiprocessing.process", "BaseProcess.start", "exits", "Names a child that Python waits for at exit",
+             before=children.to_be_started),
         Hook("multiprocessing.spawn", "get_preparation_data", "workers",
              "Adds a pickled call that loads a dormant probe in a spawned child", replace=children.add_probe_to),
         Hook("torch", "", "start-up", "Once it is imported: checks its version, and carries out `--set-device`",
              after=probe.torch_imported),
         Hook("torch.version", "", "start-up", "As torch begins to load, the launcher starts the store",
              after=probe.importing_torch),
-        Hook("torch.autograd", "_engine_run_backward", "steps", "Counts backward passes, and reads the loss",
-             before=steps.backward),
-        Hook("torch.nn.parallel.distributed", "dist.Reducer.prepare_for_forward", "steps",
+        Hook("torch.autograd", "_engine_run_backward", "steps",
+             "Counts backward passes, reads the loss, and asks DDP whether every gradient came",
+             before=steps.backward, returned=steps.backward_returned, failed=caught.passed_backward),
+        Hook(_DDP, "dist.Reducer.prepare_for_forward", "steps",
              "Counts DDP's forward passes, to find a skipped backward pass", before=steps.forward),
-        Hook("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__", "progress", "Batches count as progress",
+        Hook("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._init_shared_state", "steps",
+             "Wraps the root's `_root_pre_forward`, to count FSDP2's likewise", after=probe.sharded_root_found),
+        Hook(_DDP, "DistributedDataParallel.__init__", "DDP's rules", "Names and shapes, in case the models differ",
+             before=ddp.wrapping_begins, returned=ddp.wrapped),
+        Hook(_DDP, "DistributedDataParallel._run_ddp_forward", "caught exceptions", "One from a forward pass",
+             failed=caught.passed),
+        Hook("logging", "Logger.error", "caught exceptions", "One that is logged, on a muted rank too",
+             replace=caught.on_lookup),
+        Hook("logging", "Logger.warning", "caught exceptions", "The same", replace=caught.on_lookup),
+        Hook("logging", "LoggerAdapter.exception", "caught exceptions", "The same", replace=caught.on_lookup),
+        Hook("traceback", "TracebackException.__init__", "caught exceptions", "One that is printed or formatted",
+             before=caught.look),
+        Hook(_C10D, "destroy_process_group", "caught exceptions", "One that the script cleans up after",
+             before=caught.look),
+        Hook("torch._utils", "ExceptionWrapper.__init__", "data", "A worker's exception takes its sample's index along",
+             returned=loaders.worker_raised),
+        Hook(_LOADER, "_BaseDataLoaderIter._next_index", "data", "Which batches a worker has, in case it dies",
+             returned=loaders.indices_drawn),
+        Hook(_LOADER, "_MultiProcessingDataLoaderIter._shutdown_workers", "data", "The same",
+             before=loaders.workers_end),
+        Hook(_LOADER, "_BaseDataLoaderIter.__init__", "progress", "Batches count as progress",
              after=probe.activity.loader_made),
         Hook("logging.handlers", "QueueHandler.enqueue", "progress", "So does logging through a queue",
              after=probe.activity.worked),
@@ -58,8 +84,13 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=groups.creating),
         Hook(_C10D, "destroy_process_group", "deadlocks", "A rank that has left will enter no more collectives",
              before=groups.destroying),
-        Hook(_C10D, "_check_single_tensor", "deadlocks", "Keeps an exception that a collective in `finally` would hide",
+        Hook(_C10D, "_new_group_with_tag", "deadlocks", "Finds a `new_group` that some ranks left out",
+             before=groups.subgroup_asked_for),
+        Hook(_C10D, "_check_single_tensor", "deadlocks",
+             "Notes a collective's line, and an exception that one in `finally` would hide",
              before=groups.entering_collective),
+        Hook(_C10D, "BarrierOptions.__init__", "deadlocks", "Notes a barrier's line",
+             before=probe.log.collective_begins),
         Hook(_C10D, "_add_ephemeral_timeout_for_all_pgs", "deadlocks", "A longer timeout is a longer hang limit",
              before=groups.extending_timeouts, is_optional=True),
         Hook(_C10D, "ProcessGroup._start_coalescing", "deadlocks",
@@ -78,11 +109,11 @@ def guards(probe: "Probe") -> list[Hook]:
     saving = "A stop waits for the write; under `--on-nan stop`, NaN weights do not replace a file"
     return [
         Hook("torch.serialization", "save", "saves", saving,
-             before=saves.torch_save_begins, after=saves.torch_save_ends),
+             before=saves.torch_save_begins, failed=saves.failed, after=saves.torch_save_ends),
         Hook("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "saves", saving,
-             before=saves.distributed_save_begins, after=saves.ends),
+             before=saves.distributed_save_begins, failed=saves.failed, after=saves.ends),
         Hook("safetensors.torch", "save_file", "saves", saving,
-             before=saves.safetensors_save_begins, after=saves.ends),
+             before=saves.safetensors_save_begins, failed=saves.failed, after=saves.ends),
         Hook("sys", "_current_frames", "own thread", "Leaves out the probe's thread, which `threading` does not know",
              replace=probe.hide_own_thread),
         Hook("torch.distributed.rendezvous", "_create_c10d_store", "own port",

@@ -20,7 +20,7 @@ from .weights import Look, Weights, has_nan_statistics, nan_spreading_summary
 _LONGEST_SUSPICION = 256  # backward passes with finite losses and no update
 _LONGEST_GAP = 50  # backward passes between looks, each of which waits for the GPU
 _CLOSE_LOOKS = 8
-_MOST_OUTPUTS = 4
+_MOST_OUTPUTS, _MOST_FILES = 4, 100
 _MOST_STATISTICS_CHECKS = 3  # each walks the heap
 _LOCK_WAIT = 1.0
 
@@ -50,6 +50,7 @@ class NanWatch:
         self._version: int | None = None
         self._rate_then = 0.0
         self._has_recovered = False
+        self._doubtful_files: dict[str, int | None] = {}  # None for NaN; else the step of a save that was not checked
 
     def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         if getattr(scaler, "_enabled", False):
@@ -270,6 +271,17 @@ class NanWatch:
 
         self._exclusively(note)
 
+    def saved(self, path: str, *, holds_nan: bool | None) -> None:
+        def note() -> None:
+            self._doubtful_files.pop(path, None)
+            if path and holds_nan is not False:
+                latest = list(self._doubtful_files.items())[-_MOST_FILES:]
+                self._doubtful_files = dict(latest) | {path: None if holds_nan else self.passes}
+            if self._suspicion:
+                self._publish()
+
+        self._exclusively(note)
+
     def passed_without_backward(self, forward_passes: int) -> None:
         """With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us."""
 
@@ -297,4 +309,6 @@ class NanWatch:
         streak = max(self._streaks.values(), default=0)
         evidence = self._suspicion or NanEvidence(max(self._step - streak, 0), "dropped", list(self._losses))
         evidence.streak = streak
+        evidence.files = [path for path, step in self._doubtful_files.items() if step is None]
+        evidence.unchecked_files = [path for path, step in self._doubtful_files.items() if (step or 0) > evidence.step]
         self._connection.send(NanSeen(evidence))

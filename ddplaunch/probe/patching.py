@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
 
 from . import recorder
@@ -22,6 +22,8 @@ class Hook:
     why: str
     before: Callback | None = None  # both are given the call's arguments; `after` even if it raises
     after: Callback | None = None
+    returned: Callback | None = None  # these two are given the result or the exception first
+    failed: Callback | None = None
     replace: Callable[[Callback], Callback] | None = None  # instead of those: from the original to what takes its place
     is_optional: bool = False  # not every torch has it
     before_torch: tuple[int, int] | None = None
@@ -44,15 +46,22 @@ class _Builtin(functools.partial[Any]):
         return repr(self.func.__wrapped__)  # type: ignore[attr-defined]
 
 
-def _wrap(original: Callback, before: Callback | None, after: Callback | None, safely: Callback) -> Callback:
+def _wrap(original: Callback, hook: Hook, safely: Callback) -> Callback:
+    before, after, returned, failed = hook.before, hook.after, hook.returned, hook.failed
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             if before:
                 safely(before, *args, **kwargs)
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            if returned:
+                safely(returned, result, *args, **kwargs)
+            return result
         except BaseException as error:
             drop_catching_frame(error)
+            if failed:
+                safely(failed, error, *args, **kwargs)
             raise
         finally:
             if after:
@@ -80,8 +89,12 @@ class Patcher:
             self.imports.after(hook.module, functools.partial(self._patch_or_degrade, hook, undo))
         return uninstall
 
-    def hide_from_compiler(self, torch: ModuleType) -> None:
-        self._connection.hide_from_compiler(torch, [_wrap(print, None, None, print).__code__])
+    def hide_from_compiler(self, torch: ModuleType, *others: CodeType) -> None:
+        self._connection.hide_from_compiler(torch, [_wrap(print, Hook("", "", "", ""), print).__code__, *others])
+
+    def wrap(self, original: Callback, before: Callback) -> Callback:
+        """For a hook on one object, which its own row in the table puts in."""
+        return _wrap(original, Hook("", "", "", "", before), self._connection.safely)
 
     def _patch_or_degrade(self, hook: Hook, undo: list[Any], module: ModuleType) -> None:
         try:
@@ -100,11 +113,7 @@ class Patcher:
         if hook.before_torch and recorder.torch_version() >= hook.before_torch:
             return
         original = getattr(owner, name)
-        patched = (
-            hook.replace(original)
-            if hook.replace
-            else _wrap(original, hook.before, hook.after, self._connection.safely)
-        )
+        patched = hook.replace(original) if hook.replace else _wrap(original, hook, self._connection.safely)
         if isinstance(original, BuiltinFunctionType) and owner is module:
             patched = functools.update_wrapper(_Builtin(patched), original)
             patched.__module__ = module.__name__

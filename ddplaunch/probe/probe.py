@@ -18,12 +18,16 @@ from ..protocol.observations import Ending, Evidence
 from ..protocol.settings import Settings
 from . import hooks, pace, recorder, stacks
 from .activity import Activity
+from .caught import CaughtWatch, OnLookup
 from .checkpoint_guard import CheckpointGuard
 from .children import Children
 from .connection import Connection
 from .cuda import Cuda
+from .ddp import DdpWatch
 from .endings import Endings
 from .groups import Groups
+from .history import CallLog
+from .loaders import Loaders
 from .nan_watch import NanWatch
 from .patching import Patcher
 from .phase import Phase
@@ -35,6 +39,7 @@ from .weights import Weights
 
 _WAIT_SHARE_SAMPLES = 60
 _LAST_LOSSES_WAIT = _LAST_WORDS_WAIT = 2.0
+_TORCHS_ERRORS = ("RuntimeError: [", "torch.distributed.")  # gloo's begin with its source file
 _LOOK_WAIT, _HARD_EXIT_WAIT = 5.0, 0.5
 
 
@@ -45,9 +50,15 @@ class Probe:
         self._patcher = Patcher(connection)
         self.cuda, self.weights, self.activity = Cuda(connection), Weights(), Activity(connection)
         self.nan = NanWatch(connection, self.cuda, self.weights)
-        self.steps = Steps(connection, self.nan)
-        self.groups = Groups(connection, self.cuda, self._wake_child, self._tell_of_handled)
-        self.endings = Endings(connection, self.cuda, self._script_ended, self._hard_exit)
+        self.ddp, self.log, self.caught, self.loaders = (
+            DdpWatch(connection),
+            CallLog(),
+            CaughtWatch(connection),
+            Loaders(),
+        )
+        self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught)
+        self.groups = Groups(connection, self.cuda, self.log, self._wake_child, self._tell_of_handled)
+        self.endings = Endings(connection, self.cuda, self.loaders, self._script_ended, self._hard_exit)
         self.children = Children(connection, self.endings, self._wake_child)
         self.store_client = StoreClient(connection, self.groups.joining)
         self.guard = CheckpointGuard(
@@ -91,7 +102,14 @@ class Probe:
             if not recorder.is_tested_version():
                 self.connection.send(messages.UntestedTorch(str(torch.__version__), recorder.TESTED_VERSIONS))
             self.cuda.make_own_device_current(torch)
-        self._patcher.hide_from_compiler(torch)
+        self._patcher.hide_from_compiler(torch, OnLookup.__get__.__code__)
+
+    def sharded_root_found(self, root: Any) -> None:
+        """In its first forward pass. A hook on the class would be called for every module."""
+        self.steps.sharded_forward(root)
+        root._root_pre_forward = self._patcher.wrap(
+            root._root_pre_forward, functools.partial(self.steps.sharded_forward, root)
+        )
 
     def capture_begins(self, *_: Any, **__: Any) -> None:
         self.cuda.capture_begins()
@@ -127,6 +145,8 @@ class Probe:
         self._looking, self._patcher.imports.probe_thread = threading.RLock(), 0
         for part in (self.cuda, self.nan, self.steps, self.groups, self.endings, self.guard, self.saves):
             part.forget()
+        for watcher in (self.ddp, self.log, self.caught, self.loaders):
+            watcher.forget()
 
     def _retire(self) -> None:
         # A thread that is inside torch when the interpreter finalises would abort the process.
@@ -160,8 +180,12 @@ class Probe:
             self.connection.safely(self._note_pace)
             self.connection.safely(self._count_collectives)
             self.connection.safely(self._look)
-            for question in questions:
-                self.connection.safely(self._send_stacks if question == "stacks" else self._send_evidence)
+            if "stacks" in questions:
+                self.connection.safely(self._send_stacks)
+            if "evidence" in questions:
+                self.connection.safely(self._send_evidence)
+            if "history" in questions:
+                self.connection.safely(self._send_history)
         return not channel.closed or self.connection.usable_channel() is not channel
 
     def _note_pace(self) -> None:
@@ -202,6 +226,7 @@ class Probe:
             still=self.activity.still(now),
             busy=self.activity.is_busy(now),
             lock_file=stacks.awaited_lock_file(main),
+            awaited_at_exit=self.children.awaited_at_exit(threads, self._main_thread),
         )
         self._tell(evidence)
 
@@ -216,26 +241,41 @@ class Probe:
             in_flight = None if error is None else self.endings.describe_exception(error, in_flight=True)
             self.connection.send(messages.Handling(in_flight, int(self.connection.page.values[counters.BACKWARDS])))
 
-    def _tell(self, evidence: Evidence) -> None:
-        self.connection.safely(self.groups.add_to, evidence, self.steps.only_site())
+    def _tell(self, evidence: Evidence) -> list[recorder.Entry]:
+        entries = self.connection.safely(self.groups.add_to, evidence, self.steps.only_site())
         progress = sum(self.connection.page.values[counters.PROGRESS])
         self.connection.send(messages.EvidenceAnswer(evidence, list(self.steps.transitions.values()), progress))
+        return entries or []
+
+    def _send_history(self) -> None:
+        evidence = Evidence()
+        self._tell_history(evidence, self.groups.add_to(evidence, [], all_frames=True))
+
+    def _tell_history(self, evidence: Evidence, entries: list[recorder.Entry]) -> None:
+        history = self.groups.history(evidence, entries)
+        history.wrapping = self.ddp.wrapping
+        self.connection.send(messages.HistoryAnswer(history))
 
     def _script_ended(self, ending: Ending) -> None:
         self.connection.page.values[counters.OWN_WORK] += 1
         if not ending.code:
+            self.connection.safely(self.caught.script_ended, ending, self.steps.usual_backward())
             self.groups.let_gloo_finish()
             if self.cuda.drain(_LAST_LOSSES_WAIT):
                 self.connection.safely(self.nan.script_ended)
         self.connection.send(messages.ScriptEnded(ending))
-        self._tell_last_evidence(_LOOK_WAIT)
+        self._tell_last_evidence(_LOOK_WAIT, may_be_a_victim=ending.headline.startswith(_TORCHS_ERRORS))
         self.connection.flush(_LAST_WORDS_WAIT)
 
-    def _tell_last_evidence(self, limit: float) -> None:
+    def _tell_last_evidence(self, limit: float, *, may_be_a_victim: bool = False) -> None:
         if self.groups.world and self._looking.acquire(timeout=limit):
             try:
                 self.connection.safely(self._count_collectives)
-                self._tell(Evidence())
+                entries = self._tell(evidence := Evidence())
+                if may_be_a_victim:
+                    self.connection.safely(self._send_history)
+                else:
+                    self.connection.safely(self._tell_history, evidence, entries)
             finally:
                 self._looking.release()
 

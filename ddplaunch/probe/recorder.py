@@ -52,11 +52,11 @@ def keeps_events() -> bool:
     return torch_version() >= (2, 6) and _is_on("TORCH_NCCL_CUDA_EVENT_CACHE", default=True)
 
 
-def _dump(recorder: str, *, entries: bool, frames: bool = False) -> dict[str, Any]:
+def _dump(recorder: str, *, entries: bool, frames: bool = False, only_active: bool = False) -> dict[str, Any]:
     dump = getattr(sys.modules["torch"]._C._distributed_c10d, recorder, None)
     if dump is None:
         return {}
-    return dict(pickle.loads(dump(includeCollectives=entries, includeStackTraces=frames, onlyActive=frames)))
+    return dict(pickle.loads(dump(includeCollectives=entries, includeStackTraces=frames, onlyActive=only_active)))
 
 
 def statuses() -> list[tuple[int, int]]:
@@ -65,15 +65,20 @@ def statuses() -> list[tuple[int, int]]:
     return [(int(status["last_enqueued_collective"]), int(status["last_completed_collective"])) for status in found]
 
 
-def other_entries() -> list[Entry]:
-    return list(_dump(_OTHERS, entries=True).get("entries", []))
+def _has_native_frames() -> bool:
+    """Naming those takes minutes."""
+    return _is_on("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
 
 
-def nccl_entries() -> list[Entry]:
+def other_entries(*, all_frames: bool = False) -> list[Entry]:
+    return list(_dump(_OTHERS, entries=True, frames=all_frames and not _has_native_frames()).get("entries", []))
+
+
+def nccl_entries(*, all_frames: bool = False) -> list[Entry]:
     """Oldest first, and the unfinished ones with their frames. This queries CUDA events."""
-    entries = _dump(_NCCL, entries=True).get("entries", [])
-    has_native_frames = _is_on("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")  # naming those takes minutes
-    if has_native_frames or all(entry["retired"] for entry in entries):
+    entries = _dump(_NCCL, entries=True, frames=all_frames and not _has_native_frames()).get("entries", [])
+    if all_frames or _has_native_frames() or all(entry["retired"] for entry in entries):
         return list(entries)
-    active = {entry["record_id"]: entry for entry in _dump(_NCCL, entries=True, frames=True)["entries"]}
+    unfinished = _dump(_NCCL, entries=True, frames=True, only_active=True)["entries"]
+    active = {entry["record_id"]: entry for entry in unfinished}
     return [active.get(entry["record_id"], entry) for entry in entries]

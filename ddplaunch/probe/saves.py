@@ -1,17 +1,23 @@
 """Lets a checkpoint write finish before the rank is stopped."""
 
+import errno
 import io
 import os
+import resource
+import tempfile
 import threading
 from time import monotonic, sleep
 from typing import Any
 
 from ..protocol import counters
+from ..protocol.observations import FailedSave, SaveCause
 from ..protocol.probe import Saving
 from .checkpoint_guard import CheckpointGuard
 from .connection import Connection
+from .variables import chain_of
 
 _SIGNAL_WAIT = 2.0
+_CAUSES: dict[int | None, SaveCause] = {errno.ENOSPC: "disk_full", errno.EDQUOT: "quota", errno.EFBIG: "size_limit"}
 
 
 class Saves:
@@ -22,6 +28,7 @@ class Saves:
     def forget(self) -> None:
         self._writes: list[int] = []  # a thread's id for each
         self._last_path = ""
+        self._began: dict[int, tuple[str, tuple[int, int] | None]] = {}  # by thread: the path, and its state before
 
     def torch_save_begins(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
         if not _is_pickling(obj, f):
@@ -56,8 +63,15 @@ class Saves:
             deadline = monotonic() + _SIGNAL_WAIT
             while values[counters.SIGNAL_COMING] and monotonic() < deadline:
                 sleep(0.005)
+        self._began[threading.get_ident()] = path, None if is_emptied else _state_of(path)
         self._writes.append(threading.get_ident())
         values[counters.SAVING] = len(self._writes)
+
+    def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
+        path, before = self._began.pop(threading.get_ident(), ("", None))
+        if _state_of(path) not in (None, before) and threading.get_ident() in self._writes:
+            step = int(self._connection.page.values[counters.BACKWARDS])
+            self._connection.send(FailedSave(path, _why_it_failed(error, path), step))
 
     def ends(self, *_: Any, **__: Any) -> None:
         if threading.get_ident() in self._writes:
@@ -70,3 +84,26 @@ class Saves:
 def _is_pickling(content: Any, target: Any) -> bool:
     """torch pickles a storage by saving it to memory, as every object collective does."""
     return isinstance(target, io.BytesIO) and type(content).__name__.endswith("Storage")
+
+
+def _state_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _why_it_failed(error: BaseException, path: str) -> SaveCause:
+    for link in chain_of(error):
+        if isinstance(link, OSError) and link.errno in _CAUSES:
+            return _CAUSES[link.errno]
+    # torch's own writer says only that it failed, so ask the file system.
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] <= os.path.getsize(path):
+        return "size_limit"
+    try:
+        with tempfile.TemporaryFile(dir=path if os.path.isdir(path) else os.path.dirname(path)) as trial:
+            os.posix_fallocate(trial.fileno(), 0, 1 << 16)
+    except OSError as refusal:
+        return _CAUSES.get(refusal.errno, "exception")
+    return "exception"

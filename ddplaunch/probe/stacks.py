@@ -14,7 +14,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
 from ..origins import OWN_FOLDER, STANDARD_LIBRARY, is_user_file
-from ..protocol.observations import Call, CallKind, Frame, Stack
+from ..protocol.frames import Frame, Stack
+from ..protocol.observations import Call, CallKind
 
 _ENDINGS = os.path.join(OWN_FOLDER, "probe", "endings.py")
 _DEEPEST = 100
@@ -144,6 +145,11 @@ def call_site() -> list[Site]:
     while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)] if frame else []
+
+
+def site_of(code: CodeType, instruction: int) -> Site:
+    line = next((line for start, end, line in code.co_lines() if start <= instruction < end), None)
+    return code.co_filename, line or 0, code.co_name
 
 
 def drop_catching_frame(error: BaseException) -> None:

@@ -9,24 +9,28 @@ from collections import Counter
 from typing import Any
 
 from ..protocol import counters
-from ..protocol.observations import Frame, Pass, Transition
+from ..protocol.frames import Frame
+from ..protocol.observations import Pass, Transition
 from ..protocol.probe import TransitionsSeen
 from . import stacks
+from .caught import CaughtWatch
 from .connection import Connection
 from .cuda import plain_tensor
+from .ddp import DdpWatch
+from .history import CallLog
 from .nan_watch import NanWatch
 
 _MOST_TRANSITIONS = 64
 
 
 class Steps:
-    def __init__(self, connection: Connection, nan: NanWatch) -> None:
-        self._connection, self._nan = connection, nan
+    def __init__(self, connection: Connection, nan: NanWatch, ddp: DdpWatch, log: CallLog, caught: CaughtWatch) -> None:
+        self._connection, self._nan, self._ddp, self._log, self._caught = connection, nan, ddp, log, caught
         self.forget()
 
     def forget(self) -> None:
         self.transitions: dict[tuple[Pass, Pass], Transition] = {}
-        self._passes: dict[int, tuple[Pass, Pass]] = {}  # by the id of a living reducer
+        self._passes: dict[int, tuple[Pass, Pass]] = {}  # by the id of a living reducer, or of FSDP's root
         self._models = 0
         self._counts: Counter[Pass] = Counter()
         self._last, self._next_backward = Pass("start"), Pass("backward")
@@ -39,11 +43,20 @@ class Steps:
 
     def forward(self, reducer: Any) -> None:
         """DDP calls the hooked method in exactly those forward passes whose gradients it will average."""
-        key = id(reducer)
+        self._ddp.forward(reducer)
+        self._count_forward(reducer)
+
+    def sharded_forward(self, root: Any, *_: Any) -> None:
+        torch = sys.modules["torch"]
+        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:  # and not a recomputation
+            self._count_forward(root)
+
+    def _count_forward(self, model: Any) -> None:
+        key = id(model)
         if key not in self._passes:
             self._passes[key] = Pass("forward", self._models), Pass("backward", self._models)
             self._models += 1
-            weakref.finalize(reducer, self._passes.pop, key, None).atexit = False
+            weakref.finalize(model, self._passes.pop, key, None).atexit = False
         name, self._next_backward = self._passes[key]
         self._connection.page.values[counters.FORWARDS] += 1
         self._move_to(name)
@@ -62,6 +75,9 @@ class Steps:
                 self._nan.before_backward(outputs, self._nan.passes, [], may_be_the_loss=False)
             return
         step = int(values[counters.BACKWARDS])
+        if not step:
+            self._caught.training_begins()
+        self._log.backward_begins()
         self._move_to(self._next_backward)
         site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []
         if site:
@@ -71,6 +87,14 @@ class Steps:
             self._nan.before_backward(outputs, step, site)
         finally:
             values[counters.BACKWARDS] = step + 1
+
+    def backward_returned(self, *_: Any, accumulate_grad: bool = False, **__: Any) -> None:
+        if accumulate_grad and sys.modules["torch"]._C._current_graph_task_id() == -1:
+            self._ddp.backward_returned(int(self._connection.page.values[counters.BACKWARDS]) - 1)
+
+    def usual_backward(self) -> list[Frame]:
+        backwards = (each for each in self.transitions.values() if each.after.direction == "backward")
+        return max(backwards, key=lambda each: each.count, default=Transition(self._last, self._last, 0, 0, 0)).frames
 
     def _trains_by_grad(self, outputs: Any, create_graph: bool = False) -> bool:
         """A call of `autograd.grad` that is neither part of a loss, such as a gradient penalty, nor of `torch.func`."""

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import re
 import traceback
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..origins import is_user_file
 from ..protocol.observations import NonFinite
 from . import stacks
 from .cuda import Cuda, plain_tensor
+from .ddp import names_without_gradient
 
 _LARGEST_INSPECTED = 1 << 16
 _MOST_ATTRIBUTES = 200
@@ -57,15 +57,17 @@ def _named_values(variables: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def unused_parameters(text: str, error: BaseException) -> list[str]:
-    """DDP's error gives them by their position among the parameters that it averages."""
-    listed = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", text)
-    chain = [error]  # the script may have wrapped it in an exception of its own
-    while listed and len(chain) < 10 and (earlier := chain[-1].__cause__ or chain[-1].__context__):
-        chain.append(earlier)
-    for frame, _ in reversed([entry for link in chain for entry in traceback.walk_tb(link.__traceback__)]):
-        model: Any = frame.f_locals.get("self") if listed else None
-        if listed and frame.f_code.co_filename.endswith("nn/parallel/distributed.py") and model is not None:
-            parameters = model.module.named_parameters()
-            names = [name for name, p in parameters if p.requires_grad and name not in model.parameters_to_ignore]
-            return [names[index] for index in map(int, listed[1].split()) if index < len(names)]
+    """If it is DDP's complaint about them."""
+    for frame, _ in reversed([entry for link in chain_of(error) for entry in traceback.walk_tb(link.__traceback__)]):
+        if "did not receive grad" in text and frame.f_code.co_filename.endswith("nn/parallel/distributed.py"):
+            model = frame.f_locals.get("self")
+            return names_without_gradient(model, text) if model is not None else []
     return []
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The script may have wrapped an exception in one of its own."""
+    chain = [error]
+    while len(chain) < 10 and (earlier := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(earlier)
+    return chain

@@ -216,6 +216,6 @@ class Weights:
 
 
 def has_nan_statistics() -> bool:
-    """Whether a batch norm's running mean holds NaN, which spoils evaluation and leaves training alone."""
-    means = (value for module in live_modules() for name, value in module._buffers.items() if name == "running_mean")
-    return any(bool(_holds_nan(mean)) for mean in means)
+    """Whether a batch norm's running statistics hold NaN, which spoils evaluation and leaves training alone."""
+    buffers = (item for module in live_modules() for item in module._buffers.items())
+    return bool(_with_nan(value for name, value in buffers if name in ("running_mean", "running_var")))

@@ -102,6 +102,7 @@ class EvidenceRequest(Message):
     number: int = 0
     final: bool = False  # the verdict stands, so stacks may be taken by force
     suspect: int | None = None
+    explains: bool = False  # with the ranks' histories
 
 
 class Decision(Message):

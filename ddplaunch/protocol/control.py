@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Message
-from .observations import Stack
+from .frames import Stack
 from .verdicts import Activity
 
 

@@ -6,7 +6,8 @@ A field called `at` is "file:line", or empty. A fact that names no rank is about
 from dataclasses import dataclass
 from typing import Literal
 
-from .observations import Fact, Frame, GpuFault, MutedLine, NonFinite
+from .frames import Frame
+from .observations import Awaited, Fact, GpuFault, MutedLine, NonFinite
 
 # ---- Crashes
 
@@ -70,6 +71,23 @@ class LastOutput(Fact):
     lines: list[str]
 
 
+class CaughtException(Fact):
+    rank: int
+    headline: str  # empty if only the `except` is known
+    at: str
+    step: int
+
+
+class TrainedNoMore(Fact):
+    """After the exception that it caught, and yet it exited with code 0."""
+
+
+class ModelsDiffer(Fact):
+    tensor: str  # the first that does
+    sides: dict[str, list[int]]  # the ranks for each shape and type; "" where it is missing
+    others: int  # that differ too
+
+
 # ---- Deadlocks
 
 
@@ -87,6 +105,45 @@ class SkippedBackward(Fact):
 
 class DifferentCollective(Fact):
     is_behind: bool  # in forward passes
+
+
+@dataclass
+class Called:
+    ranks: list[int]
+    name: str  # empty if unknown
+    by: Literal["script", "forward", "backward"]
+    at: str
+
+
+class Diverged(Fact):
+    """Where the ranks' histories of collectives first part."""
+
+    how: Literal["extra", "left_out", "size", "undecided"]
+    seq: int
+    steps: int  # backward passes begun by then
+    sides: list[Called]  # the guilty ranks' first
+    known_by: Literal["earlier_steps", "majority", "own_line", "nothing"]
+    has_paired: bool  # with another rank's different call, so that it showed only later
+    is_behind: bool  # in forward passes
+
+
+class NotAveraged(Fact):
+    """A backward pass made none or only some of the collectives that the other ranks' did."""
+
+    step: int
+    at: str
+    parameters: list[str]  # that got no gradient, if that is why
+
+
+class GroupLeftOut(Fact):
+    at: str
+    callers: list[int]
+    members: list[int]  # empty for the whole job
+
+
+class ThreadsShareGroup(Fact):
+    is_async_save: bool
+    at: str  # the other thread's call, where it is the user's
 
 
 @dataclass
@@ -171,6 +228,10 @@ class StuckRank(Fact):
     why: Literal["stopped", "gpu", "exit", "gil"]
 
 
+class AwaitedAtExit(Fact):
+    awaited: list[Awaited]
+
+
 class BuildLock(Fact):
     path: str
 
@@ -227,6 +288,11 @@ class MayGoOnAfterNan(Fact):
 
 class SparedFiles(Fact):
     paths: list[str]
+
+
+class NanFiles(Fact):
+    paths: list[str]
+    unchecked: list[str]  # saved since the NaN
 
 
 class HarmlessNan(Fact):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from .codec import Message
+from .frames import Frame, Stack
+from .history import History
 
 
 class Fact(Message):
@@ -17,21 +19,6 @@ class Observation(Fact):
     @property
     def key(self) -> str:
         return f"{self.tag} {vars(self).get('subject', '')}"
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-    code: str = ""
-    user: bool = False  # neither the standard library nor an installed package
-
-
-@dataclass
-class Stack:
-    thread: str
-    frames: list[Frame]  # outermost first
 
 
 @dataclass
@@ -47,6 +34,47 @@ class MutedLine:
     text: str
 
 
+class BadData(Fact):
+    """What a data loader failed on: one sample, a batch, or any of the batches of a worker that died."""
+
+    what: Literal["sample", "batch", "worker_died"]
+    indices: list[int]
+    frames: list[Frame]  # in the data set's own code
+
+
+SaveCause = Literal["disk_full", "quota", "size_limit", "exception", "killed", "shutdown_timeout", "ctrl_c"]
+
+
+class FailedSave(Observation):
+    subject: str  # the file, which is incomplete
+    cause: SaveCause
+    step: int = 0
+
+
+@dataclass
+class Caught:
+    """The latest exception of one type from one line."""
+
+    headline: str
+    frames: list[Frame]  # the user's
+    step: int
+    forwards: int  # passes begun by then
+    backwards: int
+    count: int = 1  # of the steps in which it came
+
+    @property
+    def is_routine(self) -> bool:
+        return self.count > 5
+
+
+@dataclass
+class Unused:
+    """Parameters for whose gradients DDP still waits."""
+
+    names: list[str]
+    step: int
+
+
 @dataclass
 class Ending:
     """How the script ended, or the exception that it is handling now."""
@@ -59,6 +87,7 @@ class Ending:
     non_finite: list[NonFinite] = field(default_factory=list)
     muted: list[MutedLine] = field(default_factory=list)
     unused_parameters: list[str] = field(default_factory=list)
+    bad_data: BadData | None = None
     may_be_handled: bool = False  # by the script's own `sys.excepthook`, which can still exit with 0
     at: float = 0.0  # this host's monotonic clock
 
@@ -130,6 +159,24 @@ class Transition:
 
 
 @dataclass
+class NewGroup:
+    """A call of `new_group`, which every rank must make."""
+
+    number: int  # among this rank's
+    members: list[int]
+    frames: list[Frame]  # the user's
+
+
+@dataclass
+class Awaited:
+    """A thread or a child process that keeps Python from exiting."""
+
+    kind: Literal["thread", "process"]
+    function: str
+    frame: Frame | None  # where a thread is, or where a process's function begins
+
+
+@dataclass
 class Evidence:
     stacks: list[Stack] = field(default_factory=list)  # the main thread's first
     world: int = 0  # the size of its default group; 0 if it has none, or goes by another rank there
@@ -144,6 +191,8 @@ class Evidence:
     still: float = 0.0  # seconds that the main thread has stayed on one instruction
     busy: bool = False  # the main thread is using a core
     lock_file: str = ""  # an extension build lock that it waits for
+    new_groups: list[NewGroup] = field(default_factory=list)  # the latest
+    awaited_at_exit: list[Awaited] = field(default_factory=list)
 
 
 NanCause = Literal["loss", "gradient", "reported", "dropped"]
@@ -166,6 +215,8 @@ class NanEvidence:
     may_recover: bool = False  # the script looks like a sweep or a learning-rate finder, or has recovered before
     is_reported: bool = False  # by the script itself
     spared_file: str = ""  # which the checkpoint guard kept from being replaced
+    files: list[str] = field(default_factory=list)  # that it has saved such weights to
+    unchecked_files: list[str] = field(default_factory=list)  # saved since, when there was no time to look
     is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
     is_over: bool = False  # the loss is finite again
 
@@ -214,6 +265,9 @@ class RankView(RankSummary):
     evidence: Evidence | None = None  # cleared by progress, so never out of date
     notes: list[Fact] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     transitions: list[Transition] = field(default_factory=list)
+    caught: list[Caught] = field(default_factory=list)
+    unused: Unused | None = None
+    history: History | None = None  # once the verdict is final
     nan: NanEvidence | None = None  # while it lasts
     survived_nan: NanEvidence | None = None  # the first that is worth a warning
     gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank

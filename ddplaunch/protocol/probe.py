@@ -3,9 +3,11 @@
 from typing import Literal
 
 from .codec import Message
-from .observations import Ending, Evidence, NanEvidence, Observation, Stack, Transition
+from .frames import Frame, Stack
+from .history import History
+from .observations import Caught, Ending, Evidence, NanEvidence, Observation, Transition, Unused
 
-Topic = Literal["evidence", "stacks"]
+Topic = Literal["evidence", "stacks", "history"]
 
 
 class Question(Message):
@@ -46,6 +48,14 @@ class TransitionsSeen(Message):
     transitions: list[Transition]
 
 
+class CaughtSeen(Message):
+    caught: list[Caught]
+
+
+class UnusedSeen(Message):
+    unused: Unused | None
+
+
 class NanSeen(Message):
     evidence: NanEvidence
 
@@ -58,6 +68,10 @@ class EvidenceAnswer(Message):
     evidence: Evidence
     transitions: list[Transition]
     progress: float  # the sum of its counters then
+
+
+class HistoryAnswer(Message):
+    history: History
 
 
 class StacksAnswer(Message):
@@ -92,6 +106,14 @@ class NanStatistics(Observation):
 
 class CapturedUpdate(Observation):
     pass
+
+
+class LeftTraining(Observation):
+    """By an exception that the script caught, before it ended with code 0."""
+
+    headline: str  # empty if only the `except` is known
+    frame: Frame
+    step: int
 
 
 class NestedJob(Observation):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .observations import Fact, Frame, GpuFault
+from .frames import Frame
+from .observations import Fact, GpuFault
 
 Kind = Literal["ok", "crash", "nan", "hang", "desync", "node_lost", "interrupted"]
 EXIT_CODES: dict[Kind, int] = {"ok": 0, "crash": 1, "nan": 65, "node_lost": 69, "desync": 70, "hang": 124}

@@ -10,6 +10,10 @@ FOR_KNOWN_ERRORS = {
         "A parameter got its gradient twice in one step: it is used outside forward(), or inside reentrant "
         "checkpoints. Pass use_reentrant=False to checkpoint(), or static_graph=True to DistributedDataParallel."
     ),
+    "models_differ": (
+        "Every rank must build the same model, with the same parameters frozen. Look for a size that comes from a "
+        "rank's own data, such as a number of classes, and for a set's order."
+    ),
     "out_of_memory": (
         "The GPU is full. Lower the batch size or accumulate gradients. If only GPU 0 fills, use --set-device and "
         "give torch.load a map_location. If much is reserved but unallocated, set "
@@ -45,7 +49,44 @@ FOR_WARNINGS = {
         "Call .contiguous() after permute or transpose, and set channels_last before wrapping in DDP."
     ),
 }
+_SAVE_AND_RENAME = "Save under another name and then rename, so that a failed save leaves the last good file."
+# Why the file is incomplete, and the fix.
+FOR_FAILED_SAVES = {
+    "disk_full": ("the disk is full", _SAVE_AND_RENAME),
+    "quota": ("the disk quota is used up", _SAVE_AND_RENAME),
+    "size_limit": ("it has reached the limit on file size (ulimit -f)", _SAVE_AND_RENAME),
+    "exception": ("the save raised an exception", _SAVE_AND_RENAME),
+    "killed": ("it was still being written when its rank was killed", _SAVE_AND_RENAME),
+    "shutdown_timeout": ("it was still being written when --shutdown-timeout ran out", "Raise that to let it finish."),
+    "ctrl_c": ("it was still being written at the second Ctrl-C", ""),
+}
 
+FAIL_TOGETHER = (
+    "A rank cannot get over an exception alone. Let it end the job, or have all ranks agree on what to do next, "
+    "before any of them calls backward:\n  if ddplaunch.any_rank(failed): continue"
+)
+LOG_ON_ALL_RANKS = "To see it, call logging.exception there on every rank, or run on Python 3.12 or later."
+SAME_BACKWARD = (
+    "Every rank's loss must depend on the model's output, also for an empty batch (add 0 * output.sum()), and all "
+    "ranks must use no_sync in the same steps."
+)
+SAME_MODULES = (
+    "Every rank must run the same sharded modules in the same order. Where a batch has nothing for one, give it a "
+    "dummy input, and multiply the result by 0."
+)
+ALL_MAKE_GROUPS = (
+    "All ranks must call new_group, in the same order, also for a group that they are not in. "
+    "Or pass use_local_synchronization=True."
+)
+OWN_GROUP = (
+    "Give each thread a group of its own, from new_group. Otherwise their calls interleave differently on each rank."
+)
+OWN_GROUP_FOR_SAVES = (
+    "Make a group for saving once, and pass it to async_save:\n"
+    '  saving = dist.new_group(backend="gloo")\n  dcp.async_save(state, checkpoint_id=path, process_group=saving)'
+)
+END_HELPERS = "Tell it to finish before the script ends, or start it with daemon=True."
+MOVE_NAN_FILES = "Move those files away before you resume: a script that resumes by itself loads the newest."
 SKIP_TOGETHER = (
     "Ranks must skip a batch together (or drop the check, and pass --on-nan skip):\n"
     "  if not ddplaunch.all_finite(loss): continue    # or any_rank(flag)"

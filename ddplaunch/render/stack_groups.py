@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..protocol.control import RankStacks
-from ..protocol.observations import Frame, Stack
+from ..protocol.frames import Frame, Stack
 from ..words import count, name_ranks
 from .facts import frame_line
 from .screen import clip, plain

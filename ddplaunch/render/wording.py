@@ -1,15 +1,16 @@
 """Puts verdicts and findings into words, in the form that the report stores."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from ..protocol.codec import dumps
-from ..protocol.facts import JobGoesOn
+from ..protocol.facts import CaughtException, JobGoesOn
 from ..protocol.observations import Fact
 from ..protocol.verdicts import Activity, Finding, Place, Verdict
 from ..runs.report import FindingReport, PlaceReport, VerdictReport
-from .facts import headline, words_for
+from .facts import Words, headline, words_for
 
 
 def awaited(activity: Activity) -> str:
@@ -36,8 +37,23 @@ def _as_data(facts: Sequence[Fact]) -> dict[str, Any]:
     return dict(json.loads(dumps({fact.tag: vars(fact) for fact in facts}), parse_constant=str))
 
 
+def _words_of(verdict: Verdict) -> list[Words]:
+    cause, *rest = (words_for(fact, verdict.ranks) for fact in verdict.facts)
+    if rest and isinstance(
+        verdict.facts[0], CaughtException
+    ):  # what follows is its result, and needs no fix of its own
+        result = [f"Then {rest[0].summary}."] if rest[0].summary else []
+        return [cause, Words("", [*result, *rest[0].details]), *(each._replace(fixes=()) for each in rest[1:])]
+    return [cause, *map(_as_detail, rest)]
+
+
+def _as_detail(words: Words) -> Words:
+    sentence = re.sub("^rank", "Rank", words.summary) + "."
+    return words._replace(details=[sentence, *words.details]) if words.is_a_detail_too else words
+
+
 def word_verdict(verdict: Verdict) -> VerdictReport:
-    said = [words_for(fact, verdict.ranks) for fact in verdict.facts]
+    said = _words_of(verdict)
     return VerdictReport(
         verdict.kind,
         verdict.ranks,
@@ -61,7 +77,10 @@ def word_finding(finding: Finding) -> tuple[FindingReport, str]:
     fixes = [fix for words in said for fix in words.fixes]
     summary, data = said[0].summary, _as_data(finding.facts)
     report = FindingReport(finding.kind, finding.level, finding.ranks, finding.where, summary, " ".join(fixes), data)
-    rest = " ".join([*(line for words in said for line in words.details), *fixes])
+    lines = [*(line for words in said for line in words.details), *fixes]
+    rest = " ".join(
+        [*(line if line.endswith((".", ":")) or line[0] == " " else f"{line}." for line in lines[:-1]), *lines[-1:]]
+    )
     if JobGoesOn() in finding.facts:
         return report, f"{summary}; the job goes on. {rest}".rstrip()
     return report, f"{summary}. {rest}" if rest else summary

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..protocol.observations import Frame, GpuFault, Stack
+from ..protocol.frames import Frame, Stack
+from ..protocol.observations import GpuFault
 from .records import FORMAT
 
 

@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ..probe.history import caller_at
 from ..probe.stacks import frames_at
-from ..protocol import facts
-from ..protocol.observations import Ending, Evidence, Fact, Frame, Stack
+from ..protocol import counters, facts
+from ..protocol.frames import Frame, Stack
+from ..protocol.history import History
+from ..protocol.observations import Ending, Evidence, Fact, FailedSave, RankView
 from ..reaper import linux
 from ..words import signal_name
 from . import spy
@@ -54,12 +57,19 @@ def examine_death(rank: Rank, error_file: str, oom_kills_before: int | None) -> 
         keep_stack(rank, parse_dump(rank.probe.dump if rank.probe else "") or parse_dump(view.tail))
         if view.exit_code == -signal.SIGABRT and rank.in_flight_at_last_collective:
             view.evidence = replace(view.evidence or Evidence(), in_flight=rank.in_flight_at_last_collective)
+        if rank.probe and rank.probe.page.values[counters.SAVING] and rank.saved_path:
+            rank.keep(FailedSave(rank.saved_path, "killed", view.backwards))
         oom_kills = linux.oom_kills()
         risen = None if oom_kills is None or oom_kills_before is None else oom_kills - oom_kills_before
         shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
         view.signal_context = facts.SignalContext(
             signal_name(-view.exit_code), risen, shm.used if shm else 0, shm.total if shm else 0
         )
+
+
+def last_call(view: RankView) -> History | None:
+    """Of a rank that gloo has aborted, nothing is known but the stack."""
+    return History([caller_at(view.frames)]) if view.exit_code == -signal.SIGABRT and view.frames else None
 
 
 def read_error_file(path: str, code: int) -> Ending | None:

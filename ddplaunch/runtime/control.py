@@ -14,7 +14,7 @@ from ..probe import pace
 from ..protocol import counters
 from ..protocol.codec import Message
 from ..protocol.control import Answer, RankStacks, RankStatus, Request, Status
-from ..protocol.observations import Stack
+from ..protocol.frames import Stack
 from ..protocol.wire import Channel, close_all
 from ..render.wording import doing
 from . import spy

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from ..protocol.cluster import EvidenceRequest
-from ..protocol.observations import Fact, Frame
+from ..protocol.frames import Frame
+from ..protocol.observations import Fact
 from . import autopsy
 from .loop import Loop
 from .rank import Rank
 
-_ANSWER_WAIT = 0.8
+_ANSWER_WAIT, _HISTORY_WAIT = 0.8, 3.0
 
 
 class EvidenceCollection:
@@ -16,11 +17,16 @@ class EvidenceCollection:
         self._loop, self._request, self._on_done = loop, request, on_done
         self._suspect = next((rank for rank in ranks if rank.view.rank == request.suspect), None)
         self._asked = [rank for rank in ranks if rank.is_probed and not (request.final and rank.view.frames)]
-        self._is_waiting = True
+        self._ranks, self._is_waiting, self._is_looking_closer, self._is_done = ranks, True, False, False
         for rank in self._asked:
             if rank.probe:
                 rank.probe.ask("evidence")
+        # Only a rank that has just spoken is waited for: a frozen one would hold up its own verdict.
+        self._historians = [rank.probe for rank in ranks if request.explains and rank.probe and _can_tell_history(rank)]
+        for probe in self._historians:
+            probe.ask("history")
         loop.call_later(_ANSWER_WAIT, self._stop_waiting)
+        loop.call_later(_HISTORY_WAIT, self._give_up_on_histories)
         self.check()
 
     @property
@@ -31,15 +37,28 @@ class EvidenceCollection:
         """After a probe has answered or gone."""
         if not self._silent:
             self._stop_waiting()
+        self._finish()
+
+    def _give_up_on_histories(self) -> None:
+        self._historians = []
+        self._finish()
+
+    def _finish(self) -> None:
+        is_owed = any(probe.owes("history") for probe in self._historians)
+        if not (self._is_waiting or self._is_looking_closer or is_owed or self._is_done):
+            self._is_done = True
+            for rank in self._ranks if self._request.explains else []:
+                rank.view.history = rank.collectives or autopsy.last_call(rank.view)
+            self._on_done(self._request.number)
 
     def _stop_waiting(self) -> None:
         if not self._is_waiting:
             return
         self._is_waiting, silent = False, self._silent
         if self._request.final:
+            self._is_looking_closer = True
             self._loop.in_thread(lambda: autopsy.look_closer(self._suspect, silent), self._take_closer_look)
-        else:
-            self._on_done(self._request.number)
+        self._finish()
 
     def _take_closer_look(self, seen: tuple[dict[Rank, list[Frame]], list[Fact]] | None) -> None:
         stacks, notes = seen or ({}, [])
@@ -47,4 +66,10 @@ class EvidenceCollection:
             autopsy.keep_stack(rank, frames)
         if self._suspect:
             self._suspect.view.notes = notes
-        self._on_done(self._request.number)
+        self._is_looking_closer = False
+        self._finish()
+
+
+def _can_tell_history(rank: Rank) -> bool:
+    view = rank.view
+    return bool(view.evidence and view.evidence.world and not view.stopped and not rank.collectives)

@@ -229,6 +229,10 @@ class LocalRanks:
                 self._keep(messages.NestedJob(world, self._spec.program.target), started.rank)
             case messages.StacksAnswer():
                 probe.unanswered.discard("stacks")
+            case messages.HistoryAnswer():
+                probe.unanswered.discard("history")
+                if self._collection:
+                    self._loop.call_soon(self._collection.check)
             case messages.EvidenceAnswer():
                 probe.unanswered.discard("evidence")
                 if self._collection:

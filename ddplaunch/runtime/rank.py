@@ -14,7 +14,9 @@ from ..diagnose.progress import ProgressClock, Traffic
 from ..protocol import counters
 from ..protocol import probe as messages
 from ..protocol.codec import Message
-from ..protocol.observations import Ending, Evidence, Observation, RankView, Stack
+from ..protocol.frames import Stack
+from ..protocol.history import History
+from ..protocol.observations import Ending, Evidence, Observation, RankView
 from ..protocol.verdicts import STALL
 from ..reaper import linux, tree
 from .probe_client import ProbeClient
@@ -32,6 +34,7 @@ class Rank:
         self.clock = ProgressClock(time.monotonic())
         self.probe: ProbeClient | None = None
         self.stacks: list[Stack] = []
+        self.collectives: History | None = None  # too large for its view, until the verdict is final
         self.dropped = 0  # steps
         self.saved_path = ""  # of its latest save; empty if that went to memory
         self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
@@ -73,6 +76,12 @@ class Rank:
                 view.nan = None if nan.is_over or (nan.cause == "dropped" and not nan.streak) else nan
                 if nan.is_harmless or (nan.is_over and nan.has_diverged):
                     view.survived_nan = view.survived_nan or nan
+            case messages.CaughtSeen(caught):
+                view.caught = caught
+            case messages.UnusedSeen(unused):
+                view.unused = unused
+            case messages.HistoryAnswer(history):
+                self.collectives = history
             case messages.Saving(path):
                 self.saved_path = path
             case messages.Handling(in_flight, backwards):

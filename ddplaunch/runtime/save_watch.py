@@ -60,7 +60,7 @@ class SaveWatch:
         pages = [rank.probe.page.values for rank in ranks.all_ranks if rank.probe]
         status = StopStatus(
             ranks.attempt,
-            saves=[Save(name, rank.saved_at) for name, rank in self._writers().items()],
+            saves=[Save(name, rank.saved_at, _is_blocked_in_save(rank)) for name, rank in self._writers().items()],
             last_save_ended_at=max((rank.saved_at for rank in ranks.all_ranks if rank.is_probed), default=0.0),
             writes=self._files[0] if self._files else None,
             sizes=self._files[1] if self._files else {},
@@ -78,6 +78,12 @@ class SaveWatch:
         writes = [write for write in (self._files[0] if self._files else []) if write.kind in kinds]
         still_open = [write.path for write in writes if linux.open_files(write.pid).get(write.fd) == write.path]
         return list(dict.fromkeys([*self._writers(), *still_open]))
+
+
+def _is_blocked_in_save(rank: Rank) -> bool:
+    threads = [stack.frames for stack in rank.view.evidence.stacks] if rank.view.evidence else []
+    saving = [frames for frames in threads if any(frame.function == "_save_state_dict" for frame in frames)]
+    return bool(saving) and all(frames[-1].file.endswith("distributed_c10d.py") for frames in saving)
 
 
 def _is_leaving(rank: Rank) -> bool:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ..probe.stacks import frames_at
-from ..protocol.observations import Frame
+from ..protocol.frames import Frame
 
 WAIT = 2.5
 _NATIVE_FRAMES = 6

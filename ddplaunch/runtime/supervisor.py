@@ -16,7 +16,8 @@ from ..gpu.nccl_logs import nccl_warnings
 from ..job.spec import JobSpec
 from ..protocol.cluster import Heartbeat, Join, JoinRefused, Member, Placement
 from ..protocol.codec import Message
-from ..protocol.verdicts import Policy, Verdict
+from ..protocol.observations import FailedSave
+from ..protocol.verdicts import Finding, Policy, Verdict
 from ..render.facts import words_for
 from ..runs import records
 from .agent_client import AgentClient
@@ -187,10 +188,9 @@ class Supervisor:
                 ranks.signal(local_ranks, signum)
             case do.PassOn(signum):
                 ranks.pass_on(signum)
-            case do.WarnOfCutSaves(dumps_are_saves):
+            case do.WarnOfCutSaves(dumps_are_saves, cause):
                 for name in saves.unfinished(dumps_are_saves):
-                    text = f"{name} was still being written when the job was killed, and may be broken"
-                    self._output.warn(text, text)
+                    self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
 
     def _gather(self, member: Member) -> None:
         if self._agent:

@@ -12,7 +12,8 @@ from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.protocol.cluster import Decision, NodeView
 from ddplaunch.protocol.facts import GatheringFailed
-from ddplaunch.protocol.observations import Call, Collective, Evidence, Frame, Group, RankSummary, RankView, Stack
+from ddplaunch.protocol.frames import Frame, Stack
+from ddplaunch.protocol.observations import Call, Collective, Evidence, Group, RankSummary, RankView
 from ddplaunch.protocol.verdicts import Policy, Verdict
 from ddplaunch.render.last_screen import render
 from ddplaunch.render.wording import word_verdict

@@ -1,0 +1,127 @@
+"""From the symptom that ended a job to its cause, once the verdict is final and the ranks have told their histories."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..protocol import facts
+from ..protocol.observations import Fact, RankView
+from ..protocol.verdicts import Verdict
+from .caught import blame_caught
+from .divergence import Alignment, align, first_divergence, lagging
+from .frames import short_place
+from .new_groups import group_left_out
+from .skips import backward_frames, skipped_step
+
+_SYMPTOMS = facts.DifferentCollective | facts.UnknownMismatch | facts.LeftEarly | facts.SkippedBackward
+_STILL_TRUE = facts.Mismatch | facts.EndedByBackend | facts.WaitsFor
+_THREADS_WITHIN = 4  # calls before the mismatch
+
+
+def needs_histories(verdict: Verdict) -> bool:
+    known = (fact.names for fact in verdict.facts if isinstance(fact, facts.KnownErrors))
+    return verdict.kind == "desync" or any("models_differ" in names for names in known)
+
+
+def explain(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
+    if not needs_histories(verdict):
+        return verdict
+    if cause := _models_differ(views) or (verdict.kind == "desync" and _cause_of_desync(verdict, views)):
+        verdict = _with_cause(verdict, cause)
+    return blame_caught(verdict, views) if verdict.kind == "desync" else verdict
+
+
+def _with_cause(symptom: Verdict, cause: Verdict) -> Verdict:
+    kept: list[Fact] = [fact for fact in symptom.facts if isinstance(fact, _STILL_TRUE)]
+    for fact in symptom.facts:
+        if isinstance(fact, facts.LeftEarly) and set(fact.ranks) <= set(cause.ranks):
+            kept.append(facts.LeftAfterwards(fact.ranks, fact.has_exited))
+    victims = [rank for rank in symptom.victims if rank not in cause.ranks]
+    traceback = symptom.traceback if symptom.ranks == cause.ranks or symptom.kind == "crash" else ""
+    return replace(
+        symptom, ranks=cause.ranks, facts=cause.facts + kept, where=cause.where, victims=victims, traceback=traceback
+    )
+
+
+def _blame(ranks: list[int], fact: Fact, where: str) -> Verdict:
+    return replace(Verdict.of("desync", ranks, fact), where=where)
+
+
+def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | None:
+    if left_out := group_left_out(views):
+        return _blame(*left_out, left_out[1].at)
+    if not isinstance(verdict.facts[0], _SYMPTOMS):
+        return None
+    if unused := {view.rank: view.unused for view in views if view.unused}:
+        rank, first = min(unused.items(), key=lambda item: item[1].step)
+        at = short_place(backward_frames(next(view for view in views if view.rank == rank)))
+        ranks = [rank for rank, each in unused.items() if each.step == first.step]
+        return _blame(ranks, facts.NotAveraged(first.step, at, first.names), at)
+    alignment = align(views)
+    if not alignment or isinstance(verdict.facts[0], facts.SkippedBackward):
+        return None
+    if threads := _threads_share_group(alignment):
+        return _blame([rank for track in alignment.tracks for rank in track.ranks], threads, threads.at)
+    if skipped := _skip_that_paired(alignment, views):
+        return skipped
+    if late := lagging(alignment):
+        at = short_place(late[1].caller.frames)
+        return _blame(late[0], facts.NotAveraged(late[1].step - 1, at, []), at)
+    diverged = first_divergence(alignment, views)
+    return _from_divergence(diverged, views) if diverged else None
+
+
+def _from_divergence(diverged: facts.Diverged, views: Sequence[RankView]) -> Verdict:
+    odd, usual = diverged.sides[0], diverged.sides[-1]
+    if diverged.how == "undecided":
+        return _blame([rank for side in diverged.sides for rank in side.ranks], diverged, odd.at)
+    ranks = [rank for side in diverged.sides[:-1] for rank in side.ranks]
+    if usual.by == "backward" and odd.by != "backward":
+        involved = [view for view in views if view.rank in (*ranks, usual.ranks[0])]
+        if diverged.how == "left_out" and (skipped := skipped_step(involved, suspects=ranks)):
+            return skipped
+        if diverged.how == "left_out":
+            return _blame(ranks, facts.NotAveraged(diverged.steps - 1, usual.at, []), usual.at)
+    return _blame(ranks, diverged, usual.at if diverged.how == "left_out" else odd.at)
+
+
+def _skip_that_paired(alignment: Alignment, views: Sequence[RankView]) -> Verdict | None:
+    """Where forward passes have collectives, a lone one is never harmless, whoever is behind."""
+    forward_steps = {call.step for call in alignment.tracks[0].calls if call.caller.by == "forward"}
+    suspects = [view.rank for view in views if _has_forwards_in_a_row(view)]
+    return skipped_step(views, suspects) if len(forward_steps) > 1 and 0 < len(suspects) < len(views) else None
+
+
+def _has_forwards_in_a_row(view: RankView) -> bool:
+    return any(each.before == each.after and each.after.direction == "forward" for each in view.transitions)
+
+
+def _threads_share_group(alignment: Alignment) -> facts.ThreadsShareGroup | None:
+    start = max(alignment.clash - _THREADS_WITHIN, 0)
+    threads = {call.caller.thread for track in alignment.tracks for call in track.calls}
+    near = (call.caller for track in alignment.tracks for call in track.calls[start : alignment.clash + 2])
+    other = next((caller for caller in near if caller.thread != "main"), None)
+    if other is None or "main" not in threads:
+        return None
+    return facts.ThreadsShareGroup(other.thread == "async_save", short_place(other.frames))
+
+
+def _models_differ(views: Sequence[RankView]) -> Verdict | None:
+    models = {view.rank: view.history.wrapping for view in views if view.history and view.history.wrapping}
+    distinct = list({tuple(model.items()): model for model in models.values()}.values())
+    names = dict.fromkeys(name for model in distinct for name in model)
+    differing = [name for name in names if len({model.get(name) for model in distinct}) > 1]
+    if not differing and len(distinct) > 1:  # DDP goes by position
+        differing = [next(one for one, other in zip(*distinct[:2], strict=True) if one != other)]
+    if not differing:
+        return None
+    sides: dict[str, list[int]] = defaultdict(list)
+    is_reordered = len({model.get(differing[0]) for model in distinct}) == 1
+    for rank, model in models.items():
+        kind = f"tensor number {list(model).index(differing[0])}" if is_reordered else model.get(differing[0], "")
+        sides[kind].append(rank)
+    largest, *others = sorted(sides.values(), key=len, reverse=True)
+    odd = [rank for side in others for rank in side] + (largest if len(largest) == len(others[0]) else [])
+    first = next(view for view in views if view.rank == min(odd))
+    where = short_place(first.ending.frames if first.ending else first.frames)
+    return _blame(odd, facts.ModelsDiffer(differing[0], dict(sides), len(differing) - 1), where)

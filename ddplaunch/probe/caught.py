@@ -1,0 +1,175 @@
+"""Exceptions that the script catches. One rank's is often why the others wait, and nothing else tells of it.
+
+From Python 3.12 all are seen. Before that, only those that pass through a hook of ours, or that the script logs.
+"""
+
+import ast
+import functools
+import itertools
+import linecache
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+from ..origins import is_user_file
+from ..protocol import counters
+from ..protocol.frames import Frame
+from ..protocol.observations import Caught, Ending
+from ..protocol.probe import CaughtSeen, LeftTraining
+from . import stacks
+from .connection import Connection
+
+_MOST_PLACES, _MOST_FRAMES = 8, 8
+_TOOL = 4  # one of the two numbers that sys.monitoring does not set aside
+_EVENTS_A_STEP, _EVENTS_TO_BEGIN = 100, 100_000  # beyond these, looking would slow the script
+
+
+class OnLookup:
+    """Stands for a method, and leaves no frame under it: `logging` would take that for its caller."""
+
+    def __init__(self, method: Any, notice: Callable[[], object]) -> None:
+        self._method, self._notice = method, notice
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        self._notice()
+        return self._method.__get__(instance, owner)
+
+
+class CaughtWatch:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._is_monitoring = connection, False
+        self.forget()
+
+    def forget(self) -> None:
+        self._caught: dict[tuple[str, stacks.Site], Caught] = {}
+        self._events, self._passes = 0, (0.0, 0.0)
+        self._seen_in_this_step = set[tuple[str, stacks.Site]]()
+        self._stop_monitoring()
+
+    def training_begins(self) -> None:
+        if sys.version_info >= (3, 12) and sys.monitoring.get_tool(_TOOL) is None:
+            monitoring, event = sys.monitoring, sys.monitoring.events.EXCEPTION_HANDLED
+            monitoring.use_tool_id(_TOOL, "ddplaunch")
+            monitoring.register_callback(
+                _TOOL, event, functools.partial(self._connection.safely, self._handler_entered)
+            )
+            monitoring.set_events(_TOOL, event)
+            self._is_monitoring = True
+
+    def _stop_monitoring(self) -> None:
+        if sys.version_info >= (3, 12) and self._is_monitoring:
+            sys.monitoring.set_events(_TOOL, 0)
+            sys.monitoring.free_tool_id(_TOOL)
+        self._is_monitoring = False
+
+    def _handler_entered(self, code: CodeType, _: int, error: BaseException) -> None:
+        self._events += 1
+        if self._events > _EVENTS_TO_BEGIN + _EVENTS_A_STEP * self._connection.page.values[counters.BACKWARDS]:
+            self._stop_monitoring()
+        elif is_user_file(code.co_filename):
+            self._note(error)
+
+    def on_lookup(self, method: Any) -> Any:
+        return OnLookup(method, functools.partial(self._connection.safely, self.look))
+
+    def look(self, *_: Any, **__: Any) -> None:
+        """At what the script itself is handling, if anything."""
+        error = sys.exc_info()[1]
+        if error and error.__traceback__ and is_user_file(error.__traceback__.tb_frame.f_code.co_filename):
+            self._note(error)
+
+    def passed(self, error: BaseException, *_: Any, **__: Any) -> None:
+        """Through a hook, on its way to whoever may catch it."""
+        self._note(error, callers=stacks.walk(sys._getframe()))
+
+    def passed_backward(self, error: BaseException, *_: Any, accumulate_grad: bool = False, **__: Any) -> None:
+        self._note(error, callers=stacks.walk(sys._getframe()), steps_back=accumulate_grad)
+
+    def _note(self, error: BaseException, callers: Sequence[tuple[Any, int]] = (), steps_back: int = 0) -> None:
+        name, values = type(error).__name__, self._connection.page.values
+        if not (
+            _is_an_error(name) and self._connection.channel and threading.current_thread() is threading.main_thread()
+        ):
+            return
+        stack = [*callers, *traceback.walk_tb(error.__traceback__)]
+        sites = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
+        own = [site for site in sites if is_user_file(site[0])][-_MOST_FRAMES:]
+        if (passes := (values[counters.FORWARDS], values[counters.BACKWARDS])) != self._passes:
+            self._passes, self._seen_in_this_step = passes, set()
+        if not own or (key := (name, own[-1])) in self._seen_in_this_step:
+            return
+        self._seen_in_this_step.add(key)
+        step, earlier = int(passes[1]) - steps_back, self._caught.pop(key, None)
+        if earlier and earlier.is_routine:
+            self._caught[key] = earlier
+            return
+        caught = Caught(_headline(error), stacks.frames_at(own), step, int(passes[0]), int(passes[1]))
+        self._caught[key] = replace(caught, count=earlier.count + 1) if earlier else caught
+        self._caught = dict(list(self._caught.items())[-_MOST_PLACES:])
+        self._connection.send(CaughtSeen(list(self._caught.values())))  # now, because gloo may abort this rank
+
+    def script_ended(self, ending: Ending, backward: list[Frame]) -> None:
+        """With code 0. `backward` is where it has trained."""
+        self._stop_monitoring()
+        steps = int(self._connection.page.values[counters.BACKWARDS])
+        for caught in reversed(self._caught.values()):
+            if caught.backwards == steps and not caught.is_routine and _is_in_training(caught.frames, backward):
+                self._connection.send(LeftTraining(caught.headline, caught.frames[-1], caught.step))
+                return
+        if ending.how == "returned" and ending.frames and backward and (clause := _clause_around(ending, backward)):
+            self._connection.send(LeftTraining("", clause, steps))
+
+
+def _is_an_error(name: str) -> bool:
+    """StopIteration, KeyboardInterrupt, EarlyStop and their like are meant to end a loop."""
+    return name.endswith("Error") or name in ("Exception", "BaseException")
+
+
+def _headline(error: BaseException) -> str:
+    """Without `str(error)`, which may be the script's own code."""
+    words = [
+        repr(word) if isinstance(error, KeyError) else str(word) for word in error.args if type(word) in (str, int)
+    ]
+    if isinstance(error, OSError) and type(error.filename) is str:
+        words.append(error.filename)
+    return ": ".join([type(error).__name__, *words])[:500]
+
+
+def _statements_around(frame: Frame) -> list[ast.stmt | ast.ExceptHandler]:
+    """Within its function, outermost first."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.file)))
+    except SyntaxError:  # edited since
+        return []
+    blocks = (node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.ExceptHandler))
+    around = [node for node in blocks if _holds(node, frame.line)]
+    return list(itertools.takewhile(lambda node: not isinstance(node, ast.FunctionDef), reversed(around)))[::-1]
+
+
+def _holds(node: Any, line: int) -> bool:
+    return bool(node.lineno <= line <= node.end_lineno)
+
+
+def _is_in_training(frames: list[Frame], backward: list[Frame]) -> bool:
+    """In the innermost function that both stacks share, it is on the same line or in the same loop."""
+    for frame in reversed(frames):
+        for trained in backward:
+            if (trained.file, trained.function) == (frame.file, frame.function):
+                loops = [node for node in _statements_around(trained) if isinstance(node, ast.For | ast.While)]
+                return trained.line == frame.line or any(_holds(loop, frame.line) for loop in loops)
+    return False
+
+
+def _clause_around(ending: Ending, backward: list[Frame]) -> Frame | None:
+    """The `except` in which the script's top level has ended, if its `try` is around the training."""
+    last = ending.frames[-1]
+    for outer, clause in itertools.pairwise(_statements_around(last) if last.file == backward[0].file else []):
+        if isinstance(outer, ast.Try) and isinstance(clause, ast.ExceptHandler):
+            is_for_errors = clause.type is None or _is_an_error(ast.unparse(clause.type).rstrip(")"))
+            if is_for_errors and any(_holds(statement, backward[0].line) for statement in outer.body):
+                return stacks.frames_at([(last.file, clause.lineno, last.function)])[0]
+    return None

@@ -1,0 +1,99 @@
+"""Which sample a data loader failed on."""
+
+import itertools
+import re
+import sys
+import traceback
+import weakref
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+from ..origins import is_user_file
+from ..protocol.codec import decode
+from ..protocol.frames import Frame
+from ..protocol.observations import BadData
+from . import stacks
+
+_MOST_INDICES = 1024
+_FETCHER = "torch/utils/data/_utils/fetch.py"
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
+_CARRIED = "ddplaunch_bad_data"  # plain data, as an attribute of what a worker sends its rank
+
+
+class Loaders:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._given: weakref.WeakKeyDictionary[Any, deque[tuple[int, Any]]] = weakref.WeakKeyDictionary()
+        self._at_shutdown: dict[int, BadData] = {}  # by the pids of the latest loader's workers
+
+    def indices_drawn(self, indices: Any, iterator: Any) -> None:
+        if iterator._num_workers:
+            if iterator not in self._given:
+                self._given[iterator] = deque(maxlen=2 * iterator._num_workers * iterator._prefetch_factor)
+            self._given[iterator].append((iterator._send_idx, indices))
+
+    def workers_end(self, iterator: Any) -> None:
+        if outstanding := self._outstanding(iterator):
+            self._at_shutdown = outstanding
+
+    def _outstanding(self, iterator: Any) -> dict[int, BadData]:
+        """The batches that each worker has yet to deliver. Even a finished one may have died with it."""
+        found: dict[int, BadData] = {}
+        for number, indices in list(self._given.get(iterator, ())):
+            if len(task := iterator._task_info.get(number, ())) == 1:
+                pid = iterator._workers[task[0]].pid
+                data = found.setdefault(pid, BadData("worker_died", [], _getitem_of(iterator._dataset)))
+                data.indices += _plain(indices)
+        return found
+
+    def worker_raised(self, _: None, wrapper: Any, exc_info: Any = None, *__: Any, **___: Any) -> None:
+        error = (exc_info or sys.exc_info())[1]
+        if error and (data := _in_traceback(list(traceback.walk_tb(error.__traceback__)))):
+            setattr(wrapper, _CARRIED, asdict(data))
+
+    def behind(self, error: BaseException) -> BadData | None:
+        stack = list(traceback.walk_tb(error.__traceback__))
+        if stack and stack[-1][0].f_code.co_name == "reraise":
+            carried = getattr(stack[-1][0].f_locals.get("self"), _CARRIED, None)
+            return decode(BadData, carried) if carried else None
+        if type(error) is RuntimeError and (dead := _DEAD_WORKER.match(str(error))):
+            living = [self._outstanding(iterator) for iterator in list(self._given)]
+            return next((each[int(dead[1])] for each in (*living, self._at_shutdown) if int(dead[1]) in each), None)
+        return _in_traceback(stack)
+
+
+def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
+    fetching = list(itertools.dropwhile(lambda entry: not entry[0].f_code.co_filename.endswith(_FETCHER), stack))
+    if not fetching:
+        return None
+    own = [entry for entry in fetching if is_user_file(entry[0].f_code.co_filename)]
+    frames = stacks.describe(stacks.positions(own[-4:]))
+    is_reading = any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching)
+    # torch's own variables, since the data set may have changed its argument. A Subset maps the index on its way.
+    index = None
+    for frame, _ in itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching):
+        variables = frame.f_locals
+        if "idx" in variables:
+            owner = variables.get("self")
+            is_subset = type(owner).__name__ == "Subset" and type(owner.indices) in (list, range)  # type: ignore[union-attr]
+            index = owner.indices[variables["idx"]] if is_subset else variables["idx"]  # type: ignore[union-attr]
+    if is_reading and (sample := _plain(index)):
+        return BadData("sample", sample, frames)
+    return BadData("batch", _plain(fetching[0][0].f_locals.get("possibly_batched_index")), frames)
+
+
+def _plain(indices: Any) -> list[int]:
+    """Keys of other kinds are the user's data, and an iterable data set has none."""
+    batch = indices[:_MOST_INDICES] if type(indices) is list else [indices]
+    return [int(index) for index in batch if type(index) is int or type(index).__name__ in ("int32", "int64")]
+
+
+def _getitem_of(dataset: Any) -> list[Frame]:
+    while type(dataset).__name__ == "Subset":
+        dataset = dataset.dataset
+    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
+    is_own = code and is_user_file(code.co_filename)
+    return stacks.frames_at([(code.co_filename, code.co_firstlineno, code.co_name)]) if code and is_own else []
