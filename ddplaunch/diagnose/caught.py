@@ -1,5 +1,6 @@
 """Whether an exception that a rank has caught is behind a verdict."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from ..protocol.probe import LeftTraining
 from ..protocol.verdicts import Finding, Policy, Verdict
 from .errors import classify
 from .frames import short_place
+
+_LONGEST_ACCUMULATION = 8  # backward passes that it may take to show
 
 
 def _fact(rank: int, caught: Caught) -> facts.CaughtException:
@@ -30,48 +33,45 @@ def _unusual(view: RankView) -> list[Caught]:
 
 
 def _is_at_the_fault(caught: Caught, cause: Fact) -> bool:
+    """A rank's own small errors, such as a folder that exists, may come in the same step as its extra barrier."""
     match cause:
         case facts.SkippedBackward(step=step):
             return step in (caught.step, caught.forwards - 1)
         case facts.NotAveraged(step=step):
             return caught.step == step
-        case facts.Diverged(steps=steps):
-            return caught.backwards == steps
+        case facts.Diverged(how=how, steps=steps):
+            if caught.is_from_a_pass:
+                return 0 <= steps - caught.backwards <= _LONGEST_ACCUMULATION
+            return how == "left_out" and caught.backwards == steps
     return False
 
 
 def blame_caught(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
-    """It is the cause if a guilty rank caught it in the step of the fault, and no innocent rank did."""
+    """It is the cause if only some ranks caught it, in the step of the fault. An earlier one is only mentioned."""
     cause, blamed = verdict.facts[0], set(verdict.ranks)
-    places: dict[tuple[str, int], list[int]] = {}
+    for view in views:
+        if view.rank in blamed and (left := _left_training(view)):
+            return _caused_by(left, verdict, verdict.ranks)
+    alike: dict[tuple[str, int], dict[int, Caught]] = defaultdict(dict)
     for view in views:
         for caught in _unusual(view):
-            places.setdefault((short_place(caught.frames), caught.step), []).append(view.rank)
+            alike[short_place(caught.frames), caught.step][view.rank] = caught
     mention = None
-    for view in views:
-        if view.rank not in blamed:
-            continue
-        if isinstance(cause, facts.LeftEarly | facts.SkippedBackward | facts.Diverged) and (
-            left := _left_training(view)
-        ):
-            return _caused_by(left, verdict)
-        for caught in _unusual(view):
-            ranks = places[short_place(caught.frames), caught.step]
-            if len(ranks) < len(views) and blamed.issuperset(ranks):
-                if _is_at_the_fault(caught, cause):
-                    return _caused_by(_fact(view.rank, caught), verdict)
-                mention = mention or _fact(view.rank, caught)
+    for by_rank in alike.values():
+        rank, caught = next(iter(by_rank.items()))
+        is_guilty = blamed.issuperset(by_rank)
+        if len(by_rank) < len(views) and (is_guilty or caught.is_from_a_pass):
+            if _is_at_the_fault(caught, cause):
+                return _caused_by(_fact(rank, caught), verdict, sorted(by_rank))
+            mention = mention or _fact(rank, caught)
     return replace(verdict, facts=[cause, mention, *verdict.facts[1:]]) if mention else verdict
 
 
-def _caused_by(caught: facts.CaughtException, verdict: Verdict) -> Verdict:
-    symptom = verdict.facts[0]
-    is_undecided = isinstance(symptom, facts.Diverged) and symptom.how == "undecided"
-    said = [fact for fact in verdict.facts[is_undecided:] if not isinstance(fact, facts.LastCall)]
+def _caused_by(caught: facts.CaughtException, verdict: Verdict, ranks: list[int]) -> Verdict:
+    kept = verdict.facts if ranks == verdict.ranks else verdict.facts[1:]  # the first is about the verdict's ranks
+    said = [fact for fact in kept if not isinstance(fact, facts.LastCall)]
     said = [replace(fact, parameters=[]) if isinstance(fact, facts.NotAveraged) else fact for fact in said]
-    return replace(
-        verdict, ranks=[caught.rank] if is_undecided else verdict.ranks, facts=[caught, *said], where=caught.at
-    )
+    return replace(verdict, ranks=ranks, facts=[caught, *said], where=caught.at)
 
 
 def caught_before_crash(view: RankView) -> facts.CaughtException | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..protocol.facts import Called, Diverged
-from ..protocol.history import Caller, History
+from ..protocol.history import Caller
 from ..protocol.observations import RankView
 from .frames import short_place
 from .skips import backward_frames
@@ -66,13 +66,13 @@ def align(views: Sequence[RankView]) -> Alignment | None:
             calls = [kinds[number]._replace(step=step) for number, step in zip(group.calls, group.steps, strict=True)]
             by_group[key := (group.name, group.backend, tuple(group.members))][view.rank] = group.first_seq, calls
         latest += [key] if view.history.groups else []
-    aborted = {view.rank: view.history.callers[0] for view in views if view.history and _is_a_stack(view.history)}
+    aborted = {
+        view.rank: _call(history.callers[0], view.backwards, "")
+        for view in views
+        if (history := view.history) and history.callers and not history.groups
+    }
     found = [_align(members, aborted if key in latest else {}) for key, members in by_group.items()]
     return min(filter(None, found), key=_earliest_first, default=None)
-
-
-def _is_a_stack(history: History) -> bool:
-    return bool(history.callers and not history.groups)
 
 
 def _earliest_first(alignment: Alignment) -> tuple[bool, int]:
@@ -80,7 +80,7 @@ def _earliest_first(alignment: Alignment) -> tuple[bool, int]:
     return not alignment.is_mismatch, min(steps)
 
 
-def _align(members: dict[int, tuple[int, list[Call]]], aborted: dict[int, Caller]) -> Alignment | None:
+def _align(members: dict[int, tuple[int, list[Call]]], aborted: dict[int, Call]) -> Alignment | None:
     first_seq = max(first for first, _ in members.values())
     grouped: dict[object, Track] = {}
     for rank, (first, calls) in members.items():
@@ -108,17 +108,16 @@ def _borrow_missing_lines(tracks: list[Track]) -> None:
                 track.calls[at] = same._replace(step=call.step)
 
 
-def _add_aborted(tracks: list[Track], aborted: dict[int, Caller], at: int) -> int:
+def _add_aborted(tracks: list[Track], aborted: dict[int, Call], at: int) -> int:
     """gloo aborts a rank that is sent more than it expects. Up to that call, take it to have done as the others."""
     model = max(tracks, key=lambda track: len(track.ranks)).calls
     at = min(at, len(model) - 1)
     while at and model[at - 1].caller.by == model[at].caller.by == "backward" and model[at - 1].step == model[at].step:
         at -= 1  # DDP's buckets are under way together
-    for rank, caller in aborted.items():
-        call = _call(caller, model[at].step, "")
+    for rank, last in aborted.items():
         known = (each for track in tracks for each in (*track.calls[at : at + 1], *track.calls[:at]))
-        call = next((each for each in known if each.site[:2] == call.site[:2]), call)
-        tracks.append(Track([rank], [*model[:at], call._replace(step=model[at].step)]))
+        call = next((each for each in known if each.site[:2] == last.site[:2]), last)
+        tracks.append(Track([rank], [*model[:at], call._replace(step=last.step)]))
     return at
 
 

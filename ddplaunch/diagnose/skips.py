@@ -44,8 +44,8 @@ def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | Non
             return transition.last_step if same else transition.first_step, left_out
     # A skip in the very last step leaves no transition: only a forward pass that nothing followed.
     last = _usual(reference, "forward", "backward")
-    is_behind = view.forwards == reference.forwards > 0 and view.backwards < reference.backwards
-    if last and is_behind and not _is_mid_step(view, last):
+    is_behind = view.forwards == reference.forwards and view.backwards < reference.backwards
+    if last and is_behind and view.last_was_forward and not _is_mid_step(view, last):
         return view.backwards, last
     return None
 
@@ -69,9 +69,9 @@ def _is_mid_step(view: RankView, backward: Transition) -> bool:
     frames = view.ending.frames if view.ending else view.frames
     if any(frame.file.endswith("nn/modules/module.py") for frame in frames):
         return True
-    if not (view.alive or view.failed) or (view.call and view.call.kind == "leaving"):
+    if (view.ending and view.ending.how == "returned") or (view.call and view.call.kind == "leaving"):
         return False
-    if view.alive and not view.failed and not view.call and not all_pending(view):
+    if view.alive and not (view.ending or view.call or all_pending(view)):
         return True
     shared = [
         (start, end)

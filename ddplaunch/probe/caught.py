@@ -107,7 +107,7 @@ class CaughtWatch:
         if earlier and earlier.is_routine:
             self._caught[key] = earlier
             return
-        caught = Caught(_headline(error), stacks.frames_at(own), step, int(passes[0]), int(passes[1]))
+        caught = Caught(_headline(error), stacks.frames_at(own), step, int(passes[0]), int(passes[1]), bool(callers))
         self._caught[key] = replace(caught, count=earlier.count + 1) if earlier else caught
         self._caught = dict(list(self._caught.items())[-_MOST_PLACES:])
         self._connection.send(CaughtSeen(list(self._caught.values())))  # now, because gloo may abort this rank

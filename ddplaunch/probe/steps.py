@@ -103,6 +103,7 @@ class Steps:
 
     def _move_to(self, name: Pass) -> None:
         before, self._last = self._last, name
+        self._connection.page.values[counters.LAST_WAS_FORWARD] = name.direction == "forward"
         step = self._counts[before] - 1
         self._counts[name] += 1
         if transition := self.transitions.get((before, name)):

@@ -60,6 +60,7 @@ class Caught:
     step: int
     forwards: int  # passes begun by then
     backwards: int
+    is_from_a_pass: bool = False  # forward or backward, which it has cut short
     count: int = 1  # of the steps in which it came
 
     @property
@@ -242,6 +243,7 @@ class RankSummary:
     paused: bool = False  # at a debugger's prompt, under a tracer, or by a reader of our output that has stalled
     forwards: int = 0
     backwards: int = 0
+    last_was_forward: bool = False
     beats: int = 0
     phase: str = ""
     phase_limit: float | None = None

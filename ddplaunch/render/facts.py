@@ -229,10 +229,12 @@ def _side(side: facts.Side) -> str:
 def _passes(fact: facts.SkippedBackward) -> str:
     of_model = f" of DDP model {fact.model}" if fact.model else ""
     calls = f" ({' from '.join(fact.calls)})" if fact.calls else ""
+    left_out = f"left out the backward pass{of_model} in step {fact.step}{calls}."
+    if (fact.forwards, fact.backwards) == (fact.reference_forwards, fact.reference_backwards):
+        return f"Rank {fact.rank} {left_out}"
     return (
         f"Rank {fact.rank} ran {count(fact.forwards, 'forward pass')} and {count(fact.backwards, 'backward pass')}, "
-        f"where rank {fact.reference_rank} ran {fact.reference_forwards} and {fact.reference_backwards}. "
-        f"It left out the backward pass{of_model} in step {fact.step}{calls}."
+        f"where rank {fact.reference_rank} ran {fact.reference_forwards} and {fact.reference_backwards}. It {left_out}"
     )
 
 

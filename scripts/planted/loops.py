@@ -55,7 +55,8 @@ class Fault:
     def draw(cls, seed, loop):
         chance = random.Random(f"fault {seed}")
         kind = chance.choice([kind for kind in KINDS if loop.allows(kind)])
-        return cls(kind, chance.randrange(loop.ranks), chance.randrange(3, loop.steps))
+        last = loop.steps - 4 if kind == "nan_loss" else loop.steps  # a job that ends with its NaN is only warned of
+        return cls(kind, chance.randrange(loop.ranks), chance.randrange(3, last))
 
 
 def script(loop, fault=None):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -46,13 +47,15 @@ def _names_nobody(verdict):
     return cause == "unknown_mismatch" or verdict["facts"].get("first_nan", {}).get("origin", "").endswith("gradient")
 
 
-def play(seed, backends):
+def play(seed, backends, keep):
     """Every fifth seed is the healthy loop that the next four have their faults in."""
     number, has_fault = divmod(seed, FAULTS_A_LOOP + 1)
     loop = Loop.draw(number, backends[number % len(backends)])
     fault = Fault.draw(seed, loop) if has_fault else None
     with tempfile.TemporaryDirectory() as scratch:
         report, screen = launch(loop, fault, Path(scratch))
+        if keep:
+            shutil.copytree(scratch, keep / str(seed), dirs_exist_ok=True)
     outcome = score(fault, report, script(loop, fault).splitlines())
     if outcome not in ("right", "silent"):
         print(f"seed {seed}: {outcome}: {fault} in {loop}\n{screen[screen.find('ddplaunch: ') :]}", flush=True)
@@ -66,10 +69,11 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="only these")
     parser.add_argument("--backends", nargs="+", choices=["gloo", "nccl"], default=["gloo", "nccl"])
     parser.add_argument("--jobs", type=int, default=2, help="at a time")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="each script and its run record")
     args = parser.parse_args()
     seeds = args.seeds or range(args.first_seed, args.first_seed + args.faults * (FAULTS_A_LOOP + 1) // FAULTS_A_LOOP)
     with ThreadPoolExecutor(args.jobs) as pool:
-        outcomes = Counter(pool.map(lambda seed: play(seed, args.backends), seeds))
+        outcomes = Counter(pool.map(lambda seed: play(seed, args.backends, args.keep), seeds))
     faults = outcomes.total() - outcomes["silent"] - outcomes["false alarm"]
     print(f"{outcomes['right']} of {faults} faults got the right rank and line: {dict(outcomes.most_common())}")
     return outcomes["right"] < 0.95 * faults or bool(outcomes["innocent rank"] or outcomes["false alarm"])
