@@ -5,8 +5,11 @@ import re
 import sys
 from importlib.metadata import version
 
+import click
 import pytest
 from harness import DDPLAUNCH, TORCHRUN, free_port, until
+
+from ddplaunch.cli.launch import launch
 
 pytestmark = pytest.mark.skipif(not version("torch").startswith("2.13"), reason="the contract is torch 2.13's")
 
@@ -129,3 +132,28 @@ def test_every_torchrun_flag_is_known():
 
     ours = {flag for param in launch.params for flag in param.opts} | {"-h", "--help"}
     assert {flag for action in get_args_parser()._actions for flag in action.option_strings} <= ours
+
+
+def parsed(*words):
+    try:
+        return launch.make_context("ddplaunch", [*words, "train.py"]).params
+    except click.BadParameter as error:
+        return error.param.name
+
+
+def test_every_prefix_that_torchrun_takes_means_the_same_flag():
+    from torch.distributed.run import get_args_parser
+
+    theirs = {flag: action for flag, action in get_args_parser()._option_string_actions.items() if flag != "--help"}
+    prefixes = [(flag[:end], flag) for flag in theirs for end in range(3, len(flag))]
+    taken = [(prefix, flag) for prefix, flag in prefixes if sum(each.startswith(prefix) for each in theirs) == 1]
+    assert ("--redirect", "--redirects") in taken and ("--no-p", "--no-python") in taken
+    for prefix, flag in taken:
+        value = "" if theirs[flag].nargs == 0 else "=1"
+        assert parsed(prefix + value) == parsed(flag + value), prefix
+    assert parsed("--max-restart", "1", "x.py", "--max-restart")["words"] == ("x.py", "--max-restart", "train.py")
+
+
+def test_quotes_inside_a_value_are_dropped():
+    assert parsed("--rdzv-conf='join_timeout=5,timeout=5'")["rdzv_conf"] == {"join_timeout": "5", "timeout": "5"}
+    assert parsed('--nnodes="1:2"', "--rdzv-id='a'") == parsed("--nnodes=1:2") | {"rdzv_id": "'a'"}

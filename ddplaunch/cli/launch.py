@@ -33,6 +33,7 @@ def _torchruns_flag(prefix: str) -> str | None:
     flags = [option.shown_flags[-1] for options in GROUPS.values() for option in options if option.is_torchruns]
     flags += ["--help", "--print-completion"]
     fitting = [flag for flag in flags if flag.startswith(prefix.replace("_", "-"))]
+    fitting = ["--log-dir"] if prefix in ("--log-", "--log_") else fitting  # as up to torch 2.13
     return fitting[0] if len(fitting) == 1 and prefix.startswith("--") else None
 
 

@@ -166,8 +166,10 @@ def _is_usual(track: Track, at: int, key: Callable[[Call], object]) -> bool:
     """By what followed the same calls in its own earlier steps."""
     sites, call = [each.site for each in track.calls[:at]], track.calls[at]
     repeats = len(list(itertools.takewhile(lambda site: site == sites[-1], reversed(sites))))
+    # The earlier rounds of a loop that it is still in say nothing of when that loop ends.
+    ends = [end for end in range(1, at) if end <= at - repeats or track.calls[end - 1].step < track.calls[at - 1].step]
     for length in (repeats + 1, 1):
-        earlier = [track.calls[end] for end in range(length, at) if sites[end - length : end] == sites[-length:]]
+        earlier = [track.calls[end] for end in ends if end >= length and sites[end - length : end] == sites[-length:]]
         if earlier:
             return key(call) in map(key, earlier)
     return False
@@ -178,13 +180,17 @@ def _is_due(track: Track, at: int) -> bool | None:
     call = track.calls[at]
     steps = sorted({each.step for each in track.calls[:at] if each.site == call.site})
     gaps = {later - earlier for earlier, later in itertools.pairwise(steps)}
-    if len(gaps) != 1 or call.caller.by != "script" or call.step == steps[-1] or gaps == {1}:
+    if len(steps) < 3 or len(gaps) != 1 or call.caller.by != "script" or call.step == steps[-1] or gaps == {1}:
         return None
     return call.step - steps[-1] in gaps
 
 
 def _is_new(track: Track, at: int) -> bool:
     return track.calls[at].site not in map(_site, track.calls[:at])
+
+
+def _is_own(one: Track, other: Track, at: int) -> bool:
+    return one.calls[at].site not in map(_site, other.calls)
 
 
 KnownBy = Literal["earlier_steps", "majority", "own_line", "nothing"]
@@ -204,8 +210,7 @@ def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, Kn
     if has_majority:  # unless it is they who have broken with their earlier steps, at a line that they know
         return (sides[0], "majority") if len(usual) != 1 or _is_new(sides[0], at) else (None, "nothing")
     for one, other in itertools.permutations(sides, 2) if len(sides) == 2 else ():
-        is_own = one.calls[at].site not in map(_site, other.calls)
-        if is_own and (_detour(one, other, at, clash) or not _is_new(other, at)):
+        if _is_own(one, other, at) and (_detour(one, other, at, clash) or not _is_new(other, at)):
             return other, "own_line"
     return None, "nothing"
 
@@ -238,7 +243,8 @@ def first_divergence(alignment: Alignment, views: Sequence[RankView]) -> Diverge
         if ours.site == theirs.site and ours.step == theirs.step:
             how = "size"
         else:
-            how = "extra" if known_by == "own_line" or _comes_first(odd, innocent, at) else "left_out"
+            is_inserted = known_by == "own_line" or (_is_own(odd, innocent, at) and _detour(odd, innocent, at, clash))
+            how = "extra" if is_inserted or _comes_first(odd, innocent, at) else "left_out"
     elif _comes_first(sides[1], sides[0], at):
         sides.reverse()
     forwards = {view.rank: view.forwards for view in views}

@@ -85,7 +85,7 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
 def name_nan_files(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     """A script that resumes by itself would load the newest."""
     seen = [(nan.files, nan.unchecked_files) for view in views if (nan := view.nan)]
-    seen += [(fact.paths, fact.unchecked) for fact in verdict.facts if isinstance(fact, facts.NanFiles)]
+    seen[:0] = [(fact.paths, fact.unchecked) for fact in verdict.facts if isinstance(fact, facts.NanFiles)]
     paths, unchecked = (list(dict.fromkeys(path for each in seen for path in each[part])) for part in (0, 1))
     if not (paths or unchecked):
         return verdict

@@ -108,6 +108,7 @@ class CheckpointGuard:
             self._protect(_path_of(dst), _holds_data if is_nan else _is_checkpoint)
         if is_nan:
             self._nan_files.add(_path_of(dst))
+            self._nan.saved(source, holds_nan=False)
             self._nan.saved(_path_of(dst), holds_nan=True)
 
     def removing(self, path: Any = None, *_: Any, **__: Any) -> None:
@@ -115,6 +116,8 @@ class CheckpointGuard:
         folder, saved = os.path.dirname(_path_of(path)), self._nan_save[0] if self._nan_save else ""
         if folder in (os.path.dirname(saved), os.path.dirname(os.path.dirname(saved))) or not saved:
             self._protect(_path_of(path), _is_checkpoint)
+        if _path_of(path) in self._nan_files:
+            self._nan.saved(_path_of(path), holds_nan=False)
 
     def opening(self, file: Any = None, mode: str = "r", *_: Any, **__: Any) -> None:
         if not (isinstance(mode, str) and "w" in mode and "b" in mode and self._nan.passes):

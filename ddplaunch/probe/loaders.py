@@ -46,7 +46,7 @@ class Loaders:
             if len(task := iterator._task_info.get(number, ())) == 1:
                 pid = iterator._workers[task[0]].pid
                 data = found.setdefault(pid, BadData("worker_died", [], _getitem_of(iterator._dataset)))
-                data.indices += _plain(indices)
+                data.indices += _within(iterator._dataset, _plain(indices))
         return found
 
     def worker_raised(self, _: None, wrapper: Any, exc_info: Any = None, *__: Any, **___: Any) -> None:
@@ -72,17 +72,24 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
     own = [entry for entry in fetching if is_user_file(entry[0].f_code.co_filename)]
     frames = stacks.describe(stacks.positions(own[-4:]))
     is_reading = any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching)
-    # torch's own variables, since the data set may have changed its argument. A Subset maps the index on its way.
-    index = None
-    for frame, _ in itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching):
+    fetcher: Any = fetching[0][0].f_locals
+    batch = _within(fetcher["self"].dataset, _plain(fetcher.get("possibly_batched_index")))
+    # From torch's own variables, since the data set may have changed its argument.
+    in_torch = itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching)
+    for frame, _ in reversed(list(in_torch)) if is_reading else ():
         variables = frame.f_locals
-        if "idx" in variables:
-            owner = variables.get("self")
-            is_subset = type(owner).__name__ == "Subset" and type(owner.indices) in (list, range)  # type: ignore[union-attr]
-            index = owner.indices[variables["idx"]] if is_subset else variables["idx"]  # type: ignore[union-attr]
-    if is_reading and (sample := _plain(index)):
-        return BadData("sample", sample, frames)
-    return BadData("batch", _plain(fetching[0][0].f_locals.get("possibly_batched_index")), frames)
+        if sample := _plain(variables.get("idx")):
+            owner = variables.get("self")  # the fetcher, or a Subset
+            dataset = owner.dataset if owner is fetcher["self"] else owner
+            return BadData("sample", _within(dataset, sample), frames)
+    return BadData("batch", batch, frames)
+
+
+def _within(dataset: Any, indices: list[int]) -> list[int]:
+    """The indices in the data set that a Subset, as from `random_split`, was taken from."""
+    while type(dataset).__name__ == "Subset" and type(dataset.indices) in (list, range):
+        dataset, indices = dataset.dataset, _plain([dataset.indices[index] for index in indices])
+    return indices
 
 
 def _plain(indices: Any) -> list[int]:

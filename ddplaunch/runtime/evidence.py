@@ -21,8 +21,8 @@ class EvidenceCollection:
         for rank in self._asked:
             if rank.probe:
                 rank.probe.ask("evidence")
-        # Only a rank that has just spoken is waited for: a frozen one would hold up its own verdict.
-        self._historians = [rank.probe for rank in ranks if request.explains and rank.probe and _can_tell_history(rank)]
+        living = [rank for rank in ranks if rank.view.joined and not (rank.view.stopped or rank.collectives)]
+        self._historians = [rank.probe for rank in living if rank.probe and request.explains]
         for probe in self._historians:
             probe.ask("history")
         loop.call_later(_ANSWER_WAIT, self._stop_waiting)
@@ -68,8 +68,3 @@ class EvidenceCollection:
             self._suspect.view.notes = notes
         self._is_looking_closer = False
         self._finish()
-
-
-def _can_tell_history(rank: Rank) -> bool:
-    view = rank.view
-    return bool(view.evidence and view.evidence.world and not view.stopped and not rank.collectives)
