@@ -210,7 +210,7 @@ def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, Kn
     if has_majority:  # unless it is they who have broken with their earlier steps, at a line that they know
         return (sides[0], "majority") if len(usual) != 1 or _is_new(sides[0], at) else (None, "nothing")
     for one, other in itertools.permutations(sides, 2) if len(sides) == 2 else ():
-        if _is_own(one, other, at) and (_detour(one, other, at, clash) or not _is_new(other, at)):
+        if _is_own(one, other, at) and _detour(one, other, at, clash):
             return other, "own_line"
     return None, "nothing"
 

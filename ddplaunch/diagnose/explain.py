@@ -124,4 +124,4 @@ def _models_differ(views: Sequence[RankView]) -> Verdict | None:
     odd = [rank for side in others for rank in side] + (largest if len(largest) == len(others[0]) else [])
     first = next(view for view in views if view.rank == min(odd))
     where = short_place(first.ending.frames if first.ending else first.frames)
-    return _blame(odd, facts.ModelsDiffer(differing[0], dict(sides), len(differing) - 1), where)
+    return _blame(odd, facts.ModelsDiffer(differing[0], dict(sides), len(differing) - 1, where), where)

@@ -86,6 +86,7 @@ class ModelsDiffer(Fact):
     tensor: str  # the first that does
     sides: dict[str, list[int]]  # the ranks for each shape and type; "" where it is missing
     others: int  # that differ too
+    at: str
 
 
 # ---- Deadlocks

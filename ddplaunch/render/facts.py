@@ -126,10 +126,10 @@ def _cause(fact: Fact, who: str) -> Words | None:
             return Words("async_save's thread and the script use one process group", fixes=[advice.OWN_GROUP_FOR_SAVES])
         case facts.ThreadsShareGroup(_, at):
             return Words(f"a second thread uses the main thread's process group{_at(at)}", fixes=[advice.OWN_GROUP])
-        case facts.ModelsDiffer(tensor, sides, others):
+        case facts.ModelsDiffer(tensor, sides, others, at):
             shapes = ", but ".join(f"{shape or 'missing'} on {name_ranks(ranks)}" for shape, ranks in sides.items())
             more = f" {count(others, 'other tensor')} of the model {'differs' if others == 1 else 'differ'} too."
-            summary = "the ranks gave DDP different models"
+            summary = f"the ranks gave DDP different models{_at(at)}"
             return Words(
                 summary, [f"{tensor} is {shapes}.{more * bool(others)}"], [advice.FOR_KNOWN_ERRORS["models_differ"]]
             )
