@@ -4,7 +4,6 @@ import errno
 import io
 import os
 import resource
-import tempfile
 import threading
 from time import monotonic, sleep
 from typing import Any
@@ -101,6 +100,8 @@ def _why_it_failed(error: BaseException, path: str) -> SaveCause:
     # torch's own writer says only that it failed, so ask the file system.
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] <= os.path.getsize(path):
         return "size_limit"
+    import tempfile
+
     try:
         with tempfile.TemporaryFile(dir=path if os.path.isdir(path) else os.path.dirname(path)) as trial:
             os.posix_fallocate(trial.fileno(), 0, 1 << 16)
