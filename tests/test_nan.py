@@ -167,3 +167,17 @@ def test_numbers_from_a_device_arrive_late_and_in_order():
     ctypes.c_float.from_address(slots[0].data_ptr()).value = float("nan")
     mailbox.deliver()
     assert str(received) == "[nan, 2.0]"
+
+
+def test_a_function_that_trains_on_nan_to_its_end(lab):
+    job = lab.ddp("""
+        del model, optimizer
+        def main():
+            model = DDP(nn.Linear(4, 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for step in range(12):
+                (model(torch.randn(2, 4)).sum() * (torch.nan if (RANK, step) == (1, 3) else 1)).backward()
+                optimizer.step()
+        main()
+    """)
+    job.expect("nan", [1], "step 3")

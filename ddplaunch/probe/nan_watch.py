@@ -297,6 +297,8 @@ class NanWatch:
         def note() -> None:
             if self._suspicion and not self._is_closed and self._can_look():
                 look = self._weights.look()
+                if not (look.poisoned or look.sums) and self._last_nan == self._last_read:
+                    return  # the model went with the function that trained it, and the last look stands
                 self._suspicion.parameters = look.poisoned
                 self._suspicion.has_diverged |= bool(look.poisoned)
                 has_gone_on = self._last_finite > max(self._last_nan, self._suspicion.step)
