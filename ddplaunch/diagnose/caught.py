@@ -51,7 +51,9 @@ def blame_caught(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     cause, blamed = verdict.facts[0], set(verdict.ranks)
     for view in views:
         if view.rank in blamed and (left := _left_training(view)):
-            return _caused_by(left, verdict, verdict.ranks)
+            gone = (fact for fact in verdict.facts if isinstance(fact, facts.LeftEarly))
+            said: list[Fact] = [facts.LeftEarly(fact.ranks, fact.has_exited) for fact in gone]  # and not a skip
+            return _caused_by(left, replace(verdict, facts=said or verdict.facts), verdict.ranks)
     alike: dict[tuple[str, int], dict[int, Caught]] = defaultdict(dict)
     for view in views:
         for caught in _unusual(view):

@@ -202,7 +202,7 @@ def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, Kn
     if len(usual) != 1:
         usual = [side for side in sides if _is_usual(side, at, _site)]
     due = [_is_due(side, at) for side in sides]
-    if any(is_due is not None for is_due in due):
+    if len(usual) != 1 and any(is_due is not None for is_due in due):
         candidates = [side for side, is_due in zip(sides, due, strict=True) if is_due]
         usual = candidates or [side for side, is_due in zip(sides, due, strict=True) if is_due is None]
     if len(usual) == 1 and (usual[0] is sides[0] or not has_majority):

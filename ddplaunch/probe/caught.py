@@ -155,13 +155,18 @@ def _holds(node: Any, line: int) -> bool:
 
 
 def _is_in_training(frames: list[Frame], backward: list[Frame]) -> bool:
-    """In the innermost function that both stacks share, it is on the same line or in the same loop."""
-    for frame in reversed(frames):
-        for trained in backward:
-            if (trained.file, trained.function) == (frame.file, frame.function):
-                loops = [node for node in _statements_around(trained) if isinstance(node, ast.For | ast.While)]
-                return trained.line == frame.line or any(_holds(loop, frame.line) for loop in loops)
+    """It came from the line that trains, or from within the nearest loop around that."""
+    shared = [(frame, trained) for frame in frames for trained in backward if _are_of_one_function(frame, trained)]
+    if shared and shared[-1][0].line == shared[-1][1].line:
+        return True
+    for frame, trained in reversed(shared):
+        if loops := [node for node in _statements_around(trained) if isinstance(node, ast.For | ast.While)]:
+            return _holds(loops[0], frame.line)
     return False
+
+
+def _are_of_one_function(one: Frame, other: Frame) -> bool:
+    return (one.file, one.function) == (other.file, other.function)
 
 
 def _clause_around(ending: Ending, backward: list[Frame]) -> Frame | None:
