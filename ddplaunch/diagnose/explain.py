@@ -68,7 +68,8 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
         at = short_place(late[1].caller.frames)
         return _blame(late[0], facts.NotAveraged(late[1].step - 1, at, []), at)
     diverged = first_divergence(alignment, views)
-    if diverged or verdict.where or alignment.is_mismatch:
+    has_returned = any(isinstance(fact, facts.LastCall) and fact.call != "exit" for fact in verdict.facts)
+    if diverged or alignment.is_mismatch or not has_returned:
         return _from_divergence(diverged, views) if diverged else None
     missed = max(alignment.tracks, key=lambda track: len(track.calls)).calls[alignment.clash]
     verdict.where = short_place(missed.caller.frames)  # of a rank that ran to its end: the call that it never made
