@@ -10,7 +10,13 @@ from ddplaunch.probe import hooks
 from ddplaunch.probe.probe import Probe
 from ddplaunch.protocol.settings import Settings
 
-TABLES = (hooks.watchers, hooks.guards, hooks.guards_after_a_nan_save, hooks.guards_after_a_save_to_a_file_object)
+TABLES = (
+    hooks.watchers,
+    hooks.guards,
+    hooks.guards_after_a_nan_save,
+    hooks.guards_after_a_save_to_a_file_object,
+    hooks.for_cpu,
+)
 
 # Prints every attribute of a loaded module, or of a class in one, that leads to our code.
 AUDIT = """

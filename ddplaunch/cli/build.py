@@ -12,6 +12,7 @@ from ..durations import parse_duration
 from ..errors import NOT_FOUND, LaunchError
 from ..job.checks import check_program, other_environment_warning
 from ..job.spec import STDERR, STDOUT, JobSpec, Logs, Program
+from ..protocol.verdicts import MISTAKES
 from ..words import count, number_ranges
 from . import hardware, values
 from .launch import COMMANDS
@@ -31,10 +32,11 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         if os.environ.get(name, "0") != "0"
     ]
     _check_probe_level(flags)
+    flags = _with_smoke(flags)
     program = _program(flags, words, warnings)
     shutdown_timeout = _shutdown_timeout(flags["shutdown_timeout"])
     rendezvous = rendezvous_from(flags, warnings)
-    visible = hardware.find_visible(flags["gpus"])
+    visible = hardware.no_gpus() if flags["cpu"] else hardware.find_visible(flags["gpus"])
     nproc = hardware.count_ranks(flags, visible, warnings)
     check_program(program, nproc)
     environment = hardware.environment_from(flags, visible, warnings)
@@ -56,6 +58,11 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         hang_timeout=flags["hang_timeout"],
         on_nan=flags["on_nan"] or JobSpec.on_nan,
         nan_patience=flags["nan_patience"] or JobSpec.nan_patience,
+        cpu=flags["cpu"],
+        max_steps=flags["max_steps"] or 0,
+        stops_at=tuple(
+            kind for kind in MISTAKES if flags["strict"] and not any(kind in each for each in flags["allow"])
+        ),
         max_restarts=flags["max_restarts"],
         restart_on_nan=flags["restart_on_nan"],
         shutdown_timeout=JobSpec.shutdown_timeout if shutdown_timeout is None else shutdown_timeout,
@@ -68,8 +75,25 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     )
 
 
+def _with_smoke(flags: Mapping[str, Any]) -> Mapping[str, Any]:
+    if flags["smoke"]:
+        flags = {
+            **flags,
+            "cpu": True,
+            "strict": True,
+            "max_steps": flags["max_steps"] or 20,
+            "nproc": flags["nproc"] or 2,
+        }
+    if flags["cpu"]:  # the rest of a command for GPUs may stay as it is
+        nproc = 2 if flags["nproc"] in ("gpu", "auto") else flags["nproc"] or len(flags["gpus"] or ()) or None
+        for_gpus = dict.fromkeys(("gpus", "numa_binding", "nccl_p2p"))
+        flags = {**flags, **for_gpus, "nproc": nproc, "set_device": False, "virtual_local_rank": False}
+    return flags
+
+
 def _check_probe_level(flags: Mapping[str, Any]) -> None:
     need_hooks = {"--on-nan skip": flags["on_nan"] == "skip", "--set-device": flags["set_device"]}
+    need_hooks |= {f"--{name}".replace("_", "-"): flags[name] for name in ("smoke", "cpu", "max_steps", "strict")}
     need_a_probe = {
         "--hang-timeout": flags["hang_timeout"] not in (None, math.inf),
         f"--on-nan {flags['on_nan']}": flags["on_nan"] in ("stop", "warn"),

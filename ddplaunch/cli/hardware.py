@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..errors import LaunchError
@@ -18,6 +19,15 @@ _P2P_TEST_DEADLINE = 20.0
 def find_visible(selection: list[str] | None) -> Visible:
     visible = devices.visible_devices(os.environ, nvml.gpus(), devices.count_rocm_gpus())
     return devices.select(visible, selection, os.environ) if selection else visible
+
+
+def no_gpus() -> Visible:
+    """For --cpu. Compiling for the CPU would need a C++ compiler, and test none of the code that a GPU runs."""
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    return replace(
+        devices.visible_devices(hidden, [], 0),
+        changes=hidden | {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"},
+    )
 
 
 def count_ranks(flags: Mapping[str, Any], visible: Visible, warnings: list[str]) -> int:

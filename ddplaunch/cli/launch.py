@@ -24,6 +24,7 @@ _EXAMPLES = {
     "ddplaunch --nproc 8 train.py --lr 3e-4": "Eight ranks on this machine",
     "ddplaunch --gpus 6,7 --nccl-p2p-off train.py": "Two GPUs, without P2P",
     "ddplaunch --hang-timeout 10m train.py": "Stop when a rank is stuck",
+    "ddplaunch --smoke train.py": "Try a GPU script in CI, without GPUs",
     "srun ddplaunch train.py": "Every node of a Slurm job",
 }
 

@@ -102,6 +102,14 @@ GROUPS: dict[str, list[Option]] = {
         _value("--signals-to-handle", "LIST", values.signals, "Signals that stop the job in good order. Default: "
                "TERM,INT,HUP,QUIT.", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", torchrun=True),
     ],
+    "Checks and smoke tests": [
+        _switch("--smoke", "Try a GPU script without GPUs: --cpu --max-steps 20 --strict, on 2 ranks."),
+        _switch("--cpu", "Run CUDA calls on the CPU, and NCCL's on gloo."),
+        _value("--max-steps", "N", whole_number(1, 10**9), "End with ok once every rank has made N updates."),
+        _switch("--strict", "End with exit code 66 at a finding, such as replicas that differ."),
+        _value("--allow", "KIND", values.finding_kinds, "Under --strict, let this kind pass. May be repeated.",
+               multiple=True),
+    ],
     "GPUs and NCCL": [
         _value("--gpus", "LIST", gpu_selection, "Use these of the visible GPUs: 6,7 or 0-3 or UUIDs."),
         _switch("--set-device", "Make each rank's own GPU current before its first CUDA call."),

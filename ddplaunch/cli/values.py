@@ -82,6 +82,15 @@ def node_range(text: str) -> tuple[int, int]:
     return counts
 
 
+def finding_kinds(text: str) -> list[str]:
+    from ..protocol.verdicts import MISTAKES
+
+    kinds = text.lower().replace("-", "_").replace(",", " ").split()
+    if unknown := [kind for kind in kinds or [text] if kind not in MISTAKES]:
+        raise ValueError(f"{unknown[0][:40]!r} is not one of {', '.join(MISTAKES)}")
+    return kinds
+
+
 def positive_duration(text: str) -> float:
     if not (seconds := parse_duration(text)):
         raise ValueError("it must be more than zero")

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from .. import debug_log
 from ..errors import LaunchError
-from ..protocol import cluster, facts, probe  # noqa: F401  (only imported records can be decoded, and we carry these)
+from ..protocol import cluster, facts, probe, samples  # noqa: F401  (only what is imported can be decoded)
 from ..protocol.cluster import LOST_AFTER, SUSPECT_AFTER, Member, RendezvousSettings
 from ..protocol.codec import Message
 from ..protocol.wire import SERVICE_FD, Channel

@@ -10,7 +10,7 @@ phase; `_enter` does what a phase begins with. So a stop, a lost node or a dead 
         ^   |        |           |           |
         |   |        |           +-----+-----+  a decision
         |   |        |                 v
-        |   |        |    [AWAITING_SAVES -> TERMINATING ->] SWEEPING      (not after "ok")
+        |   |        |    [AWAITING_SAVES -> TERMINATING ->] SWEEPING      (not if all have ended)
         |   |        |                                          |
         |   +--------+-------------> LEAVING <------------------+
         |     a decision                v
@@ -165,7 +165,10 @@ class Job:
             case Phase.STARTING if self.is_template_settled and not (self.gpus.is_pending or self.has_withdrawn):
                 return Phase.RUNNING
             case Phase.RUNNING | Phase.DIAGNOSING if decision:
-                return Phase.SWEEPING if decision.verdict.kind == "ok" else Phase.AWAITING_SAVES
+                have_ended = decision.verdict.kind == "ok" and not isinstance(
+                    decision.verdict.facts[0], facts.StepsDone
+                )
+                return Phase.SWEEPING if have_ended else Phase.AWAITING_SAVES
             case Phase.RUNNING if self._current.judging.is_busy:
                 return Phase.DIAGNOSING
             case Phase.DIAGNOSING if not self._current.judging.is_busy:

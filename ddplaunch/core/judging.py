@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..diagnose import judge
 from ..diagnose.explain import explain, needs_histories
-from ..diagnose.findings import findings
+from ..diagnose.findings import findings, with_findings
 from ..diagnose.places import located
 from ..protocol.cluster import EvidenceRequest
 from ..protocol.codec import Message
@@ -69,7 +69,9 @@ class Judging:
         try:
             found = judge.judge(views, rules.policy, waited, has_evidence)
             if found is None or found.kind == "ok":
-                out += map(ShowFinding, findings(views, rules.policy))
+                seen = findings(views, rules.policy)
+                found = with_findings(found, seen, views, rules.policy)
+                out += (ShowFinding(each) for each in seen if not (found and each in found.mistakes))
         except Exception as error:
             out.append(ShowFault(error))
         return found

@@ -210,4 +210,4 @@ class Round:
 
 
 def _standing(summary: RankSummary) -> object:
-    return summary.joined, summary.paused, summary.quiet >= STALL, [each.key for each in summary.observations]
+    return summary.joined, summary.paused, summary.quiet >= STALL

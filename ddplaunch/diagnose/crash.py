@@ -11,7 +11,7 @@ from ..protocol.verdicts import Verdict
 from ..words import signal_name
 from .caught import caught_before_crash
 from .desync import find_mismatch, left_early, mismatch_from_error
-from .errors import classify, known_errors, was_ended_by_watchdog
+from .errors import classify, known_errors, needs_a_gpu, was_ended_by_watchdog
 from .frames import short_place
 from .hang import describe_hang, is_transport_fault, past_group_timeout
 from .waits import Waits, first_pending
@@ -156,6 +156,12 @@ def crash(view: RankView) -> Verdict:
         verdict.facts.append(caught)
     if not (verdict.traceback or is_a_result) and (lines := _last_lines(view, _TAIL_LINES)):
         verdict.facts.append(facts.LastOutput(lines))
+    return verdict
+
+
+def blame_cpu(verdict: Verdict) -> Verdict:
+    if needs_a_gpu(verdict.traceback):
+        verdict.facts = [verdict.facts[0], facts.BeyondCpu(verdict.where)]
     return verdict
 
 

@@ -43,12 +43,23 @@ _RAISED = re.compile(
     r"(?P<type>[\w.]+)(?P<message>.*(?:\n(?!\n|Traceback).*)*)",
     re.MULTILINE,
 )
+_GPU_ONLY = re.compile(
+    r"(?<![a-z])(cuda(?!:\d)|nvidia|nvcc|nccl|triton|flash.?attn|gpus?|accelerator)(?![a-z])"
+    r"|'CPU' backend|active drivers|gloo does not support|not implemented for '(Half|BFloat16)'",
+    re.IGNORECASE,
+)
+_GPU_CODE = re.compile(r"-packages/(torch/cuda|triton|flash_attn|apex|xformers|bitsandbytes|cupy)/")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 
 
 def was_ended_by_watchdog(output: str) -> bool:
     """NCCL's watchdog aborts the collective, and the host runs on with garbage. Whatever it raises then is a result."""
     return "Watchdog caught collective operation timeout" in output
+
+
+def needs_a_gpu(traceback: str) -> bool:
+    raised = list(_RAISED.finditer(traceback))[-1:]
+    return any(_GPU_ONLY.search(each["message"]) or _GPU_CODE.search(each["file"]) for each in raised)
 
 
 def known_errors(text: str) -> list[str]:

@@ -1,13 +1,19 @@
 """The detectors: pure functions from all ranks' views to findings. To add one, put it into DETECTORS."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..protocol import facts, probe
 from ..protocol.observations import FailedSave, RankView
-from ..protocol.verdicts import Finding, Policy
+from ..protocol.samples import Learning, Replica, SavedFiles
+from ..protocol.verdicts import MISTAKES, Finding, Policy, Verdict
 from .caught import find_left_training
+from .data import check_batches, check_reshuffling, check_split
+from .frames import place_of
 from .hang import find_stall
 from .nan import find_nan
+from .replicas import check_replicas
 
 _TRAINING = 10  # backward passes
 _SELF_EVIDENT = (
@@ -43,7 +49,41 @@ def find_failed_saves(views: Sequence[RankView], policy: Policy) -> list[Finding
     ]
 
 
-Detector = Callable[[Sequence[RankView], Policy], list[Finding]]
+def check_learning(views: Sequence[RankView], policy: Policy) -> list[Finding] | None:
+    told = {view.rank: seen for view in views for seen in view.observed(Learning)}
+    for first in list(told.values())[:1]:
+        fact = facts.NotLearning(first.unheld, place_of(first.optimizer))
+        return [Finding("not_learning", list(told), [fact], where=fact.at)]
+    samples = [seen.samples for seen in views[0].observed(Replica) if seen.samples]
+    return [] if samples and all(each[0].sums != each[-1].sums for each in samples) else None
+
+
+def check_saves(views: Sequence[RankView], policy: Policy) -> list[Finding] | None:
+    """Within each host: between hosts, one path may be on several disks."""
+    writers: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+    lines = {}
+    for view in views:
+        for seen in view.observed(SavedFiles):
+            lines.update(seen.frames)
+            for path, update in seen.first_at.items():
+                writers[view.host, path, update].append(view.rank)
+    for (_, path, _), ranks in writers.items():
+        if len(ranks) > 1:
+            fact = facts.SharedFile(path, place_of(lines.get(path)))
+            return [Finding("shared_file", ranks, [fact], where=fact.at)]
+    return [] if writers and len(views) > 1 and len({view.host for view in views}) == 1 else None
+
+
+# A detector gives None if it could not run. Those with a kind here are listed in the report when they have held.
+Detector = Callable[[Sequence[RankView], Policy], list[Finding] | None]
+CHECKS: dict[str, Detector] = {
+    "replicas_differ": check_replicas,
+    "not_learning": check_learning,
+    "same_batches": check_batches,
+    "split_differs": check_split,
+    "never_reshuffled": check_reshuffling,
+    "shared_file": check_saves,
+}
 DETECTORS: list[Detector] = [
     find_self_evident,
     find_nan,
@@ -55,4 +95,17 @@ DETECTORS: list[Detector] = [
 
 
 def findings(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    return [finding for detector in DETECTORS for finding in detector(views, policy)]
+    return [finding for detector in (*DETECTORS, *CHECKS.values()) for finding in detector(views, policy) or []]
+
+
+def with_findings(
+    verdict: Verdict | None, found: list[Finding], views: Sequence[RankView], policy: Policy
+) -> Verdict | None:
+    """For a job that goes on, or has ended well."""
+    mistakes = [finding for finding in found if finding.kind in MISTAKES]
+    if first := next((finding for finding in mistakes if finding.kind in policy.stops_at), None):
+        verdict = replace(Verdict.of("finding", first.ranks, *first.facts, facts.Strict(first.kind)), where=first.where)
+    if verdict is None:
+        return None
+    checked = [kind for kind, check in CHECKS.items() if check(views, policy) == []]
+    return replace(verdict, mistakes=mistakes, checked=checked)

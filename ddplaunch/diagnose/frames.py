@@ -14,3 +14,7 @@ def _own_frame(frames: Sequence[Frame]) -> Frame | None:
 def short_place(frames: Sequence[Frame]) -> str:
     frame = _own_frame(frames)
     return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
+
+
+def place_of(frame: Frame | None) -> str:
+    return short_place([frame] if frame else [])

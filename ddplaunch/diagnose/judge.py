@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..protocol import facts
 from ..protocol.observations import RankView
 from ..protocol.verdicts import STALL, Policy, Verdict
-from .crash import add_last_words, blame_exception_in_flight, judge_failures
+from .crash import add_last_words, blame_cpu, blame_exception_in_flight, judge_failures
 from .desync import prove_deadlock
 from .hang import exceptions_in_flight, judge_hang
 from .nan import is_lost, judge_nan
@@ -23,6 +23,8 @@ def is_troubled(views: Sequence[RankView], policy: Policy) -> bool:
 def judge(views: Sequence[RankView], policy: Policy, waited: float = 0.0, answered: bool = False) -> Verdict | None:
     """`waited` is the time since trouble began; `answered`, whether every rank has been asked for evidence since."""
     verdict = _judge(views, policy, waited, answered)
+    if verdict and verdict.kind == "crash" and policy.is_on_cpu:
+        return blame_cpu(verdict)
     if verdict and verdict.kind == "desync":
         first = next(view for view in views if view.rank == verdict.ranks[0])
         if first.ending and not first.failed:
@@ -39,6 +41,8 @@ def _judge(views: Sequence[RankView], policy: Policy, waited: float, answered: b
         return judge_failures(views, waited, answered)
     if finished := by_exit_codes(views):
         return finished
+    if policy.max_steps and all(view.updates >= policy.max_steps or view.exit_code == 0 for view in views):
+        return Verdict.of("ok", [], facts.StepsDone(policy.max_steps))
     if any(view.paused for view in views) or all(view.quiet < STALL for view in views if view.alive):
         return None
     waits = Waits(views)

@@ -13,10 +13,6 @@ from .frames import short_place
 _UPDATES_ON_NAN, _SECONDS_ON_NAN = 2, 2.0
 
 
-def _has_finished(view: RankView) -> bool:
-    return view.ending is not None and not view.ending.code
-
-
 def is_lost(view: RankView, policy: Policy) -> bool:
     nan = view.nan
     if nan is None:
@@ -24,7 +20,7 @@ def is_lost(view: RankView, policy: Policy) -> bool:
     if nan.is_reported or nan.spared_file or nan.streak >= policy.nan_patience:
         return True
     trains_on = bool(nan.parameters) and nan.updates_on_nan >= _UPDATES_ON_NAN and not nan.may_recover
-    return trains_on and (nan.seconds_on_nan >= _SECONDS_ON_NAN or _has_finished(view))
+    return trains_on and (nan.seconds_on_nan >= _SECONDS_ON_NAN or view.has_finished(policy.max_steps))
 
 
 def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
@@ -37,7 +33,7 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             at = short_place(nan.frames)
             fact: Fact = facts.HarmlessNan(at) if nan.is_harmless else facts.RecoveredFromNan(nan.step, at)
             found.append(Finding("harmless_nan" if nan.is_harmless else "nan", [view.rank], [fact], where=at))
-        if (nan := view.nan) and nan.parameters and _has_finished(view):
+        if (nan := view.nan) and nan.parameters and view.has_finished(policy.max_steps):
             ended = facts.EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
             found.append(Finding("ended_with_nan", [view.rank], [ended], where=ended.at))
     return found

@@ -57,6 +57,9 @@ class JobSpec:
     hang_timeout: float | None = None
     on_nan: str = "stop"
     nan_patience: int = 100
+    cpu: bool = False
+    max_steps: int = 0
+    stops_at: tuple[str, ...] = ()  # kinds of finding
     max_restarts: int = 0
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0

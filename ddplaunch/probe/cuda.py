@@ -111,6 +111,18 @@ class Cuda:
             self._post(tensor, functools.partial(receiver, *first))
         return True
 
+    def read_all(self, tensors: list[Any], receiver: Callable[[list[float]], None]) -> None:
+        """As `read`, once all of them have arrived."""
+        numbers: dict[int, float] = {}
+
+        def arrived(position: int, number: float) -> None:
+            numbers[position] = number
+            if len(numbers) == len(tensors):
+                receiver([numbers[position] for position in sorted(numbers)])
+
+        for position, tensor in enumerate(tensors):
+            self.read(tensor, arrived, position)
+
     def _post(self, tensor: Any, receiver: Receiver) -> None:
         torch = sys.modules["torch"]
         with torch.cuda.device(tensor.device):

@@ -23,6 +23,7 @@ def watchers(probe: "Probe") -> list[Hook]:
     """They only look."""
     endings, children, steps, groups, cuda = probe.endings, probe.children, probe.steps, probe.groups, probe.cuda
     caught, ddp, loaders = probe.caught, probe.ddp, probe.loaders
+    samplers = probe.samplers
     return [
         Hook("sys", "exit", "exits", "The line that asked to exit, and the values there",
              before=endings.exit_called),
@@ -50,9 +51,20 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._init_shared_state", "steps",
              "Wraps the root's `_root_pre_forward`, to count FSDP2's likewise", after=probe.sharded_root_found),
         Hook(_DDP, "DistributedDataParallel.__init__", "DDP's rules", "Names and shapes, in case the models differ",
-             before=ddp.wrapping_begins, returned=ddp.wrapped),
-        Hook(_DDP, "DistributedDataParallel._run_ddp_forward", "caught exceptions", "One from a forward pass",
-             failed=caught.passed),
+             before=ddp.wrapping_begins, returned=probe.wrapped),
+        Hook(_DDP, "DistributedDataParallel._run_ddp_forward", "findings",
+             "Hashes the first 12 inputs, and sees an exception from a forward pass", may_be_compiled=True,
+             before=probe.wrapper_called, failed=caught.passed, after=probe.batches.forward_ends),
+        Hook(_OPTIMIZER, "Optimizer._optimizer_step_code", "findings", "Counts updates", may_be_compiled=True,
+             before=probe.updates.optimizer_stepped),
+        Hook("torch.nn.modules.module", "Module.load_state_dict", "findings", "Weights loaded on one rank only",
+             before=probe.replicas.state_loaded),
+        Hook("torch.utils.data.dataset", "random_split", "findings", "Its line", returned=samplers.split_made),
+        Hook(_LOADER, "DataLoader.__init__", "findings", "Its line", returned=samplers.loader_made),
+        Hook(_LOADER, "_BaseDataLoaderIter.__init__", "findings", "How the loader shards and shuffles",
+             after=samplers.reading_begins),
+        Hook(_LOADER, "_BaseDataLoaderIter.__next__", "findings", "Hashes the first batches",
+             returned=samplers.batch_drawn, failed=samplers.reading_ends),
         Hook("logging", "Logger.error", "caught exceptions", "One that is logged, on a muted rank too",
              replace=caught.on_lookup),
         Hook("logging", "Logger.warning", "caught exceptions", "The same", replace=caught.on_lookup),
@@ -63,9 +75,9 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=caught.look),
         Hook("torch._utils", "ExceptionWrapper.__init__", "data", "A worker's exception takes its sample's index along",
              returned=loaders.worker_raised),
-        Hook(_LOADER, "_BaseDataLoaderIter._next_index", "data", "Which batches a worker has, in case it dies",
-             returned=loaders.indices_drawn),
-        Hook(_LOADER, "_MultiProcessingDataLoaderIter._shutdown_workers", "data", "The same",
+        Hook(_LOADER, "_BaseDataLoaderIter._next_index", "data", "An epoch's order, and which batches a worker has",
+             returned=probe.indices_drawn),
+        Hook(_LOADER, "_MultiProcessingDataLoaderIter._shutdown_workers", "data", "Those of one that has died",
              before=loaders.workers_end),
         Hook(_LOADER, "_BaseDataLoaderIter.__init__", "progress", "Batches count as progress",
              after=probe.activity.loader_made),
@@ -88,7 +100,7 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=groups.subgroup_asked_for),
         Hook(_C10D, "_check_single_tensor", "deadlocks",
              "Notes a collective's line, and an exception that one in `finally` would hide",
-             before=groups.entering_collective),
+             before=probe.tensor_checked),
         Hook(_C10D, "BarrierOptions.__init__", "deadlocks", "Notes a barrier's line",
              before=probe.log.collective_begins),
         Hook(_C10D, "_add_ephemeral_timeout_for_all_pgs", "deadlocks", "A longer timeout is a longer hang limit",
@@ -96,8 +108,8 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook(_C10D, "ProcessGroup._start_coalescing", "deadlocks",
              "Before torch 2.7, a batch of sends makes a group's numbers unequal",
              before=groups.batching, before_torch=(2, 7)),
-        Hook(_OPTIMIZER, "Optimizer.__init__", "NaN watch", "Which parameters are trained",
-             after=probe.weights.optimizer_made),
+        Hook(_OPTIMIZER, "Optimizer.__init__", "steps", "Which parameters are trained",
+             after=probe.optimizer_made),
         Hook(_SCALER, "GradScaler.__init__", "NaN watch", "An overflow that a scaler drops is healthy",
              after=probe.nan.scaler_made),
     ]
@@ -146,5 +158,40 @@ def guards_after_a_save_to_a_file_object(probe: "Probe") -> list[Hook]:
         Hook("builtins", "open", "checkpoint guard", "Opening a good checkpoint for NaN weights does not destroy it",
              before=probe.guard.opening),
         Hook("pathlib", "Path.open", "checkpoint guard", "The same", before=probe.guard.opening),
+    ]
+
+
+def for_cpu(_: "Probe") -> list[Hook]:
+    """Only under --cpu."""
+    from . import cpu
+
+    machine, feature = cpu.Cpu(), "--cpu"
+    average = "`ReduceOp.AVG` is a sum and a division"
+    return [
+        Hook("torch", "", feature, "A `TorchFunctionMode` puts tensors on the CPU. To code outside torch, `torch.cuda` "
+             "and `torch.accelerator` show a GPU for each rank, with idle streams and free memory",
+             after=machine.torch_imported),
+        Hook("torch.autograd", "_engine_run_backward", feature, "That mode holds in a backward pass",
+             replace=machine.in_mode),
+        Hook("threading", "Thread._bootstrap_inner", feature, "And in new threads", replace=machine.in_mode),
+        Hook("torch.nn.modules.module", "Module.to", feature, "To the CPU", replace=cpu.with_cpu_first),
+        Hook("torch.serialization", "default_restore_location", feature, "The same, for `torch.load`",
+             replace=cpu.with_cpu_device),
+        Hook("torch.utils._device", "DeviceContext.__init__", feature, "The same, for a default device",
+             replace=cpu.with_cpu_device),
+        Hook("torch.amp.autocast_mode", "autocast.__init__", feature, "The CPU's, with the same type",
+             replace=cpu.with_cpu_device),
+        Hook(_SCALER, "GradScaler.__init__", feature, "The CPU's", replace=cpu.with_cpu_device),
+        Hook("torch.distributed.device_mesh", "init_device_mesh", feature, "The CPU's", replace=cpu.with_cpu_device),
+        Hook(_C10D, "init_process_group", feature, "On gloo", replace=cpu.with_gloo),
+        Hook(_C10D, "new_group", feature, "On gloo", replace=cpu.with_gloo),
+        Hook(_C10D, "all_reduce", feature, average, replace=cpu.with_average),
+        Hook(_C10D, "reduce", feature, average, replace=cpu.with_average),
+        Hook(_C10D, "barrier", feature, "Without `device_ids`", replace=cpu.without_device_ids),
+        Hook(_DDP, "DistributedDataParallel.__init__", feature, "Without `device_ids`", replace=cpu.without_device_ids),
+        Hook(_LOADER, "DataLoader.__init__", feature, "Without pinned memory", replace=cpu.without_pinning),
+        Hook(_OPTIMIZER, "Optimizer.__init__", feature, "Not `capturable`", replace=cpu.not_capturable),
+        Hook("torch.nn.modules.batchnorm", "SyncBatchNorm.convert_sync_batchnorm", feature,
+             "Leaves batch norm as it is", replace=cpu.unconverted),
     ]
 # fmt: on

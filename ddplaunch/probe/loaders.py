@@ -46,7 +46,7 @@ class Loaders:
             if len(task := iterator._task_info.get(number, ())) == 1:
                 pid = iterator._workers[task[0]].pid
                 data = found.setdefault(pid, BadData("worker_died", [], _getitem_of(iterator._dataset)))
-                data.indices += _within(iterator._dataset, _plain(indices))
+                data.indices += _within(iterator._dataset, plain_indices(indices))
         return found
 
     def worker_raised(self, _: None, wrapper: Any, exc_info: Any = None, *__: Any, **___: Any) -> None:
@@ -73,12 +73,12 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
     frames = stacks.describe(stacks.positions(own[-4:]))
     is_reading = any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching)
     fetcher: Any = fetching[0][0].f_locals
-    batch = _within(fetcher["self"].dataset, _plain(fetcher.get("possibly_batched_index")))
+    batch = _within(fetcher["self"].dataset, plain_indices(fetcher.get("possibly_batched_index")))
     # From torch's own variables, since the data set may have changed its argument.
     in_torch = itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching)
     for frame, _ in reversed(list(in_torch)) if is_reading else ():
         variables = frame.f_locals
-        if sample := _plain(variables.get("idx")):
+        if sample := plain_indices(variables.get("idx")):
             owner = variables.get("self")  # the fetcher, or a Subset
             dataset = owner.dataset if owner is fetcher["self"] else owner
             return BadData("sample", _within(dataset, sample), frames)
@@ -88,11 +88,11 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
 def _within(dataset: Any, indices: list[int]) -> list[int]:
     """The indices in the data set that a Subset, as from `random_split`, was taken from."""
     while type(dataset).__name__ == "Subset" and type(dataset.indices) in (list, range):
-        dataset, indices = dataset.dataset, _plain([dataset.indices[index] for index in indices])
+        dataset, indices = dataset.dataset, plain_indices([dataset.indices[index] for index in indices])
     return indices
 
 
-def _plain(indices: Any) -> list[int]:
+def plain_indices(indices: Any) -> list[int]:
     """Keys of other kinds are the user's data, and an iterable data set has none."""
     batch = indices[:_MOST_INDICES] if type(indices) is list else [indices]
     return [int(index) for index in batch if type(index) is int or type(index).__name__ in ("int32", "int64")]

@@ -5,6 +5,7 @@ import math
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -26,8 +27,10 @@ _LOCK_WAIT = 1.0
 
 
 class NanWatch:
-    def __init__(self, connection: Connection, cuda: Cuda, weights: Weights) -> None:
-        self._connection, self._cuda, self._weights = connection, cuda, weights
+    def __init__(
+        self, connection: Connection, cuda: Cuda, weights: Weights, on_loss: Callable[[int, float], None]
+    ) -> None:
+        self._connection, self._cuda, self._weights, self._on_loss = connection, cuda, weights, on_loss
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_had_scaler = False  # a flag is cheaper than a weak set, in every step
         self.forget()
@@ -124,6 +127,7 @@ class NanWatch:
         if not self._reports_loss:
             self._show(loss)
         self._saw_output(step, site, loss)
+        self._on_loss(step, loss)
         if math.isnan(loss):
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1
         else:

@@ -1,6 +1,7 @@
 """Installs hooks, each when the script imports its module."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, ModuleType
@@ -25,6 +26,7 @@ class Hook:
     returned: Callback | None = None  # these two are given the result or the exception first
     failed: Callback | None = None
     replace: Callable[[Callback], Callback] | None = None  # instead of those: from the original to what takes its place
+    may_be_compiled: bool = False  # torch.compile can trace into it, and must then see only the original
     is_optional: bool = False  # not every torch has it
     before_torch: tuple[int, int] | None = None
 
@@ -49,8 +51,12 @@ class _Builtin(functools.partial[Any]):
 def _wrap(original: Callback, hook: Hook, safely: Callback) -> Callback:
     before, after, returned, failed = hook.before, hook.after, hook.returned, hook.failed
 
+    torch = sys.modules["torch"] if hook.may_be_compiled else None
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
         try:
             if before:
                 safely(before, *args, **kwargs)
@@ -90,6 +96,7 @@ class Patcher:
         return uninstall
 
     def hide_from_compiler(self, torch: ModuleType, *others: CodeType) -> None:
+        others += (torch.compiler.is_dynamo_compiling.__code__,)
         self._connection.hide_from_compiler(torch, [_wrap(print, Hook("", "", "", ""), print).__code__, *others])
 
     def wrap(self, original: Callback, before: Callback) -> Callback:

@@ -8,7 +8,7 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..protocol.observations import Ending, Evidence
 from ..protocol.settings import Settings
 from . import hooks, pace, recorder, stacks
 from .activity import Activity
+from .batches import Batches
 from .caught import CaughtWatch, OnLookup
 from .checkpoint_guard import CheckpointGuard
 from .children import Children
@@ -31,10 +32,13 @@ from .loaders import Loaders
 from .nan_watch import NanWatch
 from .patching import Patcher
 from .phase import Phase
+from .replicas import Replicas, members_of
+from .samplers import Samplers
 from .saves import Saves
 from .skip import UpdateSkipper
 from .steps import Steps
 from .store_client import StoreClient
+from .updates import Updates
 from .weights import Weights
 
 _WAIT_SHARE_SAMPLES = 60
@@ -49,14 +53,14 @@ class Probe:
         self.connection = connection = Connection(settings)
         self._patcher = Patcher(connection)
         self.cuda, self.weights, self.activity = Cuda(connection), Weights(), Activity(connection)
-        self.nan = NanWatch(connection, self.cuda, self.weights)
-        self.ddp, self.log, self.caught, self.loaders = (
-            DdpWatch(connection),
-            CallLog(),
-            CaughtWatch(connection),
-            Loaders(),
-        )
-        self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught)
+        self.batches, self.replicas = Batches(connection, self.cuda), Replicas(connection, self.cuda, self.weights)
+        self.samplers = Samplers(connection, self.weights, self.batches)
+        self.updates = Updates(connection, self.cuda, self._updated)
+        self.nan = NanWatch(connection, self.cuda, self.weights, self.batches.saw_loss)
+        self.ddp, self.caught = DdpWatch(connection), CaughtWatch(connection)
+        self.log, self.loaders = CallLog(), Loaders()
+        listeners = [self.updates.backward_begins, self.replicas.backward_begins]
+        self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught, listeners)
         self.groups = Groups(connection, self.cuda, self.log, self._wake_child, self._tell_of_handled)
         self.endings = Endings(connection, self.cuda, self.loaders, self._script_ended, self._hard_exit)
         self.children = Children(connection, self.endings, self._wake_child)
@@ -83,6 +87,7 @@ class Probe:
         threading._register_atexit(self.connection.safely, self.endings.interpreter_leaving)  # type: ignore[attr-defined]
         if self.connection.settings.level == "full":
             on_nan, table = self.connection.settings.on_nan, [*hooks.watchers(self), *hooks.guards(self)]
+            table += hooks.for_cpu(self) if self.connection.settings.cpu else []
             self._patcher.install(hook for hook in table if on_nan in hooks.NAN_FEATURES.get(hook.feature, [on_nan]))
 
     def start(self) -> None:
@@ -104,12 +109,55 @@ class Probe:
             self.cuda.make_own_device_current(torch)
         self._patcher.hide_from_compiler(torch, OnLookup.__get__.__code__)
 
+    # ---- Hooks that several watchers listen to. Each is called safely, so that one's fault leaves the others on.
+
+    def _tell_all(self, listeners: Iterable[Callable[..., None]], *args: Any, **kwargs: Any) -> None:
+        for listener in listeners:
+            self.connection.safely(listener, *args, **kwargs)
+
+    def _updated(self, count: int) -> None:
+        self.connection.safely(self.replicas.updated, count)
+        self.connection.safely(self.samplers.updated)
+
+    def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+        self._tell_all(
+            [self.weights.optimizer_made, self.updates.optimizer_made, self.replicas.optimizer_made], optimizer
+        )
+
+    def wrapped(self, result: None, ddp: Any, *_: Any, **__: Any) -> None:
+        self._tell_all([self.ddp.wrapped, self.replicas.wrapped], result, ddp)
+        self.samplers.members = members_of(ddp.process_group)
+
+    def wrapper_called(self, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.replicas.wrapper_called(ddp)
+        if self.batches.wants_inputs:
+            self.batches.forward_begins((args, kwargs), members_of(ddp.process_group))
+
+    def indices_drawn(self, indices: Any, iterator: Any) -> None:
+        self._tell_all([self.loaders.indices_drawn, self.samplers.indices_drawn], indices, iterator)
+
+    def tensor_checked(self, param: Any = None, param_name: str = "tensor") -> None:
+        self.groups.entering_collective(param, param_name)
+        self.replicas.tensor_sent(param)
+        self.batches.collective_begins()
+
     def sharded_root_found(self, root: Any) -> None:
         """In its first forward pass. A hook on the class would be called for every module."""
+        meshes = {each.device_mesh for each in root._modules[0].parameters() if hasattr(each, "device_mesh")}
+        # With more dimensions, some of its ranks are meant to share batches.
+        members = [members_of(mesh.get_group()) for mesh in meshes if mesh.ndim == len(meshes) == 1]
+
+        def forward_begins(_: Any, args: Any, kwargs: Any) -> None:
+            self.steps.sharded_forward(root)
+            if members and self.batches.wants_inputs:
+                self.batches.forward_begins((args, kwargs), members[0])
+                self.batches.forward_ends()  # its own collectives would pass for the script's
+
         self.steps.sharded_forward(root)
-        root._root_pre_forward = self._patcher.wrap(
-            root._root_pre_forward, functools.partial(self.steps.sharded_forward, root)
-        )
+        self.samplers.members = members[0] if members else self.samplers.members
+        root._root_pre_forward = self._patcher.wrap(root._root_pre_forward, forward_begins)
+
+    # ---- The rest
 
     def capture_begins(self, *_: Any, **__: Any) -> None:
         self.cuda.capture_begins()
@@ -145,7 +193,16 @@ class Probe:
         self._looking, self._patcher.imports.probe_thread = threading.RLock(), 0
         for part in (self.cuda, self.nan, self.steps, self.groups, self.endings, self.guard, self.saves):
             part.forget()
-        for watcher in (self.ddp, self.log, self.caught, self.loaders):
+        for watcher in (
+            self.ddp,
+            self.log,
+            self.caught,
+            self.loaders,
+            self.batches,
+            self.replicas,
+            self.samplers,
+            self.updates,
+        ):
             watcher.forget()
 
     def _retire(self) -> None:

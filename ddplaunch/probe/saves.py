@@ -11,11 +11,14 @@ from typing import Any
 from ..protocol import counters
 from ..protocol.observations import FailedSave, SaveCause
 from ..protocol.probe import Saving
+from ..protocol.samples import SavedFiles
+from . import stacks
 from .checkpoint_guard import CheckpointGuard
 from .connection import Connection
 from .variables import chain_of
 
 _SIGNAL_WAIT = 2.0
+_MOST_FILES = 8
 _CAUSES: dict[int | None, SaveCause] = {errno.ENOSPC: "disk_full", errno.EDQUOT: "quota", errno.EFBIG: "size_limit"}
 
 
@@ -27,6 +30,7 @@ class Saves:
     def forget(self) -> None:
         self._writes: list[int] = []  # a thread's id for each
         self._last_path = ""
+        self._files = SavedFiles({}, {})
         self._began: dict[int, tuple[str, tuple[int, int] | None]] = {}  # by thread: the path, and its state before
 
     def torch_save_begins(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
@@ -38,18 +42,20 @@ class Saves:
             self.ends()
 
     def distributed_save_begins(self, state_dict: Any = None, storage_writer: Any = None, *_: Any, **__: Any) -> None:
-        self._begin(state_dict, getattr(storage_writer, "path", None))
+        self._begin(state_dict, getattr(storage_writer, "path", None), is_distributed=True)
 
     def safetensors_save_begins(self, tensors: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
         self._begin(tensors, filename)
 
-    def _begin(self, content: Any, target: Any) -> None:
+    def _begin(self, content: Any, target: Any, *, is_distributed: bool = False) -> None:
         if not self._connection.channel:
             return
         name = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
         path = os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
         if self._connection.settings.on_nan == "stop":
             self._connection.safely(self._guard.before_save, content, path, is_open=name is not target)
+        if path and len(self._files.first_at) < _MOST_FILES and not (is_distributed or path.startswith("/dev/null")):
+            self._note_file(path)
         if path != self._last_path:
             self._last_path = path
             self._connection.send(Saving(path))
@@ -65,6 +71,12 @@ class Saves:
         self._began[threading.get_ident()] = path, None if is_emptied else _state_of(path)
         self._writes.append(threading.get_ident())
         values[counters.SAVING] = len(self._writes)
+
+    def _note_file(self, path: str) -> None:
+        if path not in self._files.first_at:
+            self._files.first_at[path] = int(self._connection.page.values[counters.UPDATES])
+            self._files.frames.update({path: frame} if (frame := stacks.own_line()) else {})
+            self._connection.send(self._files)
 
     def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
         path, before = self._began.pop(threading.get_ident(), ("", None))

@@ -147,6 +147,10 @@ def call_site() -> list[Site]:
     return [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)] if frame else []
 
 
+def own_line() -> Frame | None:
+    return next(iter(frames_at(call_site())), None)
+
+
 def site_of(code: CodeType, instruction: int) -> Site:
     line = next((line for start, end, line in code.co_lines() if start <= instruction < end), None)
     return code.co_filename, line or 0, code.co_name

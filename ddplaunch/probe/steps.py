@@ -6,6 +6,7 @@ There is no optimizer hook and no module hook: torch.compile would trace both.
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..protocol import counters
@@ -24,7 +25,17 @@ _MOST_TRANSITIONS = 64
 
 
 class Steps:
-    def __init__(self, connection: Connection, nan: NanWatch, ddp: DdpWatch, log: CallLog, caught: CaughtWatch) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        nan: NanWatch,
+        ddp: DdpWatch,
+        log: CallLog,
+        caught: CaughtWatch,
+        listeners: Sequence[Callable[[], None]],
+    ) -> None:
+        """`listeners` hear of each backward pass that trains, before it is counted."""
+        self._listeners = listeners
         self._connection, self._nan, self._ddp, self._log, self._caught = connection, nan, ddp, log, caught
         self.forget()
 
@@ -77,6 +88,8 @@ class Steps:
         step = int(values[counters.BACKWARDS])
         if not step:
             self._caught.training_begins()
+        for listener in self._listeners:
+            self._connection.safely(listener)
         self._log.backward_begins()
         self._move_to(self._next_backward)
         site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []

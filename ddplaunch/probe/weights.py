@@ -121,6 +121,15 @@ class Weights:
         self.optimizers_made += 1
         self.has_newcomers = self._surveys_left > 0
 
+    def optimizers(self) -> list[Any]:
+        return list(self._optimizers.values())
+
+    def learning_rates(self, parameters: set[int]) -> list[float]:
+        """Of the first few groups that hold these, by their ids."""
+        groups = [group for optimizer in self.optimizers() for group in _groups_of(optimizer)]
+        rates = (group.get("lr") for group in groups if group["params"] and id(group["params"][0]) in parameters)
+        return list(dict.fromkeys(float(rate) for rate in rates if isinstance(rate, int | float)))[:4]
+
     def _trained(self) -> list[Any]:
         """A script without an optimizer updates its modules by itself. Finding those walks the heap."""
         parameters = [each for optimizer in list(self._optimizers.values()) for each in parameters_of(optimizer)]

@@ -10,6 +10,7 @@ import mmap
     OWN_WORK,  # other progress, seen by the script's threads
     SEEN_WORK,  # other progress, seen by the probe's thread
     LAST_WAS_FORWARD,
+    UPDATES,
     LOSS,
     HAS_LOSS,
     DROPPED,
@@ -23,7 +24,7 @@ import mmap
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
     PROBE_THREAD,  # its id in /proc
     FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
-) = range(20)
+) = range(21)
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
 PACE_SAMPLES = 60
 PACE = slice(FINALISING_SINCE + 1, FINALISING_SINCE + 1 + 2 * PACE_SAMPLES)  # a ring of ticks and the GPU's positions

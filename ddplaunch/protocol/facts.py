@@ -43,6 +43,12 @@ class KnownErrors(Fact):
     names: list[str]
 
 
+class BeyondCpu(Fact):
+    """Under --cpu, the script has failed at something that needs a GPU."""
+
+    at: str
+
+
 class CleanUpBlocked(Fact):
     at: str
 
@@ -311,6 +317,51 @@ class EndedWithNan(Fact):
     parameters: list[str]
 
 
+# ---- Silent mistakes
+
+ReplicaCause = Literal[
+    "past_wrapper", "unknown_to_ddp", "learning_rate", "loaded", "no_sync", "never_synced", "unknown"
+]
+
+
+class ReplicasDiffer(Fact):
+    cause: ReplicaCause
+    since: int  # the first update after which a sample differed
+    at: str
+    parameters: list[str]  # that DDP does not know
+    sides: dict[str, list[int]]  # the ranks for each learning rate; or under "loaded", those that loaded weights
+
+
+class SameBatches(Fact):
+    steps: int  # compared
+    at: str
+    has_loader: bool
+
+
+class NeverReshuffled(Fact):
+    at: str
+    has_set_epoch: bool
+
+
+class SplitDiffers(Fact):
+    what: Literal["subset", "order"]
+    at: str
+
+
+class NotLearning(Fact):
+    parameters: list[str]
+    at: str  # where the optimizer was made
+
+
+class Strict(Fact):
+    kind: str  # of the finding that has become the verdict
+
+
+class SharedFile(Fact):
+    path: str
+    at: str
+
+
 # ---- Other findings
 
 
@@ -338,6 +389,10 @@ StoppedBy = Literal["signal", "stop_command", "closed_output"]
 
 class AllFinished(Fact):
     pass
+
+
+class StepsDone(Fact):
+    updates: int
 
 
 class Interrupted(Fact):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from .codec import Message
 from .frames import Frame, Stack
@@ -19,6 +19,9 @@ class Observation(Fact):
     @property
     def key(self) -> str:
         return f"{self.tag} {vars(self).get('subject', '')}"
+
+
+Seen = TypeVar("Seen", bound=Observation)
 
 
 @dataclass
@@ -244,18 +247,19 @@ class RankSummary:
     forwards: int = 0
     backwards: int = 0
     last_was_forward: bool = False
+    updates: int = 0
     beats: int = 0
     phase: str = ""
     phase_limit: float | None = None
     joined: bool = False
     is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
-    observations: list[Observation] = field(default_factory=list)
 
 
 @dataclass
 class RankView(RankSummary):
     """All that is known of one rank."""
 
+    observations: list[Observation] = field(default_factory=list)
     exit_code: int | None = None  # negative for a signal
     raised: bool = False  # an uncaught exception is ending it
     ended_at: float = 0.0  # by its host's clock
@@ -273,6 +277,12 @@ class RankView(RankSummary):
     nan: NanEvidence | None = None  # while it lasts
     survived_nan: NanEvidence | None = None  # the first that is worth a warning
     gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
+
+    def observed(self, kind: type[Seen]) -> list[Seen]:
+        return [each for each in self.observations if isinstance(each, kind)]
+
+    def has_finished(self, max_steps: int = 0) -> bool:
+        return (self.ending is not None and not self.ending.code) or 0 < max_steps <= self.updates
 
     @property
     def order(self) -> tuple[int, float]:

@@ -22,6 +22,8 @@ class Settings:
     debug_log: str = ""
     on_nan: str = "stop"
     nan_patience: int = 100
+    max_steps: int = 0
+    cpu: bool = False
     device: int | None = None  # to make current
     store_port: int = 0
     store_host: str = ""  # set where the store listens on this address alone

@@ -6,8 +6,21 @@ from typing import Literal
 from .frames import Frame
 from .observations import Fact, GpuFault
 
-Kind = Literal["ok", "crash", "nan", "hang", "desync", "node_lost", "interrupted"]
-EXIT_CODES: dict[Kind, int] = {"ok": 0, "crash": 1, "nan": 65, "node_lost": 69, "desync": 70, "hang": 124}
+Kind = Literal["ok", "crash", "nan", "hang", "desync", "node_lost", "interrupted", "finding"]
+EXIT_CODES: dict[Kind, int] = {
+    "ok": 0,
+    "crash": 1,
+    "nan": 65,
+    "finding": 66,
+    "node_lost": 69,
+    "desync": 70,
+    "hang": 124,
+}
+# The kinds of finding that spoil a run's result. They stand on the last screen, and --strict stops at them.
+MISTAKES = (
+    *("replicas_differ", "same_batches", "never_reshuffled", "split_differs", "not_learning", "shared_file"),
+    *("never_joined", "nested_job", "nan_statistics", "ended_with_nan", "caught_exception", "failed_save"),
+)
 # A rank that shows no progress for this long is asked where it is.
 STALL = 1.5
 
@@ -18,6 +31,9 @@ class Policy:
     stop_on_nan: bool = True
     nan_patience: int = 100
     sees_progress: bool = True  # without a probe, a quiet rank may well be training
+    max_steps: int = 0
+    stops_at: list[str] = field(default_factory=list)  # kinds of finding
+    is_on_cpu: bool = False
 
 
 State = Literal["failed", "exited", "paused", "stopped", "waiting", "running", "unanswering", "busy", "idle", "unknown"]
@@ -42,6 +58,19 @@ class Place:
 
 
 @dataclass
+class Finding:
+    """Something wrong with a job that goes on. It is said once for each kind and subject."""
+
+    kind: str
+    ranks: list[int]
+    facts: list[Fact]  # the first makes the summary
+    subject: str = ""
+    where: str = ""
+    places: list[Place] = field(default_factory=list)
+    level: Literal["warning", "note"] = "warning"
+
+
+@dataclass
 class Verdict:
     kind: Kind
     ranks: list[int]  # the guilty ones
@@ -54,20 +83,9 @@ class Verdict:
     places: list[Place] = field(default_factory=list)
     gpu_faults: list[GpuFault] = field(default_factory=list)
     launcher: str = ""  # the host whose launcher withdrew from the job
+    mistakes: list[Finding] = field(default_factory=list)  # as they stood at the end
+    checked: list[str] = field(default_factory=list)  # kinds of finding that were looked for, and ruled out
 
     @classmethod
     def of(cls, kind: Kind, ranks: list[int], *facts: Fact) -> "Verdict":
         return cls(kind, sorted(ranks), list(facts), EXIT_CODES[kind])
-
-
-@dataclass
-class Finding:
-    """Something wrong with a job that goes on. It is said once for each kind and subject."""
-
-    kind: str
-    ranks: list[int]
-    facts: list[Fact]  # the first makes the summary
-    subject: str = ""
-    where: str = ""
-    places: list[Place] = field(default_factory=list)
-    level: Literal["warning", "note"] = "warning"

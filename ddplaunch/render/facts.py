@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ..durations import format_duration
 from ..protocol import facts, probe
@@ -12,22 +11,13 @@ from ..protocol.observations import BadData, Fact, FailedSave, NonFinite
 from ..words import count, listing, name_ranks, signal_name, size
 from . import advice
 from .gpu_faults import describe_faults
+from .mistakes import words_for_mistake
 from .screen import plain
-
-
-class Words(NamedTuple):
-    summary: str = ""  # used if the fact comes first
-    details: Sequence[str] = ()  # one that begins with two spaces is quoted, and keeps its shape
-    fixes: Sequence[str] = ()
-    is_a_detail_too: bool = False  # the summary is, where the fact does not come first
+from .words import Words, at_place
 
 
 def _detail(*lines: str) -> Words:
     return Words(details=lines)
-
-
-def _at(place: str) -> str:
-    return f" at {place}" if place else ""
 
 
 def frame_line(frame: Frame) -> str:
@@ -40,7 +30,7 @@ def frame_line(frame: Frame) -> str:
 def words_for(fact: Fact, ranks: Sequence[int]) -> Words:
     """`ranks` are those of the verdict or the finding."""
     who = name_ranks(ranks) if ranks else ""
-    for topic in (_crash, _cause, _deadlock, _hang, _nan, _finding, _outside, _remark):
+    for topic in (_crash, _cause, _deadlock, _hang, _nan, words_for_mistake, _finding, _outside, _remark):
         if words := topic(fact, who):
             return words
     raise TypeError(f"{type(fact).__name__} has no wording")
@@ -53,19 +43,24 @@ def headline(cause: Fact, ranks: Sequence[int], launcher: str = "") -> str:
 def _crash(fact: Fact, who: str) -> Words | None:
     match fact:
         case facts.Raised(exception, at):
-            return Words(f"{who} raised {exception}{_at(at)}")
+            return Words(f"{who} raised {exception}{at_place(at)}")
         case facts.ExitedWithCode(code, at):
-            return Words(f"{who} exited with code {code}{_at(at)}")
+            return Words(f"{who} exited with code {code}{at_place(at)}")
         case facts.KilledBySignal(signal, at, after_script):
-            return Words(f"{who} was killed by {signal}{' after its script had ended' if after_script else _at(at)}")
+            return Words(
+                f"{who} was killed by {signal}{' after its script had ended' if after_script else at_place(at)}"
+            )
         case facts.RankFailed():
             return Words(f"{who} failed")
         case facts.SignalContext():
             return _detail(*_explain_signal(fact))
         case facts.KnownErrors(names):
             return Words(fixes=[text for name, text in advice.FOR_KNOWN_ERRORS.items() if name in names])
+        case facts.BeyondCpu(at):
+            limit = f"What it does{at_place(at)} needs a real GPU. That is a limit of --cpu, not a fault of the script."
+            return Words("", [limit], ["Turn that part off by the script's own flags, or run without --cpu on GPUs."])
         case facts.CleanUpBlocked(at):
-            blocked = f"It could not say so, because its clean-up is blocked{_at(at)}."
+            blocked = f"It could not say so, because its clean-up is blocked{at_place(at)}."
             return Words("", [blocked], [advice.NO_COLLECTIVES_IN_CLEAN_UP])
         case facts.LossWasNan(step):
             return _detail(f"Its loss had been NaN since step {step}.")
@@ -115,21 +110,23 @@ def _cause(fact: Fact, who: str) -> Words | None:
         case facts.Diverged():
             return _diverged(fact, who)
         case facts.NotAveraged(step, at, []):
-            return Words(f"{who} averaged no gradients in step {step}{_at(at)}", fixes=[advice.SAME_BACKWARD])
+            return Words(f"{who} averaged no gradients in step {step}{at_place(at)}", fixes=[advice.SAME_BACKWARD])
         case facts.NotAveraged(step, at, names):
-            summary = f"{who} gave some parameters no gradient in step {step}{_at(at)}"
+            summary = f"{who} gave some parameters no gradient in step {step}{at_place(at)}"
             return Words(summary, [f"They are: {listing(names, 12)}"], [advice.FOR_KNOWN_ERRORS["unused_parameters"]])
         case facts.GroupLeftOut(at, callers, members):
             called = f"Only {name_ranks(callers)} called it, for a group of {name_ranks(members)}."
-            return Words(f"{who} left out new_group{_at(at)}", [called], [advice.ALL_MAKE_GROUPS])
+            return Words(f"{who} left out new_group{at_place(at)}", [called], [advice.ALL_MAKE_GROUPS])
         case facts.ThreadsShareGroup(True):
             return Words("async_save's thread and the script use one process group", fixes=[advice.OWN_GROUP_FOR_SAVES])
         case facts.ThreadsShareGroup(_, at):
-            return Words(f"a second thread uses the main thread's process group{_at(at)}", fixes=[advice.OWN_GROUP])
+            return Words(
+                f"a second thread uses the main thread's process group{at_place(at)}", fixes=[advice.OWN_GROUP]
+            )
         case facts.ModelsDiffer(tensor, sides, others, at):
             shapes = ", but ".join(f"{shape or 'missing'} on {name_ranks(ranks)}" for shape, ranks in sides.items())
             more = f" {count(others, 'other tensor')} of the model {'differs' if others == 1 else 'differ'} too."
-            summary = f"the ranks gave DDP different models{_at(at)}"
+            summary = f"the ranks gave DDP different models{at_place(at)}"
             return Words(
                 summary, [f"{tensor} is {shapes}.{more * bool(others)}"], [advice.FOR_KNOWN_ERRORS["models_differ"]]
             )
@@ -145,7 +142,7 @@ def _cause(fact: Fact, who: str) -> Words | None:
 def _caught(fact: facts.CaughtException) -> Words:
     name, _, message = fact.headline.partition(": ")
     if not name:
-        summary = f"rank {fact.rank} caught an exception in step {fact.step}, in the `except`{_at(fact.at)}"
+        summary = f"rank {fact.rank} caught an exception in step {fact.step}, in the `except`{at_place(fact.at)}"
         return Words(summary, fixes=[advice.LOG_ON_ALL_RANKS], is_a_detail_too=True)
     summary = f"rank {fact.rank} caught {name} from {fact.at} in step {fact.step}"
     lines = message.strip().splitlines()  # a loader's worker puts its traceback first
@@ -155,7 +152,7 @@ def _caught(fact: facts.CaughtException) -> Words:
 
 def _call(side: facts.Called) -> str:
     name = side.name or "a collective"
-    return (name if side.by == "script" else f"{name} in the {side.by} pass") + _at(side.at)
+    return (name if side.by == "script" else f"{name} in the {side.by} pass") + at_place(side.at)
 
 
 def _diverged(fact: facts.Diverged, who: str) -> Words:
@@ -239,7 +236,7 @@ def _passes(fact: facts.SkippedBackward) -> str:
 
 
 def _last_call(fact: facts.LastCall) -> Words:
-    did = f"Rank {fact.rank} " + ("finished" if fact.call == "none" else f"called {fact.call}{_at(fact.at)}")
+    did = f"Rank {fact.rank} " + ("finished" if fact.call == "none" else f"called {fact.call}{at_place(fact.at)}")
     if fact.joined is None:
         return _detail(f"{did}.")
     if not fact.joined:
@@ -265,7 +262,7 @@ def _hang(fact: Fact, who: str) -> Words | None:
         case facts.PastGroupTimeout():
             return Words(fixes=[advice.LONGER_TIMEOUT])
         case facts.EndedByTimeout(rank, at):
-            return _detail(f"The timeout ended rank {rank}{_at(at)}.")
+            return _detail(f"The timeout ended rank {rank}{at_place(at)}.")
         case facts.StuckRank(rank, pid, why):
             reasons = {
                 "stopped": f"Rank {rank} (pid {pid}) is stopped, by SIGSTOP or the like.",
@@ -285,7 +282,7 @@ def _hang(fact: Fact, who: str) -> Words | None:
         case facts.MayBeLongWork():
             return Words(fixes=[advice.LONG_WORK])
         case facts.HandlingExceptions(errors):
-            return _detail(*(f"Rank {e.rank} is handling an exception{_at(e.at)}: {e.headline}" for e in errors))
+            return _detail(*(f"Rank {e.rank} is handling an exception{at_place(e.at)}: {e.headline}" for e in errors))
         case facts.NativeFrames(rank, names):
             return _detail(f"Rank {rank}'s native frames, innermost first:", *(f"  {name}" for name in names))
         case facts.LoaderWorker(pid, frames):
@@ -310,13 +307,13 @@ def _nan(fact: Fact, who: str) -> Words | None:
             lines += [f"Saved since the NaN, and not checked: {listing(unchecked, 12)}"] * bool(unchecked)
             return Words("", lines, [advice.MOVE_NAN_FILES])
         case facts.HarmlessNan(at):
-            summary = f"{who}'s loss is NaN{_at(at)}, but the weights are finite and still changing"
+            summary = f"{who}'s loss is NaN{at_place(at)}, but the weights are finite and still changing"
             return Words(summary, ["A mean over an empty mask does that"])
         case facts.RecoveredFromNan(step, at):
-            turned = f"{who}'s weights turned NaN in step {step}{_at(at)}"
+            turned = f"{who}'s weights turned NaN in step {step}{at_place(at)}"
             return Words(f"{turned}; the script has since dropped or restored them")
         case facts.EndedWithNan(step, at, parameters):
-            turned = f"{who}'s weights turned NaN in step {step}{_at(at)}"
+            turned = f"{who}'s weights turned NaN in step {step}{at_place(at)}"
             return Words(f"{turned}, and its script ended with them: {listing(parameters)}")
     return None
 
@@ -378,6 +375,8 @@ def _outside(fact: Fact, who: str) -> Words | None:
     match fact:
         case facts.AllFinished():
             return Words("every rank finished")
+        case facts.StepsDone(updates):
+            return Words(f"every rank made {count(updates, 'update')}")
         case facts.Interrupted(signum, by):
             reasons = {
                 "signal": f"received {signal_name(signum)}",

@@ -6,7 +6,8 @@ import textwrap
 import click
 
 from ..durations import format_duration
-from ..runs.report import PlaceReport, Report, VerdictReport
+from ..protocol.verdicts import MISTAKES
+from ..runs.report import FindingReport, PlaceReport, Report, VerdictReport
 from ..words import count, listing, name_ranks
 from .facts import frame_line
 from .gpu_faults import describe_faults
@@ -15,6 +16,15 @@ from .screen import clip, plain
 _TRACEBACK_HEAD, _TRACEBACK_TAIL = 5, 20
 _LONGEST_LINE = 400
 _PIPE_WIDTH = 120
+_MOST_FINDINGS = 6
+_HELD = {
+    "replicas_differ": "replicas identical",
+    "not_learning": "weights changing",
+    "same_batches": "batches distinct",
+    "split_differs": "one split",
+    "never_reshuffled": "reshuffled each epoch",
+    "shared_file": "one writer for each file",
+}
 
 
 def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> list[str]:
@@ -79,10 +89,28 @@ def render_verdict(verdict: VerdictReport, seconds: float, width: int, colour: b
     ]
 
 
+def _finding_lines(finding: FindingReport, width: int) -> list[str]:
+    details = [line for detail in finding.details for line in _paragraph(detail, width)]
+    return details + _paragraph(finding.fix, width, "  Fix: ", "       ")
+
+
 def render(report: Report, width: int = 0, colour: bool = False, *, footer: bool = True) -> str:
     width = width or _PIPE_WIDTH
     blocks = render_verdict(report.verdict, report.seconds, width, colour)
-    notes = [f"Warning: {warning}" for warning in report.warnings[-3:]] if report.exit_code else []
+    mistakes = [each for each in report.findings if each.kind in MISTAKES and each.summary != report.verdict.summary]
+    if mistakes and report.verdict.kind == "ok":
+        first, *mistakes = mistakes
+        headline = plain(f"ddplaunch: ok after {format_duration(report.seconds)}, but {first.summary}")
+        blocks = [[_styled(headline, "yellow", colour)], _finding_lines(first, width)]
+    elif report.checked and report.verdict.kind == "ok":
+        held = ", ".join(_HELD.get(kind, kind) for kind in report.checked)
+        blocks[0] += _paragraph(f"{held.capitalize()}.", width)
+    blocks += [
+        _paragraph(f"Also, {each.summary}.", width) + _finding_lines(each, width) for each in mistakes[:_MOST_FINDINGS]
+    ]
+    shown = tuple(each.summary for each in report.findings if each.kind in MISTAKES)
+    others = [warning for warning in report.warnings if not warning.startswith(shown)]
+    notes = [f"Warning: {warning}" for warning in others[-3:]] if report.exit_code else []
     if report.dropped_steps:
         notes.append(f"Dropped {count(report.dropped_steps, 'step')} whose gradients were not finite.")
     if len(report.attempts) > 1:

@@ -10,7 +10,8 @@ from ..protocol.facts import CaughtException, JobGoesOn
 from ..protocol.observations import Fact
 from ..protocol.verdicts import Activity, Finding, Place, Verdict
 from ..runs.report import FindingReport, PlaceReport, VerdictReport
-from .facts import Words, headline, words_for
+from .facts import headline, words_for
+from .words import Words
 
 
 def awaited(activity: Activity) -> str:
@@ -76,8 +77,11 @@ def word_finding(finding: Finding) -> tuple[FindingReport, str]:
     said = [words_for(fact, finding.ranks) for fact in finding.facts]
     fixes = [fix for words in said for fix in words.fixes]
     summary, data = said[0].summary, _as_data(finding.facts)
-    report = FindingReport(finding.kind, finding.level, finding.ranks, finding.where, summary, " ".join(fixes), data)
-    lines = [*(line for words in said for line in words.details), *fixes]
+    details = [line for words in said for line in words.details]
+    report = FindingReport(
+        finding.kind, finding.level, finding.ranks, finding.where, summary, " ".join(fixes), data, details
+    )
+    lines = [*details, *fixes]
     rest = " ".join(
         [*(line if line.endswith((".", ":")) or line[0] == " " else f"{line}." for line in lines[:-1]), *lines[-1:]]
     )

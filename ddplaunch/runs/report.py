@@ -44,6 +44,7 @@ class FindingReport:
     summary: str
     fix: str
     facts: dict[str, Any]
+    details: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -54,6 +55,7 @@ class RankReport:
     exit_code: int | None = None
     steps: int = 0
     stacks: list[Stack] = field(default_factory=list)
+    updates: int = 0
 
 
 @dataclass
@@ -92,3 +94,4 @@ class Report:
     survivors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     findings: list[FindingReport] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)

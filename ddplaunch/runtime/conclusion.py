@@ -28,7 +28,15 @@ class Conclusion:
 
     def note_attempt(self, ranks: LocalRanks) -> None:
         self._ranks = [
-            RankReport(rank.view.rank, rank.view.host, rank.view.pid, rank.view.exit_code, rank.steps, rank.stacks)
+            RankReport(
+                rank.view.rank,
+                rank.view.host,
+                rank.view.pid,
+                rank.view.exit_code,
+                rank.steps,
+                rank.stacks,
+                rank.view.updates,
+            )
             for rank in ranks.judged
         ]
         self._dropped_steps += max(rank.dropped for rank in ranks.all_ranks)
@@ -37,6 +45,8 @@ class Conclusion:
         output, relay, record = self._output, self._output.relay, self._output.record
         for loss in relay.losses():
             output.warn(loss, loss)
+        for mistake in end.verdict.mistakes:
+            output.show_finding(mistake, is_last_screen_next=True)
         self.exit_code = end.verdict.exit_code or int(bool(end.survivors))
         report = Report(
             self.exit_code,
@@ -54,6 +64,7 @@ class Conclusion:
             survivors=end.survivors,
             warnings=list(output.warnings.values()),
             findings=list(output.findings.values()),
+            checked=end.verdict.checked,
         )
         self._store(self._spec.report_path, report)
         self._store(str(record.folder / "report.json") if record else None, report)

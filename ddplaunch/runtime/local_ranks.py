@@ -352,7 +352,9 @@ class LocalRanks:
 
 
 def _is_of_note(view: RankView) -> bool:
-    return bool(not view.alive or view.quiet >= STALL or view.ending or view.nan or view.survived_nan)
+    return bool(
+        not view.alive or view.quiet >= STALL or view.ending or view.nan or view.survived_nan or view.observations
+    )
 
 
 def _handler_of(rank: Rank, signum: int) -> list[int]:

@@ -62,12 +62,15 @@ class Output:
                 self.findings.pop(oldest, None)
             self.relay.say(render_warning(text, list(places), self.relay.own_width, self.relay.own_colour))
 
-    def show_finding(self, finding: Finding) -> None:
+    def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> None:
         key = f"{finding.kind} {finding.subject}"
         if key not in self.warnings:
             with self.shielded("wording a finding"):
                 self.findings[key], text = word_finding(finding)
-                self.warn(key, text, word_places(finding.places))
+                if is_last_screen_next:
+                    self.warnings[key] = text
+                else:
+                    self.warn(key, text, word_places(finding.places))
 
     def show_verdict(self, verdict: Verdict, seconds: float) -> None:
         blocks = render_verdict(word_verdict(verdict), seconds, self.relay.own_width, self.relay.own_colour)

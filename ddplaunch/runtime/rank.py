@@ -138,6 +138,7 @@ class Rank:
         view, values = self.view, self.probe.page.values
         view.forwards, view.backwards, view.beats = map(int, values[: counters.COLLECTIVES])
         view.last_was_forward = bool(values[counters.LAST_WAS_FORWARD])
+        view.updates = int(values[counters.UPDATES])
         self.dropped = int(values[counters.DROPPED])
         in_phase = values[counters.PHASE_LIMIT] and view.beats + view.backwards <= values[counters.PHASE_ENDS_AFTER]
         view.phase_limit = values[counters.PHASE_LIMIT] if in_phase else None

@@ -33,7 +33,13 @@ OnChange = Callable[[Child], None]
 
 def settings_for(spec: JobSpec, role: Role) -> Settings:
     return Settings(
-        role, level=spec.probe, on_nan=spec.on_nan, nan_patience=spec.nan_patience, debug_log=spec.debug_log
+        role,
+        level=spec.probe,
+        on_nan=spec.on_nan,
+        nan_patience=spec.nan_patience,
+        debug_log=spec.debug_log,
+        max_steps=spec.max_steps,
+        cpu=spec.cpu,
     )
 
 

@@ -44,7 +44,15 @@ def rules_of(spec: JobSpec) -> Rules:
     rendezvous = spec.rendezvous
     return Rules(
         spec.nproc,
-        Policy(spec.hang_timeout, spec.on_nan in ("stop", "skip"), spec.nan_patience, spec.probe != "off"),
+        Policy(
+            spec.hang_timeout,
+            spec.on_nan in ("stop", "skip"),
+            spec.nan_patience,
+            spec.probe != "off",
+            spec.max_steps,
+            list(spec.stops_at),
+            spec.cpu,
+        ),
         max_restarts=spec.max_restarts,
         restart_on_nan=spec.restart_on_nan,
         shutdown_timeout=spec.shutdown_timeout,
@@ -107,6 +115,8 @@ class Supervisor:
         if output.record:
             self._journal = Journal(output.record.folder, self._job, output.relay.keep)
         threading.Thread(target=records.prune, daemon=True).start()
+        if self._spec.cpu:
+            output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
         for warning in self._spec.warnings:
             output.warn(warning, warning)
 
