@@ -64,7 +64,7 @@ class Output:
 
     def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> None:
         key = f"{finding.kind} {finding.subject}"
-        if key not in self.warnings:
+        if key not in self.warnings or is_last_screen_next:  # by then more ranks may have it
             with self.shielded("wording a finding"):
                 self.findings[key], text = word_finding(finding)
                 if is_last_screen_next:
