@@ -15,6 +15,8 @@ BLOCKS = [block for page in PAGES for block in re.findall(r"```console\n(.*?)```
 FOREIGN_FLAGS = {
     "--signal",
     "--pty",
+    "--batch-size",
+    "--data",
     "--fast",
     "--rehearse",
     "--steps",

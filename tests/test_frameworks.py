@@ -117,3 +117,22 @@ lightning.Trainer(callbacks=lightning.pytorch.callbacks.{bar}(), **options).fit(
     assert {"[1] line 0", "[1] line 1"} <= set(job.lines) and any("Trainable params" in line for line in job.lines)
     # Lightning's own last message leaves one copy of its bar behind, under torchrun too.
     assert [line[:9] for line in job.lines if "Epoch" in line or "Valid" in line] == ["[0] Epoch"] * 2, job.err
+
+
+FOR_GPUS = {
+    "accelerator='cpu'": "accelerator='gpu', precision='16-mixed'",
+    "use_cpu=True": "bf16=True, num_train_epochs=9, save_steps=5",
+    "ddp_backend='gloo'": "ddp_backend='nccl'",
+    "cpu=True": "mixed_precision='fp16'",
+    "max_epochs=2": "max_epochs=9",
+    "in loader:": "in (batch for epoch in range(9) for batch in loader):",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_same_scripts_for_gpus_pass_a_smoke_test(lab, name):
+    script = SCRIPTS[name]
+    for on_cpu, on_gpu in FOR_GPUS.items():
+        script = script.replace(on_cpu, on_gpu)
+    job = lab.start("--smoke", lab.write(script)).expect("ok", None, "every rank made 20 updates")
+    assert {"replicas_differ", "same_batches"} <= set(job.report["checked"]) and not job.report["findings"]

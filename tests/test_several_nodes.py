@@ -273,3 +273,10 @@ def test_what_a_watcher_sees_on_another_node_reaches_node_0(lab):
     jobs = static(lab, [1, 1])
     agree(jobs, "ok")
     assert [(finding["kind"], finding["ranks"]) for finding in jobs[0].report["findings"]] == [("nan_metric", [1])]
+
+
+@pytest.mark.slow
+def test_replicas_are_compared_between_nodes(lab):
+    lab.write("for step in range(10**9): update(model.module(torch.randn(2, 4)).square().mean())", preamble=DDP)
+    jobs = static(lab, [1, 1], "--max-steps", 20, "--strict")
+    agree(jobs, "finding", [0, 1], "trained different models", code=66)

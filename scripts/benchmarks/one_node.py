@@ -187,6 +187,25 @@ def model_size(repeats):
         show(f"hooks in a step, {parameters} parameters, optimizer {optimizer}", cost, unit="us", digits=0)
 
 
+def checks(repeats):
+    """All that the hooks do in a step with a loader, samples included, and whether the weights are torchrun's."""
+    for parameters in ("10", "1000"):
+        weights = set()
+
+        def measure(launcher, parameters=parameters, weights=weights):
+            options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
+            with running(launcher, 1, "checks.py", parameters, **options) as run:
+                cost, digest = run.process.communicate()[0].split()
+            weights.add(digest)
+            return float(cost)
+
+        cost, _ = paired(measure, repeats)
+        assert len(weights) == 1, "the weights differ between the launchers"
+        show(
+            f"hooks with {parameters} tensors ({cost / 20_000:.2%} of 20 ms); weights equal", cost, unit="us", digits=0
+        )
+
+
 def leaks(repeats):
     """What the long-lived processes hold after 10 and after 100 restarts of 8 ranks."""
     with running("ddplaunch", 8, "--max-restarts", "100", "ddp.py", "crash") as run:

@@ -1,0 +1,26 @@
+import pytest
+
+pytestmark = pytest.mark.nccl
+
+
+def test_replicas_that_differ_are_found_from_late_values(cuda):
+    script = """
+        torch.manual_seed(0)
+        other = DDP(nn.Linear(4, 1).to(device))
+        optimizer.add_param_group({"params": list(other.parameters())})
+        for step in range(10**9):
+            keep_gpu_busy(0.01)
+            update(model(torch.randn(2, 4).to(device)).square().mean() + other.module(batch).square().mean())
+    """
+    job = cuda.train(script, "--max-steps", 20).expect("ok", None, "trained different models", "goes past DDP")
+    assert [finding["kind"] for finding in job.report["findings"]] == ["replicas_differ"]
+
+
+def test_a_group_made_by_its_members_only(cuda):
+    script = """
+        pair = dist.new_group([1, 2]) if RANK else None
+        dist.all_reduce(ones, group=dist.new_group([0, 1, 2]))
+        ones.sum().item()
+    """
+    job = cuda.train(script, "--hang-timeout", 8, n=3).wait()
+    job.expect(job.verdict["kind"], [0], "left out new_group")
