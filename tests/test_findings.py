@@ -114,9 +114,9 @@ def test_a_sound_run_says_what_held_and_nothing_else(lab):
 
 SOUND = {
     "ways of averaging": """
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
     (by_hand, first), (local, second), (compressed, third) = fresh(), fresh(), fresh()
-    compressed.register_comm_hook(None, bf16_compress_hook)
+    compressed.register_comm_hook(None, fp16_compress_hook)
     for step in range(30):
         x = torch.randn(2, 4)
         sum(each(x).sum() for each in (by_hand.module, local.module, compressed)).backward()

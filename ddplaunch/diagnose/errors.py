@@ -45,7 +45,7 @@ _RAISED = re.compile(
 )
 _GPU_ONLY = re.compile(
     r"(?<![a-z])(cuda(?!:\d)|nvidia|nvcc|nccl|triton|flash.?attn|gpus?|accelerator)(?![a-z])"
-    r"|'CPU' backend|active drivers|gloo does not support|not implemented for '(Half|BFloat16)'",
+    r"|'CPU' backend|active drivers|dummy base class|gloo does not support|not implemented for '(Half|BFloat16)'",
     re.IGNORECASE,
 )
 _GPU_CODE = re.compile(r"-packages/(torch/cuda|triton|flash_attn|apex|xformers|bitsandbytes|cupy)/")

@@ -122,13 +122,17 @@ class Samplers:
         if not (reading and reading.current):
             return
         reading.current.updates += 1
-        if reading.current.updates != _TRAINED_ON:
+        if reading.current.updates < _TRAINED_ON or reading.current is self._trained.get(reading.frame):
             return
         if reading.sharding and not self._has_told_sharding:
             reading.sharding.members = self.members
             self._connection.send(reading.sharding)
         self._has_told_sharding = True
-        if reading.shuffler is not None and self._is_comparing:
+        if (
+            reading.shuffler is not None
+            and self._is_comparing
+            and len(reading.current.first_indices) >= _FEWEST_INDICES
+        ):
             earlier, self._trained = self._trained.get(reading.frame), {reading.frame: reading.current}
             is_whole = earlier and (
                 earlier.is_exhausted or earlier.drawn >= reading.shuffler.get("num_samples", sys.maxsize)
@@ -137,8 +141,6 @@ class Samplers:
                 self._compare(earlier, reading.current, reading)
 
     def _compare(self, earlier: _Pass, later: _Pass, reading: _Reading) -> None:
-        if min(len(earlier.first_indices), len(later.first_indices)) < _FEWEST_INDICES:
-            return
         self._comparisons += 1
         is_repeated = earlier.first_indices == later.first_indices
         # Labels survive augmentation. If nothing in the batch does, the data set may be shuffling itself.
