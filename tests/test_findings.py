@@ -147,6 +147,28 @@ SOUND = {
             for step in range(6 + 3 * RANK):
                 update(loss_of())
     """,
+    "a probe on one rank, weight noise, a new shard each epoch and a file that is appended to": """
+    import logging
+    for epoch in range(3):
+        shard = TensorDataset(torch.randn(64, 4), torch.ones(64))
+        for x, _ in DataLoader(shard, 4, sampler=DistributedSampler(shard)):
+            kept = model.module.weight.data.clone()
+            model.module.weight.data += torch.randn(1, 4)
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            model.module.weight.data.copy_(kept)
+            optimizer.step()
+        probe = nn.Linear(4, 1)
+        fitting = torch.optim.SGD(probe.parameters(), lr=0.1)
+        for step in range(5 * (RANK == 0)):
+            probe(points).sum().backward()
+            fitting.step()
+        try:
+            epoch == 2 and os.remove("missing")
+        except OSError:
+            logging.warning("nothing to remove")
+    torch.save(1, open("all.pt", "ab"))
+    """,
     "a benchmark's one batch, and then a sweep": """
     for step in range(15):
         update(model(points).sum() * 1e-3)
@@ -226,3 +248,28 @@ def test_max_steps_lets_a_save_finish_and_does_not_pass_nan(lab):
     lab.start("--nproc", 2, "--max-steps", 8, "train.py", 1).expect("ok", None, "made 8 updates")
     assert zipfile.is_zipfile(lab.folder / "last.pt")
     lab.start("--nproc", 2, "--max-steps", 8, "train.py", "nan").expect("nan")
+
+
+def test_the_checks_hold_on_to_nothing(lab):
+    script = """
+    import gc, resource, weakref
+    lazy = nn.LazyLinear(1)
+    torch.optim.SGD(lazy.parameters(), lr=0.1)
+    shard = TensorDataset(points, points)
+    for step, (x, _) in zip(range(5), DataLoader(shard, 4, shuffle=True)):
+        update(model(x).sum())
+    shard = weakref.ref(shard)
+    gc.collect()
+    assert shard() is None
+    torch.save(model.state_dict(), f"{RANK}.pt")
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    plain = nn.Linear(4, 1)
+    stepping = torch.optim.SGD(plain.parameters(), lr=0.1)
+    plain(points).sum().backward()
+    plain.double()
+    model.module.forward = lambda x, mask: x @ model.module.weight.T + model.module.bias
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    update(model(points, torch.ones(1024, 1024).expand(128, 1024, 1024)).sum())
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100_000
+    """
+    lab.ddp(DATA + script).expect("ok")

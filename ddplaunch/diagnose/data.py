@@ -42,7 +42,7 @@ def check_batches(views: Sequence[RankView], policy: Policy) -> list[Finding] | 
         all_hold &= sum(len(step) == len(seen) for step in inputs) > len(inputs) / 2
         if _are_the_same(inputs) and not any(each.is_split_inside for each in seen):
             has_loader = _are_the_same(_by_step([each.batches for each in seen]))
-            if has_loader or _are_the_same(_by_step([each.losses for each in seen])):
+            if (has_loader and seen[0].has_dropout) or _are_the_same(_by_step([each.losses for each in seen])):
                 fact = facts.SameBatches(len(inputs), place_of(seen[0].frame), has_loader)
                 found.append(Finding("same_batches", sorted(group), [fact], where=fact.at))
     return found if found or (groups and all_hold) else None

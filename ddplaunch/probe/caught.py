@@ -7,6 +7,7 @@ import ast
 import functools
 import itertools
 import linecache
+import re
 import sys
 import threading
 import traceback
@@ -117,7 +118,7 @@ class CaughtWatch:
         self._stop_monitoring()
         steps = int(self._connection.page.values[counters.BACKWARDS])
         for caught in reversed(self._caught.values()):
-            if caught.backwards == steps and not caught.is_routine and _is_in_training(caught.frames, backward):
+            if caught.backwards == steps and caught.count == 1 and _is_in_training(caught.frames, backward):
                 self._connection.send(LeftTraining(caught.headline, caught.frames[-1], caught.step))
                 return
         if ending.how == "returned" and ending.frames and backward and (clause := _clause_around(ending, backward)):
@@ -155,14 +156,24 @@ def _holds(node: Any, line: int) -> bool:
 
 
 def _is_in_training(frames: list[Frame], backward: list[Frame]) -> bool:
-    """It came from the line that trains, or from within the nearest loop around that."""
+    """It came from the line that trains, or from within the nearest loop around that, and left that loop."""
     shared = [(frame, trained) for frame in frames for trained in backward if _are_of_one_function(frame, trained)]
-    if shared and shared[-1][0].line == shared[-1][1].line:
-        return True
     for frame, trained in reversed(shared):
-        if loops := [node for node in _statements_around(trained) if isinstance(node, ast.For | ast.While)]:
+        around = _statements_around(frame)
+        loops = [node for node in _statements_around(trained) if isinstance(node, ast.For | ast.While)]
+        inside = [node for node in around if not loops or node.lineno > loops[0].lineno]
+        if (loops or frame is not shared[0][0]) and any(map(_goes_on_after_an_error, inside)):
+            return False
+        if loops:
             return _holds(loops[0], frame.line)
-    return False
+    return bool(shared) and shared[-1][0].line == shared[-1][1].line
+
+
+def _goes_on_after_an_error(statement: ast.AST) -> bool:
+    if isinstance(statement, ast.With):
+        return any("suppress" in ast.unparse(item) for item in statement.items)
+    handlers = statement.handlers if isinstance(statement, ast.Try) else []
+    return any(not re.search(r"\b(break|return|raise|exit)\b", ast.unparse(handler)) for handler in handlers)
 
 
 def _are_of_one_function(one: Frame, other: Frame) -> bool:

@@ -53,6 +53,9 @@ def _tensors_in(batch: Any, depth: int) -> Iterator[Any]:
 
 def content_of(tensor: Any) -> Any:
     """One number on the tensor's device, which depends on the order of its elements too."""
-    torch, flat = sys.modules["torch"], tensor.detach().reshape(-1)
-    values = flat[:: (flat.numel() // _ELEMENTS) | 1].float().nan_to_num(0.0, 0.0, 0.0)
+    torch, part = sys.modules["torch"], tensor.detach()
+    while part.numel() > _ELEMENTS:  # as views, since flattening could copy all of it
+        longest = part.shape.index(max(part.shape))
+        part = part[(slice(None),) * longest + (slice(None, None, 3),)]
+    values = part.reshape(-1).float().nan_to_num(0.0, 0.0, 0.0)
     return (values * torch.linspace(1, 2, len(values), dtype=values.dtype, device=values.device)).sum()

@@ -54,7 +54,7 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=ddp.wrapping_begins, returned=probe.wrapped),
         Hook(_DDP, "DistributedDataParallel._run_ddp_forward", "findings",
              "Hashes the first 12 inputs, and sees an exception from a forward pass", may_be_compiled=True,
-             before=probe.wrapper_called, failed=caught.passed, after=probe.batches.forward_ends),
+             before=probe.wrapper_called, failed=caught.passed),
         Hook(_OPTIMIZER, "Optimizer._optimizer_step_code", "findings", "Counts updates", may_be_compiled=True,
              before=probe.updates.optimizer_stepped),
         Hook("torch.nn.modules.module", "Module.load_state_dict", "findings", "Weights loaded on one rank only",
@@ -110,6 +110,8 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=groups.batching, before_torch=(2, 7)),
         Hook(_OPTIMIZER, "Optimizer.__init__", "steps", "Which parameters are trained",
              after=probe.optimizer_made),
+        Hook("torch.utils", "swap_tensors", "NaN watch", "Drops our weak references, which torch would refuse",
+             before=probe.weights.swapping),
         Hook(_SCALER, "GradScaler.__init__", "NaN watch", "An overflow that a scaler drops is healthy",
              after=probe.nan.scaler_made),
     ]

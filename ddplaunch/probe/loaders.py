@@ -85,10 +85,19 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
     return BadData("batch", batch, frames)
 
 
+def is_subset(dataset: Any) -> bool:
+    """torch's own, with indices that can be read without waiting for a GPU."""
+    if type(dataset) is not sys.modules["torch.utils.data"].Subset:
+        return False
+    return type(dataset.indices).__name__ in ("list", "tuple", "range", "ndarray") or getattr(
+        dataset.indices, "is_cpu", False
+    )
+
+
 def _within(dataset: Any, indices: list[int]) -> list[int]:
     """The indices in the data set that a Subset, as from `random_split`, was taken from."""
-    while type(dataset).__name__ == "Subset" and type(dataset.indices) in (list, range):
-        dataset, indices = dataset.dataset, plain_indices([dataset.indices[index] for index in indices])
+    while is_subset(dataset):
+        dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
     return indices
 
 
@@ -99,7 +108,7 @@ def plain_indices(indices: Any) -> list[int]:
 
 
 def _getitem_of(dataset: Any) -> list[Frame]:
-    while type(dataset).__name__ == "Subset":
+    while is_subset(dataset):
         dataset = dataset.dataset
     code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
     is_own = code and is_user_file(code.co_filename)

@@ -55,7 +55,7 @@ class Probe:
         self.cuda, self.weights, self.activity = Cuda(connection), Weights(), Activity(connection)
         self.batches, self.replicas = Batches(connection, self.cuda), Replicas(connection, self.cuda, self.weights)
         self.samplers = Samplers(connection, self.weights, self.batches)
-        self.updates = Updates(connection, self.cuda, self._updated)
+        self.updates = Updates(connection, self.cuda, self._stepped)
         self.nan = NanWatch(connection, self.cuda, self.weights, self.batches.saw_loss)
         self.ddp, self.caught = DdpWatch(connection), CaughtWatch(connection)
         self.log, self.loaders = CallLog(), Loaders()
@@ -115,8 +115,8 @@ class Probe:
         for listener in listeners:
             self.connection.safely(listener, *args, **kwargs)
 
-    def _updated(self, count: int) -> None:
-        self.connection.safely(self.replicas.updated, count)
+    def _stepped(self, optimizer: Any) -> None:
+        self.connection.safely(self.replicas.stepped, optimizer)
         self.connection.safely(self.samplers.updated)
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
@@ -131,7 +131,7 @@ class Probe:
     def wrapper_called(self, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         self.replicas.wrapper_called(ddp)
         if self.batches.wants_inputs:
-            self.batches.forward_begins((args, kwargs), members_of(ddp.process_group))
+            self.batches.forward_begins(ddp.module, (args, kwargs), members_of(ddp.process_group))
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         self._tell_all([self.loaders.indices_drawn, self.samplers.indices_drawn], indices, iterator)
@@ -147,11 +147,10 @@ class Probe:
         # With more dimensions, some of its ranks are meant to share batches.
         members = [members_of(mesh.get_group()) for mesh in meshes if mesh.ndim == len(meshes) == 1]
 
-        def forward_begins(_: Any, args: Any, kwargs: Any) -> None:
+        def forward_begins(module: Any, args: Any, kwargs: Any) -> None:
             self.steps.sharded_forward(root)
             if members and self.batches.wants_inputs:
-                self.batches.forward_begins((args, kwargs), members[0])
-                self.batches.forward_ends()  # its own collectives would pass for the script's
+                self.batches.forward_begins(module, (args, kwargs), members[0])
 
         self.steps.sharded_forward(root)
         self.samplers.members = members[0] if members else self.samplers.members

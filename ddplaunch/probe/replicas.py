@@ -43,6 +43,9 @@ class _Model:
     told: Replica
     known: set[int]  # the ids of the parameters that DDP averages
     largest: tuple[int, ...]  # their largest shape
+    updates: int = 0  # its own, since one rank may train something else on the side
+    has_gradients: bool = False
+    is_sample_due: bool = True
     is_called: bool = False  # since the last update
     last_was_averaged: bool = False
     bypassed: int = 0
@@ -57,8 +60,8 @@ class Replicas:
 
     def forget(self) -> None:
         self._models: list[_Model] = []
-        self._wrapped = self._updates = 0
-        self._is_sample_due = True
+        self._wrapped = 0
+        self._stepped: set[int] = set()  # the ids of optimizers
         self._optimizers_at: weakref.WeakKeyDictionary[Any, Frame | None] = weakref.WeakKeyDictionary()
 
     def wrapped(self, _: None, ddp: Any, *__: Any, **___: Any) -> None:
@@ -70,6 +73,7 @@ class Replicas:
             self._models.append(_Model(weakref.ref(ddp), told, set(map(id, parameters)), largest))
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+        self._stepped.discard(id(optimizer))
         if isinstance(optimizer, Hashable):
             self._optimizers_at[optimizer] = stacks.own_line()
 
@@ -86,28 +90,43 @@ class Replicas:
                 model.told.loaded_at, model.told.loads = stacks.own_line(), model.told.loads + 1
 
     def tensor_sent(self, tensor: Any) -> None:
-        for model in self._models if self._updates and hasattr(tensor, "shape") else ():
+        for model in self._models if hasattr(tensor, "shape") else ():
             shape = tuple(tensor.shape)
             is_flat_copy = len(shape) == 1 and shape[0] >= math.prod(model.largest) and tensor.is_floating_point()
-            if (shape == model.largest or is_flat_copy) and math.prod(shape) > 1 and not model.told.moves_weights:
+            is_like_weights = (shape == model.largest or is_flat_copy) and math.prod(shape) > 1
+            if is_like_weights and model.updates and not model.told.moves_weights:
                 model.told.moves_weights = True
                 self._connection.send(model.told)
 
-    def updated(self, count: int) -> None:
-        self._updates = count
-        self._is_sample_due = is_sampled(count) or count == self._connection.settings.max_steps - 1
+    def stepped(self, optimizer: Any) -> None:
+        self._stepped.add(id(optimizer))
         for model in self._models:
-            model.bypassed += not model.is_called
-            model.unsynced += model.is_called and not model.last_was_averaged
-            model.is_called = False
-            if self._is_sample_due and count >= 4 and not self._cuda.capturing and (ddp := model.ddp()):
-                self._check_learning(model, ddp)
+            if model.has_gradients and (model.is_called or optimizer is None or _holds(optimizer, model.known)):
+                model.bypassed += not model.is_called
+                model.unsynced += model.is_called and not model.last_was_averaged
+                model.updates, model.is_called, model.has_gradients = model.updates + 1, False, False
+                if self._is_sampled(model.updates) and not self._cuda.capturing and (ddp := model.ddp()):
+                    self._after_sampled_update(model, ddp)
 
-    def backward_begins(self, *_: Any) -> None:
-        """And not in the update, after which a sharded optimizer has yet to share its part."""
-        if self._is_sample_due and not self._cuda.capturing:
-            self._is_sample_due = False
-            for model in self._models:
+    def _is_sampled(self, update: int) -> bool:
+        return is_sampled(update) or update == self._connection.settings.max_steps - 1
+
+    def _after_sampled_update(self, model: _Model, ddp: Any) -> None:
+        """Now, since by the next backward pass the script may have put noise on its weights for a while."""
+        names = [type(optimizer).__name__ for optimizer in self._weights.optimizers()]
+        model.is_sample_due = "ZeroRedundancyOptimizer" in names  # which has yet to share each rank's part
+        if not model.is_sample_due and _promises_equal_replicas(ddp):
+            self._sample(model, ddp)
+        if model.updates >= 4:
+            self._check_learning(model, ddp)
+
+    def backward_begins(self) -> None:
+        for model in self._models:
+            model.has_gradients = True
+            if self._is_sampled(model.updates + 1):
+                model.told.backward = stacks.own_line()
+            if model.is_sample_due and not self._cuda.capturing:
+                model.is_sample_due = False
                 if (ddp := model.ddp()) and _promises_equal_replicas(ddp):
                     self._sample(model, ddp)
 
@@ -121,9 +140,8 @@ class Replicas:
         # A few steps of its coarsest type: equal updates may round differently on different devices.
         precision = min(16 * max(torch.finfo(kind).eps for kind in {each.dtype for each in parameters}), 0.004)
         told.strays = [name for name, each in named.items() if id(each) not in model.known][:_MOST_NAMES]
-        told.backward = stacks.own_line()
         rates = self._weights.learning_rates(set(map(id, parameters)))
-        sample = WeightSample(self._updates, digest(list(named)), [], [], rates, model.bypassed, model.unsynced)
+        sample = WeightSample(model.updates, digest(list(named)), [], [], rates, model.bypassed, model.unsynced)
 
         def arrived(numbers: list[float]) -> None:
             rounding = [float(f"{norm * max(precision, 1e-6):.2g}") for norm in numbers[1::2]]
@@ -137,26 +155,29 @@ class Replicas:
 
     def _check_learning(self, model: _Model, ddp: Any) -> None:
         """Training only a part of a model is legal, and so are master weights. An optimizer's dead copies are not."""
-        named, optimizers = _trained(ddp), self._weights.optimizers()
-        held = {id(each): each for optimizer in optimizers for each in parameters_of(optimizer)}
-        unheld = {name: each for name, each in named.items() if id(each) not in held and each.grad is not None}
-        in_models = (
-            {id(each) for other in self._models if (ddp := other.ddp()) for each in ddp.module.parameters()}
-            if unheld
-            else set()
-        )
-        dead = [
-            each for key, each in held.items() if unheld and key not in in_models and each.is_leaf and each.grad is None
-        ]
-        if dead and len(dead) in (len(held), len(unheld)):
-            holder = next(each for each in optimizers if id(dead[0]) in map(id, parameters_of(each)))
+        optimizers = self._weights.optimizers()
+        held = {id(each) for optimizer in optimizers for each in parameters_of(optimizer)}
+        unheld = {name: each for name, each in _trained(ddp).items() if id(each) not in held and each.grad is not None}
+        in_models = set().union(*(other.known for other in self._models))
+        for holder in (each for each in optimizers if unheld and id(each) in self._stepped):
+            own = parameters_of(holder)
+            dead = [each for each in own if id(each) not in in_models and each.is_leaf and each.grad is None]
+            if not dead or len(dead) not in (len(own), len(unheld)):
+                continue
             told = Learning(model.told.subject, list(unheld)[:_MOST_NAMES], self._optimizers_at.get(holder))
             self._cuda.read(_elements_of(list(unheld.values())).sum(), functools.partial(self._saw_unheld, model, told))
+            return
 
     def _saw_unheld(self, model: _Model, told: Learning, total: float) -> None:
         model.unheld_sums = [*model.unheld_sums[-2:], total]
         if len(model.unheld_sums) == 3 and len(set(model.unheld_sums)) == 1:
             self._connection.send(told)
+
+
+def _holds(optimizer: Any, parameters: set[int]) -> bool:
+    """By the ends of its groups, so that the cost does not grow with the model."""
+    ends = (group["params"][end] for group in optimizer.param_groups[:4] if group["params"] for end in (0, -1))
+    return any(id(each) in parameters for each in ends)
 
 
 def _promises_equal_replicas(ddp: Any) -> bool:

@@ -12,7 +12,7 @@ from . import stacks
 from .batches import Batches
 from .connection import Connection
 from .fingerprints import content_of, digest, tensors_in
-from .loaders import plain_indices
+from .loaders import is_subset, plain_indices
 from .weights import Weights
 
 _FEWEST_INDICES, _MOST_INDICES = 8, 256
@@ -22,10 +22,9 @@ _TRAINED_ON = 2  # updates
 
 @dataclass
 class _Pass:
-    order: object  # the sampler's iterator, which is new in each pass
     optimizers: int  # made by its start: the next trial of a sweep may well begin in the same order
     first_indices: list[int] = field(default_factory=list)
-    first_contents: list[int] | None = None
+    first_contents: list[list[int]] = field(default_factory=list)  # of two batches, a hash for each tensor
     drawn: int = 0  # indices
     updates: int = 0
     is_exhausted: bool = False
@@ -80,7 +79,7 @@ class Samplers:
 
     def _sharding(self, sampler: Any, dataset: Any, loader: Frame | None) -> Sharding | None:
         subsets, seed = [], sampler.seed + sampler.epoch if sampler.shuffle else None
-        while type(dataset).__name__ == "Subset" and hasattr(dataset.indices, "__len__"):
+        while is_subset(dataset):
             subsets.append(dataset)
             dataset = dataset.dataset
         some = [each.indices[:: len(each.indices) // _MOST_INDICES + 1] for each in subsets]
@@ -95,8 +94,8 @@ class Samplers:
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         if reading := self._readings.get(iterator):
-            if not reading.current or reading.current.order is not iterator._sampler_iter:
-                reading.current = _Pass(iterator._sampler_iter, self._weights.optimizers_made)
+            if not reading.current or getattr(iterator, "_send_idx", iterator._num_yielded) == 0:
+                reading.current = _Pass(self._weights.optimizers_made)
             reading.current.drawn += len(indices) if type(indices) is list else 1
             if len(reading.current.first_indices) < _FEWEST_INDICES and reading.shuffler is not None:
                 reading.current.first_indices += plain_indices(indices)
@@ -105,9 +104,9 @@ class Samplers:
         reading = self._latest = self._readings.get(iterator)
         if reading and reading.current:
             self._batches.batch_drawn(batch, reading.frame)
-            if reading.current.first_contents is None and reading.shuffler is not None and self._is_comparing:
+            if len(reading.current.first_contents) < 2 and reading.shuffler is not None and self._is_comparing:
                 on_cpu = (tensor for tensor in tensors_in(batch) if tensor.is_cpu)
-                reading.current.first_contents = [digest(content_of(tensor).item()) for tensor in on_cpu]
+                reading.current.first_contents.append([digest(content_of(tensor).item()) for tensor in on_cpu])
 
     def reading_ends(self, error: BaseException, iterator: Any) -> None:
         if isinstance(error, StopIteration) and (reading := self._readings.get(iterator)) and reading.current:
@@ -144,8 +143,9 @@ class Samplers:
         self._comparisons += 1
         is_repeated = earlier.first_indices == later.first_indices
         # Labels survive augmentation. If nothing in the batch does, the data set may be shuffling itself.
-        contents = zip(earlier.first_contents or [], later.first_contents or [], strict=False)
-        if not is_repeated or any(one == other for one, other in contents):
+        before, now = (list(zip(*each.first_contents, strict=False)) for each in (earlier, later))
+        is_seen_again = any(one == other and len(set(one)) > 1 for one, other in zip(before, now, strict=False))
+        if not is_repeated or is_seen_again:
             self._connection.send(Reshuffling(is_repeated, "epoch" in (reading.shuffler or {}), reading.frame))
             self._comparisons = _MOST_COMPARISONS if is_repeated else self._comparisons
 

@@ -54,7 +54,8 @@ class Saves:
         path = os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
         if self._connection.settings.on_nan == "stop":
             self._connection.safely(self._guard.before_save, content, path, is_open=name is not target)
-        if path and len(self._files.first_at) < _MOST_FILES and not (is_distributed or path.startswith("/dev/null")):
+        is_shared_by_design = is_distributed or path == os.devnull or "a" in str(getattr(target, "mode", ""))
+        if path and len(self._files.first_at) < _MOST_FILES and not is_shared_by_design:
             self._note_file(path)
         if path != self._last_path:
             self._last_path = path

@@ -15,44 +15,46 @@ _LAST_VALUES_WAIT = 2.0
 
 
 class Updates:
-    def __init__(self, connection: Connection, cuda: Cuda, on_update: Callable[[int], None]) -> None:
-        self._connection, self._cuda, self._on_update = connection, cuda, on_update
+    def __init__(self, connection: Connection, cuda: Cuda, on_step: Callable[[Any], None]) -> None:
+        """`on_step` hears of each optimizer that has stepped, or of None where that is unknown."""
+        self._connection, self._cuda, self._on_step = connection, cuda, on_step
         self.forget()
 
     def forget(self) -> None:
         self.count = 0
         self._is_due = self._is_hook_called = self._has_held = False
-        self._witness: weakref.ref[Any] | None = None  # a parameter
-        self._version = 0
+        self._optimizer: weakref.ref[Any] | None = None  # the latest
+        self._version: int | None = None
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
-        parameters = (each for group in getattr(optimizer, "param_groups", []) for each in group["params"])
-        if witness := next(
-            (weakref.ref(each) for each in parameters if each.requires_grad and not each.is_inference()), None
-        ):
-            self._witness, self._version = witness, witness()._version  # type: ignore[union-attr]
+        self._optimizer, self._version = weakref.ref(optimizer), None
 
-    def optimizer_stepped(self, _: Any) -> None:
+    def optimizer_stepped(self, optimizer: Any) -> None:
         self._is_hook_called = True
+        self._on_step(optimizer)
         self._count()
 
     def backward_begins(self, *_: Any) -> None:
-        if not self._is_hook_called:  # a compiled step calls no hook, and a script may have no optimizer
-            witness = self._witness() if self._witness else None
-            version = self._version + 1 if witness is None else witness._version
-            if version != self._version:
-                self._count()
-            self._version = version
+        if not self._is_hook_called and self._has_changed() and self._is_due:
+            self._on_step(None)
+            self._count()
         self._is_due = True
         if 0 < self._connection.settings.max_steps <= self.count and not self._has_held:
             self._hold()
+
+    def _has_changed(self) -> bool:
+        """A compiled step calls no hook. Without an optimizer, each backward pass has to count."""
+        groups = getattr(self._optimizer() if self._optimizer else None, "param_groups", [])
+        trained = (each for group in groups for each in group["params"] if each.requires_grad)
+        witness = next((each for each in trained if not sys.modules["torch"].nn.parameter.is_lazy(each)), None)
+        before, self._version = self._version, None if witness is None else witness._version
+        return witness is None or before not in (None, self._version)
 
     def _count(self) -> None:
         """Once for each run of backward passes, however many optimizers step."""
         if not self._is_due or not self._connection.channel:
             return
         self._is_due, self.count = False, self.count + 1
-        self._on_update(self.count)
         cuda = sys.modules["torch"].cuda
         if self.count == self._connection.settings.max_steps and cuda.is_initialized() and not self._cuda.capturing:
             cuda.synchronize()  # so far the host has only queued these steps, and they may never finish

@@ -152,6 +152,12 @@ class Weights:
     def _poisoned(self, parameters: list[Any]) -> list[Any]:
         return [parameter for parameter in _with_nan(parameters) if not self._flag_at_start(parameter)]
 
+    def swapping(self, t1: Any, t2: Any) -> None:
+        """torch refuses to swap a tensor that has a weak reference."""
+        for known in (self._nan_from_the_start, self._first_marked):
+            known.pop(id(t1), None)
+            known.pop(id(t2), None)
+
     def version(self) -> int | None:
         """Moves with each update. None where it would not: with a fused optimizer, or none."""
         optimizers = list(self._optimizers.values())

@@ -37,6 +37,7 @@ class FirstBatches(Observation):
     losses: dict[int, int]
     frame: Frame | None  # of the loader, or else of the forward pass
     is_split_inside: bool  # the forward pass has collectives, as with sequence parallelism
+    has_dropout: bool  # so that equal batches can give different losses
 
 
 class Reshuffling(Observation):
