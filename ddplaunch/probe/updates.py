@@ -64,6 +64,7 @@ class Updates:
     def _hold(self) -> None:
         """Until the launcher stops the job, so that every run gets equally far."""
         self._has_held, deadline, values = True, monotonic() + _LONGEST_HOLD, self._connection.page.values
-        while monotonic() < deadline and not values[counters.SIGNAL_COMING]:
-            values[counters.OWN_WORK] += 1
-            sleep(0.01)
+        for is_coming in (False, True):  # before the launcher announces its signal, and until that has arrived
+            while monotonic() < deadline and bool(values[counters.SIGNAL_COMING]) == is_coming:
+                values[counters.OWN_WORK] += 1
+                sleep(0.01)

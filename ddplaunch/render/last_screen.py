@@ -9,9 +9,9 @@ from ..durations import format_duration
 from ..protocol.verdicts import MISTAKES
 from ..runs.report import FindingReport, PlaceReport, Report, VerdictReport
 from ..words import count, listing, name_ranks
-from .facts import frame_line
 from .gpu_faults import describe_faults
 from .screen import clip, plain
+from .words import frame_line
 
 _TRACEBACK_HEAD, _TRACEBACK_TAIL = 5, 20
 _LONGEST_LINE = 400

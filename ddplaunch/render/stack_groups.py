@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ..protocol.control import RankStacks
 from ..protocol.frames import Frame, Stack
 from ..words import count, name_ranks
-from .facts import frame_line
 from .screen import clip, plain
+from .words import frame_line
 
 
 @dataclass

@@ -1,7 +1,12 @@
 """What a fact comes to in words."""
 
+import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from ..protocol.frames import Frame
+from .screen import plain
 
 
 class Words(NamedTuple):
@@ -13,3 +18,10 @@ class Words(NamedTuple):
 
 def at_place(place: str) -> str:
     return f" at {place}" if place else ""
+
+
+def frame_line(frame: Frame) -> str:
+    name = os.path.basename(frame.file) if frame.user else frame.file.rpartition("-packages/")[2]
+    name = re.sub(r"^/.*/python3\.\d+/", "", name)
+    function = "" if frame.function == "<module>" else f" in {frame.function}"
+    return plain(f"{name}:{frame.line}{function}  {frame.code}").rstrip()
