@@ -209,7 +209,7 @@ def test_how_long_a_save_is_waited_for(lab, code, flags, is_whole):
     job.process.send_signal(signal.SIGINT)
     job.expect("interrupted", code=130)
     assert lab.read("last.pt").endswith("whole") == is_whole
-    assert ("last.pt was still being written" in job.screen) == (not is_whole)
+    assert ("last.pt is incomplete: it was still being written when --shutdown-timeout" in job.screen) == (not is_whole)
 
 
 def test_a_script_that_ignores_the_signal_and_keeps_saving_is_ended(lab):

@@ -8,6 +8,7 @@ from harness import needs_recorder
 def test_one_traceback_and_victims_as_a_count(lab):
     job = lab.ddp(
         """
+        import psutil, socket
         try:
             for step in range(10**9):
                 if (RANK, step) == (2, 3):
@@ -15,16 +16,10 @@ def test_one_traceback_and_victims_as_a_count(lab):
                 update(loss_of())
         finally:
             if RANK == 2:  # so that the victims are the first to show
-                import psutil, socket
                 for connection in psutil.Process().net_connections():
                     if connection.raddr:
                         socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
-                wait_for("ready0"), wait_for("ready1")
-                while any(psutil.pid_exists(int(open(f"pid{rank}").read())) for rank in (0, 1)):
-                    time.sleep(0.01)
-            else:
-                open(f"pid{RANK}", "w").write(str(os.getpid()))
-                ready()
+                time.sleep(1000)
         """,
         n=3,
     )

@@ -52,7 +52,8 @@ def test_a_parent_may_survive_its_workers(lab):
 
 def test_under_several_ranks_we_say_what_to_run(lab):
     job = lab.start("--nproc", 2, write(lab, "pass")).expect("ok")
-    assert " ".join(job.err.split()).count("ddplaunch --nproc 1 train.py") == 1
+    assert "ddplaunch --nproc 1 train.py" in job.screen
+    assert [finding["kind"] for finding in job.report["findings"]] == ["nested_job"]
 
 
 def test_ranks_that_train_alone_are_warned(lab):

@@ -18,7 +18,7 @@ def _whole_groups(views: Sequence[RankView], kind: type[Seen]) -> list[dict[int,
     """Data-parallel groups of several ranks, all of which have told."""
     groups: dict[int, dict[int, Seen]] = defaultdict(dict)
     for view in views:
-        for seen in view.observed(kind) if view.updates else ():
+        for seen in view.observed(kind) if view.updates and view.world == len(views) else ():
             groups[seen.members[0] if seen.members else -1][view.rank] = seen
     return [group for group in groups.values() if len(group) == len(next(iter(group.values())).members or views) > 1]
 

@@ -57,8 +57,7 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
         at = short_place(backward_frames(next(view for view in views if view.rank == rank)))
         ranks = [rank for rank, each in unused.items() if each.step == first.step]
         return _blame(ranks, facts.NotAveraged(first.step, at, first.names), at)
-    alignment = align(views)
-    if not alignment or isinstance(verdict.facts[0], facts.SkippedBackward):
+    if isinstance(verdict.facts[0], facts.SkippedBackward) or not (alignment := align(views)):
         return None
     if threads := _threads_share_group(alignment):
         return _blame([rank for track in alignment.tracks for rank in track.ranks], threads, threads.at)

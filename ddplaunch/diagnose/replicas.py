@@ -20,7 +20,7 @@ Row = dict[int, WeightSample]  # by rank
 def check_replicas(views: Sequence[RankView], policy: Policy) -> list[Finding] | None:
     models: dict[tuple[str, int], dict[int, Replica]] = defaultdict(dict)
     for view in views:
-        for seen in view.observed(Replica):
+        for seen in view.observed(Replica) if view.world == len(views) else ():  # or it is in a job of its own
             models[seen.subject, seen.members[0] if seen.members else -1][view.rank] = seen
     found, all_hold = [], bool(models)
     for (subject, _), replicas in models.items():

@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import resource
 import threading
 from time import monotonic, sleep
 from typing import Any
@@ -111,13 +110,12 @@ def _why_it_failed(error: BaseException, path: str) -> SaveCause:
         if isinstance(link, OSError) and link.errno in _CAUSES:
             return _CAUSES[link.errno]
     # torch's own writer says only that it failed, so ask the file system.
-    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] <= os.path.getsize(path):
-        return "size_limit"
     import tempfile
 
     try:
         with tempfile.TemporaryFile(dir=path if os.path.isdir(path) else os.path.dirname(path)) as trial:
             os.posix_fallocate(trial.fileno(), 0, 1 << 16)
+            trial.truncate(os.path.getsize(path) + 1)  # which takes no room
     except OSError as refusal:
         return _CAUSES.get(refusal.errno, "exception")
     return "exception"

@@ -252,6 +252,7 @@ class RankSummary:
     phase: str = ""
     phase_limit: float | None = None
     joined: bool = False
+    world: int = 0  # the size of the group that it has joined
     is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
 
 

@@ -65,6 +65,7 @@ class Rank:
         view = self.view
         if isinstance(message, messages.Joining):
             probe.joined = view.joined = True
+            view.world = message.world
         if isinstance(message, messages.Joining | messages.ImportingTorch) and probe is not self.probe:
             self.attach(probe)
         if probe is not self.probe:
