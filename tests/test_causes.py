@@ -46,6 +46,7 @@ def test_an_extra_barrier_that_paired_with_the_next_one(lab):
     assert job.verdict["facts"]["diverged"]["steps"] == 3
 
 
+@slow
 @needs_recorder
 def test_two_ranks_that_differ_from_the_start_are_both_shown(lab):
     job = lab.ddp("""
@@ -162,6 +163,7 @@ def test_a_group_made_by_its_members_only(lab):
     job.expect("hang", [0], f"left out new_group at {lab.line('[1, 2]')}", "All ranks must call new_group")
 
 
+@slow
 @needs_recorder
 def test_a_thread_that_shares_the_group(lab):
     job = lab.ddp("""
@@ -194,6 +196,7 @@ def test_the_sample_that_a_loader_failed_on(lab, workers):
     assert job.verdict["where"] == lab.line("raise OSError")
 
 
+@slow
 @pytest.mark.parametrize(
     ("fault", "what"),
     [("os.kill(os.getpid(), 9)", "worker_died"), pytest.param("return torch.ones(3)", "batch", marks=slow)],

@@ -108,6 +108,7 @@ def test_stacks_see_into_a_rank_that_holds_the_gil(lab):
     assert f"{lab.line('def held')} in held" in shown and job.process.poll() is None
 
 
+@pytest.mark.slow
 def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     from ddplaunch.cli.commands.jobs import ask
 

@@ -96,6 +96,7 @@ def test_a_flag_that_needs_more_is_refused(lab, level, flags):
     assert not (lab.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_ignoring_nan_reads_no_tensor(lab):
     code = """
         from torch.utils._python_dispatch import TorchDispatchMode

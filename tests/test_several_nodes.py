@@ -69,9 +69,9 @@ def test_unequal_nodes_train_together_by_kubeflows_variables(lab):
     ("fault", "sizes", "kind"),
     [
         ("raise KeyError('label')", [1, 1, 1], "crash"),
-        ("loss = loss * torch.nan", [1, 2], "nan"),
+        pytest.param("loss = loss * torch.nan", [1, 2], "nan", marks=pytest.mark.slow),
         pytest.param("continue", [2, 1], "desync", marks=needs_recorder),
-        ("time.sleep(1000)", [2, 1], "hang"),
+        pytest.param("time.sleep(1000)", [2, 1], "hang", marks=pytest.mark.slow),
     ],
 )
 def test_one_verdict_on_every_node(lab, fault, sizes, kind):
@@ -94,7 +94,7 @@ def test_a_node_that_has_finished_still_shares_the_failure(lab):
     agree(static(lab, [1, 1]), "crash", [1], code=7)
 
 
-@pytest.mark.parametrize("backend", ["static", "c10d"])
+@pytest.mark.parametrize("backend", [pytest.param("static", marks=pytest.mark.slow), "c10d"])
 def test_restarts_are_job_wide_with_a_fresh_store(lab, backend):
     code = """
         count = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -166,6 +166,7 @@ def test_a_few_seconds_of_silence_stop_nothing(lab):
     agree(jobs, "ok")
 
 
+@pytest.mark.slow
 def test_elastic_nodes_join_leave_and_are_lost(lab):
     lab.write(RESIZING, preamble=PLAIN)
     port = free_port()

@@ -31,7 +31,9 @@ def write(lab, fault, method="fork"):
     [
         pytest.param("continue", "spawn", "desync", "skipped a backward pass", marks=needs_recorder),
         ("loss = loss * torch.nan", "fork", "nan", "in step 3"),
-        ("raise KeyError('shard')", "spawn", "crash", "rank 1 raised KeyError at train.py:10"),
+        pytest.param(
+            "raise KeyError('shard')", "spawn", "crash", "rank 1 raised KeyError at train.py:10", marks=pytest.mark.slow
+        ),
         ("os.kill(os.getpid(), signal.SIGSEGV)", "fork", "crash", "SIGSEGV at train.py:10"),
         ("time.sleep(1000)", "fork", "hang", "train.py:10"),
     ],
@@ -41,6 +43,7 @@ def test_workers_are_judged_as_ranks(lab, fault, method, kind, says):
     lab.start("--nproc", 1, *limit, write(lab, fault, method)).expect(kind, [1], says)
 
 
+@pytest.mark.slow
 def test_a_parent_may_survive_its_workers(lab):
     script = write(lab, "raise MemoryError")
     lab.write(
@@ -61,6 +64,7 @@ def test_ranks_that_train_alone_are_warned(lab):
     assert "never joined a process group" in lab.start("--nproc", 2, "train.py").expect("ok").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["parent", "worker"])
 def test_one_of_the_family_trains_while_the_other_idles(lab, trainer):
     job = lab.plain(

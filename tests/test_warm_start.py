@@ -48,6 +48,7 @@ def test_imports_are_made_ahead_while_all_ranks_would_do_the_same(lab, head, fil
     assert "'log'" not in head or lab.read("log") == "x" * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("later", "is_ahead"),
     [("os.environ['MASTER_PORT'] = '1'", True), ("os.environ['TORCHDYNAMO_VERBOSE'] = '1'", False)],
@@ -179,6 +180,7 @@ def test_a_restart_reads_the_script_afresh_and_survives_the_template(lab):
     assert job.expect("ok").out == "mended\n" * 2
 
 
+@pytest.mark.slow
 def test_the_example_resumes_to_the_same_weights(lab):
     words = ["--nproc", 2, "--max-restarts", 1, ROOT / "examples/train.py", "--steps", 120]
     undisturbed = lab.start(*words).expect("ok")
@@ -189,6 +191,7 @@ def test_the_example_resumes_to_the_same_weights(lab):
     assert "disk hiccup" in lab.run("report", "--log", 1, "--attempt", 0).out
 
 
+@pytest.mark.slow
 def test_each_attempt_has_a_fresh_store_on_the_same_port(lab):
     job = lab.ddp(
         """

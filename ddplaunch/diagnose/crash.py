@@ -60,7 +60,7 @@ def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> 
         verdict = _lost_a_peer(views, failed[0], settled=waited >= (SETTLE_FOR_EXIT if leaving else SETTLE))
     if verdict:
         verdict = blame_exception_in_flight(verdict, views) if verdict.kind == "desync" else verdict
-        verdict.victims = [rank for rank, kind in kinds.items() if kind != "own" and rank not in verdict.ranks]
+        verdict.victims = sorted(rank for rank, kind in kinds.items() if kind != "own" and rank not in verdict.ranks)
     return verdict
 
 

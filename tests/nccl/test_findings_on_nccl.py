@@ -16,6 +16,7 @@ def test_replicas_that_differ_are_found_from_late_values(cuda):
     assert [finding["kind"] for finding in job.report["findings"]] == ["replicas_differ"]
 
 
+@pytest.mark.slow
 def test_a_group_made_by_its_members_only(cuda):
     script = """
         pair = dist.new_group([1, 2]) if RANK else None
