@@ -15,6 +15,7 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import Any
 
+from . import recorder
 from .stacks import drop_catching_frame
 
 Function = Callable[..., Any]
@@ -165,6 +166,9 @@ class Cpu:
             if hasattr(getattr(torch, "accelerator", None), name):
                 setattr(torch.accelerator, name, _except_for_torch(getattr(torch.accelerator, name), stand_in))
         torch.cuda.Stream = torch.cuda.Event = torch.cuda.device = torch.cuda.stream = _Inert
+        if recorder.torch_version() < (2, 6):  # whose compiler checks that as it is imported
+            torch._streambase._StreamBase.register(_Inert)
+            torch._streambase._EventBase.register(_Inert)
         torch.distributed.is_nccl_available = _except_for_torch(torch.distributed.is_nccl_available, lambda: True)
         torch.distributed.get_default_backend_for_device = lambda device: "gloo"
 
