@@ -33,9 +33,11 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             at = short_place(nan.frames)
             fact: Fact = facts.HarmlessNan(at) if nan.is_harmless else facts.RecoveredFromNan(nan.step, at)
             found.append(Finding("harmless_nan" if nan.is_harmless else "nan", [view.rank], [fact], where=at))
-        if (nan := view.nan) and nan.parameters and view.has_finished(policy.max_steps):
-            ended = facts.EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
-            found.append(Finding("ended_with_nan", [view.rank], [ended], where=ended.at))
+    left = {view.rank: view.nan for view in views if view.nan and view.has_finished(policy.max_steps)}
+    poisoned = [(rank, nan) for rank, nan in left.items() if nan.parameters]
+    for rank, nan in sorted(poisoned, key=lambda each: _earliest_first(each[1]))[:1]:
+        ended = facts.EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
+        found.append(Finding("ended_with_nan", [rank], [ended], where=ended.at))
     return found
 
 

@@ -234,6 +234,8 @@ class NanWatch:
 
     def _note_training_on_nan(self, evidence: NanEvidence, step: int, look: Look) -> None:
         version, now = self._weights.version(), monotonic()
+        if version is not None:  # a DTensor's own does not move with a GPU's optimizers
+            version += int(self._connection.page.values[counters.UPDATES])
         if not self._poisoned_at or self._last_finite >= self._poisoned_at[0]:
             self._poisoned_at, self._version, evidence.updates_on_nan = (step, now), version, 0
             self._rate_then = self._weights.learning_rate()
