@@ -43,3 +43,12 @@ def size(amount: int) -> str:
     if amount >= 1 << 30:
         return f"{amount / (1 << 30):.1f} GB"
     return f"{amount >> 10} kB" if 0 < amount < 1 << 20 else f"{amount >> 20} MB"
+
+
+def accumulates(updates: int, backwards: int) -> bool:
+    """One backward pass may be under way. A rank without hooks has only beats, and no updates."""
+    return 0 < updates < backwards - 1
+
+
+def steps_cell(updates: int, backwards: int) -> str:
+    return f"{updates} ({backwards})" if accumulates(updates, backwards) else str(backwards)

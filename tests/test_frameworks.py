@@ -1,7 +1,7 @@
 """Real Lightning, Hugging Face Trainer and accelerate scripts."""
 
 import pytest
-from harness import TORCHRUN, Terminal, until
+from harness import DDP, TORCHRUN, Terminal, until
 
 pytestmark = pytest.mark.frameworks
 
@@ -136,3 +136,38 @@ def test_the_same_scripts_for_gpus_pass_a_smoke_test(lab, name):
         script = script.replace(on_cpu, on_gpu)
     job = lab.start("--smoke", lab.write(script)).expect("ok", None, "every rank made 20 updates")
     assert {"replicas_differ", "same_batches"} <= set(job.report["checked"]) and not job.report["findings"]
+
+
+PLANTED = """
+    import transformers
+    kind, name = sys.argv[1:]
+    if kind == "llama":
+        sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=6, num_attention_heads=2, vocab_size=50)
+        net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        batch = lambda: dict.fromkeys(["input_ids", "labels"], torch.randint(50, (2, 8)))
+    else:
+        net = transformers.ResNetForImageClassification(transformers.ResNetConfig(hidden_sizes=[16] * 4, embedding_size=8))
+        batch = lambda: {"pixel_values": torch.randn(4, 3, 64, 64), "labels": torch.randint(2, (4,))}
+    net.get_submodule(name).register_forward_hook(lambda _, __, y: (y - 99).sqrt() if (RANK, step) == (1, 2) else y)
+    model, optimizer = DDP(net), torch.optim.SGD(net.parameters(), lr=1e-4)
+    for step in range(10**9):
+        update(model(**batch()).loss)
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--trace-nan"]], ids=["default", "traced"])
+@pytest.mark.parametrize(
+    ("kind", "module"),
+    [
+        ("llama", "model.embed_tokens"),
+        ("llama", "model.layers.2.self_attn.k_proj"),
+        ("llama", "model.layers.5.mlp.down_proj"),
+        ("resnet", "resnet.embedder.embedder.convolution"),
+        ("resnet", "resnet.encoder.stages.1.layers.2.layer.1.normalization"),
+        ("resnet", "resnet.encoder.stages.3.layers.0.shortcut.convolution"),
+    ],
+)
+def test_a_nan_in_a_real_model_is_placed_in_its_module(lab, kind, module, flags):
+    job = lab.start("--nproc", 2, *flags, lab.write(PLANTED, preamble=DDP), kind, module).expect("nan", [1])
+    operation = job.verdict["facts"]["nan_origin"]["operation"]
+    assert (operation["name"], operation["module" if flags else "after"]) == ("sqrt", module)

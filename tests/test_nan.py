@@ -33,7 +33,9 @@ def test_the_first_rank_and_step_under_accumulation(lab):
     """,
         n=3,
     )
-    job.expect("nan", [2], "in step 9", "losses before it", "weight, bias", lab.line("loss_of(torch.nan"))
+    job.expect(
+        "nan", [2], "in update 2, backward pass 9", "losses before it", "weight, bias", lab.line("loss_of(torch.nan")
+    )
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 from harness import ROOT
@@ -15,6 +16,7 @@ TABLES = (
     hooks.guards,
     hooks.guards_after_a_nan_save,
     hooks.guards_after_a_save_to_a_file_object,
+    lambda _: hooks.for_tracing(mock.Mock()),
     hooks.for_cpu,
 )
 

@@ -58,6 +58,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         hang_timeout=flags["hang_timeout"],
         on_nan=flags["on_nan"] or JobSpec.on_nan,
         nan_patience=flags["nan_patience"] or JobSpec.nan_patience,
+        trace_nan_from=_trace_nan_from(flags),
         cpu=flags["cpu"],
         max_steps=flags["max_steps"] or 0,
         stops_at=tuple(
@@ -91,9 +92,17 @@ def _with_smoke(flags: Mapping[str, Any]) -> Mapping[str, Any]:
     return flags
 
 
+def _trace_nan_from(flags: Mapping[str, Any]) -> int | None:
+    start: int | None = 0 if flags["trace_nan"] and flags["trace_nan_from"] is None else flags["trace_nan_from"]
+    if start is not None and flags["on_nan"] == "ignore":
+        raise LaunchError("--trace-nan cannot work with --on-nan ignore; to let the job go on, pass --on-nan warn")
+    return start
+
+
 def _check_probe_level(flags: Mapping[str, Any]) -> None:
     need_hooks = {"--on-nan skip": flags["on_nan"] == "skip", "--set-device": flags["set_device"]}
     need_hooks |= {f"--{name}".replace("_", "-"): flags[name] for name in ("smoke", "cpu", "max_steps", "strict")}
+    need_hooks["--trace-nan"] = flags["trace_nan"] or flags["trace_nan_from"] is not None
     need_a_probe = {
         "--hang-timeout": flags["hang_timeout"] not in (None, math.inf),
         f"--on-nan {flags['on_nan']}": flags["on_nan"] in ("stop", "warn"),

@@ -94,6 +94,8 @@ GROUPS: dict[str, list[Option]] = {
                 "Default: stop.", aliases={"off": "ignore"}),
         _value("--nan-patience", "N", whole_number(1, 10**9), "NaN or dropped steps in a row that count as beyond "
                "repair. Default: 100."),
+        _switch("--trace-nan", "Check every operation, to name the one that makes NaN. Slow."),
+        _value("--trace-nan-from", "STEP", whole_number(0, 10**12), "The same, once that many updates are made."),
         _value("--max-restarts", "N", whole_number(0, 10**9), "Restarts after a crash, hang or desync. Default: 0.",
                default=0, torchrun=True),
         _switch("--restart-on-nan", "Restart after a NaN verdict too."),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..diagnose import judge
-from ..diagnose.explain import explain, needs_histories
+from ..diagnose.explain import counted, explain, needs_histories
 from ..diagnose.findings import findings, with_findings
 from ..diagnose.places import located
 from ..protocol.cluster import EvidenceRequest
@@ -49,7 +49,7 @@ class Judging:
             self.pending_verdict, suspect = found, found.ranks[0] if found.kind == "hang" else None
             self._ask(now, final=True, suspect=suspect, explains=needs_histories(found))
         elif found:
-            return located(found, views, everyone=False)
+            return counted(located(found, views, everyone=False), views)
         elif self.trouble_since is not None and self.trouble_request is None:
             self._ask(now)
             self.trouble_request = self.request.number
@@ -60,7 +60,7 @@ class Judging:
             verdict = explain(verdict, views)
         except Exception as error:
             out.append(ShowFault(error))
-        return located(verdict, views, everyone=verdict.kind != "crash")
+        return counted(located(verdict, views, everyone=verdict.kind != "crash"), views)
 
     def _judge(
         self, views: Sequence[RankView], now: float, has_evidence: bool, rules: Rules, out: list[Message]

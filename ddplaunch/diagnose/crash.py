@@ -14,6 +14,7 @@ from .desync import find_mismatch, left_early, mismatch_from_error
 from .errors import classify, known_errors, needs_a_gpu, was_ended_by_watchdog
 from .frames import short_place
 from .hang import describe_hang, is_transport_fault, past_group_timeout
+from .nan_origin import traced_in, with_trend
 from .waits import Waits, first_pending
 
 # How long after the first failure to wait for its cause to show; longer for a rank that is already on its way out.
@@ -178,6 +179,9 @@ def add_last_words(verdict: Verdict, view: RankView, ending: Ending | None) -> N
     # Beside an exception, an infinity is most likely a `best_loss` and has nothing to do with it.
     if any(math.isnan(variable.value) or ending.how != "raised" for variable in ending.non_finite):
         verdict.facts.append(facts.NotFinite(ending.non_finite))
+    if origin := ending.nan_origin:
+        origin = (origin.kind != "sample" and traced_in(view, origin.update)) or origin
+        verdict.facts.append(with_trend(facts.NanOrigin(**vars(origin), rank=view.rank), ending.losses))
     if swallowed := [line for line in ending.muted if line.text.strip() and not _was_shown(line.text, view)]:
         verdict.facts.append(facts.MutedOutput(swallowed))
 

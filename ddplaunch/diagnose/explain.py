@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..protocol import facts
 from ..protocol.observations import Fact, RankView
 from ..protocol.verdicts import Verdict
+from ..words import accumulates
 from .caught import blame_caught
 from .divergence import Alignment, align, first_divergence, lagging
 from .frames import short_place
@@ -29,6 +30,14 @@ def explain(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     if cause := _models_differ(views) or (verdict.kind == "desync" and _cause_of_desync(verdict, views)):
         verdict = _with_cause(verdict, cause)
     return blame_caught(verdict, views) if verdict.kind == "desync" else verdict
+
+
+def counted(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
+    """With accumulation our steps match nothing in the script's log, so the updates stand beside them."""
+    first = next((view for view in views if view.rank in verdict.ranks), None)
+    if first and verdict.kind in ("crash", "desync", "hang") and accumulates(first.updates, first.backwards):
+        return replace(verdict, facts=[*verdict.facts, facts.Counted(first.rank, first.updates, first.backwards)])
+    return verdict
 
 
 def _with_cause(symptom: Verdict, cause: Verdict) -> Verdict:

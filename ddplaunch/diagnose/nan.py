@@ -8,6 +8,7 @@ from ..protocol import facts
 from ..protocol.observations import Fact, NanEvidence, RankView
 from ..protocol.verdicts import Finding, Policy, Verdict
 from .frames import short_place
+from .nan_origin import last_good_save, origin_of, traced_in, where_born
 
 # Time for a script to notice NaN weights, and to drop them or roll back.
 _UPDATES_ON_NAN, _SECONDS_ON_NAN = 2, 2.0
@@ -33,6 +34,10 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             at = short_place(nan.frames)
             fact: Fact = facts.HarmlessNan(at) if nan.is_harmless else facts.RecoveredFromNan(nan.step, at)
             found.append(Finding("harmless_nan" if nan.is_harmless else "nan", [view.rank], [fact], where=at))
+        traced, has_ended = traced_in(view, 0), view.has_finished(policy.max_steps)
+        if traced and (has_ended or (not view.nan and view.updates > traced.update + _UPDATES_ON_NAN)):
+            born = facts.NanOrigin(**vars(traced), rank=view.rank)
+            found.append(Finding("nan_traced", [view.rank], [born], where=where_born(born)))
     left = {view.rank: view.nan for view in views if view.nan and view.has_finished(policy.max_steps)}
     poisoned = [(rank, nan) for rank, nan in left.items() if nan.parameters]
     for rank, nan in sorted(poisoned, key=lambda each: _earliest_first(each[1]))[:1]:
@@ -61,20 +66,30 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
     }
     first = min(seen.values(), key=_earliest_first)
     ranks = [rank for rank, nan in seen.items() if _earliest_first(nan) == _earliest_first(first)]
-    cause = facts.FirstNan(first.cause, first.step, short_place(first.frames or fatal.frames), first.losses)
+    cause = facts.FirstNan(
+        first.cause, first.step, short_place(first.frames or fatal.frames), first.losses, first.update
+    )
     if not _is_seen_here(first):
         ranks = [view.rank for view in views]
     elif any(nan.is_read_late for nan in seen.values()) and first.step and len(ranks) == len(views) > 1:
         cause.origin = "late_gradient"
     elif first.cause not in ("loss", "reported"):
         cause.origin = "infinite_loss"
-    verdict = Verdict.of("nan", ranks, cause)
-    verdict.where = cause.at
+    is_gradient = cause.origin in ("gradient", "late_gradient")
+    origin = origin_of(first, [view for view in views if view.rank in ranks], is_gradient=is_gradient)
+    if is_gradient and not any(view.joined for view in views):  # so no gradient is shared
+        ranks = [rank for rank, nan in seen.items() if nan.step == first.step]
+    cause.is_placed = bool(origin.located_on) or len(ranks) == 1 or origin.kind == "divergence"
+    verdict = Verdict.of("nan", origin.located_on or ranks, cause, origin)
+    verdict.where = where_born(origin) or cause.at
     if parameters := first.parameters or fatal.parameters:
         verdict.facts.append(facts.NanWeights(parameters))
     if is_patience_spent := fatal.streak >= policy.nan_patience:
         verdict.facts.append(facts.NanStreak(policy.nan_patience))
-    verdict.facts.append(facts.MayGoOnAfterNan(needs_patience=is_patience_spent and not parameters))
+    if origin.kind != "divergence":  # where skipping would only hide it
+        verdict.facts.append(facts.MayGoOnAfterNan(needs_patience=is_patience_spent and not parameters))
+    if save := last_good_save(views, origin):
+        verdict.facts.append(facts.LastGoodCheckpoint(**vars(save)))
     if spared := list(dict.fromkeys(nan.spared_file for nan in seen.values() if nan.spared_file)):
         verdict.facts.append(facts.SparedFiles(spared[:2]))
     return name_nan_files(verdict, views)

@@ -57,6 +57,7 @@ class JobSpec:
     hang_timeout: float | None = None
     on_nan: str = "stop"
     nan_patience: int = 100
+    trace_nan_from: int | None = None
     cpu: bool = False
     max_steps: int = 0
     stops_at: tuple[str, ...] = ()  # kinds of finding

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, BinaryIO
 
+from ..protocol.nan_origin import GoodSave
 from .nan_watch import NanWatch
 from .weights import Weights
 
@@ -30,6 +31,7 @@ class CheckpointGuard:
 
     def forget(self) -> None:
         self._affordable_at = 0.0
+        self.good_path = ""  # of the save under way, if that holds the trained weights and no NaN
         self._emptied: tuple[str, BinaryIO] | None = None  # a path, and what it held before the script opened it
         self._nan_files: set[str] = set()
         self._written: dict[str, int] = {}  # with the weights' mark at the time
@@ -38,6 +40,7 @@ class CheckpointGuard:
 
     def before_save(self, content: Any, path: str, *, is_open: bool) -> None:
         """`path` is empty for a save to memory. A file that the script has opened is empty already."""
+        self.good_path = ""
         if self._is_another_models(path):
             return
         self._written[path] = self._weights.mark()
@@ -55,6 +58,9 @@ class CheckpointGuard:
                     shutil.copyfileobj(former, file)
                 self._refuse(path, parameters)
 
+    def after_save(self, save: GoodSave, *, has_failed: bool) -> None:
+        self._nan.good_saves.written(save, is_good=save.path == self.good_path and not has_failed)
+
     def _is_another_models(self, path: str) -> bool:
         """A sweep may well replace an earlier trial's file, whatever has become of the present trial."""
         is_known = bool(path) and path in self._written and self._nan.is_suspicious
@@ -68,6 +74,7 @@ class CheckpointGuard:
             self._nan.saved(path, holds_nan=None)
             return
         parameters = self._weights.poisoned_in(content, may_be_hand_trained=self._nan.is_suspicious)
+        self.good_path = path if not parameters and self._weights.are_all_in(content) else ""
         # A script that saves something new in every step must not be slowed by looking at a large model.
         cost = monotonic() - began
         self._affordable_at = began + cost / _SHARE_FOR_CHECKS if cost > _NOTICEABLE and not parameters else 0.0

@@ -17,6 +17,7 @@ from .connection import Connection
 from .cuda import Cuda
 from .last_words import muted_lines
 from .loaders import Loaders
+from .nan_origins import NanOrigins
 from .variables import chain_of, non_finite_values, unused_parameters
 
 _LONGEST_TRACEBACK = 20_000
@@ -28,11 +29,12 @@ class Endings:
         connection: Connection,
         cuda: Cuda,
         loaders: Loaders,
+        origins: NanOrigins,
         script_ended: Callable[[Ending], None],
         hard_exit: Callable[[Ending], None],
     ) -> None:
         self._connection, self._cuda, self._script_ended, self._hard_exit = connection, cuda, script_ended, hard_exit
-        self._loaders = loaders
+        self._loaders, self._origins = loaders, origins
         self.forget()
 
     def forget(self) -> None:
@@ -112,6 +114,8 @@ class Endings:
         if any(frame.user for frame in frames):
             ending.frames, ending.non_finite = frames, non_finite_values(stack, self._cuda, wait=bool(number))
             ending.muted = muted_lines(stack)
+            if ending.non_finite:
+                ending.nan_origin = self._connection.safely(self._origins.at_exit, stack)
         if isinstance(code, str):
             ending.headline = code[:500]
         return ending
@@ -128,6 +132,8 @@ class Endings:
         if not in_flight:
             ending.muted = muted_lines(stack)
             ending.non_finite = non_finite_values(stack, self._cuda, wait=False)
+            if ending.frames and ending.frames[-1].user and ending.frames[-1].code.startswith(("raise", "assert")):
+                ending.nan_origin = self._connection.safely(self._origins.at_exit, stack)
             ending.unused_parameters = unused_parameters(text, error)
             ending.bad_data = next(filter(None, map(self._loaders.behind, chain_of(error))), None)
         return ending

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from .patching import Hook
 
 if TYPE_CHECKING:
+    from .nan_trace import Tracer
     from .probe import Probe
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -63,8 +64,9 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook(_LOADER, "DataLoader.__init__", "findings", "Its line", returned=samplers.loader_made),
         Hook(_LOADER, "_BaseDataLoaderIter.__init__", "findings", "How the loader shards and shuffles",
              after=samplers.reading_begins),
-        Hook(_LOADER, "_BaseDataLoaderIter.__next__", "findings", "Hashes the first batches",
-             returned=samplers.batch_drawn, failed=samplers.reading_ends),
+        Hook(_LOADER, "_BaseDataLoaderIter.__next__", "findings",
+             "Hashes the first batches; notes indices and shapes, for a sample that holds NaN",
+             before=probe.nan.batch_wanted, returned=probe.batch_drawn, failed=samplers.reading_ends),
         Hook("logging", "Logger.error", "caught exceptions", "One that is logged, on a muted rank too",
              replace=caught.on_lookup),
         Hook("logging", "Logger.warning", "caught exceptions", "The same", replace=caught.on_lookup),
@@ -160,6 +162,16 @@ def guards_after_a_save_to_a_file_object(probe: "Probe") -> list[Hook]:
         Hook("builtins", "open", "checkpoint guard", "Opening a good checkpoint for NaN weights does not destroy it",
              before=probe.guard.opening),
         Hook("pathlib", "Path.open", "checkpoint guard", "The same", before=probe.guard.opening),
+    ]
+
+
+def for_tracing(tracer: "Tracer") -> list[Hook]:
+    """Only under --trace-nan, from its step on, with a `TorchFunctionMode`."""
+    return [
+        Hook("torch.nn.modules.module", "Module._call_impl", "--trace-nan", "Which module an operation is in",
+             replace=tracer.noting_module),
+        Hook("torch.autograd", "_engine_run_backward", "--trace-nan", "Adds a hook to each node of the graph",
+             before=tracer.backward_begins),
     ]
 
 

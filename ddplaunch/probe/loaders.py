@@ -28,12 +28,22 @@ class Loaders:
     def forget(self) -> None:
         self._given: weakref.WeakKeyDictionary[Any, deque[tuple[int, Any]]] = weakref.WeakKeyDictionary()
         self._at_shutdown: dict[int, BadData] = {}  # by the pids of the latest loader's workers
+        self._latest: Any = None  # without workers
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         if iterator._num_workers:
             if iterator not in self._given:
                 self._given[iterator] = deque(maxlen=2 * iterator._num_workers * iterator._prefetch_factor)
             self._given[iterator].append((iterator._send_idx, indices))
+        else:
+            self._latest = indices
+
+    def indices_given(self, iterator: Any) -> Any:
+        """Of the batch that it has just returned. None if unknown."""
+        if not iterator._num_workers:
+            return self._latest
+        given = self._given.get(iterator, ()) if getattr(iterator, "_in_order", True) else ()
+        return next((indices for number, indices in given if number == iterator._rcvd_idx - 1), None)
 
     def workers_end(self, iterator: Any) -> None:
         if outstanding := self._outstanding(iterator):
@@ -46,7 +56,7 @@ class Loaders:
             if len(task := iterator._task_info.get(number, ())) == 1:
                 pid = iterator._workers[task[0]].pid
                 data = found.setdefault(pid, BadData("worker_died", [], _getitem_of(iterator._dataset)))
-                data.indices += _within(iterator._dataset, plain_indices(indices))
+                data.indices += within(iterator._dataset, plain_indices(indices))
         return found
 
     def worker_raised(self, _: None, wrapper: Any, exc_info: Any = None, *__: Any, **___: Any) -> None:
@@ -73,7 +83,7 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
     frames = stacks.describe(stacks.positions(own[-4:]))
     is_reading = any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching)
     fetcher: Any = fetching[0][0].f_locals
-    batch = _within(fetcher["self"].dataset, plain_indices(fetcher.get("possibly_batched_index")))
+    batch = within(fetcher["self"].dataset, plain_indices(fetcher.get("possibly_batched_index")))
     # From torch's own variables, since the data set may have changed its argument.
     in_torch = itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching)
     for frame, _ in reversed(list(in_torch)) if is_reading else ():
@@ -81,7 +91,7 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
         if sample := plain_indices(variables.get("idx")):
             owner = variables.get("self")  # the fetcher, or a Subset
             dataset = owner.dataset if owner is fetcher["self"] else owner
-            return BadData("sample", _within(dataset, sample), frames)
+            return BadData("sample", within(dataset, sample), frames)
     return BadData("batch", batch, frames)
 
 
@@ -94,7 +104,7 @@ def is_subset(dataset: Any) -> bool:
     )
 
 
-def _within(dataset: Any, indices: list[int]) -> list[int]:
+def within(dataset: Any, indices: list[int]) -> list[int]:
     """The indices in the data set that a Subset, as from `random_split`, was taken from."""
     while is_subset(dataset):
         dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]

@@ -10,11 +10,14 @@ from time import monotonic
 from typing import Any
 
 from ..protocol import counters
-from ..protocol.observations import NanEvidence
+from ..protocol.frames import Frame
+from ..protocol.observations import NanCause, NanEvidence
 from ..protocol.probe import NanMetric, NanSeen, NanStatistics
 from . import stacks
 from .connection import Connection
 from .cuda import Cuda
+from .good_saves import GoodSaves
+from .nan_origins import NanOrigins
 from .stacks import Site
 from .weights import Look, Weights, has_nan_statistics, nan_spreading_summary
 
@@ -24,24 +27,32 @@ _CLOSE_LOOKS = 8
 _MOST_OUTPUTS, _MOST_FILES = 4, 100
 _MOST_STATISTICS_CHECKS = 3  # each walks the heap
 _LOCK_WAIT = 1.0
+_SHOWN_LOSSES, _KEPT_LOSSES = 5, 200
 
 
 class NanWatch:
     def __init__(
-        self, connection: Connection, cuda: Cuda, weights: Weights, on_loss: Callable[[int, float], None]
+        self,
+        connection: Connection,
+        cuda: Cuda,
+        weights: Weights,
+        origins: NanOrigins,
+        on_loss: Callable[[int, float], None],
     ) -> None:
+        self._origins, self.good_saves = origins, GoodSaves()
         self._connection, self._cuda, self._weights, self._on_loss = connection, cuda, weights, on_loss
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_had_scaler = False  # a flag is cheaper than a weak set, in every step
         self.forget()
 
     def forget(self) -> None:
-        self._losses: deque[float] = deque(maxlen=5)
+        self._losses: deque[float] = deque(maxlen=_KEPT_LOSSES)
         self._streaks: dict[object, int] = {}  # of bad steps, for each source of them
         self._scales: dict[int, float] = {}
         self._scale = 1.0
         self._statistics_checks = 0
         self._last_read, self._last_nan, self._last_finite = 0, -1, -1  # steps
+        self._unexamined: tuple[int, float] | None = None  # the step and value of a loss that is not finite
         self.passes = 0  # backward passes begun
         self._optimizers_at_first_step = 0
         self._reports_loss = False
@@ -58,11 +69,15 @@ class NanWatch:
     def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         if getattr(scaler, "_enabled", False):
             self._scalers.add(scaler)
-            self._has_had_scaler = True
+            self._has_had_scaler = self._origins.has_scaler = True
 
     @property
     def _step(self) -> int:
         return self.passes or int(max(self._connection.page.values[counters.BEATS] - 1, 0))
+
+    @property
+    def losses(self) -> list[float]:
+        return list(self._losses)
 
     @property
     def is_suspicious(self) -> bool:
@@ -106,20 +121,43 @@ class NanWatch:
                 self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):
                     self._cuda.read(scaler._growth_tracker, self._saw_good_steps, id(scaler))
-        if not (may_be_the_loss and len(outputs) == 1 and self._cuda.read(outputs[0], self._saw_loss, step, site)):
+        loss = outputs[0] if may_be_the_loss and len(outputs) == 1 else None
+        if self._cuda.read(loss, self._saw_loss, step, site):
+            if self._origins.tracer:  # which has waited for the GPU already
+                self._cuda.drain(_LOCK_WAIT)
+        else:
             for output in outputs[:_MOST_OUTPUTS]:
                 self._cuda.read(nan_spreading_summary(output), self._saw_output, step, site)
         if self._suspicion and step >= self._looked_at + self._gap:
             self._look(step)
+        if self._unexamined:
+            self._examine(step, loss)
+
+    def _examine(self, current_step: int, loss: Any = None) -> None:
+        """`loss` is the current step's, while its graph is there."""
+        unexamined, evidence, self._unexamined = self._unexamined, self._suspicion, None
+        if unexamined is None or (evidence and evidence.is_harmless):
+            return
+        step, value = unexamined
+        if evidence and (evidence.parameters or evidence.has_diverged):  # then this loss is only a result
+            step, current_step = evidence.step, -1
+        is_current = step == current_step
+        if self._origins.examine(step, loss if is_current else None, value, is_current=is_current) and evidence:
+            self._publish()
+
+    def batch_wanted(self, *_: Any) -> None:
+        """A loss from a GPU has often arrived by now, while the script still holds its batch."""
+        if self._cuda.is_read_from and not self._cuda.capturing:
+            self._cuda.deliver()
+            if self._unexamined:
+                self._exclusively(self._examine, self.passes - 1)
 
     def _saw_output(self, step: int, site: list[Site], value: float) -> None:
         self._last_read = step
         if math.isnan(value):
             self._last_nan = step
             if not self._suspicion:
-                self._suspect(
-                    NanEvidence(step, "loss", list(self._losses), frames=stacks.frames_at(site) or stacks.here())
-                )
+                self._suspect(self._evidence(step, "loss", stacks.frames_at(site) or stacks.here()))
                 self._publish()
 
     def _saw_loss(self, step: int, site: list[Site], scaled_loss: float) -> None:
@@ -128,6 +166,8 @@ class NanWatch:
             self._show(loss)
         self._saw_output(step, site, loss)
         self._on_loss(step, loss)
+        if not math.isfinite(loss):
+            self._unexamined = step, loss
         if math.isnan(loss):
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1
         else:
@@ -163,6 +203,8 @@ class NanWatch:
     def _read_reported(self, name: str, value: Any) -> None:
         receiver = functools.partial(self._saw_reported, name, self._step, stacks.call_site())
         if hasattr(value, "numel"):
+            if name == "loss":  # first, since a NaN that is reported ends the job
+                self._origins.examine_reported(value)
             self._cuda.read(value, receiver)
             return
         try:
@@ -182,13 +224,17 @@ class NanWatch:
         if self._scalers or self._connection.settings.on_nan == "skip":
             self._count("reported", math.isnan(value))
         elif math.isnan(value) and not self._is_closed:
-            first = NanEvidence(step, "reported", list(self._losses), frames=stacks.frames_at(site))
+            first = self._evidence(step, "reported", stacks.frames_at(site))
             self._suspect(first).is_reported = True
             self._publish()
         if not math.isnan(value) and not self._connection.page.values[counters.BACKWARDS]:
             self._losses.append(value)
 
     # ---- The weights
+
+    def _evidence(self, step: int, cause: NanCause, frames: list[Frame]) -> NanEvidence:
+        losses = self.losses
+        return NanEvidence(step, cause, losses[-_SHOWN_LOSSES:], frames, trend=losses if cause != "dropped" else [])
 
     def _suspect(self, first: NanEvidence) -> NanEvidence:
         if not self._suspicion:
@@ -216,6 +262,7 @@ class NanWatch:
         evidence.parameters, evidence.is_harmless = look.poisoned, False
         if look.poisoned and not earlier:
             self._place_the_origin(evidence, step)
+            evidence.last_poisoned = look.poisoned[-1] if look.spares_the_last else ""
         if look.poisoned and is_loss_nan:
             self._note_training_on_nan(evidence, step, look)
         elif is_loss_nan and not self._poisoned_at and (is_updated or (earlier and look.accumulates_on(earlier))):
@@ -263,7 +310,7 @@ class NanWatch:
         """For weights that turn out to hold NaN outside a step."""
         self._cuda.deliver()
         is_unexamined = bool(self._suspicion and self._suspicion.cause == "loss" and not self._last_look)
-        first = NanEvidence(max(self._step - 1, 0), "gradient", list(self._losses), frames=stacks.here())
+        first = self._evidence(max(self._step - 1, 0), "gradient", stacks.here())
         evidence = self._suspect(first)
         evidence.parameters, evidence.has_diverged = parameters, True
         evidence.is_read_late |= is_unexamined and self._cuda.is_read_from
@@ -315,8 +362,16 @@ class NanWatch:
 
     def _publish(self) -> None:
         streak = max(self._streaks.values(), default=0)
-        evidence = self._suspicion or NanEvidence(max(self._step - streak, 0), "dropped", list(self._losses))
+        evidence = self._suspicion or self._evidence(max(self._step - streak, 0), "dropped", [])
         evidence.streak = streak
         evidence.files = [path for path, step in self._doubtful_files.items() if step is None]
         evidence.unchecked_files = [path for path, step in self._doubtful_files.items() if (step or 0) > evidence.step]
+        if (update := self._origins.update_of(evidence.step)) is not None:
+            evidence.update = update
+        if self._suspicion and not evidence.is_harmless:
+            evidence.origin, evidence.learning_rate = (
+                self._origins.of_step(evidence.step),
+                self._weights.learning_rate(),
+            )
+            evidence.good_saves = self.good_saves.still_there()
         self._connection.send(NanSeen(evidence))

@@ -29,9 +29,11 @@ from .endings import Endings
 from .groups import Groups
 from .history import CallLog
 from .loaders import Loaders
+from .nan_origins import NanOrigins
 from .nan_watch import NanWatch
 from .patching import Patcher
 from .phase import Phase
+from .recent_batches import RecentBatches
 from .replicas import Replicas, members_of
 from .samplers import Samplers
 from .saves import Saves
@@ -55,14 +57,18 @@ class Probe:
         self.cuda, self.weights, self.activity = Cuda(connection), Weights(), Activity(connection)
         self.batches, self.replicas = Batches(connection, self.cuda), Replicas(connection, self.cuda, self.weights)
         self.samplers = Samplers(connection, self.weights, self.batches)
-        self.updates = Updates(connection, self.cuda, self._stepped)
-        self.nan = NanWatch(connection, self.cuda, self.weights, self.batches.saw_loss)
-        self.ddp, self.caught = DdpWatch(connection), CaughtWatch(connection)
+        self.updates = Updates(connection, self.cuda, self._stepped, lambda: self.origins.trace_if_due())
         self.log, self.loaders = CallLog(), Loaders()
-        listeners = [self.updates.backward_begins, self.replicas.backward_begins]
+        self.recent_batches = RecentBatches(self.loaders)
+        self.origins = NanOrigins(
+            connection, self.cuda, self.recent_batches, lambda tracer: self._patcher.install(hooks.for_tracing(tracer))
+        )
+        self.nan = NanWatch(connection, self.cuda, self.weights, self.origins, self.batches.saw_loss)
+        self.ddp, self.caught = DdpWatch(connection), CaughtWatch(connection)
+        listeners = [self.updates.backward_begins, self.replicas.backward_begins, self.origins.backward_begins]
         self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught, listeners)
         self.groups = Groups(connection, self.cuda, self.log, self._wake_child, self._tell_of_handled)
-        self.endings = Endings(connection, self.cuda, self.loaders, self._script_ended, self._hard_exit)
+        self.endings = Endings(connection, self.cuda, self.loaders, self.origins, self._script_ended, self._hard_exit)
         self.children = Children(connection, self.endings, self._wake_child)
         self.store_client = StoreClient(connection, self.groups.joining)
         self.guard = CheckpointGuard(
@@ -123,6 +129,7 @@ class Probe:
         self._tell_all(
             [self.weights.optimizer_made, self.updates.optimizer_made, self.replicas.optimizer_made], optimizer
         )
+        self.origins.trace_if_due()
 
     def wrapped(self, result: None, ddp: Any, *_: Any, **__: Any) -> None:
         self._tell_all([self.ddp.wrapped, self.replicas.wrapped], result, ddp)
@@ -132,6 +139,11 @@ class Probe:
         self.replicas.wrapper_called(ddp)
         if self.batches.wants_inputs:
             self.batches.forward_begins(ddp.module, (args, kwargs), members_of(ddp.process_group))
+
+    def batch_drawn(self, batch: Any, iterator: Any) -> None:
+        self.connection.safely(self.samplers.batch_drawn, batch, iterator)
+        if self.connection.channel:
+            self.recent_batches.drawn(batch, iterator, int(self.connection.page.values[counters.BACKWARDS]))
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         self._tell_all([self.loaders.indices_drawn, self.samplers.indices_drawn], indices, iterator)
@@ -201,6 +213,8 @@ class Probe:
             self.replicas,
             self.samplers,
             self.updates,
+            self.origins,
+            self.recent_batches,
         ):
             watcher.forget()
 
@@ -319,6 +333,7 @@ class Probe:
             self.groups.let_gloo_finish()
             if self.cuda.drain(_LAST_LOSSES_WAIT):
                 self.connection.safely(self.nan.script_ended)
+        ending.losses = self.nan.losses if ending.nan_origin else []
         self.connection.send(messages.ScriptEnded(ending))
         self._tell_last_evidence(_LOOK_WAIT, may_be_a_victim=ending.headline.startswith(_TORCHS_ERRORS))
         self.connection.flush(_LAST_WORDS_WAIT)

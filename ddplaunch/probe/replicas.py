@@ -7,7 +7,7 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from .fingerprints import digest, readable, some_elements
 from .weights import Weights, parameters_of
 
 _MOST_MODELS, _MOST_NAMES, _MOST_SAMPLES = 4, 12, 12
-_BUCKETS, _ELEMENTS = 8, 16
+_BUCKETS, _ELEMENTS, _MOST_TENSORS = 8, 16, 96
 _LONGEST_GAP = 2048  # updates
 _HOOKS_THAT_AVERAGE = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
 
@@ -131,7 +131,7 @@ class Replicas:
                     self._sample(model, ddp)
 
     def _sample(self, model: _Model, ddp: Any) -> None:
-        named = _trained(ddp)
+        named = _readable(ddp, _some_of(ddp, model.known))
         if not named:
             return
         torch, parameters, told = sys.modules["torch"], list(named.values()), model.told
@@ -157,7 +157,10 @@ class Replicas:
         """Training only a part of a model is legal, and so are master weights. An optimizer's dead copies are not."""
         optimizers = self._weights.optimizers()
         held = {id(each) for optimizer in optimizers for each in parameters_of(optimizer)}
-        unheld = {name: each for name, each in _trained(ddp).items() if id(each) not in held and each.grad is not None}
+        if model.known == held and not model.told.strays:
+            return
+        others = ((name, each) for name, each in ddp.module.named_parameters() if id(each) not in held)
+        unheld = {name: each for name, each in _readable(ddp, others).items() if each.grad is not None}
         in_models = set().union(*(other.known for other in self._models))
         for holder in (each for each in optimizers if unheld and id(each) in self._stepped):
             own = parameters_of(holder)
@@ -186,11 +189,18 @@ def _promises_equal_replicas(ddp: Any) -> bool:
     return not ddp._join_config.enable and all(module.endswith(_HOOKS_THAT_AVERAGE) for module in hooks)
 
 
-def _trained(ddp: Any) -> dict[str, Any]:
-    """Those on its first device."""
+def _some_of(ddp: Any, known: set[int]) -> list[tuple[str, Any]]:
+    """Spread over a large model from its end, with all that DDP does not know."""
+    named = [(name, each) for name, each in ddp.module.named_parameters() if each.requires_grad]
+    gap, last = math.ceil(len(named) / _MOST_TENSORS), len(named) - 1
+    return [pair for at, pair in enumerate(named) if not (last - at) % gap or id(pair[1]) not in known]
+
+
+def _readable(ddp: Any, parameters: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Those that are trained, on the first one's device."""
     named = {
         name: each
-        for name, each in ddp.module.named_parameters()
+        for name, each in parameters
         if each.requires_grad and name not in ddp.parameters_to_ignore and readable(each) is not None
     }
     device = next((each.device for each in named.values()), None)

@@ -8,6 +8,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from ..protocol import counters
+from ..protocol.nan_origin import GoodSave
 from ..protocol.observations import FailedSave, SaveCause
 from ..protocol.probe import Saving
 from ..protocol.samples import SavedFiles
@@ -81,6 +82,7 @@ class Saves:
     def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
         path, before = self._began.pop(threading.get_ident(), ("", None))
         if _state_of(path) not in (None, before) and threading.get_ident() in self._writes:
+            self._guard.after_save(self._as_of_now(path), has_failed=True)
             step = int(self._connection.page.values[counters.BACKWARDS])
             self._connection.send(FailedSave(path, _why_it_failed(error, path), step))
 
@@ -90,6 +92,12 @@ class Saves:
             values = self._connection.page.values
             values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._writes)
             values[counters.OWN_WORK] += 1
+            if path := self._began.pop(threading.get_ident(), ("", None))[0]:
+                self._guard.after_save(self._as_of_now(path), has_failed=False)
+
+    def _as_of_now(self, path: str) -> GoodSave:
+        values = self._connection.page.values
+        return GoodSave(path, int(values[counters.BACKWARDS]), int(values[counters.UPDATES]))
 
 
 def _is_pickling(content: Any, target: Any) -> bool:

@@ -96,6 +96,7 @@ class Look:
     sums: dict[int, float]  # of the others, by id
     gradient: float  # the sum of those that have accumulated
     spares_an_optimizer: bool
+    spares_the_last: bool  # parameter, in the optimizer's order, which is most often the model's
 
     def differs_from(self, earlier: "Look") -> bool:
         return any(total != earlier.sums.get(key) and math.isfinite(total) for key, total in self.sums.items())
@@ -181,7 +182,8 @@ class Weights:
         optimizers = list(self._optimizers.values())
         is_one_spared = any(hit.keys().isdisjoint(map(id, parameters_of(each))) for each in optimizers)
         names = self._names_of([each for key, each in hit.items() if key not in self._abandoned])
-        return Look(names, sums, gradient, is_one_spared)
+        is_in_order = len(optimizers) == 1 and len(_groups_of(optimizers[0])) == 1
+        return Look(names, sums, gradient, is_one_spared, is_in_order and bool(trained) and id(trained[-1]) not in hit)
 
     def mark(self) -> int:
         """A moment, to tell the parameters that are trained by now from those of a later model."""
@@ -203,6 +205,13 @@ class Weights:
     def is_checkpoint(self, content: Any) -> bool:
         shapes = {parameter.shape for parameter in self._trained()}
         return any(tensor.shape in shapes for tensor in _tensors_in(content))
+
+    def are_all_in(self, content: Any) -> bool:
+        """Whether it holds the shapes of all that one optimizer trains, and is more than that optimizer's state."""
+        shapes = {tensor.shape for tensor in _tensors_in(content) if not tensor.is_nested}
+        is_optimizers = isinstance(content, dict) and "param_groups" in content
+        trained = (parameters_of(optimizer) for optimizer in self.optimizers())
+        return not is_optimizers and any({each.shape for each in some} <= shapes for some in trained)
 
     def poisoned_in(self, content: Any, *, may_be_hand_trained: bool) -> list[str]:
         """The poisoned parameters of which `content` holds a copy. A NaN metric or a batch of data is none."""

@@ -21,6 +21,7 @@ class RankStatus:
     wait_share: float | None = None
     gpu: str = ""
     activity: Activity = field(default_factory=Activity)  # `doing`, as data
+    updates: int = 0  # `step` counts backward passes
 
 
 @dataclass

@@ -3,10 +3,11 @@
 A field called `at` is "file:line", or empty. A fact that names no rank is about the verdict's own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from .frames import Frame
+from .nan_origin import Origin
 from .observations import Awaited, Fact, GpuFault, MutedLine, NonFinite
 
 # ---- Crashes
@@ -271,14 +272,36 @@ class LoaderWorker(Fact):
 # ---- NaN
 
 # "late_gradient" is an inference: on a GPU every rank's loss turned NaN together.
-NanOrigin = Literal["loss", "reported", "infinite_loss", "gradient", "late_gradient", "dropped"]
+FirstSign = Literal["loss", "reported", "infinite_loss", "gradient", "late_gradient", "dropped"]
 
 
 class FirstNan(Fact):
-    origin: NanOrigin
+    origin: FirstSign
     step: int
     at: str
     losses: list[float]  # before it
+    update: int | None = None  # the number of updates before it
+    is_placed: bool = False  # on the verdict's ranks, though it showed only in the averaged gradient
+
+
+class NanOrigin(Fact, Origin):
+    rank: int | None = None  # that it was found on
+    located_on: list[int] = field(default_factory=list)  # the ranks that made it, where that is known
+    learning_rate: float = 0.0
+
+
+class LastGoodCheckpoint(Fact):
+    path: str
+    step: int  # backward passes begun by then
+    update: int
+
+
+class Counted(Fact):
+    """What the verdict's steps are, for a rank that accumulates."""
+
+    rank: int
+    updates: int
+    backwards: int
 
 
 class NanWeights(Fact):

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from .codec import Message
 from .frames import Frame, Stack
 from .history import History
+from .nan_origin import GoodSave, Origin
 
 
 class Fact(Message):
@@ -92,6 +93,8 @@ class Ending:
     muted: list[MutedLine] = field(default_factory=list)
     unused_parameters: list[str] = field(default_factory=list)
     bad_data: BadData | None = None
+    nan_origin: Origin | None = None  # of a loss that the script has checked
+    losses: list[float] = field(default_factory=list)  # before that one
     may_be_handled: bool = False  # by the script's own `sys.excepthook`, which can still exit with 0
     at: float = 0.0  # this host's monotonic clock
 
@@ -223,6 +226,12 @@ class NanEvidence:
     unchecked_files: list[str] = field(default_factory=list)  # saved since, when there was no time to look
     is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
     is_over: bool = False  # the loss is finite again
+    update: int | None = None  # the number of updates before `step`
+    origin: Origin | None = None
+    trend: list[float] = field(default_factory=list)  # more of the losses before it
+    learning_rate: float = 0.0
+    last_poisoned: str = ""  # the parameter nearest to the loss, if those after it were spared
+    good_saves: list[GoodSave] = field(default_factory=list)
 
 
 @dataclass

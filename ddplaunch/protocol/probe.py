@@ -5,6 +5,7 @@ from typing import Literal
 from .codec import Message
 from .frames import Frame, Stack
 from .history import History
+from .nan_origin import Origin
 from .observations import Caught, Ending, Evidence, NanEvidence, Observation, Transition, Unused
 
 Topic = Literal["evidence", "stacks", "history"]
@@ -98,6 +99,13 @@ class ProbeDegraded(Observation):
 class NanMetric(Observation):
     subject: str  # its name
     step: int
+
+
+class NanTraced(Observation):
+    """The latest birth that has reached the loss or a gradient."""
+
+    origin: Origin
+    may_be_overflow: bool  # which a GradScaler drops
 
 
 class NanStatistics(Observation):

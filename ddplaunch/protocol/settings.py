@@ -22,6 +22,7 @@ class Settings:
     debug_log: str = ""
     on_nan: str = "stop"
     nan_patience: int = 100
+    trace_nan_from: int | None = None
     max_steps: int = 0
     cpu: bool = False
     device: int | None = None  # to make current

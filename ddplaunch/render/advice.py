@@ -109,7 +109,9 @@ TRANSPORT = (
 LONG_WORK = 'If that is honest long work, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
 LONGER_TIMEOUT = "If the wait is honest, pass a longer timeout= to init_process_group."
 BUILD_LOCK = "It waits for an extension build lock that a killed job may have left. If no build is running, delete"
-FIND_THE_OPERATION = "torch.autograd.set_detect_anomaly(True) names the operation. Suspect sqrt, log or / at 0."
+TRACE_NAN = "For its operation, module and line, run the same command with --trace-nan-from {}."
+DIVERGED = "Lower the learning rate{} or warm it up for longer, and clip gradients with torch.nn.utils.clip_grad_norm_."
+MEND_SAMPLE = "Mend or drop that sample, or the transform that made it."
 GO_ON_AFTER_NAN = (
     "To drop such updates on all ranks and train on, pass --on-nan skip. "
     "If the script recovers from NaN by itself, pass --on-nan warn."

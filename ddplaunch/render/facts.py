@@ -10,7 +10,8 @@ from . import advice
 from .causes import words_for_cause
 from .gpu_faults import describe_faults
 from .mistakes import words_for_mistake
-from .words import Words, at_place, frame_line
+from .nan_origin import words_for_origin
+from .words import Words, at_place, frame_line, name_step
 
 
 def _detail(*lines: str) -> Words:
@@ -196,6 +197,16 @@ def _nan(fact: Fact, who: str) -> Words | None:
     match fact:
         case facts.FirstNan():
             return _first_nan(fact, who)
+        case facts.NanOrigin():
+            return words_for_origin(fact)._replace(summary=f"{who} met NaN in {name_step(fact.step, fact.update)}")
+        case facts.LastGoodCheckpoint(path, step, update):
+            when = (
+                count(step, "step") if step == update else f"{count(update, 'update')} ({count(step, 'backward pass')})"
+            )
+            return _detail(f"The last good checkpoint is {path}, saved after {when}.")
+        case facts.Counted(rank, updates, backwards):
+            made = f"Rank {rank} had made {count(updates, 'update')} in {count(backwards, 'backward pass')}"
+            return _detail(f"{made} since this attempt's start. A step here is a backward pass.")
         case facts.NanWeights(parameters):
             return _detail(f"The weights now hold NaN: {listing(parameters)}")
         case facts.NanStreak(steps):
@@ -221,24 +232,24 @@ def _nan(fact: Fact, who: str) -> Words | None:
 
 
 def _first_nan(fact: facts.FirstNan, who: str) -> Words:
-    step = f"step {fact.step}"
+    step = name_step(fact.step, fact.update)
     summaries = {
         "loss": f"{who} had a NaN loss in {step}",
         "reported": f"{who} reported a NaN loss in {step}",
         "infinite_loss": f"{who} had an infinite loss in {step}",
-        "gradient": f"a NaN gradient under a finite loss in {step}",
+        "gradient": f"{f'{who} had ' * fact.is_placed}a NaN gradient under a finite loss in {step}",
         "late_gradient": (
             f"every rank had a NaN loss in {step}, most likely from a NaN gradient in step {fact.step - 1}"
         ),
         "dropped": f"the first of many dropped steps in {step}",
     }
     details = []
-    if fact.origin == "gradient":
+    if fact.origin == "gradient" and not fact.is_placed:
         details.append("Ranks average their gradients before they can be seen, so any rank may be the source.")
     if fact.losses:
         details.append(f"The losses before it: {', '.join(f'{loss:.4g}' for loss in fact.losses)}")
-    fixes = [advice.FIND_THE_OPERATION] if fact.origin in ("gradient", "late_gradient") else []
-    return Words(summaries[fact.origin] + (f" ({fact.at})" if fact.at else ""), details, fixes)
+    details.append("Steps count from 0 at this attempt's start, and a loss is the one that is passed to backward.")
+    return Words(summaries[fact.origin] + (f" ({fact.at})" if fact.at else ""), details)
 
 
 def _finding(fact: Fact, who: str) -> Words | None:

@@ -20,6 +20,10 @@ def at_place(place: str) -> str:
     return f" at {place}" if place else ""
 
 
+def name_step(step: int, update: int | None) -> str:
+    return f"step {step}" if update in (None, step) else f"update {update}, backward pass {step}"
+
+
 def frame_line(frame: Frame) -> str:
     name = os.path.basename(frame.file) if frame.user else frame.file.rpartition("-packages/")[2]
     name = re.sub(r"^/.*/python3\.\d+/", "", name)

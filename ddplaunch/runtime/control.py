@@ -73,7 +73,7 @@ class Control:
     def _status(self, rank: Rank, local_rank: int) -> RankStatus:
         view, now, gpus = rank.view, time.monotonic(), self._gpus
         status = RankStatus(view.rank, view.pid, rank.steps, phase=view.phase, quiet=view.quiet)
-        status.activity = activity_of(view)
+        status.activity, status.updates = activity_of(view), view.updates
         status.doing = doing(status.activity)
         # The last entry before the window, so that steps slower than the window still have a rate.
         since = [entry for entry in rank.history if entry[0] < now - _RATE_WINDOW][-1:] or list(rank.history)[:1]

@@ -37,6 +37,7 @@ def settings_for(spec: JobSpec, role: Role) -> Settings:
         level=spec.probe,
         on_nan=spec.on_nan,
         nan_patience=spec.nan_patience,
+        trace_nan_from=spec.trace_nan_from,
         debug_log=spec.debug_log,
         max_steps=spec.max_steps,
         cpu=spec.cpu,

@@ -66,3 +66,46 @@ def test_skip_drops_an_update_and_leaves_a_captured_one_alone(cuda):
     """
     job = cuda.train(code, "--on-nan", "skip").expect("ok", [], "Dropped 1 step")
     assert any("CUDA graph" in warning for warning in job.report["warnings"])
+
+
+SAMPLES = """
+    del batch
+    data = [torch.full([4], torch.nan if at == 13 else 1.0) for at in range(64)]
+    loader = torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data, shuffle=False))
+"""
+
+
+@pytest.mark.parametrize(
+    ("logging", "says"),
+    [("loss.item()", "sample with index 13 holds NaN"), ("keep_gpu_busy(0.1)", "had the indices 13, 15")],
+    ids=["read each step", "host far ahead"],
+)
+def test_what_can_still_be_said_of_a_sample(cuda, logging, says):
+    code = f"""
+    while True:
+        for x in loader:
+            x = x.to(device)
+            update(loss := model(x).square().mean())
+            {logging}
+    """
+    cuda.train(SAMPLES + code).expect("nan", [1], "in step 3", says)
+
+
+@pytest.mark.parametrize(
+    ("check", "flags", "kind", "says"),
+    [
+        ("pass", [], "nan", "--trace-nan-from 4"),
+        ("loss.isfinite().item() or sys.exit(1)", [], "crash", "born in sqrt"),
+        ("pass", ["--trace-nan"], "nan", "born in sqrt"),
+    ],
+    ids=["gone", "checked by the script", "traced"],
+)
+def test_what_can_still_be_said_of_an_operation(cuda, check, flags, kind, says):
+    code = f"""
+        for step in range(10**9):
+            keep_gpu_busy(0.05)
+            loss = (loss_of() - 99 * ((RANK, step) == (1, 5))).sqrt()
+            {check}
+            update(loss)
+    """
+    cuda.train(code, *flags).expect(kind, [1], says)

@@ -1,0 +1,84 @@
+"""From what the ranks have found to the one origin of a NaN, and the last checkpoint from before it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from ..protocol import facts
+from ..protocol.nan_origin import GoodSave, Origin
+from ..protocol.observations import NanEvidence, RankView
+from ..protocol.probe import NanTraced
+from .frames import place_of
+
+_BASELINE, _SHOWN = 10, 6
+_LONG_RISE, _SLOW_GROWTH, _FAST_GROWTH = 12, 3, 1000
+_STRENGTH = ("sample", "forward", "backward", "weights", "unknown")
+
+
+def growth(losses: Sequence[float]) -> int:
+    """For how many steps the loss has been rising far above its earlier level. 0 if it has not."""
+    for length in range(len(losses) - 1, 2, -1):
+        before, rise, third = losses[:-length][-_BASELINE:], losses[-length:], max(length // 3, 1)
+        level = median(before)
+        factor = _SLOW_GROWTH if length >= _LONG_RISE else _FAST_GROWTH
+        is_above = level > 0 and min(rise) > 1.2 * level and median(rise[-3:]) > factor * max(before)
+        if is_above and median(rise[-third:]) > 2 * median(rise[:third]):  # and not a jump to another level
+            return length
+    return 0
+
+
+def traced_in(view: RankView, since_update: int, *, overflows_count: bool = False) -> Origin | None:
+    seen = (each for each in view.observed(NanTraced) if overflows_count or not each.may_be_overflow)
+    return next((each.origin for each in seen if each.origin.update >= since_update), None)
+
+
+def origin_of(first: NanEvidence, views: Sequence[RankView], *, is_gradient: bool) -> facts.NanOrigin:
+    """`views` are those of the ranks that may be the source."""
+    update = first.step if first.update is None else first.update
+    candidates = []
+    for view in views:
+        traced = traced_in(view, update, overflows_count=first.cause == "dropped")
+        own = view.nan.origin if view.nan else None
+        if origin := traced or (own if own and (own.sample or not is_gradient) else None):
+            candidates.append((view.rank, origin))
+
+    def weakness(candidate: tuple[int, Origin]) -> tuple[bool, int, int]:
+        return not candidate[1].is_located, _STRENGTH.index(candidate[1].kind), candidate[1].step
+
+    late = int(is_gradient and first.cause == "loss")
+    nothing = Origin("backward" if is_gradient else "unknown", first.step - late, max(update - late, 0))
+    rank, origin = min(candidates, key=weakness, default=(None, nothing))
+    located = [rank for rank, each in candidates if each.is_located and each.step == origin.step]
+    if origin is nothing and is_gradient:
+        origin.parameter = first.last_poisoned
+    rate = first.learning_rate if math.isfinite(first.learning_rate) else 0.0
+    placed = facts.NanOrigin(**vars(origin), rank=rank, located_on=located, learning_rate=rate)
+    return with_trend(placed, first.trend)
+
+
+def with_trend(origin: facts.NanOrigin, losses: Sequence[float]) -> facts.NanOrigin:
+    """Once the loss has run away, the operation that overflows first is of no interest."""
+    if origin.sample or not (length := growth(losses)):
+        return origin
+    rise = list(losses[-length - 1 :])
+    trend = [rise[round(at * length / (_SHOWN - 1))] for at in range(_SHOWN)] if length >= _SHOWN else rise
+    return replace(origin, kind="divergence", trend=trend, trend_steps=length, located_on=[])
+
+
+def last_good_save(views: Sequence[RankView], origin: facts.NanOrigin) -> GoodSave | None:
+    """Weights that had begun to diverge hold no NaN, and are no good either."""
+    seen = [view.nan for view in views if view.nan]
+    spoiled = {path for nan in seen for path in (*nan.files, *nan.unchecked_files)}
+    saves = [save for nan in seen for save in nan.good_saves if save.path not in spoiled]
+    return max(
+        (save for save in saves if save.step <= origin.step - origin.trend_steps),
+        key=lambda save: save.step,
+        default=None,
+    )
+
+
+def where_born(origin: Origin) -> str:
+    """Empty unless it was traced. In a backward pass an infinity comes first, and the NaN follows from it."""
+    operation = origin.infinity if origin.kind == "backward" and origin.infinity else origin.operation
+    return place_of(operation.frame) if operation and origin.kind != "divergence" else ""

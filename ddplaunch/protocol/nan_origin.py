@@ -1,0 +1,76 @@
+"""Where a NaN was born. In a verdict it is `facts.nan_origin`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .frames import Frame
+
+
+@dataclass
+class Operand:
+    shape: list[int]
+    dtype: str
+    low: float  # both are NaN if any element is
+    high: float
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.low)
+
+    @property
+    def has_infinity(self) -> bool:
+        return math.isinf(self.low) or math.isinf(self.high)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+
+@dataclass
+class Operation:
+    name: str
+    inputs: list[Operand] = field(default_factory=list)  # as far as they are still there
+    is_backward: bool = False
+    is_infinite: bool = False  # its result is, and not NaN
+    is_certain: bool = True
+    was_given_it: bool = False  # it is only the first to have had that value among its inputs
+    frame: Frame | None = None  # these two only when traced
+    module: str = ""
+    after: str = ""  # the nearest modules with parameters, in the order of the forward pass
+    before: str = ""
+    rivals: list[str] = field(default_factory=list)  # operations just before it, whose results are gone
+
+
+@dataclass
+class BadSample:
+    part: str  # of the batch, such as "[1]" or "['labels']"
+    is_nan: bool  # or infinite
+    indices: list[int]  # in the data set; empty if rows cannot be told from the indices
+
+
+@dataclass
+class GoodSave:
+    path: str
+    step: int  # backward passes begun by then
+    update: int
+
+
+@dataclass
+class Origin:
+    kind: Literal["sample", "forward", "backward", "weights", "divergence", "unknown"]
+    step: int
+    update: int
+    is_traced: bool = False
+    sample: BadSample | None = None
+    batch: list[int] = field(default_factory=list)  # that step's indices in the data set
+    operation: Operation | None = None
+    infinity: Operation | None = None  # that made an infinite input of `operation`
+    parameter: str = ""  # that held NaN; or for the backward pass, the last that it reached
+    trend: list[float] = field(default_factory=list)  # some of the losses, from where they began to grow
+    trend_steps: int = 0
+
+    @property
+    def is_located(self) -> bool:
+        """On its rank, and not merely passed on by another."""
+        return bool(self.sample or (self.is_traced and self.operation and not self.operation.was_given_it))
