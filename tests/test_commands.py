@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from harness import DDP, PLAIN, TORCHRUN, Terminal, needs_py_spy, until
 
+from ddplaunch.protocol.control import Request
 from ddplaunch.render.top import sparkline
 from ddplaunch.runs import records
 
@@ -133,7 +134,7 @@ def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     until(lambda: [group["ranks"] for group in as_json(lab, "stacks")] == [[1], [0, 2]])
     assert f"{lab.line('dist.barrier()')}  dist.barrier()" in lab.run("stacks").out
     record = records.RunRecord.load(next((lab.folder / "state").rglob("run.json")).parent)
-    assert all(ask(record, "stacks", timeout=30).ranks for _ in range(200))
+    assert all(ask(record, Request("stacks"), timeout=30).ranks for _ in range(200))
     lab.touch("go")
     job.expect("ok")
 
@@ -147,7 +148,7 @@ def test_top_marks_the_straggler_at_80_columns(lab, env):
     top.see("Rank 1 is a straggler")
     top.type("q")
     assert top.wait().code == 0
-    assert top.lines[1].split() == ["RANK", "STEP", "STEP/S", "LOSS", "TREND", "CPU", "MEM", "STATE"]
+    assert top.lines[1].split() == ["RANK", "STEP", "STEP/S", "LOSS", "TREND", "DATA", "WAIT", "CPU", "MEM", "STATE"]
     assert [line.split()[0] for line in top.lines[2:5]] == ["0", "1", "2"] and "…" not in top.err
     assert (b"\x1b[33m" in top.raw) == (not env)
     table = Terminal(lab, ["ps"], env=env).wait()

@@ -16,6 +16,9 @@ TABLES = (
     hooks.guards,
     hooks.guards_after_a_nan_save,
     hooks.guards_after_a_save_to_a_file_object,
+    hooks.for_restarts,
+    hooks.after_a_save_without_a_load,
+    hooks.for_debugging,
     lambda _: hooks.for_tracing(mock.Mock()),
     hooks.for_cpu,
 )

@@ -281,3 +281,35 @@ def test_replicas_are_compared_between_nodes(lab):
     lab.write("for step in range(10**9): update(model.module(torch.randn(2, 4)).square().mean())", preamble=DDP)
     jobs = static(lab, [1, 1], "--max-steps", 20, "--strict")
     agree(jobs, "finding", [0, 1], "trained different models", code=66)
+
+
+def test_commands_see_the_whole_job_from_any_node_and_one_node_notifies(lab):
+    lab.write("secret = 'swordfish'.upper()\nready()\nwait_for('go')", preamble=PLAIN)
+    port, flags = free_port(), ["--nnodes", 2, "--nproc", 2, "--notify", "sh -c 'echo $DDPLAUNCH_EVENT >> notified'"]
+    jobs = [
+        lab.start(*flags, "--master-port", port, "--node-rank", node, "--name", f"node{node}", "train.py")
+        for node in (0, 1)
+    ]
+    lab.await_ready(4)
+    top = json.loads(lab.run("top", "node1", "--json").out)["ranks"]
+    assert [(row["rank"], row["is_remote"]) for row in top] == [(0, True), (1, True), (2, False), (3, False)]
+    assert all(row["memory"] for row in top)
+    for command in (["stacks", "node1"], ["profile", "node0", "--seconds", 1]):
+        groups = json.loads(lab.run(*command, "--json").out)
+        assert sorted(rank for group in groups for rank in group["ranks"]) == [0, 1, 2, 3]
+    assert "SWORDFISH" in lab.run("stacks", "node1", "--locals").out
+    lab.touch("go")
+    agree(jobs, "ok")
+    assert lab.read("notified") == "end\n"
+    assert not [
+        path for path in (lab.folder / "state").rglob("*") if path.is_file() and b"SWORDFISH" in path.read_bytes()
+    ]
+
+
+def test_a_stall_warning_prints_on_every_node_and_is_notified(lab):
+    lab.write("import ddplaunch\nwith ddplaunch.phase('loading', 1):\n    wait_for('go')", preamble=PLAIN)
+    jobs = static(lab, [1, 1], "--hang-timeout", "off", "--notify", "sh -c 'echo $DDPLAUNCH_EVENT >> notified'")
+    until(lambda: all("made no progress" in job.err for job in jobs) and (lab.folder / "notified").exists())
+    lab.touch("go")
+    agree(jobs, "ok")
+    assert lab.read("notified") == "stall\nend\n"

@@ -15,7 +15,7 @@ from ddplaunch.diagnose.findings import findings
 from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.diagnose.progress import ProgressClock, Traffic
-from ddplaunch.diagnose.straggler import shares_ahead, straggler
+from ddplaunch.diagnose.straggler import straggler
 from ddplaunch.probe.entries import Host, Registered, summarise
 from ddplaunch.protocol.codec import decode, dumps
 from ddplaunch.protocol.facts import SignalContext
@@ -394,9 +394,6 @@ def test_hints():
 def test_stragglers_and_ranges():
     assert straggler({0: 0.75, 1: 0.25, 2: 0.75}) == (1, 0.5)
     assert straggler({0: 0.5, 1: 0.4}) is None
-    behind, ahead = {tick: tick for tick in range(40)}, {tick: tick + (tick % 4 > 0) for tick in range(40)}
-    assert shares_ahead({0: ahead, 1: behind}) == {0: 0.75, 1: 0.0}
-    assert shares_ahead({0: dict.fromkeys(behind, 99), 1: behind}) == {}  # these two do not train together
     assert number_ranges([7, 0, 2, 3, 4]) == "0,2-4,7"
 
 

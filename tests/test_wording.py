@@ -14,7 +14,7 @@ from ddplaunch.protocol.verdicts import Verdict
 from ddplaunch.render.wording import word_verdict
 
 pytestmark = pytest.mark.fast
-ONLY_FOR_DETECTORS = (probe.LeftTraining, probe.NanTraced)
+ONLY_FOR_DETECTORS = (probe.LeftTraining, probe.NanTraced, probe.HotLines, probe.ReadCheckpoint)
 FACTS = [
     kind
     for kind in (*vars(facts).values(), *vars(probe).values())

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import math
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from ..job.checks import check_program, other_environment_warning
 from ..job.spec import STDERR, STDOUT, JobSpec, Logs, Program
 from ..protocol.verdicts import MISTAKES
 from ..words import count, number_ranges
-from . import hardware, values
+from . import debugging, hardware, values
 from .launch import COMMANDS
 from .topology import rendezvous_from
 
@@ -44,6 +45,15 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     logs, report_path = _logs(flags, nproc, warnings), _report_path(flags["report"])
     if flags["nccl_p2p"] == "auto" and not flags["dry_run"]:
         hardware.try_p2p(visible, nproc, program.python, environment, warnings)
+    terminal = debugging.terminal_for_debugger(warnings) if flags["debug"] else ""
+    if flags["debugpy"]:
+        debugging.check_debugpy(
+            flags["debugpy"][0], flags["debugpy"][1], program, nproc if rendezvous.max_nodes == 1 else None
+        )
+    if flags["restart_args"] and not flags["max_restarts"] and rendezvous.min_nodes == rendezvous.max_nodes:
+        warnings.append("--restart-args has no effect without --max-restarts")
+    if flags["notify"] and not shutil.which(flags["notify"][0]):
+        warnings.append(f"--notify will fail: the program {flags['notify'][0]!r} was not found")
     return JobSpec(
         program=program,
         nproc=nproc,
@@ -64,7 +74,12 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         stops_at=tuple(
             kind for kind in MISTAKES if flags["strict"] and not any(kind in each for each in flags["allow"])
         ),
-        max_restarts=flags["max_restarts"],
+        terminal=terminal,
+        debugpy=flags["debugpy"],
+        name=flags["name"] or "",
+        notify=flags["notify"] or (),
+        restart_arguments=flags["restart_args"] or (),
+        max_restarts=0 if terminal else flags["max_restarts"],
         restart_on_nan=flags["restart_on_nan"],
         shutdown_timeout=JobSpec.shutdown_timeout if shutdown_timeout is None else shutdown_timeout,
         outwaits_saves=shutdown_timeout is None,
@@ -101,13 +116,16 @@ def _trace_nan_from(flags: Mapping[str, Any]) -> int | None:
 
 def _check_probe_level(flags: Mapping[str, Any]) -> None:
     need_hooks = {"--on-nan skip": flags["on_nan"] == "skip", "--set-device": flags["set_device"]}
-    need_hooks |= {f"--{name}".replace("_", "-"): flags[name] for name in ("smoke", "cpu", "max_steps", "strict")}
+    need_hooks |= {
+        f"--{name}".replace("_", "-"): flags[name] for name in ("smoke", "cpu", "max_steps", "strict", "debug")
+    }
     need_hooks["--trace-nan"] = flags["trace_nan"] or flags["trace_nan_from"] is not None
     need_a_probe = {
         "--hang-timeout": flags["hang_timeout"] not in (None, math.inf),
         f"--on-nan {flags['on_nan']}": flags["on_nan"] in ("stop", "warn"),
         "--nan-patience": flags["nan_patience"] is not None,
         "--restart-on-nan": flags["restart_on_nan"],
+        "--debugpy": flags["debugpy"] is not None,
         "--start warm": flags["start"] == "warm",
     }
     level = flags["probe"]
@@ -136,7 +154,7 @@ def _program(flags: Mapping[str, Any], words: Sequence[str], warnings: list[str]
 
 
 def _refuse_mistyped_command(word: str) -> None:
-    meant = {name: name for name in COMMANDS} | {"help": "--help", "status": "ps", "list": "ps", "logs": "report"}
+    meant = {name: name for name in COMMANDS} | {"help": "--help", "status": "ps", "list": "ps"}
     if word.isalpha() and (close := difflib.get_close_matches(word.lower(), meant, 1, 0.8)):
         advice = "commands come before any flag" if word in COMMANDS else f"did you mean `ddplaunch {meant[close[0]]}`?"
         raise LaunchError(f"the script {word!r} was not found; {advice}", NOT_FOUND)

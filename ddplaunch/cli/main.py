@@ -13,11 +13,21 @@ from ..errors import USAGE, LaunchError
 from .launch import COMMANDS, COMPLETION_VARIABLE, launch
 
 
+def _is_a_script(word: str) -> bool:
+    """These two commands are newer than some scripts of their names. A folder of logs is no script."""
+    settings = (
+        os.environ.get(f"{prefix}_{name}", "") for prefix in ("DDPLAUNCH", "PET") for name in ("MODULE", "NO_PYTHON")
+    )
+    is_named_otherwise = any(setting.lower() not in ("", "0", "false", "no", "off") for setting in settings)
+    is_there = os.path.isfile(word) or os.path.isfile(os.path.join(word, "__main__.py"))
+    return word in ("logs", "profile") and (is_there or is_named_otherwise)
+
+
 def _choose(words: list[str]) -> click.Command:
     if COMPLETION_VARIABLE in os.environ:
         typed = os.environ.get("COMP_WORDS", "").split()
         words = typed[1:] if os.environ.get("COMP_CWORD") != "1" else []
-    if words[:1] and words[0] in COMMANDS:
+    if words[:1] and words[0] in COMMANDS and not _is_a_script(words[0]):
         from .commands import commands
 
         return commands

@@ -98,6 +98,8 @@ GROUPS: dict[str, list[Option]] = {
         _value("--trace-nan-from", "STEP", whole_number(0, 10**12), "The same, once that many updates are made."),
         _value("--max-restarts", "N", whole_number(0, 10**9), "Restarts after a crash, hang or desync. Default: 0.",
                default=0, torchrun=True),
+        _value("--restart-args", "TEXT", values.words, "Add these to the script's arguments from the second attempt "
+               "on: \"--resume last.pt\"."),
         _switch("--restart-on-nan", "Restart after a NaN verdict too."),
         _value("--shutdown-timeout", "TIME", parse_duration, "From the stop signal to SIGKILL. Default: 30s, or as "
                "long as a checkpoint's file grows.", torchrun=True),
@@ -111,6 +113,11 @@ GROUPS: dict[str, list[Option]] = {
         _switch("--strict", "End with exit code 66 at a finding, such as replicas that differ."),
         _value("--allow", "KIND", values.finding_kinds, "Under --strict, let this kind pass. May be repeated.",
                multiple=True),
+    ],
+    "Debugging": [
+        _switch("--debug", "Open pdb on a rank that raises or calls breakpoint(), one rank at a time."),
+        _value("--debugpy", "RANK[:PORT]", values.rank_and_port, "That rank waits for VS Code or another DAP client on "
+               "127.0.0.1. Default port: 5678."),
     ],
     "GPUs and NCCL": [
         _value("--gpus", "LIST", gpu_selection, "Use these of the visible GPUs: 6,7 or 0-3 or UUIDs."),
@@ -127,6 +134,9 @@ GROUPS: dict[str, list[Option]] = {
         _value("--nccl", "KEY=VALUE", _nccl, "Any other NCCL variable. May be repeated.", multiple=True),
     ],
     "Output": [
+        _value("--name", "NAME", values.run_name, "Name this run. Every command takes the name in place of its id."),
+        _value("--notify", "COMMAND", values.words, "Run this at the end, at a restart and at the first stall, with "
+               "the report on stdin."),
         Option("--report", "Also write the closing report here, as JSON.", type=click.Path(), metavar="PATH"),
         Option("--debug-log", "Add to this file the traceback of each fault of ddplaunch's own.", type=click.Path(),
                metavar="PATH"),

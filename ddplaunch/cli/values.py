@@ -83,10 +83,10 @@ def node_range(text: str) -> tuple[int, int]:
 
 
 def finding_kinds(text: str) -> list[str]:
-    from ..protocol.verdicts import MISTAKES
+    from ..protocol.verdicts import MISTAKES, WASTES
 
     kinds = text.lower().replace("-", "_").replace(",", " ").split()
-    if unknown := [kind for kind in kinds or [text] if kind not in MISTAKES]:
+    if unknown := [kind for kind in kinds or [text] if kind not in (*MISTAKES, *WASTES)]:
         raise ValueError(f"{unknown[0][:40]!r} is not one of {', '.join(MISTAKES)}")
     return kinds
 
@@ -164,3 +164,25 @@ def signals(text: str) -> tuple[int, ...]:
             raise ValueError(f"{word[:40]!r} is not a signal that can be handled")
         numbers.append(int(signal.Signals[name]))
     return tuple(numbers)
+
+
+def words(text: str) -> tuple[str, ...]:
+    """Split as a shell would, with nothing expanded."""
+    import shlex
+
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as problem:
+        raise ValueError(f"{text[:40]!r} cannot be split into words: {str(problem).lower()}") from None
+
+
+def run_name(text: str) -> str:
+    name = text.strip()
+    if not (0 < len(name) <= 64 and name.isprintable()) or name.startswith("-"):
+        raise ValueError(f"{name[:40]!r} is not a name: give 1 to 64 printable characters, the first not a dash")
+    return name
+
+
+def rank_and_port(text: str) -> tuple[int, int]:
+    rank, _, port = text.partition(":")
+    return whole_number(0, 10**9)(rank), whole_number(1, 65535)(port or "5678")

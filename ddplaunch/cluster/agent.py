@@ -17,6 +17,7 @@ from ..protocol.codec import Message
 from ..protocol.wire import SERVICE_FD, Channel
 from ..reaper.services import become_service
 from .dynamic import DynamicRendezvous
+from .inquiries import Inquiries
 from .liveness import Heartbeats
 from .rendezvous import JobOver, NotGathered, Rendezvous
 from .shared_state import SharedState
@@ -82,6 +83,7 @@ class Agent:
         heartbeats, changes, request, decision = Heartbeats(), b"0", None, None
         heard_at = beat_at = looked_at = busy_at = time.monotonic()
         is_suspended = has_reported_silence = False
+        inquiries = Inquiries(shared)
         while True:
             self._channel.flush()
             select.select([self._channel], [], [], _POLL_IN_TROUBLE if time.monotonic() < busy_at + 1 else POLL)
@@ -106,6 +108,10 @@ class Agent:
                     case cluster.Decision():
                         shared.propose(message)
                         busy_at = now
+                    case cluster.Inquiry() | cluster.Announcement():
+                        inquiries.send(message)
+                    case cluster.Reply():
+                        inquiries.reply(message)
             # A node whose supervisor is frozen must fall silent, though we could go on.
             if now - beat_at >= BEAT_EVERY and (is_suspended or now - heard_at < _SUPERVISOR_SILENCE):
                 beat_at = now
@@ -114,6 +120,8 @@ class Agent:
             if messages:
                 self._tell(cluster.InTouch())
             heartbeats.see({shared.neighbour: news.neighbour_beat}, time.monotonic())
+            for notice in inquiries.news(news.notices):
+                self._tell(notice)
             if decision:
                 if self._awaits_restart and self._is_round_over(shared, heartbeats):
                     self._rendezvous.close(job_is_over=False)

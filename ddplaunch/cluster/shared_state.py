@@ -12,6 +12,7 @@ from ..protocol.codec import dumps, loads
 from ..protocol.observations import RankView
 
 NOTHING = b"-"
+RING = 16  # notices reuse their keys, so that a `top` that is left open does not fill the store
 
 
 @dataclass
@@ -20,6 +21,7 @@ class News:
     request: EvidenceRequest | None
     changes: bytes
     neighbour_beat: bytes
+    notices: int
 
 
 @dataclass
@@ -41,9 +43,9 @@ class SharedState:
 
     def open(self) -> None:
         """By node 0, before any other use: reading a key that is missing would block."""
-        keys = ["decision", "request", "lost", *self._of_all("version")]
+        keys = ["decision", "request", "lost", *self._of_all("version"), *(f"notice/{slot}" for slot in range(RING))]
         self.store.multi_set(keys, [NOTHING] * len(keys))
-        for counter in ["changes", *self._of_all("beat")]:
+        for counter in ["changes", "notices", *self._of_all("beat")]:
             self.store.add(counter, 0)
 
     def introduce(self, member: Member) -> None:
@@ -62,13 +64,14 @@ class SharedState:
         return list(self.store.multi_get(self._of_all("beat")))
 
     def poll(self) -> News:
-        keys = ["decision", "request", "changes", f"beat/{self.neighbour}"]
-        decision, request, changes, beat = self.store.multi_get(keys)
+        keys = ["decision", "request", "changes", f"beat/{self.neighbour}", "notices"]
+        decision, request, changes, beat, notices = self.store.multi_get(keys)
         return News(
             None if decision == NOTHING else loads(Decision, decision),
             None if request == NOTHING else loads(EvidenceRequest, request),
             changes,
             beat,
+            int(notices),
         )
 
     def publish(self, view: NodeView) -> None:

@@ -42,6 +42,10 @@ class Console:
         """It has ended. Into a pipe nothing is added."""
         return b""
 
+    def step_aside(self) -> bytes:
+        """Another program is about to write to the screen."""
+        return self._end_line()
+
     def _end_line(self) -> bytes:
         source, self._open = self._open, None
         if source is None:

@@ -53,6 +53,11 @@ class TerminalConsole(Console):
         is_changed = rows or any(row.source is source for row in self._live)
         return self._end_line() + self._paint(self._live_rows()) if is_changed else b""
 
+    def step_aside(self) -> bytes:
+        line_end = self._end_line() or b"\n" * bool(self._painted[-1])
+        self._settled, self._live, self._painted = [], [], [b""]
+        return line_end
+
     def _notice_prompt(self) -> None:
         """A rank is found to be at a prompt only after it has shown it, and the user may have typed since."""
         if self._live and (source := self._live[-1].source).is_prompting():

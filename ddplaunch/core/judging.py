@@ -37,6 +37,8 @@ class Judging:
         if self.pending_verdict:
             is_over = is_answered or now >= self.requested_at + timings.final_evidence
             return self._conclude(self.pending_verdict, views, out) if is_over else None
+        if any(view.is_held for view in views):  # the verdict will be the same once the debugger is left
+            return None
         if not judge.is_troubled(views, rules.policy):  # perhaps no longer: a script can recover from NaN
             self.trouble_since = self.trouble_request = None
         elif self.trouble_since is None:

@@ -210,4 +210,4 @@ class Round:
 
 
 def _standing(summary: RankSummary) -> object:
-    return summary.joined, summary.paused, summary.quiet >= STALL
+    return summary.joined, summary.paused, summary.is_held, summary.quiet >= STALL

@@ -7,13 +7,15 @@ from dataclasses import replace
 from ..protocol import facts, probe
 from ..protocol.observations import FailedSave, RankView
 from ..protocol.samples import Learning, Replica, SavedFiles
-from ..protocol.verdicts import MISTAKES, Finding, Policy, Verdict
+from ..protocol.time_split import mean_of
+from ..protocol.verdicts import MISTAKES, WASTES, Finding, Policy, Verdict
 from .caught import find_left_training
 from .data import check_batches, check_reshuffling, check_split
 from .frames import place_of
 from .hang import find_stall
 from .nan import find_nan
 from .replicas import check_replicas
+from .time_use import find_memory_growth, find_slowness
 
 _TRAINING = 10  # backward passes
 _SELF_EVIDENT = (
@@ -47,6 +49,13 @@ def find_failed_saves(views: Sequence[RankView], policy: Policy) -> list[Finding
         for seen in view.observations
         if isinstance(seen, FailedSave) and (view.backwards > seen.step or view.exit_code == 0)
     ]
+
+
+def find_fresh_start(views: Sequence[RankView], policy: Policy) -> list[Finding]:
+    told = [(view.rank, seen) for view in views for seen in view.observed(probe.ReplacesCheckpoint)]
+    if any(view.observed(probe.ReadCheckpoint) for view in views):  # one rank may read for all
+        return []
+    return [Finding("not_resumed", [rank], [seen], where=place_of(seen.frame)) for rank, seen in told[:1]]
 
 
 def check_learning(views: Sequence[RankView], policy: Policy) -> list[Finding] | None:
@@ -91,6 +100,9 @@ DETECTORS: list[Detector] = [
     find_stall,
     find_left_training,
     find_failed_saves,
+    find_fresh_start,
+    find_slowness,
+    find_memory_growth,
 ]
 
 
@@ -102,10 +114,12 @@ def with_findings(
     verdict: Verdict | None, found: list[Finding], views: Sequence[RankView], policy: Policy
 ) -> Verdict | None:
     """For a job that goes on, or has ended well."""
-    mistakes = [finding for finding in found if finding.kind in MISTAKES]
+    mistakes = [finding for finding in found if finding.kind in (*MISTAKES, *WASTES)]
     if first := next((finding for finding in mistakes if finding.kind in policy.stops_at), None):
         verdict = replace(Verdict.of("finding", first.ranks, *first.facts, facts.Strict(first.kind)), where=first.where)
     if verdict is None:
         return None
     checked = [kind for kind, check in CHECKS.items() if check(views, policy) == []]
-    return replace(verdict, mistakes=mistakes, checked=checked)
+    return replace(
+        verdict, mistakes=mistakes, checked=checked, time=mean_of([view.time for view in views if view.time])
+    )

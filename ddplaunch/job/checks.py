@@ -61,12 +61,16 @@ def _suggestion(target: str) -> str:
 def _check_module(name: str, python: str) -> None:
     if name.endswith(".py") or os.sep in name or not name or name.startswith("."):
         raise LaunchError(f"-m takes a module name such as package.train, not {name!r}")
-    if is_plain_interpreter(python):
-        search = subprocess.run(
-            [python, "-c", _FIND_MODULE, name.split(".")[0]], stdin=subprocess.DEVNULL, capture_output=True
-        )
-        if search.returncode == NOT_FOUND:
-            raise LaunchError(f"{python} has no module named {name!r}", NOT_FOUND)
+    if not has_module(name.split(".")[0], python):
+        raise LaunchError(f"{python} has no module named {name!r}", NOT_FOUND)
+
+
+def has_module(name: str, python: str) -> bool:
+    """A wrapper is not asked, and is taken to have it."""
+    if not is_plain_interpreter(python):
+        return True
+    search = subprocess.run([python, "-c", _FIND_MODULE, name], stdin=subprocess.DEVNULL, capture_output=True)
+    return search.returncode != NOT_FOUND
 
 
 def other_environment_warning() -> list[str]:

@@ -61,6 +61,11 @@ class JobSpec:
     cpu: bool = False
     max_steps: int = 0
     stops_at: tuple[str, ...] = ()  # kinds of finding
+    terminal: str = ""  # under --debug
+    debugpy: tuple[int, int] | None = None  # the rank and the port
+    name: str = ""
+    notify: tuple[str, ...] = ()
+    restart_arguments: tuple[str, ...] = ()
     max_restarts: int = 0
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0

@@ -24,6 +24,10 @@ def main(encoded_settings: str) -> None:
     if settings.role in ("rank", "child"):
         _try_to_watch(lambda: _install_probe(settings).start())
         settings.pass_on()
+        if settings.debugpy_port and settings.role == "rank":
+            from .debugger import await_dap_client
+
+            await_dap_client(settings.debugpy_port)
         return
     try:
         if settings.role == "store":

@@ -15,6 +15,7 @@ from ..protocol.observations import Ending
 from . import stacks
 from .connection import Connection
 from .cuda import Cuda
+from .debugger import Debugger
 from .last_words import muted_lines
 from .loaders import Loaders
 from .nan_origins import NanOrigins
@@ -30,11 +31,12 @@ class Endings:
         cuda: Cuda,
         loaders: Loaders,
         origins: NanOrigins,
+        debugger: Debugger,
         script_ended: Callable[[Ending], None],
         hard_exit: Callable[[Ending], None],
     ) -> None:
         self._connection, self._cuda, self._script_ended, self._hard_exit = connection, cuda, script_ended, hard_exit
-        self._loaders, self._origins = loaders, origins
+        self._loaders, self._origins, self._debugger = loaders, origins, debugger
         self.forget()
 
     def forget(self) -> None:
@@ -79,7 +81,7 @@ class Endings:
         if error is not None and error is not self._handled:
             ending = self.describe_exception(error)
             ending.may_be_handled = _has_own_excepthook()
-            self.finish(ending)
+            self._finish_by(error, ending)
         elif self._requested and not self._has_gone_on():
             self.finish(self._requested)
         else:
@@ -98,8 +100,19 @@ class Endings:
     def child_finished(self, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
             self.finish(self._requested or self.describe_exception(error))
+        elif error:
+            self._finish_by(error, self.describe_exception(error))
         else:
-            self.finish(self.describe_exception(error) if error else Ending("returned", at=monotonic()))
+            self.finish(Ending("returned", at=monotonic()))
+
+    def _finish_by(self, error: BaseException, ending: Ending) -> None:
+        is_users_wish = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit"
+        is_debugged = self._debugger.is_on and error.__traceback__ is not None and not is_users_wish
+        if is_debugged:  # first, so that the verdict waits
+            self._debugger.ask_for_turn(ending.traceback)
+        self.finish(ending)
+        if is_debugged:
+            self._debugger.post_mortem(error)
 
     def finish(self, ending: Ending) -> None:
         self._over, self._top_level = True, None

@@ -156,10 +156,18 @@ class Groups:
             known.timeout, known.has_gloo, self._has_gloo = gloo.options._timeout.total_seconds(), True, True
         return known
 
-    def counters(self) -> tuple[int, bool]:
-        """A number that moves with every collective, send and receive, and whether a collective is unfinished."""
+    def shortest_timeout(self) -> float:
+        self._register()
+        return (
+            min((known.timeout for known in self._registered.values()), default=math.inf)
+            if self.world > 1
+            else math.inf
+        )
+
+    def counter(self) -> int:
+        """A number that moves with every collective, send and receive."""
         if not hasattr(self._c10d, "_world"):
-            return 0, False
+            return 0
         self._register()
         total = 0
         for group in list(self._c10d._world.pg_map):
@@ -168,7 +176,7 @@ class Groups:
             except RuntimeError:  # a backend that keeps no count
                 continue
         statuses = recorder.statuses() if self._began_ns else []
-        return total + sum(map(sum, statuses)), any(entered > finished for entered, finished in statuses)
+        return total + sum(map(sum, statuses))
 
     def add_to(
         self, evidence: Evidence, backward_site: list[Frame], *, all_frames: bool = False

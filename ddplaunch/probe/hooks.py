@@ -45,7 +45,7 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook("torch.version", "", "start-up", "As torch begins to load, the launcher starts the store",
              after=probe.importing_torch),
         Hook("torch.autograd", "_engine_run_backward", "steps",
-             "Counts backward passes, reads the loss, and asks DDP whether every gradient came",
+             "Counts and times backward passes, reads the loss, and asks DDP whether every gradient came",
              before=steps.backward, returned=steps.backward_returned, failed=caught.passed_backward),
         Hook(_DDP, "dist.Reducer.prepare_for_forward", "steps",
              "Counts DDP's forward passes, to find a skipped backward pass", before=steps.forward),
@@ -54,8 +54,8 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook(_DDP, "DistributedDataParallel.__init__", "DDP's rules", "Names and shapes, in case the models differ",
              before=ddp.wrapping_begins, returned=probe.wrapped),
         Hook(_DDP, "DistributedDataParallel._run_ddp_forward", "findings",
-             "Hashes the first 12 inputs, and sees an exception from a forward pass", may_be_compiled=True,
-             before=probe.wrapper_called, failed=caught.passed),
+             "Times a forward pass, sees its exception, and hashes the first 12 inputs", may_be_compiled=True,
+             before=probe.wrapper_called, failed=caught.passed, after=probe.timeline.forward_ends),
         Hook(_OPTIMIZER, "Optimizer._optimizer_step_code", "findings", "Counts updates",
              replace=probe.updates.step_code),
         Hook("torch.nn.modules.module", "Module.load_state_dict", "findings", "Weights loaded on one rank only",
@@ -65,8 +65,8 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook(_LOADER, "_BaseDataLoaderIter.__init__", "findings", "How the loader shards and shuffles",
              after=samplers.reading_begins),
         Hook(_LOADER, "_BaseDataLoaderIter.__next__", "findings",
-             "Hashes the first batches; notes indices and shapes, for a sample that holds NaN",
-             before=probe.nan.batch_wanted, returned=probe.batch_drawn, failed=samplers.reading_ends),
+             "Times it; hashes the first batches; notes indices and shapes, for a sample that holds NaN",
+             before=probe.batch_wanted, returned=probe.batch_drawn, failed=probe.batch_refused),
         Hook("logging", "Logger.error", "caught exceptions", "One that is logged, on a muted rank too",
              replace=caught.on_lookup),
         Hook("logging", "Logger.warning", "caught exceptions", "The same", replace=caught.on_lookup),
@@ -163,6 +163,27 @@ def guards_after_a_save_to_a_file_object(probe: "Probe") -> list[Hook]:
              before=probe.guard.opening),
         Hook("pathlib", "Path.open", "checkpoint guard", "The same", before=probe.guard.opening),
     ]
+
+
+def for_restarts(probe: "Probe") -> list[Hook]:
+    """Only in a job that may be restarted."""
+    resuming, why = probe.resuming, "Whether a restarted attempt has read a checkpoint"
+    return [
+        Hook("torch.serialization", "load", "restarts", why, before=resuming.loading),
+        Hook("safetensors.torch", "load_file", "restarts", why, before=resuming.loading),
+        Hook("torch.distributed.checkpoint.state_dict_loader", "_load_state_dict", "restarts", why,
+             before=resuming.loading_distributed),
+    ]
+
+
+def after_a_save_without_a_load(probe: "Probe") -> list[Hook]:
+    why = "Whether that save replaces an earlier attempt's"
+    return [Hook("os", name, "restarts", why, before=probe.resuming.renaming) for name in ("replace", "rename")]
+
+
+def for_debugging(probe: "Probe") -> list[Hook]:
+    """Only under --debug."""
+    return [Hook("pdb", "set_trace", "--debug", "`breakpoint()` waits for its turn", replace=probe.debugger.set_trace)]
 
 
 def for_tracing(tracer: "Tracer") -> list[Hook]:

@@ -88,11 +88,6 @@ class NanWatch:
         """What is known can no longer be undone."""
         return bool(self._suspicion and (self._suspicion.is_reported or self._suspicion.spared_file))
 
-    @property
-    def device_position(self) -> int:
-        """Two for each loss that the GPU has computed, and one if it has been given the next."""
-        return 2 * self._last_read + (self.passes > self._last_read + 1)
-
     def _exclusively(self, action: Any, *arguments: Any) -> None:
         """Numbers from a GPU are delivered by whichever thread finds them, under the same lock."""
         if self._connection.settings.on_nan != "ignore" and self._cuda.values_lock.acquire(timeout=_LOCK_WAIT):
@@ -145,7 +140,7 @@ class NanWatch:
         if self._origins.examine(step, loss if is_current else None, value, is_current=is_current) and evidence:
             self._publish()
 
-    def batch_wanted(self, *_: Any) -> None:
+    def batch_wanted(self) -> None:
         """A loss from a GPU has often arrived by now, while the script still holds its batch."""
         if self._cuda.is_read_from and not self._cuda.capturing:
             self._cuda.deliver()

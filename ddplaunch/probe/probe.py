@@ -16,7 +16,7 @@ from ..protocol import counters
 from ..protocol import probe as messages
 from ..protocol.observations import Ending, Evidence
 from ..protocol.settings import Settings
-from . import hooks, pace, recorder, stacks
+from . import hooks, recorder, stacks
 from .activity import Activity
 from .batches import Batches
 from .caught import CaughtWatch, OnLookup
@@ -25,25 +25,31 @@ from .children import Children
 from .connection import Connection
 from .cuda import Cuda
 from .ddp import DdpWatch
+from .debugger import Debugger
 from .endings import Endings
 from .groups import Groups
 from .history import CallLog
 from .loaders import Loaders
+from .locals import shown_variables
 from .nan_origins import NanOrigins
 from .nan_watch import NanWatch
 from .patching import Patcher
 from .phase import Phase
+from .profiler import Profiler
 from .recent_batches import RecentBatches
 from .replicas import Replicas, members_of
+from .resuming import Resuming
 from .samplers import Samplers
 from .saves import Saves
 from .skip import UpdateSkipper
 from .steps import Steps
 from .store_client import StoreClient
+from .time_samples import TimeSamples
+from .timeline import Timeline
 from .updates import Updates
 from .weights import Weights
 
-_WAIT_SHARE_SAMPLES = 60
+_LOOK_EVERY = 0.25
 _LAST_LOSSES_WAIT = _LAST_WORDS_WAIT = 2.0
 _TORCHS_ERRORS = ("RuntimeError: [", "torch.distributed.")  # gloo's begin with its source file
 _LOOK_WAIT, _HARD_EXIT_WAIT = 5.0, 0.5
@@ -59,16 +65,21 @@ class Probe:
         self.samplers = Samplers(connection, self.weights, self.batches)
         self.updates = Updates(connection, self.cuda, self._stepped, lambda: self.origins.trace_if_due())
         self.log, self.loaders = CallLog(), Loaders()
-        self.recent_batches = RecentBatches(self.loaders)
+        self.recent_batches = RecentBatches()
+        self.timeline = Timeline(connection, self.cuda)
+        self._time_samples, self._profiler = TimeSamples(connection, self.timeline), Profiler(connection)
         self.origins = NanOrigins(
             connection, self.cuda, self.recent_batches, lambda tracer: self._patcher.install(hooks.for_tracing(tracer))
         )
         self.nan = NanWatch(connection, self.cuda, self.weights, self.origins, self.batches.saw_loss)
         self.ddp, self.caught = DdpWatch(connection), CaughtWatch(connection)
         listeners = [self.updates.backward_begins, self.replicas.backward_begins, self.origins.backward_begins]
-        self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught, listeners)
+        self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught, self.timeline, listeners)
         self.groups = Groups(connection, self.cuda, self.log, self._wake_child, self._tell_of_handled)
-        self.endings = Endings(connection, self.cuda, self.loaders, self.origins, self._script_ended, self._hard_exit)
+        self.debugger = Debugger(connection, self.groups.shortest_timeout)
+        self.endings = Endings(
+            connection, self.cuda, self.loaders, self.origins, self.debugger, self._script_ended, self._hard_exit
+        )
         self.children = Children(connection, self.endings, self._wake_child)
         self.store_client = StoreClient(connection, self.groups.joining)
         self.guard = CheckpointGuard(
@@ -77,14 +88,14 @@ class Probe:
             lambda: self._patcher.install(hooks.guards_after_a_nan_save(self)),
             lambda: self._patcher.install(hooks.guards_after_a_save_to_a_file_object(self)),
         )
-        self.saves = Saves(connection, self.guard)
+        self.resuming = Resuming(connection, lambda: self._patcher.install(hooks.after_a_save_without_a_load(self)))
+        self.saves = Saves(connection, self.guard, self.timeline, self.resuming)
         self.skipper = UpdateSkipper(connection, self.cuda, self.nan)
         self._looking = threading.RLock()
         self._retired = False
         self._main_thread = threading.get_ident()
         self._counters: list[float] = []
-        self._wait_samples = 0
-        self._pace = pace.Pace()
+        self._look_at = 0.0
 
     def install(self) -> None:
         os.register_at_fork(after_in_child=self._forked)
@@ -94,6 +105,8 @@ class Probe:
         if self.connection.settings.level == "full":
             on_nan, table = self.connection.settings.on_nan, [*hooks.watchers(self), *hooks.guards(self)]
             table += hooks.for_cpu(self) if self.connection.settings.cpu else []
+            table += hooks.for_restarts(self) if self.connection.settings.may_restart else []
+            table += hooks.for_debugging(self) if self.connection.settings.terminal else []
             self._patcher.install(hook for hook in table if on_nan in hooks.NAN_FEATURES.get(hook.feature, [on_nan]))
 
     def start(self) -> None:
@@ -124,6 +137,7 @@ class Probe:
     def _stepped(self, optimizer: Any) -> None:
         self.connection.safely(self.replicas.stepped, optimizer)
         self.connection.safely(self.samplers.updated)
+        self.connection.safely(self.timeline.updated)
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._tell_all(
@@ -139,11 +153,22 @@ class Probe:
         self.replicas.wrapper_called(ddp)
         if self.batches.wants_inputs:
             self.batches.forward_begins(ddp.module, (args, kwargs), members_of(ddp.process_group))
+        self.timeline.forward_begins()
+
+    def batch_wanted(self, _: Any) -> None:
+        self.nan.batch_wanted()
+        self.timeline.batch_wanted()
 
     def batch_drawn(self, batch: Any, iterator: Any) -> None:
-        self.connection.safely(self.samplers.batch_drawn, batch, iterator)
         if self.connection.channel:
-            self.recent_batches.drawn(batch, iterator, int(self.connection.page.values[counters.BACKWARDS]))
+            indices, step = self.loaders.indices_given(iterator), int(self.connection.page.values[counters.BACKWARDS])
+            self.timeline.batch_given(iterator, len(indices) if type(indices) is list else 0)
+            self.connection.safely(self.samplers.batch_drawn, batch, iterator)
+            self.connection.safely(self.recent_batches.drawn, batch, iterator, indices, step)
+
+    def batch_refused(self, error: BaseException, iterator: Any) -> None:
+        self.timeline.batch_given(iterator, 0)
+        self.samplers.reading_ends(error, iterator)
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         self._tell_all([self.loaders.indices_drawn, self.samplers.indices_drawn], indices, iterator)
@@ -152,6 +177,7 @@ class Probe:
         self.groups.entering_collective(param, param_name)
         self.replicas.tensor_sent(param)
         self.batches.collective_begins()
+        self.timeline.collective_begins()
 
     def sharded_root_found(self, root: Any) -> None:
         """In its first forward pass. A hook on the class would be called for every module."""
@@ -215,6 +241,10 @@ class Probe:
             self.updates,
             self.origins,
             self.recent_batches,
+            self.timeline,
+            self._time_samples,
+            self._profiler,
+            self.debugger,
         ):
             watcher.forget()
 
@@ -240,35 +270,47 @@ class Probe:
         poller = select.poll()
         if self.connection.channel and (fd := self.connection.channel.fileno()) >= 0:
             poller.register(fd, select.POLLIN | (select.POLLOUT if self.connection.channel.backlog else 0))
-        poller.poll(pace.milliseconds_to_next_tick(monotonic()))
+        due = min(filter(None, (self._look_at, self._time_samples.due, self._profiler.due)), default=0.0)
+        is_called = bool(poller.poll(max(due - monotonic(), 0.001) * 1000))
         sys.setprofile(None)  # torch's profiler attaches to every thread, and this one is none of its business
         with self._looking:
-            if self._retired or not (channel := self.connection.usable_channel()):
-                return not self._retired
+            if self._retired:
+                return False
+            now = monotonic()
+            for sampler in (self._time_samples, self._profiler):
+                self.connection.safely(sampler.sample_if_due, self._main_thread, now)
+                sampler.due *= sampler.due > now  # or it has a fault, and is off
+            if not is_called and now < self._look_at:
+                return True
+            self._look_at = now + _LOOK_EVERY
+            if not (channel := self.connection.usable_channel()):
+                return True
             channel.flush()
-            questions = {message.topic for message in channel.receive() if isinstance(message, messages.Question)}
-            self.connection.safely(self._note_pace)
-            self.connection.safely(self._count_collectives)
-            self.connection.safely(self._look)
-            if "stacks" in questions:
-                self.connection.safely(self._send_stacks)
-            if "evidence" in questions:
-                self.connection.safely(self._send_evidence)
-            if "history" in questions:
-                self.connection.safely(self._send_history)
+            received = channel.receive()
+            for task in (self.cuda.deliver, self._time_samples.publish, self._count_collectives, self._look):
+                self.connection.safely(task)
+            for message in received:
+                if isinstance(message, messages.DebuggerTurn):
+                    self.debugger.hear(may_prompt=message.may_prompt)
+                elif isinstance(message, messages.Question):
+                    self._answer(message, now)
         return not channel.closed or self.connection.usable_channel() is not channel
 
-    def _note_pace(self) -> None:
-        self.cuda.deliver()
-        if self.cuda.is_read_from:
-            self._pace.note(self.connection.page, self.nan.device_position, monotonic())
+    def _answer(self, question: messages.Question, now: float) -> None:
+        match question.topic:
+            case "stacks":
+                self.connection.safely(self._send_stacks)
+            case "locals":
+                self.connection.safely(self._send_locals)
+            case "evidence":
+                self.connection.safely(self._send_evidence)
+            case "history":
+                self.connection.safely(self._send_history)
+            case "profile":
+                self._profiler.begin(question.seconds, now)
 
     def _count_collectives(self) -> None:
-        values = self.connection.page.values
-        values[counters.COLLECTIVES], waiting = self.groups.counters()
-        if values[counters.BACKWARDS] > 1:
-            self._wait_samples = min(self._wait_samples + 1, _WAIT_SHARE_SAMPLES)
-            values[counters.WAIT_SHARE] += (waiting - values[counters.WAIT_SHARE]) / self._wait_samples
+        self.connection.page.values[counters.COLLECTIVES] = self.groups.counter()
 
     def _look(self) -> None:
         self.activity.count_imports_and_batches()
@@ -284,6 +326,11 @@ class Probe:
     def _send_stacks(self) -> None:
         threads = stacks.of_threads(self._main_thread)
         self.connection.send(messages.StacksAnswer(stacks.all_stacks(threads, self._main_thread)))
+
+    def _send_locals(self) -> None:
+        threads = stacks.of_threads(self._main_thread)
+        variables = shown_variables(stacks.innermost_frame(self._main_thread))
+        self.connection.send(messages.LocalsAnswer(stacks.all_stacks(threads, self._main_thread), variables))
 
     def _send_evidence(self) -> None:
         now, threads, in_flight = monotonic(), stacks.of_threads(self._main_thread), self._exception_in_flight()
@@ -328,6 +375,9 @@ class Probe:
 
     def _script_ended(self, ending: Ending) -> None:
         self.connection.page.values[counters.OWN_WORK] += 1
+        if self._looking.acquire(timeout=_LOOK_WAIT):
+            self.connection.safely(self._time_samples.publish, is_last=True)
+            self._looking.release()
         if not ending.code:
             self.connection.safely(self.caught.script_ended, ending, self.steps.usual_backward())
             self.groups.let_gloo_finish()

@@ -10,7 +10,7 @@ from ..origins import is_user_file
 from ..protocol.nan_origin import BadSample
 from . import stacks
 from .fingerprints import readable
-from .loaders import Loaders, is_subset, plain_indices, within
+from .loaders import is_subset, plain_indices, within
 from .operands import measurable
 
 _KEPT, _MOST_PARTS = 32, 16
@@ -46,21 +46,19 @@ def _parts_of(batch: Any) -> Iterator[_Part]:
 
 
 class RecentBatches:
-    def __init__(self, loaders: Loaders) -> None:
-        self._loaders = loaders
+    def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
         self._batches: deque[_Batch] = deque(maxlen=_KEPT)
         self._reads_ahead = False
 
-    def drawn(self, batch: Any, iterator: Any, step: int) -> None:
+    def drawn(self, batch: Any, iterator: Any, indices: Any, step: int) -> None:
         if not sys.modules["torch"].is_grad_enabled():
             return
         dataset, data = iterator._dataset, sys.modules["torch.utils.data"]
         if iterator._num_yielded <= 2 and self._batches:
             self._reads_ahead = iterator._num_yielded == 2 and self._batches[-1].step == step
-        indices = self._loaders.indices_given(iterator)
         reference = weakref.ref(dataset) if isinstance(dataset, data.Dataset) else None
         is_in_order = iterator._collate_fn is data.default_collate
         self._batches.append(_Batch(step, indices, list(_parts_of(batch)), reference, is_in_order))

@@ -15,6 +15,8 @@ from ..protocol.samples import SavedFiles
 from . import stacks
 from .checkpoint_guard import CheckpointGuard
 from .connection import Connection
+from .resuming import Resuming
+from .timeline import Timeline
 from .variables import chain_of
 
 _SIGNAL_WAIT = 2.0
@@ -23,8 +25,9 @@ _CAUSES: dict[int | None, SaveCause] = {errno.ENOSPC: "disk_full", errno.EDQUOT:
 
 
 class Saves:
-    def __init__(self, connection: Connection, guard: CheckpointGuard) -> None:
-        self._connection, self._guard = connection, guard
+    def __init__(self, connection: Connection, guard: CheckpointGuard, timeline: Timeline, resuming: Resuming) -> None:
+        self._resuming = resuming
+        self._connection, self._guard, self._timeline = connection, guard, timeline
         self.forget()
 
     def forget(self) -> None:
@@ -54,6 +57,7 @@ class Saves:
         path = os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
         if self._connection.settings.on_nan == "stop":
             self._connection.safely(self._guard.before_save, content, path, is_open=name is not target)
+        self._connection.safely(self._resuming.saving, path)
         is_shared_by_design = is_distributed or path == os.devnull or "a" in str(getattr(target, "mode", ""))
         if path and len(self._files.first_at) < _MOST_FILES and not is_shared_by_design:
             self._note_file(path)
@@ -71,6 +75,7 @@ class Saves:
                 sleep(0.005)
         self._began[threading.get_ident()] = path, None if is_emptied else _state_of(path)
         self._writes.append(threading.get_ident())
+        self._timeline.saving(True)
         values[counters.SAVING] = len(self._writes)
 
     def _note_file(self, path: str) -> None:
@@ -89,6 +94,7 @@ class Saves:
     def ends(self, *_: Any, **__: Any) -> None:
         if threading.get_ident() in self._writes:
             self._writes.remove(threading.get_ident())
+            self._timeline.saving(False)
             values = self._connection.page.values
             values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._writes)
             values[counters.OWN_WORK] += 1

@@ -10,15 +10,17 @@ import re
 import sys
 import threading
 import traceback
+from collections import Counter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
 from ..origins import OWN_FOLDER, STANDARD_LIBRARY, is_user_file
 from ..protocol.frames import Frame, Stack
 from ..protocol.observations import Call, CallKind
+from ..protocol.time_split import Profile
 
 _ENDINGS = os.path.join(OWN_FOLDER, "probe", "endings.py")
-_DEEPEST = 100
+_DEEPEST, _MOST_STACKS = 100, 500
 _current_frames = sys._current_frames  # without our hook
 
 _C10D = "torch/distributed/distributed_c10d.py"
@@ -96,13 +98,23 @@ def walk(frame: FrameType) -> LiveStack:
     return list(traceback.walk_stack(frame))[::-1]
 
 
-def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
-    """On a GPU, backward runs on a thread of torch's while its caller sleeps. That stack continues the main one."""
+def _innermost_frames() -> dict[int, FrameType]:
     # A collection that starts inside _current_frames can deadlock Python 3.11. Chained in C, no other thread
     # gets to run while the collector is off.
     calls = (gc.disable, _current_frames, gc.enable if gc.isenabled() else gc.disable)
     frames: dict[int, FrameType] = list(map(operator.methodcaller("__call__"), calls))[1]
     del frames[threading.get_ident()]  # this very frame, which would make a cycle that holds all the others
+    return frames
+
+
+def innermost_frame(thread: int) -> FrameType | None:
+    """Of another thread. Let go of it at once, or it keeps its tensors alive."""
+    return _innermost_frames().get(thread)
+
+
+def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
+    """On a GPU, backward runs on a thread of torch's while its caller sleeps. That stack continues the main one."""
+    frames = _innermost_frames()
     stack = positions(walk(frames.pop(main))) if main in frames else []
     if stack and stack[-1].code.co_name == "_engine_run_backward":
         # Python's own threads all begin in `threading`.
@@ -133,6 +145,17 @@ def frames_at(places: list[Site]) -> list[Frame]:
 
 def describe(stack: list[Position]) -> list[Frame]:
     return frames_at([(at.file, at.line, at.code.co_name) for at in stack])
+
+
+def as_profile(counts: Counter[tuple[Site, ...]], source: str) -> Profile:
+    positions: dict[Frame, int] = {}
+    kept = counts.most_common(_MOST_STACKS)
+    stacks = [[positions.setdefault(frame, len(positions)) for frame in frames_at(list(sites))] for sites, _ in kept]
+    return Profile(list(positions), stacks, [count for _, count in kept], source)
+
+
+def reads_a_tensor(site: Site) -> bool:
+    return bool(_READS_A_TENSOR.search(source := linecache.getline(*site[:2])) or "float(" in source)
 
 
 def here() -> list[Frame]:

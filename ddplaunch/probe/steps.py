@@ -20,6 +20,7 @@ from .cuda import plain_tensor
 from .ddp import DdpWatch
 from .history import CallLog
 from .nan_watch import NanWatch
+from .timeline import Timeline
 
 _MOST_TRANSITIONS = 64
 
@@ -32,10 +33,11 @@ class Steps:
         ddp: DdpWatch,
         log: CallLog,
         caught: CaughtWatch,
+        timeline: Timeline,
         listeners: Sequence[Callable[[], None]],
     ) -> None:
         """`listeners` hear of each backward pass that trains, before it is counted."""
-        self._listeners = listeners
+        self._listeners, self._timeline = listeners, timeline
         self._connection, self._nan, self._ddp, self._log, self._caught = connection, nan, ddp, log, caught
         self.forget()
 
@@ -55,6 +57,7 @@ class Steps:
     def forward(self, reducer: Any) -> None:
         """DDP calls the hooked method in exactly those forward passes whose gradients it will average."""
         self._ddp.forward(reducer)
+        self._timeline.collective_begins()  # the broadcast of buffers
         self._count_forward(reducer)
 
     def sharded_forward(self, root: Any, *_: Any) -> None:
@@ -95,14 +98,15 @@ class Steps:
         site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []
         if site:
             self._sites.update(site)
-            values[counters.ON_GPU] = 1
         try:
             self._nan.before_backward(outputs, step, site)
         finally:
             values[counters.BACKWARDS] = step + 1
+        self._connection.safely(self._timeline.backward_begins, outputs)
 
     def backward_returned(self, *_: Any, accumulate_grad: bool = False, **__: Any) -> None:
         if accumulate_grad and sys.modules["torch"]._C._current_graph_task_id() == -1:
+            self._connection.safely(self._timeline.backward_ends)
             self._ddp.backward_returned(int(self._connection.page.values[counters.BACKWARDS]) - 1)
 
     def usual_backward(self) -> list[Frame]:

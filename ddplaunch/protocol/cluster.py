@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Message
+from .control import Answer, Request
 from .observations import GpuFault, RankSummary, RankView
-from .verdicts import Verdict
+from .verdicts import Finding, Verdict
 
 # Long enough for TCP to recover from ten seconds of loss; short enough to end the job within thirty.
 LOST_AFTER = 15.0
@@ -111,6 +112,39 @@ class Decision(Message):
     verdict: Verdict
     next: Literal["end", "restart", "regroup"] = "end"  # regroup: because nodes came or went
     lost: int = 0  # nodes that will not sign off
+
+
+# ---- For commands and warnings. These go past the core and its journal.
+
+
+class Inquiry(Message):
+    """To every node, the asking one too."""
+
+    node: int  # that asks
+    number: int
+    request: Request
+    patience: float
+
+
+class Reply(Message):
+    node: int  # that has asked
+    number: int
+    answer: Answer
+
+
+class Replies(Message):
+    number: int
+    answers: dict[int, Answer]  # by node
+
+
+class Announcement(Message):
+    finding: Finding
+
+
+@dataclass
+class Notice:
+    serial: int
+    message: Message
 
 
 # ---- To the agent, besides this node's `NodeView`

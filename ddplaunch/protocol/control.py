@@ -1,10 +1,11 @@
-"""What `ps`, `top`, `stacks` and `stop` ask a running job. That may be of an earlier version, so keys stay."""
+"""What `ps`, `top`, `stacks`, `profile` and `stop` ask a job. That may be of an earlier version, so keys stay."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Message
-from .frames import Stack
+from .frames import Stack, Variables
+from .time_split import Profile, TimeSplit
 from .verdicts import Activity
 
 
@@ -21,6 +22,10 @@ class RankStatus:
     wait_share: float | None = None
     gpu: str = ""
     activity: Activity = field(default_factory=Activity)  # `doing`, as data
+    time: TimeSplit | None = None
+    is_remote: bool = False  # then its pid and its GPU are another host's
+    cpu_seconds: float | None = None
+    memory: int | None = None
     updates: int = 0  # `step` counts backward passes
 
 
@@ -36,15 +41,28 @@ class RankStacks:
     rank: int
     stacks: list[Stack] = field(default_factory=list)
     note: str = ""  # why the rank did not answer itself
+    variables: list[Variables] = field(default_factory=list)
 
 
-Ask = Literal["status", "stacks", "stop"]
+@dataclass
+class RankProfile:
+    rank: int
+    profile: Profile
+    note: str = ""
+
+
+Ask = Literal["status", "stacks", "stop", "profile"]
 
 
 class Request(Message):
     ask: Ask
+    whole_job: bool = False
+    with_locals: bool = False
+    seconds: float = 0.0
 
 
 class Answer(Message):
     status: Status | None = None
     ranks: list[RankStacks] = field(default_factory=list)
+    profiles: list[RankProfile] = field(default_factory=list)
+    unanswered: list[int] = field(default_factory=list)  # ranks of nodes that said nothing

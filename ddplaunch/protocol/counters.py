@@ -14,8 +14,7 @@ import mmap
     LOSS,
     HAS_LOSS,
     DROPPED,
-    WAIT_SHARE,  # recent share of the time spent in collectives
-    ON_GPU,  # so that share says nothing, and PACE does
+    EPOCHS,  # passes over a loader that were trained on
     DEBUGGING,
     SAVING,  # checkpoint writes under way
     SAVED_AT,
@@ -24,12 +23,11 @@ import mmap
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
     PROBE_THREAD,  # its id in /proc
     FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
-) = range(21)
+) = range(20)
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
-PACE_SAMPLES = 60
-PACE = slice(FINALISING_SINCE + 1, FINALISING_SINCE + 1 + 2 * PACE_SAMPLES)  # a ring of ticks and the GPU's positions
+TIME = slice(FINALISING_SINCE + 1, FINALISING_SINCE + 8)  # the numbers of a TimeSplit
 
-_NUMBERS = PACE.stop * 8
+_NUMBERS = TIME.stop * 8
 _SIZE = _NUMBERS + 64
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from .frames import Frame
 from .nan_origin import Origin
 from .observations import Awaited, Fact, GpuFault, MutedLine, NonFinite
+from .time_split import Use
 
 # ---- Crashes
 
@@ -383,6 +384,35 @@ class Strict(Fact):
 class SharedFile(Fact):
     path: str
     at: str
+
+
+# ---- Time. A share is of a rank's time in training.
+
+
+class SlowData(Fact):
+    share: float
+    frame: Frame
+    workers: int | None
+
+
+class SlowRank(Fact):
+    share: float  # of the others' time
+    use: Use  # on which it spends more than they do
+    own_share: float
+    frame: Frame
+    workers: int | None
+
+
+class SlowLine(Fact):
+    share: float
+    frame: Frame
+    is_saving: bool
+
+
+class SlowAveraging(Fact):
+    share: float
+    frame: Frame
+    passes: int  # that are averaged for one update
 
 
 # ---- Other findings

@@ -16,3 +16,11 @@ class Frame:
 class Stack:
     thread: str
     frames: list[Frame]  # outermost first
+
+
+@dataclass
+class Variables:
+    """Of one frame of the main thread, as text. They are the user's data, so no record ever holds them."""
+
+    frame: Frame
+    values: dict[str, str]

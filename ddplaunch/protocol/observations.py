@@ -8,6 +8,7 @@ from .codec import Message
 from .frames import Frame, Stack
 from .history import History
 from .nan_origin import GoodSave, Origin
+from .time_split import TimeSplit
 
 
 class Fact(Message):
@@ -253,6 +254,7 @@ class RankSummary:
     quiet: float = 0.0
     longest_gap: float = 0.0
     paused: bool = False  # at a debugger's prompt, under a tracer, or by a reader of our output that has stalled
+    is_held: bool = False  # under --debug, at its prompt or waiting for its turn
     forwards: int = 0
     backwards: int = 0
     last_was_forward: bool = False
@@ -263,6 +265,7 @@ class RankSummary:
     joined: bool = False
     world: int = 0  # the size of the group that it has joined
     is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
+    time: TimeSplit | None = None
 
 
 @dataclass

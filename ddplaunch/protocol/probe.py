@@ -3,18 +3,37 @@
 from typing import Literal
 
 from .codec import Message
-from .frames import Frame, Stack
+from .frames import Frame, Stack, Variables
 from .history import History
 from .nan_origin import Origin
 from .observations import Caught, Ending, Evidence, NanEvidence, Observation, Transition, Unused
+from .time_split import HotLine, Profile
 
-Topic = Literal["evidence", "stacks", "history"]
+Topic = Literal["evidence", "stacks", "locals", "history", "profile"]
 
 
 class Question(Message):
-    """The only message to a probe."""
-
     topic: Topic
+    seconds: float = 0.0  # of a profile
+
+
+class DebuggerTurn(Message):
+    """This and `Question` are the only messages to a probe."""
+
+    may_prompt: bool  # or else it is to go on without
+
+
+class DebuggerWanted(Message):
+    traceback: str  # empty at a breakpoint
+    group_timeout: float
+
+
+Leaving = Literal["running", "stepping", "passing", "ended"]
+
+
+class DebuggerLeft(Message):
+    how: Leaving
+    to: int | None = None  # the rank that it passes to; -1 for the next
 
 
 class Hello(Message):
@@ -79,6 +98,14 @@ class StacksAnswer(Message):
     stacks: list[Stack]
 
 
+class LocalsAnswer(StacksAnswer):
+    variables: list[Variables]
+
+
+class ProfileAnswer(Message):
+    profile: Profile
+
+
 # Observations. The supervisor puts them into the rank's view without looking at them.
 
 
@@ -110,6 +137,31 @@ class NanTraced(Observation):
 
 class NanStatistics(Observation):
     step: int
+
+
+class HotLines(Observation):
+    lines: list[HotLine]
+    workers: int | None  # of the loader that is trained on
+    has_wrapper: bool  # DDP
+
+
+class MemoryGrowth(Observation):
+    """Made by the supervisor, from /proc."""
+
+    subject: str  # "host" or "/dev/shm"
+    rate: float  # of its node, in bytes a second; 0 once it has stopped
+    seconds_left: float
+    limit: int
+    is_cgroups: bool
+
+
+class ReadCheckpoint(Observation):
+    """Of an earlier attempt."""
+
+
+class ReplacesCheckpoint(Observation):
+    path: str
+    frame: Frame | None
 
 
 class CapturedUpdate(Observation):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from .frames import Frame
 from .observations import Fact, GpuFault
+from .time_split import TimeSplit
 
 Kind = Literal["ok", "crash", "nan", "hang", "desync", "node_lost", "interrupted", "finding"]
 EXIT_CODES: dict[Kind, int] = {
@@ -21,6 +22,8 @@ MISTAKES = (
     *("replicas_differ", "same_batches", "never_reshuffled", "split_differs", "not_learning", "shared_file"),
     *("never_joined", "nested_job", "nan_statistics", "ended_with_nan", "caught_exception", "failed_save"),
 )
+# These cost time or memory. They stand on the last screen too, and --strict lets them pass.
+WASTES = ("memory_growth", "slow_rank", "slow_data", "slow_line", "slow_averaging")
 # A rank that shows no progress for this long is asked where it is.
 STALL = 1.5
 
@@ -85,6 +88,7 @@ class Verdict:
     launcher: str = ""  # the host whose launcher withdrew from the job
     mistakes: list[Finding] = field(default_factory=list)  # as they stood at the end
     checked: list[str] = field(default_factory=list)  # kinds of finding that were looked for, and ruled out
+    time: TimeSplit | None = None  # of the whole job
 
     @classmethod
     def of(cls, kind: Kind, ranks: list[int], *facts: Fact) -> "Verdict":

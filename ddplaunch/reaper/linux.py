@@ -94,6 +94,11 @@ def describe(pid: int) -> Process | None:
     return Process(pid, head.partition("(")[2], fields[0], int(fields[1]), int(fields[2]), int(fields[19]))
 
 
+def is_main_thread_running(pid: int) -> bool:
+    """Or ready to."""
+    return read_text(f"/proc/{pid}/task/{pid}/stat").rpartition(") ")[2][:1] == "R"
+
+
 def has_terminal(pid: int) -> bool:
     """Whether it has a controlling terminal."""
     return read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[4:5] not in ([], ["0"])

@@ -122,3 +122,4 @@ OWN_GPU = (
     'map_location="cpu".'
 )
 LOST_NODE = "Look at that host's own output and kernel log, and at the network between the nodes."
+RESUME = 'A restarted script must resume by itself. Give it its flag for that with --restart-args "--resume PATH".'

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..diagnose.frames import place_of
 from ..durations import format_duration
 from ..protocol import facts, probe
 from ..protocol.observations import Fact, NonFinite
@@ -11,6 +12,7 @@ from .causes import words_for_cause
 from .gpu_faults import describe_faults
 from .mistakes import words_for_mistake
 from .nan_origin import words_for_origin
+from .time_use import words_for_time
 from .words import Words, at_place, frame_line, name_step
 
 
@@ -21,7 +23,18 @@ def _detail(*lines: str) -> Words:
 def words_for(fact: Fact, ranks: Sequence[int]) -> Words:
     """`ranks` are those of the verdict or the finding."""
     who = name_ranks(ranks) if ranks else ""
-    for topic in (_crash, words_for_cause, _deadlock, _hang, _nan, words_for_mistake, _finding, _outside, _remark):
+    for topic in (
+        _crash,
+        words_for_cause,
+        _deadlock,
+        _hang,
+        _nan,
+        words_for_mistake,
+        words_for_time,
+        _finding,
+        _outside,
+        _remark,
+    ):
         if words := topic(fact, who):
             return words
     raise TypeError(f"{type(fact).__name__} has no wording")
@@ -276,6 +289,9 @@ def _finding(fact: Fact, who: str) -> Words | None:
         case probe.NanStatistics(step):
             summary = f"the NaN in step {step} left {who}'s batch-norm statistics NaN"
             return Words(f"{summary}; training goes on, but evaluation will give NaN", fixes=["Try --on-nan skip"])
+        case probe.ReplacesCheckpoint(path, frame):
+            summary = f"{who} replaces {path}{at_place(place_of(frame))}, and this attempt has read no checkpoint"
+            return Words(summary, ["So it has begun again from the start"], [advice.RESUME])
         case probe.CapturedUpdate():
             return Words("--on-nan skip cannot drop an update that is replayed from a CUDA graph")
         case probe.NestedJob(world, script):

@@ -6,17 +6,19 @@ import textwrap
 import click
 
 from ..durations import format_duration
-from ..protocol.verdicts import MISTAKES
-from ..runs.report import FindingReport, PlaceReport, Report, VerdictReport
+from ..protocol.verdicts import MISTAKES, WASTES
+from ..runs.report import FindingReport, PlaceReport, Report, TimeReport, VerdictReport
 from ..words import count, listing, name_ranks
 from .gpu_faults import describe_faults
 from .screen import clip, plain
+from .time_use import rate_in_words, split_in_words
 from .words import frame_line
 
 _TRACEBACK_HEAD, _TRACEBACK_TAIL = 5, 20
 _LONGEST_LINE = 400
 _PIPE_WIDTH = 120
 _MOST_FINDINGS = 6
+_WORTH_TIMING = 1.0
 _HELD = {
     "replicas_differ": "replicas identical",
     "not_learning": "weights changing",
@@ -94,10 +96,29 @@ def _finding_lines(finding: FindingReport, width: int) -> list[str]:
     return details + _paragraph(finding.fix, width, "  Fix: ", "       ")
 
 
+def _time_line(time: TimeReport) -> str:
+    samples = f" and {rate_in_words(time.samples_per_second)} samples" if time.samples_per_second else ""
+    return f"Time: {split_in_words(time.shares)}. {rate_in_words(time.updates_per_second)} updates{samples} a second."
+
+
+def one_line(report: Report, event: str) -> str:
+    verdict, who = report.verdict, report.name or f"run {report.run_id}"
+    what = {"stall": "stalled", "restart": f"restarts, {verdict.kind}"}.get(event, verdict.kind)
+    warnings = [
+        each.summary for each in report.findings if each.kind in (*MISTAKES, *WASTES) and each.level == "warning"
+    ]
+    ending = f", but {warnings[0]}" if warnings and verdict.kind == "ok" else f": {verdict.summary}"
+    return f"{who} on {report.host}: {what} after {format_duration(report.seconds)}{ending}"
+
+
 def render(report: Report, width: int = 0, colour: bool = False, *, footer: bool = True) -> str:
     width = width or _PIPE_WIDTH
     blocks = render_verdict(report.verdict, report.seconds, width, colour)
-    mistakes = [each for each in report.findings if each.kind in MISTAKES and each.summary != report.verdict.summary]
+    standing = [each for each in report.findings if each.kind in (*MISTAKES, *WASTES) and each.level == "warning"]
+    standing.sort(key=lambda each: each.kind in WASTES)
+    mistakes = [each for each in standing if each.summary != report.verdict.summary]
+    if report.verdict.kind not in ("ok", "interrupted", "finding"):  # beside a failure, speed is a distraction
+        mistakes = [each for each in mistakes if not each.kind.startswith("slow_")]
     if mistakes and report.verdict.kind == "ok":
         first, *mistakes = mistakes
         headline = plain(f"ddplaunch: ok after {format_duration(report.seconds)}, but {first.summary}")
@@ -105,10 +126,12 @@ def render(report: Report, width: int = 0, colour: bool = False, *, footer: bool
     elif report.checked and report.verdict.kind == "ok":
         held = ", ".join(_HELD.get(kind, kind) for kind in report.checked)
         blocks[0] += _paragraph(f"{held.capitalize()}.", width)
+    if report.time and report.time.seconds >= _WORTH_TIMING and report.verdict.kind in ("ok", "interrupted"):
+        blocks[0] += _paragraph(_time_line(report.time), width)
     blocks += [
         _paragraph(f"Also, {each.summary}.", width) + _finding_lines(each, width) for each in mistakes[:_MOST_FINDINGS]
     ]
-    shown = tuple(each.summary for each in report.findings if each.kind in MISTAKES)
+    shown = tuple(each.summary for each in report.findings if each.kind in (*MISTAKES, *WASTES))
     others = [warning for warning in report.warnings if not warning.startswith(shown)]
     notes = [f"Warning: {warning}" for warning in others[-3:]] if report.exit_code else []
     if report.dropped_steps:

@@ -44,10 +44,10 @@ def console() -> "Console":
     )
 
 
-def show(renderable: "RenderableType") -> None:
+def show(renderable: "RenderableType", *, crop: bool = False) -> None:
     """Without the spaces that rich pads each line with."""
     with console().capture() as captured:
-        console().print(renderable)
+        console().print(renderable, no_wrap=crop or None, overflow="crop" if crop else None)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 

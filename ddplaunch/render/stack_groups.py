@@ -1,13 +1,15 @@
 """Ranks' stacks, with equal ones grouped."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..protocol.control import RankStacks
-from ..protocol.frames import Frame, Stack
+from ..protocol.frames import Frame, Stack, Variables
 from ..words import count, name_ranks
 from .screen import clip, plain
 from .words import frame_line
+
+_MOST_GROUPS, _MOST_VALUES = 10, 8
 
 
 @dataclass
@@ -15,6 +17,7 @@ class StackGroup:
     ranks: list[int]
     stacks: list[Stack]  # of the first of them
     note: str = ""
+    variables: dict[int, list[Variables]] = field(default_factory=dict)  # by rank
 
 
 def group_stacks(ranks: Sequence[RankStacks], *, every_thread: bool) -> list[StackGroup]:
@@ -24,6 +27,7 @@ def group_stacks(ranks: Sequence[RankStacks], *, every_thread: bool) -> list[Sta
         stacks = rank.stacks if every_thread else rank.stacks[:1]
         key = rank.note, frozenset(tuple(stack.frames) for stack in stacks)
         groups.setdefault(key, StackGroup([], stacks, rank.note)).ranks.append(rank.rank)
+        groups[key].variables.update({rank.rank: rank.variables} if rank.variables else {})
     return sorted(groups.values(), key=lambda group: len(group.ranks))
 
 
@@ -42,11 +46,32 @@ def _frame_lines(frames: list[Frame], every_frame: bool) -> list[str]:
     return lines
 
 
+def _variable_lines(variables: dict[int, list[Variables]]) -> list[str]:
+    """A value that the ranks share is given once."""
+    holders: dict[Frame, dict[str, dict[str, list[int]]]] = {}
+    for rank, frames in variables.items():
+        for each in frames:
+            for name, value in each.values.items():
+                holders.setdefault(each.frame, {}).setdefault(name, {}).setdefault(value, []).append(rank)
+    lines = []
+    for frame, names in holders.items():
+        lines.append(f"  variables at {frame_line(frame)}")
+        for name, values in names.items():
+            for value, ranks in sorted(values.items(), key=lambda each: len(each[1]))[:_MOST_VALUES]:
+                whose = f"on {name_ranks(ranks)}: " if len(set(ranks)) < len(variables) else ""
+                lines.append(plain(f"    {whose}{name} = {value}"))
+    return lines
+
+
 def render_stacks(groups: Sequence[StackGroup], width: int, *, every_frame: bool) -> str:
+    is_cut = len(groups) > _MOST_GROUPS and not every_frame
     blocks = []
-    for group in groups:
+    for group in [*groups[: _MOST_GROUPS - 1], groups[-1]] if is_cut else groups:
         lines = [name_ranks(group.ranks) + (f": {group.note}" if group.note else "")]
         for stack in group.stacks:
             lines += [plain(f"  {stack.thread} thread"), *_frame_lines(stack.frames, every_frame)]
-        blocks.append("\n".join(clip(line, width) for line in lines))
+        blocks.append("\n".join(clip(line, width) for line in lines + _variable_lines(group.variables)))
+    if is_cut:
+        rest = [rank for group in groups[_MOST_GROUPS - 1 : -1] for rank in group.ranks]
+        blocks.append(f"{name_ranks(rest)}: at {count(len(groups) - _MOST_GROUPS, 'other place')}; --all shows them")
     return "\n\n".join(blocks) or "No rank has started yet."

@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..durations import format_duration
-from ..protocol.control import Status
-from ..runs.records import RunRecord
-from ..runs.report import Report
-from ..words import size
-from .screen import cell, show, table
+from ..protocol.control import RankStatus, Status
+from ..runs.records import RunInfo, RunRecord
+from ..runs.report import RankReport, Report
+from ..words import accumulates, count, size, steps_cell
+from .command_lines import short_command
+from .screen import cell, clip, console, plain, show, table
 
 if TYPE_CHECKING:
+    from rich.text import Text
+
     from ..gpu.doctor import Diagnosis
     from ..reaper.leftovers import Leftover
 
+_WIDE, _LEAST_FOR_A_COMMAND = 120, 16
 _STYLES = {"ok": "green", "running": "green", "warning": "yellow", "interrupted": "yellow", "finished": ""}
 
 
@@ -33,11 +37,16 @@ class JobRow:
     host: str
     pid: int
     command: list[str]
+    name: str
+    started: float
+    folder: str
+    updates: int | None  # `step` counts backward passes
 
 
 def job_row(record: RunRecord, status: Status | None, report: Report | None) -> JobRow:
     info = record.info
     steps = [rank.step for rank in status.ranks] if status else [rank.steps for rank in report.ranks] if report else []
+    ranks: Sequence[RankStatus | RankReport] = status.ranks if status else report.ranks if report else []
     state = status.state if status else "no answer" if record.state == "running" else record.state
     verdict: tuple[str | None, str, int | None] = (None, "", None)
     if report:
@@ -51,6 +60,10 @@ def job_row(record: RunRecord, status: Status | None, report: Report | None) -> 
         info.host,
         info.pid,
         info.command,
+        info.name,
+        info.started,
+        info.cwd,
+        min((rank.updates for rank in ranks), default=None),
     )
 
 
@@ -58,31 +71,69 @@ def _command_line(words: Sequence[str]) -> str:
     return shlex.join(os.path.basename(word) if os.path.isabs(word) else word for word in words)[:100]
 
 
+def _folder(path: str, is_wide: bool) -> str:
+    home = os.path.expanduser("~")
+    path = "~" + path.removeprefix(home) if (path + os.sep).startswith(home + os.sep) else path
+    text, most = (path, 30) if is_wide else (os.path.basename(path) or path, 12)
+    return text if len(text) <= most else "..." + text[3 - most :]
+
+
+def _cells(row: JobRow, is_wide: bool) -> dict[str, str]:
+    return {
+        "RUN": row.run_id,
+        "NAME": clip(row.name, 32 if is_wide else 14),
+        "STATE": row.state,
+        "STEP": "-" if row.step is None else steps_cell(row.updates or 0, row.step),
+        "STARTED": time.strftime("%b %d %H:%M", time.localtime(row.started)),
+        "AGE": format_duration(max(row.age, 0)),
+        "VERDICT": row.verdict or "-",
+        "HOST": row.host[:16],
+        "FOLDER": _folder(row.folder, is_wide),
+    }
+
+
 def print_jobs(rows: Sequence[JobRow]) -> None:
-    several_hosts = len({row.host for row in rows}) > 1
-    shown = table(
-        "RUN",
-        "STATE",
-        "STEP",
-        "AGE",
-        "VERDICT",
-        *["HOST"] * several_hosts,
-        "COMMAND",
-        numbers=("STEP", "AGE"),
-        flexible="COMMAND",
-    )
-    shown.columns[0].min_width = max(len(row.run_id) for row in rows)
-    for row in rows:
-        shown.add_row(
-            cell(row.run_id),
-            cell(row.state, _STYLES.get(row.state, "yellow")),
-            cell("-" if row.step is None else row.step),
-            cell(format_duration(max(row.age, 0))),
-            cell(row.verdict or "-", _STYLES.get(row.verdict or "finished", "red")),
-            *[cell(row.host[:16])] * several_hosts,
-            cell(_command_line(row.command[1:])),
+    """Where the screen leaves no room for the commands, each gets a line under its row. So does what went wrong."""
+    width = console().width
+    cells = [{name: cell(text) for name, text in _cells(row, width >= _WIDE).items()} for row in rows]
+    is_left_out = {
+        "NAME": not any(row.name for row in rows),
+        "HOST": len({row.host for row in rows}) == 1,
+        "AGE": width < _WIDE,
+    }
+    widths = {
+        name: max(len(name), *(each[name].cell_len for each in cells)) for name in cells[0] if not is_left_out.get(name)
+    }
+    room = width - sum(widths.values()) - 2 * len(widths)
+    is_beside = room >= _LEAST_FOR_A_COMMAND
+
+    def show_line(texts: dict[str, "Text"], command: "Text") -> None:
+        for name, size_of_column in widths.items():
+            texts[name].align("right" if name in ("STEP", "AGE") else "left", size_of_column)
+        show(cell("  ").join([*(texts[name] for name in widths), *[command] * is_beside]), crop=True)
+
+    show_line({name: cell(name, "bold") for name in widths}, cell("COMMAND", "bold"))
+    for row, texts in zip(rows, cells, strict=True):
+        texts["STATE"].stylize(_STYLES.get(row.state, "yellow"))
+        texts["VERDICT"].stylize(_STYLES.get(row.verdict or "finished", "red"))
+        command = short_command(
+            row.command[1:], [other.command[1:] for other in rows], room if is_beside else width - 8
         )
-    show(shown)
+        show_line(texts, cell(command))
+        for line in [command] * (not is_beside) + [row.summary] * (row.verdict not in (None, "ok")):
+            show(cell(clip(" " * 8 + line, width), "dim"), crop=True)
+
+
+def describe_run(info: RunInfo, report: Report) -> str:
+    started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.started))
+    name, folder = f" ({info.name})" * bool(info.name), f" in {info.cwd}" * bool(info.cwd)
+    lines = [f"Run {info.run_id}{name}, started {started} on {info.host}{folder}", f"  {shlex.join(info.command)}"]
+    if slowest := min(report.ranks, key=lambda rank: rank.steps, default=None):
+        made = count(slowest.steps, "step")
+        if accumulates(slowest.updates, slowest.steps):
+            made = f"{count(slowest.updates, 'update')} in {count(slowest.steps, 'backward pass')}"
+        lines.append(f"  Its last attempt made {made}.")
+    return plain("\n".join(lines))
 
 
 def print_leftovers(found: Sequence["Leftover"]) -> None:

@@ -5,17 +5,22 @@ import os
 import select
 import termios
 import tty
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import median
 
 from rich.console import Group, RenderableType
 from rich.live import Live
 
 from ..durations import format_duration
+from ..protocol.time_split import Use, mean_of
 from ..protocol.verdicts import STALL
 from ..runs.sampler import Row, Sample, Sampler
-from ..words import count, size
+from ..words import accumulates, count, name_ranks, size, steps_cell
 from . import screen
+from .command_lines import short_command
 from .screen import cell
+from .time_use import split_in_words
 from .wording import awaited
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -23,7 +28,20 @@ _ASCII_BARS = "_.-=+*#@"
 _REFRESH = 1.0
 _WIDE = 100
 # With the narrowest screen that each is shown on.
-_COLUMNS = {"RANK": 0, "STEP": 0, "STEP/S": 50, "LOSS": 0, "TREND": 75, "CPU": 60, "MEM": 60, "GPU": 70, "STATE": 0}
+_COLUMNS = {
+    "RANK": 0,
+    "STEP": 0,
+    "STEP/S": 50,
+    "LOSS": 0,
+    "TREND": 75,
+    "COMP": 110,
+    "DATA": 70,
+    "WAIT": 70,
+    "SAVE": 120,
+}
+_COLUMNS |= {"REST": 120, "CPU": 60, "MEM": 60, "GPU": 70, "STATE": 0}
+_USES: dict[str, Use] = {"COMP": "compute", "DATA": "data", "WAIT": "averaging", "SAVE": "saving", "REST": "other"}
+_AROUND_THE_ROWS, _MOST_GROUPS = 8, 3
 
 
 def sparkline(losses: Sequence[float | None], width: int, bars: str = _BARS) -> str:
@@ -42,7 +60,7 @@ def _state(row: Row, sample: Sample) -> str:
     if state == "running" and row.rank == sample.straggler:
         return "straggler"
     if state == "running" and row.quiet < STALL:
-        return row.phase or (f"waits {row.wait_share:.0%}" if row.wait_share and row.wait_share >= 0.1 else "running")
+        return row.phase or "running"
     if state in ("busy", "idle", "running"):
         text = f"{'silent' if state == 'running' else state} {format_duration(row.quiet)}"
     elif state == "waiting" and (row.activity.operation or row.activity.seq):
@@ -52,12 +70,14 @@ def _state(row: Row, sample: Sample) -> str:
 
 def _cells(row: Row, sample: Sample, width: int) -> dict[str, object]:
     bars = _BARS if screen.console().encoding.startswith("utf") else _ASCII_BARS
+    rate = row.rate * row.updates / row.step if accumulates(row.updates, row.step) else row.rate
     return {
         "RANK": row.rank,
-        "STEP": row.step,
-        "STEP/S": f"{row.rate:.{0 if row.rate >= 100 else 2}f}",
+        "STEP": steps_cell(row.updates, row.step),
+        "STEP/S": f"{rate:.{0 if rate >= 100 else 2}f}",
+        **{name: f"{row.time.share(use):.0%}" if row.time else "-" for name, use in _USES.items()},
         "LOSS": "-" if not row.losses else "nan" if row.losses[-1] is None else f"{row.losses[-1]:.4g}",
-        "TREND": sparkline(row.losses, 10 if width < _WIDE else 24, bars),
+        "TREND": sparkline(row.losses, 8 if width < _WIDE else 16, bars),
         "CPU": "-" if row.cpu_percent is None else f"{row.cpu_percent:.0f}%",
         "MEM": _short_size(row.memory),
         "GPU": f"{'-' if row.gpu_percent is None else row.gpu_percent}% {_short_size(row.gpu_memory)}",
@@ -67,7 +87,8 @@ def _cells(row: Row, sample: Sample, width: int) -> dict[str, object]:
 
 def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
     has_gpus = any(row.gpu for row in sample.ranks)
-    headers = [name for name, least in _COLUMNS.items() if width >= least and (has_gpus or name != "GPU")]
+    left_out = ("GPU",) if not has_gpus else ("CPU", "MEM") if width < _WIDE else ()
+    headers = [name for name, least in _COLUMNS.items() if width >= least and name not in left_out]
     table = screen.table(*headers, numbers=set(headers) - {"TREND", "STATE"}, flexible="STATE")
     table.padding = (0, 1, 0, 0) if width < _WIDE else (0, 1)
     for row in ranks:
@@ -76,16 +97,59 @@ def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
     return table
 
 
-def draw(sample: Sample, width: int, height: int = 10**6) -> RenderableType:
-    def trouble_first(row: Row) -> tuple[bool, bool]:
-        return row.rank != sample.straggler, row.activity.state in ("running", "waiting")
+def _odd_ones(sample: Sample) -> list[Row]:
+    """The oddest first."""
+    usual = Counter(row.doing for row in sample.ranks).most_common(1)[0][0]
+    step, data = (
+        median(row.step for row in sample.ranks),
+        median(row.time.share("data") if row.time else 0 for row in sample.ranks),
+    )
 
-    shown = sorted(sorted(sample.ranks, key=trouble_first)[: max(height - 6, 1)], key=lambda row: row.rank)
-    attempt = f", attempt {sample.attempt}" if sample.attempt else ""
-    headline = f"run {sample.run_id}, {format_duration(sample.age)} old{attempt}: {sample.state}"
-    parts: list[RenderableType] = [cell(headline, "bold"), *([_table(sample, shown, width)] if shown else [])]
-    if len(shown) < len(sample.ranks):
-        parts.append(cell(f"and {count(len(sample.ranks) - len(shown), 'more rank')}"))
+    def oddities(row: Row) -> tuple[bool, ...]:
+        is_behind = step - row.step > 1 + 2 * row.rate  # nodes answer at different moments
+        is_starved = row.time is not None and row.time.share("data") > data + 0.15
+        is_stuck = row.doing != usual and row.activity.state not in ("running", "waiting")
+        return (
+            row.rank == sample.straggler,
+            is_stuck,
+            row.losses[-1:] == [None],
+            is_behind,
+            is_starved,
+            row.doing != usual,
+        )
+
+    return sorted((row for row in sample.ranks if any(oddities(row))), key=oddities, reverse=True)
+
+
+def _grouped(rows: Sequence[Row]) -> list[str]:
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row.doing].append(row)
+    largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]
+    lines = [f"{name_ranks([row.rank for row in same])}: {doing}" for doing, same in largest]
+    rest = len(rows) - sum(len(same) for _, same in largest)
+    return lines + [f"and {count(rest, 'more rank')}"] * bool(rest)
+
+
+def draw(sample: Sample, other_commands: Sequence[Sequence[str]], width: int, height: int) -> RenderableType:
+    room, shown = max(height - _AROUND_THE_ROWS, 1), sample.ranks
+    if len(shown) > room:  # one usual rank stands for the rest
+        odd = _odd_ones(sample)[: room - 1]
+        usual = next(row for row in sample.ranks if all(row is not each for each in odd))
+        shown = sorted([*odd, usual], key=lambda row: row.rank)
+    attempt, name = f", attempt {sample.attempt}" * bool(sample.attempt), f" ({sample.name})" * bool(sample.name)
+    headline = cell(f"run {sample.run_id}{name}, {format_duration(sample.age)} old{attempt}: {sample.state}", "bold")
+    command = short_command(sample.command[1:], other_commands, max(width - headline.cell_len - 2, 20))
+    parts: list[RenderableType] = [
+        cell("  ").join([headline, cell(command)]),
+        *([_table(sample, shown, width)] if shown else []),
+    ]
+    numbers = {row.rank for row in shown}
+    parts += map(cell, _grouped([row for row in sample.ranks if row.rank not in numbers]))
+    if split := mean_of([row.time for row in sample.ranks if row.time]):
+        parts.append(cell(f"Time: {split_in_words(split.shares)}."))
+    if any(accumulates(row.updates, row.step) for row in shown):
+        parts.append(cell("STEP is updates (backward passes), since this attempt's start."))
     if sample.straggler_cost:
         cost = f"waiting for it takes {sample.straggler_cost:.0%} of the others' time"
         parts.append(cell(f"Rank {sample.straggler} is a straggler: {cost}.", "yellow"))
@@ -105,7 +169,7 @@ def _single_keys() -> Iterator[list[int]]:
         termios.tcsetattr(0, termios.TCSADRAIN, modes)
 
 
-def follow(sampler: Sampler) -> None:
+def follow(sampler: Sampler, other_commands: Sequence[Sequence[str]]) -> None:
     """Until the job ends, or the user presses q or Ctrl-C."""
     console = screen.console()
     with (
@@ -115,7 +179,7 @@ def follow(sampler: Sampler) -> None:
     ):
         sample = sampler.first_sample()
         while sampler.record.state == "running":
-            live.update(draw(sample, console.width, console.height), refresh=True)
+            live.update(draw(sample, other_commands, console.width, console.height), refresh=True)
             if select.select(keyboard, [], [], _REFRESH)[0] and os.read(0, 1) in (b"q", b"Q", b""):
                 return
             sample = sampler.sample()

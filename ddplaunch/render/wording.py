@@ -82,6 +82,8 @@ def word_finding(finding: Finding) -> tuple[FindingReport, str]:
         finding.kind, finding.level, finding.ranks, finding.where, summary, " ".join(fixes), data, details
     )
     lines = [*details, *fixes]
+    if any(line.startswith("  ") for line in details):  # a quoted line keeps its shape
+        return report, "\n".join([f"{summary}{'; the job goes on' * (JobGoesOn() in finding.facts)}.", *lines])
     rest = " ".join(
         [*(line if line.endswith((".", ":")) or line[0] == " " else f"{line}." for line in lines[:-1]), *lines[-1:]]
     )

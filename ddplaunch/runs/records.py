@@ -37,6 +37,7 @@ class RunInfo:
     process_start: int = 0
     machine: str = ""  # tells apart hosts and containers that share a name and a home folder
     format: int = FORMAT
+    name: str = ""
 
 
 def runs_folder() -> Path:
@@ -81,7 +82,7 @@ class RunRecord:
     _report: dict[str, Any] | None = field(default=None, repr=False)
 
     @classmethod
-    def create(cls, command: list[str], socket_path: str) -> "RunRecord":
+    def create(cls, command: list[str], socket_path: str, name: str = "") -> "RunRecord":
         runs = runs_folder()
         runs.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         runs.mkdir(mode=0o700, exist_ok=True)
@@ -91,7 +92,7 @@ class RunRecord:
                 break
         process = linux.describe(os.getpid())
         info = RunInfo(folder.name, socket.gethostname(), os.getpid(), command, time.time(), os.getcwd(), socket_path)
-        info.process_start, info.machine = process.started if process else 0, this_machine()
+        info.process_start, info.machine, info.name = process.started if process else 0, this_machine(), name
         try:
             write_json(folder / "run.json", info)
         except OSError:
@@ -104,6 +105,7 @@ class RunRecord:
         try:
             info = decode(RunInfo, _read_json(folder / "run.json"))
             info.started, info.pid, info.command = float(info.started), int(info.pid), list(map(str, info.command))
+            info.name, info.cwd = str(info.name), str(info.cwd)
         except (TypeError, ValueError):
             raise DamagedRecord(f"{folder / 'run.json'} is damaged (a field is missing or wrong)") from None
         return cls(folder, info)

@@ -59,6 +59,24 @@ class RankReport:
 
 
 @dataclass
+class RankTimeReport:
+    rank: int
+    seconds: float
+    shares: dict[str, float]
+
+
+@dataclass
+class TimeReport:
+    """Of the last attempt, from its second step to its last, without compiling."""
+
+    seconds: float
+    updates_per_second: float
+    samples_per_second: float | None
+    shares: dict[str, float]  # the mean over the ranks
+    ranks: list[RankTimeReport] = field(default_factory=list)  # of this node
+
+
+@dataclass
 class AttemptReport:
     attempt: int
     seconds: float
@@ -95,3 +113,5 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     findings: list[FindingReport] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
+    time: TimeReport | None = None
+    name: str = ""

@@ -18,7 +18,6 @@ _FIRST_SAMPLE = 0.3
 @dataclass
 class Row(RankStatus):
     cpu_percent: float | None = None
-    memory: int | None = None
     gpu_percent: int | None = None
     gpu_memory: int | None = None
 
@@ -32,12 +31,15 @@ class Sample:
     ranks: list[Row] = field(default_factory=list)
     straggler: int | None = None
     straggler_cost: float | None = None  # the share of the others' time
+    name: str = ""
+    command: list[str] = field(default_factory=list)
 
 
 class Sampler:
     def __init__(self, record: RunRecord, ask: Callable[[], Status | None]) -> None:
         self.record, self._ask = record, ask
         self._processes: dict[int, psutil.Process] = {}
+        self._remote_cpu: dict[int, tuple[float, float]] = {}  # by rank: when, and its seconds then
 
     def first_sample(self) -> Sample:
         self.sample()  # CPU use is a difference between two looks
@@ -51,10 +53,18 @@ class Sampler:
         )
         shares = {rank.rank: rank.wait_share for rank in status.ranks if rank.wait_share is not None}
         sample.straggler, sample.straggler_cost = straggler(shares) or (None, None)
+        sample.name, sample.command = info.name, info.command
+        sample.ranks.sort(key=lambda row: row.rank)
         return sample
 
     def _row(self, rank: RankStatus) -> Row:
         row = Row(**vars(rank))
+        if rank.is_remote:
+            if rank.cpu_seconds is not None:
+                now = time.monotonic(), rank.cpu_seconds
+                then, self._remote_cpu[rank.rank] = self._remote_cpu.get(rank.rank, now), now
+                row.cpu_percent = max(now[1] - then[1], 0) / (now[0] - then[0]) * 100 if now != then else None
+            return row
         with contextlib.suppress(psutil.Error):
             if rank.pid and rank.activity.state not in ("exited", "failed"):
                 process = self._processes[rank.pid] = self._processes.get(rank.pid) or psutil.Process(rank.pid)

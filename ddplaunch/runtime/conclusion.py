@@ -4,12 +4,14 @@ import os
 import sys
 import time
 
-from ..core.commands import WriteReport
+from ..core.commands import PastAttempt, WriteReport
 from ..job.spec import JobSpec
+from ..protocol.time_split import TimeSplit, mean_of
+from ..protocol.verdicts import WASTES
 from ..render.last_screen import render
 from ..render.wording import word_verdict
 from ..runs import records
-from ..runs.report import AttemptReport, RankReport, Report, Start, VerdictReport
+from ..runs.report import AttemptReport, RankReport, RankTimeReport, Report, Start, TimeReport, VerdictReport
 from .local_ranks import LocalRanks
 from .output import Output
 
@@ -20,7 +22,9 @@ class Conclusion:
         self._started, self._began = time.time(), time.monotonic()
         self._ranks: list[RankReport] = []
         self._dropped_steps = 0
+        self._times: dict[int, TimeSplit] = {}
         self.exit_code = 1
+        self.report: Report | None = None
 
     @property
     def seconds(self) -> float:
@@ -39,38 +43,58 @@ class Conclusion:
             )
             for rank in ranks.judged
         ]
+        self._times = {rank.view.rank: rank.view.time for rank in ranks.judged if rank.view.time}
         self._dropped_steps += max(rank.dropped for rank in ranks.all_ranks)
+
+    def so_far(self, verdict: VerdictReport, attempts: list[PastAttempt]) -> Report:
+        output = self._output
+        return Report(
+            verdict.exit_code,
+            verdict,
+            run_id=output.record.info.run_id if output.record else "",
+            host=output.host,
+            command=["ddplaunch", *sys.argv[1:]],
+            started=self._started,
+            seconds=round(self.seconds, 3),
+            attempts=[AttemptReport(past.number, past.seconds, word_verdict(past.verdict)) for past in attempts],
+            ranks=self._ranks,
+            dropped_steps=self._dropped_steps,
+            warnings=list(output.warnings.values()),
+            findings=list(output.findings.values()),
+            time=self._time(mean_of(list(self._times.values()))),
+            name=self._spec.name,
+        )
 
     def write(self, end: WriteReport, start: Start) -> None:
         output, relay, record = self._output, self._output.relay, self._output.record
         for loss in relay.losses():
             output.warn(loss, loss)
+        for finding in output.findings.values():
+            if finding.kind in WASTES and end.verdict.time:  # unless it still holds
+                finding.level = "note"
         for mistake in end.verdict.mistakes:
             output.show_finding(mistake, is_last_screen_next=True)
         self.exit_code = end.verdict.exit_code or int(bool(end.survivors))
-        report = Report(
+        self.report = report = self.so_far(word_verdict(end.verdict), end.attempts)
+        report.exit_code, report.start, report.helpers, report.survivors = (
             self.exit_code,
-            word_verdict(end.verdict),
-            run_id=record.info.run_id if record else "",
-            host=output.host,
-            command=["ddplaunch", *sys.argv[1:]],
-            started=self._started,
-            seconds=round(self.seconds, 3),
-            start=start,
-            attempts=[AttemptReport(past.number, past.seconds, word_verdict(past.verdict)) for past in end.attempts],
-            ranks=self._ranks,
-            dropped_steps=self._dropped_steps,
-            helpers=end.helpers,
-            survivors=end.survivors,
-            warnings=list(output.warnings.values()),
-            findings=list(output.findings.values()),
-            checked=end.verdict.checked,
+            start,
+            end.helpers,
+            end.survivors,
         )
+        report.checked, report.time = end.verdict.checked, self._time(end.verdict.time) or report.time
         self._store(self._spec.report_path, report)
         self._store(str(record.folder / "report.json") if record else None, report)
         if end.verdict.kind not in ("ok", "interrupted"):
             self._store(os.environ.get("TORCHELASTIC_ERROR_FILE"), _as_elastic_error(report.verdict))
         relay.say("\n" * bool(report.exit_code) + render(report, relay.own_width, relay.own_colour))
+
+    def _time(self, split: TimeSplit | None) -> TimeReport | None:
+        if split is None or not split.total:
+            return None
+        ranks = [RankTimeReport(rank, round(each.total, 3), each.shares) for rank, each in self._times.items()]
+        updates, samples = (round(count / split.total, 3) for count in (split.updates, split.samples))
+        return TimeReport(round(split.total, 3), updates, samples or None, split.shares, ranks)
 
     def _store(self, path: str | None, document: object) -> None:
         try:

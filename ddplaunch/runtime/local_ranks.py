@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import time
+from collections import deque
 from dataclasses import dataclass, field, fields, replace
 
 from ..console.stream import Stream, Transcript
@@ -24,9 +25,11 @@ from ..protocol.wire import Channel
 from ..reaper import linux
 from ..words import signal_name
 from . import autopsy
+from .debug_turns import DebugTurns
 from .evidence import EvidenceCollection
 from .keeper_client import Child, KeeperClient
 from .loop import Loop
+from .memory_watch import MemoryWatch
 from .output import Output
 from .probe_client import ProbeClient
 from .rank import Rank
@@ -35,7 +38,16 @@ from .starter import Starter, settings_for
 from .store_host import StoreHost
 from .workers import Workers
 
+_MOST_SAVES = 64
 _NO_SUMMARY = {field.name: vars(RankSummary(0))[field.name] for field in fields(RankSummary) if field.name != "rank"}
+
+
+@dataclass
+class SavedPaths:
+    """By this node's ranks, over all attempts."""
+
+    job_began: float = field(default_factory=time.time)
+    paths: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_SAVES))
 
 
 @dataclass(eq=False)
@@ -60,7 +72,10 @@ class LocalRanks:
         output: Output,
         scratch: str,
         store_socket: socket.socket | None,
+        saves: SavedPaths,
     ) -> None:
+        self._saves, self._earlier_saves, self._began = saves, list(saves.paths), time.time()
+        self._turns = DebugTurns(loop, output)
         self._spec, self._placement, self.attempt = spec, placement, placement.attempt
         self._loop, self._keeper, self._starter, self._output = loop, keeper, starter, output
         host = placement.members[placement.node_rank].host
@@ -73,7 +88,7 @@ class LocalRanks:
         self._probes: list[ProbeClient] = []
         self._listener = Listener(loop, os.path.join(scratch, "probes"), self._serve)
         self._store = StoreHost(loop, starter, store_socket, self._on_store_death)
-        self._oom_kills = linux.oom_kills()
+        self._oom_kills, self._memory = linux.oom_kills(), MemoryWatch(loop, self._keep)
         self._collection: EvidenceCollection | None = None
         self._answered = 0
         self._details: list[RankView] = []  # as last told
@@ -129,6 +144,12 @@ class LocalRanks:
         settings.socket, settings.attempt, settings.rank = self._listener.path, self.attempt, started.rank.view.rank
         settings.program = spec.program.target if spec.program.kind == "executable" else ""
         settings.device = int(variables["LOCAL_RANK"]) if spec.devices.set_device else None
+        settings.debugpy_port = spec.debugpy[1] if spec.debugpy and spec.debugpy[0] == settings.rank else 0
+        settings.earlier_saves, settings.job_began, settings.attempt_began = (
+            self._earlier_saves,
+            self._saves.job_began,
+            self._began,
+        )
         settings.store_port = placement.master_port
         settings.store_host = placement.master_addr if self._store.is_serving else ""
         on_change = functools.partial(self._on_change, started, self._starter.is_warm and not cold)
@@ -193,6 +214,8 @@ class LocalRanks:
                     speaker = self._welcome(ProbeClient(channel, message, pid or message.pid, read), message)
 
         def on_close() -> None:
+            if speaker and speaker[1].view.is_held:
+                self._turns.gone(speaker[1])
             if speaker and speaker[1].is_worker:
                 speaker[1].view.ended_at = speaker[1].view.ended_at or time.monotonic()
                 self._have_news()
@@ -227,6 +250,18 @@ class LocalRanks:
                 self._store.start()
             case messages.Joining(world) if rank.is_worker and world > 1 and self._placement.world_size > 1:
                 self._keep(messages.NestedJob(world, self._spec.program.target), started.rank)
+            case messages.Saving(path) if path and path not in self._saves.paths:
+                self._saves.paths.append(path)
+            case messages.DebuggerWanted():
+                self._output.relay.drain(started.streams)
+                self._turns.wanted(rank, message)
+            case messages.DebuggerLeft():
+                self._turns.left(rank, message)
+                self._have_news()
+            case messages.ProfileAnswer():
+                probe.unanswered.discard("profile")
+            case messages.LocalsAnswer():
+                probe.unanswered.discard("locals")
             case messages.StacksAnswer():
                 probe.unanswered.discard("stacks")
             case messages.HistoryAnswer():
@@ -261,6 +296,7 @@ class LocalRanks:
         if not self._is_frozen:
             with self._output.shielded("watching the ranks"):
                 self._observe(elapsed, now)
+                self._memory.look_if_due(self.ranks, now)
         self._have_news()
 
     def _observe(self, elapsed: float, now: float) -> None:
@@ -277,11 +313,11 @@ class LocalRanks:
             if id(rank.transcript) in at_work:
                 rank.clock.pause(math.inf, now)
             rank.observe(now)
-            rank.view.paused |= is_blocked and rank.view.alive
+            rank.view.paused |= (is_blocked or rank.view.is_held) and rank.view.alive
         if judged[0].is_worker:  # their parent only waits for them
             self.started[0].rank.clock.pause(math.inf, now)
         for each in self.started:
-            if each.rank.transcript.is_prompting and not each.is_shown:
+            if each.rank.transcript.is_prompting and not (each.is_shown or each.rank.view.is_held):
                 text = f"rank {each.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
                 self._output.warn(text, text)
 
@@ -316,6 +352,7 @@ class LocalRanks:
     def freeze(self) -> None:
         self._is_frozen, self.judged = True, self.ranks
         self._output.relay.never_block = True
+        self._turns.end()
         self._store.retire()
         self._keeper.disown(self.children)  # a signal would not reach them
 

@@ -24,7 +24,7 @@ _MOST_WARNINGS = 200
 
 class Output:
     def __init__(self, spec: JobSpec, loop: Loop) -> None:
-        self._logs_events = spec.logs.events
+        self._logs_events, self._name = spec.logs.events, spec.name
         self.host = socket.gethostname()
         self.relay = Relay(loop, spec.logs, self.warn)
         self.layout = Layout(spec)
@@ -34,10 +34,12 @@ class Output:
 
     def open_record(self, scratch: str, socket_path: str) -> None:
         try:
-            self.record = RunRecord.create(["ddplaunch", *sys.argv[1:]], socket_path)
+            self.record = RunRecord.create(["ddplaunch", *sys.argv[1:]], socket_path, self._name)
         except OSError as error:
             self.warn("record", f"this run leaves no record, and `ddplaunch ps` will not list it: {error}")
         self.layout.create(str(self.record.folder) if self.record else scratch)
+        if self.record:
+            self.say(f"run {self.record.info.run_id}" + f" ({self._name})" * bool(self._name))
         if self.layout.is_temporary:
             self.say(f"logs are in {self.layout.root}")
 
@@ -49,8 +51,8 @@ class Output:
     def routes(self, attempt: int, local_rank: int, rank: int) -> list[Route]:
         return [self.layout.route(stream, attempt, local_rank, rank, self.host) for stream in (STDOUT, STDERR)]
 
-    def say(self, text: str) -> None:
-        self.relay.say(render_remark(text, self.relay.own_width))
+    def say(self, text: str, *, at_once: bool = False) -> None:
+        self.relay.say(render_remark(text, self.relay.own_width), at_once=at_once)
 
     def warn(self, key: str, text: str, places: Sequence[PlaceReport] = ()) -> None:
         """Once for each key."""
@@ -62,15 +64,18 @@ class Output:
                 self.findings.pop(oldest, None)
             self.relay.say(render_warning(text, list(places), self.relay.own_width, self.relay.own_colour))
 
-    def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> None:
+    def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> bool:
+        """False if it has been said before."""
         key = f"{finding.kind} {finding.subject}"
-        if key not in self.warnings or is_last_screen_next:  # by then more ranks may have it
+        is_new = key not in self.warnings
+        if is_new or is_last_screen_next:  # by then more ranks may have it
             with self.shielded("wording a finding"):
                 self.findings[key], text = word_finding(finding)
                 if is_last_screen_next:
                     self.warnings[key] = text
                 else:
                     self.warn(key, text, word_places(finding.places))
+        return is_new
 
     def show_verdict(self, verdict: Verdict, seconds: float) -> None:
         blocks = render_verdict(word_verdict(verdict), seconds, self.relay.own_width, self.relay.own_colour)

@@ -19,10 +19,10 @@ class ProbeClient:
         self.joined = False
         self.unanswered: set[Topic] = set()
 
-    def ask(self, topic: Topic) -> None:
+    def ask(self, topic: Topic, seconds: float = 0.0) -> None:
         if topic not in self.unanswered and not self.channel.closed:
             self.unanswered.add(topic)
-            self.channel.send(Question(topic), wait=False)
+            self.channel.send(Question(topic, seconds), wait=False)
 
     def owes(self, topic: Topic) -> bool:
         return topic in self.unanswered and not self.channel.closed

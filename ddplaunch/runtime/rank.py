@@ -7,6 +7,7 @@ import math
 import time
 from collections import deque
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..console.stream import Transcript
 from ..diagnose.errors import was_ended_by_watchdog
@@ -14,9 +15,10 @@ from ..diagnose.progress import ProgressClock, Traffic
 from ..protocol import counters
 from ..protocol import probe as messages
 from ..protocol.codec import Message
-from ..protocol.frames import Stack
+from ..protocol.frames import Stack, Variables
 from ..protocol.history import History
 from ..protocol.observations import Ending, Evidence, Observation, RankView
+from ..protocol.time_split import Profile, TimeSplit
 from ..protocol.verdicts import STALL
 from ..reaper import linux, tree
 from .probe_client import ProbeClient
@@ -25,6 +27,13 @@ _HISTORY = 40
 _MOST_OBSERVATIONS = 32
 _LONGEST_FINALISING = 60.0
 _EXCEPTHOOK_WAIT = 10.0  # for the exit code that a script's own hook has chosen
+
+
+class Reading(NamedTuple):
+    at: float
+    step: int
+    loss: float | None
+    time: TimeSplit | None
 
 
 class Rank:
@@ -37,7 +46,9 @@ class Rank:
         self.collectives: History | None = None  # too large for its view, until the verdict is final
         self.dropped = 0  # steps
         self.saved_path = ""  # of its latest save; empty if that went to memory
-        self.history: deque[tuple[float, int, float | None]] = deque(maxlen=_HISTORY)  # time, step, loss
+        self.history: deque[Reading] = deque(maxlen=_HISTORY)
+        self.profile, self.variables = Profile(), list[Variables]()  # as last asked for
+        self.epochs = 0
         self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
         self._asked_at = self._seen_gone_at = 0.0
         self._last_stall: Evidence | None = None
@@ -87,6 +98,10 @@ class Rank:
                 self.saved_path = path
             case messages.Handling(in_flight, backwards):
                 self._handling = (in_flight, backwards) if in_flight else None
+            case messages.ProfileAnswer(profile):
+                self.profile = profile
+            case messages.LocalsAnswer(stacks, variables):
+                self.stacks, self.variables = stacks, variables
             case messages.StacksAnswer(stacks):
                 self.stacks = stacks
             case messages.ScriptEnded(ending):
@@ -144,9 +159,16 @@ class Rank:
         in_phase = values[counters.PHASE_LIMIT] and view.beats + view.backwards <= values[counters.PHASE_ENDS_AFTER]
         view.phase_limit = values[counters.PHASE_LIMIT] if in_phase else None
         view.phase = self.probe.page.phase if values[counters.PHASE_LIMIT] else ""
-        view.paused = self.transcript.is_prompting = bool(values[counters.DEBUGGING]) and self.is_probed
-        if not self.history or self.history[-1][1] != self.steps:
-            self.history.append((now, self.steps, values[counters.LOSS] if values[counters.HAS_LOSS] else None))
+        view.paused = bool(values[counters.DEBUGGING]) and self.is_probed
+        self.transcript.is_prompting = view.paused and not view.is_held  # under --debug its prompt goes past us
+        *seconds, updates, samples = values[counters.TIME]
+        view.time = (
+            TimeSplit([round(each, 3) for each in seconds], int(updates), int(samples)) if any(seconds) else None
+        )
+        self.epochs = int(values[counters.EPOCHS])
+        if not self.history or self.history[-1].step != self.steps:
+            loss = values[counters.LOSS] if values[counters.HAS_LOSS] else None
+            self.history.append(Reading(now, self.steps, loss, view.time))
         moved = self.clock.see_counters(sum(values[counters.PROGRESS]), now)
         self._note_progress(moved)
         return moved

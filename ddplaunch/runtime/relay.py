@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..console.last_states import LastStates
 from ..console.layout import Route
 from ..console.lines import Console, Source
 from ..console.stream import Stream, Transcript
@@ -24,6 +25,7 @@ from ..render.screen import wants_colour
 from .loop import Loop
 
 _HOLD_ON_TERMINAL, _HOLD_ALONE, _HOLD = 0.03, 0.1, 5.0
+_MOST_HELD = 4 << 20
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93)
 _WARNINGS = [(needle.encode(), advice) for needle, advice in FOR_WARNINGS.items()]
 
@@ -56,6 +58,10 @@ class Relay:
         self._sources: dict[Stream, Source] = {}
         self._holding: set[Stream] = set()
         self._own = Source()
+        self._last_states: dict[Stream, tuple[LastStates, LogFile]] = {}
+        self._speaker: Transcript | None = None  # while set, only its output is shown
+        self._held_back: list[tuple[_Sink, Source, bytes]] = []
+        self._held_bytes = 0
         self.is_blocked = False
         self.never_block = False  # while stopping: a rank that cannot print cannot save
         self._has_lost_reader = self._is_awaited = False
@@ -78,11 +84,33 @@ class Relay:
         """After a Ctrl-C, which ends the `tee` in `2>&1 | tee` too."""
         self._sinks[STDERR].target.may_move_to_terminal = True
 
-    def say(self, text: str) -> None:
-        sink = self._sinks[STDERR]
-        sink.writer.write(
-            sink.target, sink.console.render(self._own, text.encode(errors="replace") + b"\n"), always=True
-        )
+    def say(self, text: str, *, at_once: bool = False) -> None:
+        self._show(self._sinks[STDERR], self._own, text.encode(errors="replace") + b"\n", at_once=at_once)
+
+    def _show(self, sink: _Sink, source: Source, data: bytes, *, at_once: bool = False) -> None:
+        """No data means that the source has ended."""
+        if self._speaker and not at_once:
+            self._held_back.append((sink, source, data))
+            self._held_bytes += len(data)
+            return
+        shown = sink.console.render(source, data) if data else sink.console.retire(source)
+        if shown := shown + (sink.console.step_aside() if self._speaker and sink.is_terminal else b""):
+            sink.writer.write(sink.target, shown, always=source is self._own)
+
+    def hold(self, except_for: Transcript) -> None:
+        """While a debugger has the terminal. Log files are written as ever."""
+        self._speaker = except_for
+        for sink in {sink for sink in self._sinks.values() if sink.is_terminal}:
+            sink.writer.write(sink.target, sink.console.step_aside())
+
+    def release(self) -> None:
+        held, self._held_back, self._held_bytes, self._speaker = self._held_back, [], 0, None
+        for entry in held:
+            self._show(*entry)
+
+    @property
+    def is_screen_written(self) -> bool:
+        return all(sink.writer.is_idle for sink in self._sinks.values() if sink.is_terminal)
 
     def keep(self, target: Target, data: bytes) -> None:
         """For the run record, which never holds up a rank."""
@@ -114,12 +142,14 @@ class Relay:
         file, filtered = self._file(route.file), self._file(route.filtered_file)
         wanted = [os.fsencode(text) for text in self._logs.filters.get(route.stream, ())]
 
+        last_states = LastStates()
+
         def deliver(data: bytes) -> None:
             if route.shown or transcript.is_prompting:
                 sink.carried_ranks = True
-                sink.writer.write(sink.target, sink.console.render(source, data))
-            if kept:
-                self.keep(kept, data)
+                self._show(sink, source, data, at_once=transcript is self._speaker)
+            if kept and (finished := last_states.feed(data)):
+                self.keep(kept, finished)
             if file:
                 self._asked_files.write(file, data)
             if filtered:
@@ -137,6 +167,8 @@ class Relay:
         except OSError:  # out of pseudo-terminals
             stream = Stream(transcript, deliver, terminal=False, hold=hold)
         stream.margin, self._sources[stream] = len(label), source
+        if kept:
+            self._last_states[stream] = last_states, kept
         return self._add(stream, sink)
 
     def _file(self, path: str) -> LogFile | None:
@@ -187,8 +219,10 @@ class Relay:
     def close(self, stream: Stream) -> None:
         if sink := self._streams.pop(stream, None):
             stream.flush()
-            if line_end := sink.console.retire(self._sources.pop(stream, Source())):
-                sink.writer.write(sink.target, line_end)
+            if stream in self._last_states:
+                last_states, kept = self._last_states.pop(stream)
+                self.keep(kept, last_states.close())
+            self._show(sink, self._sources.pop(stream, Source()), b"")
             stream.close_rank_end()
             self._loop.unwatch(stream.fd)
             os.close(stream.fd)
@@ -206,7 +240,9 @@ class Relay:
                 self._loop.wake_at(stream.due)
         for writer in self._holding_up:
             writer.watched = writer.watched or writer.is_full
-        blocked = not self.never_block and any(writer.is_full for writer in self._holding_up)
+        blocked = not self.never_block and (
+            self._held_bytes > _MOST_HELD or any(writer.is_full for writer in self._holding_up)
+        )
         if blocked != self.is_blocked:
             # As in any pipeline, ranks now wait for the reader, and nothing is lost.
             self.is_blocked = blocked

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from ..console.layout import Route
 from ..console.stream import Stream
@@ -41,6 +42,8 @@ def settings_for(spec: JobSpec, role: Role) -> Settings:
         debug_log=spec.debug_log,
         max_steps=spec.max_steps,
         cpu=spec.cpu,
+        terminal=spec.terminal,
+        may_restart=spec.max_restarts > 0 or spec.rendezvous.min_nodes < spec.rendezvous.max_nodes,
     )
 
 
@@ -49,6 +52,7 @@ def _why_always_cold(spec: JobSpec) -> str:
     reasons = {
         "--start cold": spec.start == "cold",
         "--probe off": spec.probe == "off",
+        "--debugpy": spec.debugpy is not None,
         "--no-python": program.kind == "executable",
         "forking ranks needs Linux and its /proc": not linux.has_proc(),
         "libraries size their thread pools at import, after --numa-binding": bool(spec.devices.cpus),
@@ -87,6 +91,14 @@ class Starter:
     def import_output(self) -> list[bytes]:
         """What the template's imports have printed, on stdout and on stderr."""
         return [bytes(text).rpartition(OUTPUT_MARK)[0].replace(OUTPUT_MARK, b"") for text in self._printed.values()]
+
+    def begin_attempt(self, number: int) -> None:
+        """The template has run the head of the script, which may have read its arguments."""
+        if number and (added := self._spec.restart_arguments):
+            program = replace(self._spec.program, arguments=self._spec.program.arguments + added)
+            self._spec = replace(self._spec, program=program, restart_arguments=())
+            self._discard_template()
+            self.start = Start(reason=_why_always_cold(self._spec) or "--restart-args")
 
     def prepare(self, routes: Sequence[Route]) -> None:
         """Set the scout going, unless the outcome that we have still fits the script."""

@@ -1,9 +1,12 @@
 """The loop: events from the adapters go into the core, and its commands go back out to them."""
 
+import contextlib
 import gc
 import os
 import resource
 import shutil
+import signal
+import sys
 import threading
 import time
 
@@ -14,21 +17,27 @@ from ..core.rules import Rules, Timings
 from ..errors import LaunchError
 from ..gpu.nccl_logs import nccl_warnings
 from ..job.spec import JobSpec
-from ..protocol.cluster import Heartbeat, Join, JoinRefused, Member, Placement
+from ..protocol.cluster import Announcement, Heartbeat, Join, JoinRefused, Member, Placement
 from ..protocol.codec import Message
+from ..protocol.facts import NotNeeded
 from ..protocol.observations import FailedSave
 from ..protocol.verdicts import Finding, Policy, Verdict
 from ..render.facts import words_for
+from ..render.last_screen import one_line, render_warning
+from ..render.wording import word_finding, word_verdict
 from ..runs import records
-from .agent_client import AgentClient
+from ..runs.report import Report, VerdictReport
+from .agent_client import AgentClient, Aside
+from .answers import Answers
 from .conclusion import Conclusion
 from .control import Control
 from .gpu_watch import GpuWatch
 from .journal import Journal
 from .keeper_client import KeeperClient
-from .local_ranks import LocalRanks
+from .local_ranks import LocalRanks, SavedPaths
 from .lone_node import LoneNode
 from .loop import Loop
+from .notifier import Event, Notifier
 from .output import Output
 from .rank import Rank
 from .save_watch import SaveWatch
@@ -85,11 +94,16 @@ class Supervisor:
         self._scratch = make_scratch()
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
-        self._agent = AgentClient(self._loop, self._keeper) if spec.rendezvous.backend else None
+        self._agent = AgentClient(self._loop, self._keeper, self._hear_aside) if spec.rendezvous.backend else None
         self._lone_node = LoneNode(spec)
         self._gpus = GpuWatch(spec, self._loop, self._output)
         self._journal: Journal | None = None
         self._attempt: tuple[LocalRanks, SaveWatch] | None = None
+        self._placement: Placement | None = None  # the latest that ranks were started in
+        self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
+        self._socket_path = os.path.join(self._scratch, "socket")
+        answers = Answers(self._loop, self._job, self._judged_ranks, spec.devices.uuids)
+        self._control = Control(self._socket_path, self._loop, self._output, self._job, answers, self._tell_agent)
 
     def run(self) -> int:
         job = self._job
@@ -103,13 +117,45 @@ class Supervisor:
         if job.refusal and not job.verdict:
             self._output.discard_record()
             raise LaunchError(job.refusal.why, job.refusal.exit_code)
+        if self._conclusion.report and self._spec.notify:
+            self._notify_of_end(self._conclusion.report)
         return self._conclusion.exit_code
 
+    def _is_to_notify(self, verdict: Verdict | None = None) -> bool:
+        """The first node that is still there does it for all."""
+        if not self._spec.notify or (verdict and verdict.facts[0] == NotNeeded()):
+            return False
+        if self._placement is None:
+            return self._spec.rendezvous.node_rank == 0
+        lost = verdict.ranks if verdict and verdict.kind == "node_lost" else []
+        return all(self._placement.first_rank(node) in lost for node in range(self._placement.node_rank))
+
+    def _notify(self, event: Event, verdict: VerdictReport) -> None:
+        report = self._conclusion.so_far(verdict, self._job.past)
+        self._notifier.send(
+            event,
+            report,
+            one_line(report, event),
+            lambda text: self._loop.call_soon(lambda: self._output.warn(text, text)),
+        )
+
+    def _notify_of_end(self, report: Report) -> None:
+        """After the last screen, which must not wait for it."""
+
+        def warn(text: str) -> None:
+            with contextlib.suppress(OSError):
+                print(render_warning(text, [], 0, colour=False), file=sys.stderr)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            if self._is_to_notify(self._job.verdict):
+                self._notifier.send("end", report, one_line(report, "end"), warn)
+            self._notifier.wait()
+
     def _open(self) -> None:
-        output, path = self._output, os.path.join(self._scratch, "socket")
-        Control(path, self._loop, output, self._job, self._judged_ranks, self._spec.devices.uuids)
+        output = self._output
         try:
-            output.open_record(self._scratch, path)
+            output.open_record(self._scratch, self._socket_path)
         except LaunchError as error:
             self._refuse(error)
         if output.record:
@@ -122,6 +168,25 @@ class Supervisor:
 
     def _judged_ranks(self) -> list[Rank]:
         return self._attempt[0].ranks if self._attempt else []
+
+    def _tell_agent(self, message: Message) -> None:
+        if self._agent:
+            self._agent.tell(message)
+
+    def _tell_of_stall(self, finding: Finding) -> None:
+        self._tell_agent(Announcement(finding))
+        if not self._has_stalled and self._is_to_notify():
+            self._notify(
+                "stall",
+                VerdictReport("running", finding.ranks, word_finding(finding)[0].summary, 0, where=finding.where),
+            )
+        self._has_stalled = True
+
+    def _hear_aside(self, message: Aside) -> None:
+        if isinstance(message, Announcement):
+            self._output.show_finding(message.finding)
+        else:
+            self._control.hear(message)
 
     def _refuse(self, error: LaunchError) -> None:
         self._loop.post(JoinRefused(str(error), error.exit_code))
@@ -143,8 +208,8 @@ class Supervisor:
                 self._obey_for_ranks(command, *self._attempt)
             case do.Gather(attempt, restarts):
                 self._gather(Member(output.host, self._spec.nproc, self._spec.role, attempt, restarts))
-            case do.TellAgent(message) if self._agent:
-                self._agent.tell(message)
+            case do.TellAgent(message):
+                self._tell_agent(message)
             case do.PrepareTemplate():
                 self._starter.prepare(output.routes(0, 0, 0))
             case do.CheckGpus(begins_attempt):
@@ -168,7 +233,8 @@ class Supervisor:
             case do.Warn(fact):
                 output.warn(fact.tag, words_for(fact, []).summary)
             case do.ShowFinding(finding):
-                output.show_finding(finding)
+                if output.show_finding(finding) and finding.kind == "stall":
+                    self._tell_of_stall(finding)
             case do.ShowFault(error):
                 with output.shielded("judging"):
                     raise error
@@ -203,6 +269,7 @@ class Supervisor:
                     self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
 
     def _gather(self, member: Member) -> None:
+        self._starter.begin_attempt(member.attempt)
         if self._agent:
             self._agent.tell(Join(self._spec.rendezvous, member, self._spec.debug_log))
             return
@@ -213,6 +280,8 @@ class Supervisor:
 
     def _start_attempt(self, placement: Placement) -> None:
         self._output.log_event("attempt_started", attempt=placement.attempt)
+        self._placement = placement
+        self._starter.begin_attempt(placement.attempt)  # a node that joins late has not been told before
         ranks = LocalRanks(
             self._spec,
             placement,
@@ -222,6 +291,7 @@ class Supervisor:
             self._output,
             self._scratch,
             self._lone_node.store_socket,
+            self._saves,
         )
         self._attempt = ranks, SaveWatch(self._loop, ranks)
         self._gpus.watch(lambda: [child.pid for child in ranks.children])
@@ -257,4 +327,6 @@ class Supervisor:
             self._output.say(f"restart {restart.restarts} of {self._spec.max_restarts}{delay}")
         else:
             self._output.say("the nodes are gathering again")
+        if self._is_to_notify(restart.decision.verdict):
+            self._notify("restart", word_verdict(restart.decision.verdict))
         gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself

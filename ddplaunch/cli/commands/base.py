@@ -19,7 +19,8 @@ def command(function: Callable[..., int | None]) -> click.Command:
 
 def run_argument(function: Function) -> Function:
     def complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
-        return [record.info.run_id for record in jobs.all_records() if record.info.run_id.startswith(incomplete)]
+        known = (word for record in jobs.all_records() for word in (record.info.name, record.info.run_id))
+        return [word for word in dict.fromkeys(known) if word and word.startswith(incomplete)]
 
     def check(ctx: click.Context, param: click.Parameter, run: str | None) -> str | None:
         if run is not None and not run.strip():  # an unset variable must not come to mean "my running job"

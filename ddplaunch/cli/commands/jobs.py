@@ -8,12 +8,14 @@ import click
 
 from ...errors import LaunchError
 from ...protocol.codec import decode
-from ...protocol.control import Answer, Ask, Request, Status
+from ...protocol.control import Answer, RankStatus, Request, Status
 from ...protocol.wire import Channel
 from ...reaper import linux
+from ...render.command_lines import short_command
 from ...render.last_screen import render
 from ...runs.records import DamagedRecord, RunRecord, load_all
 from ...runs.report import Report
+from ...words import name_ranks
 
 NOT_THERE = 1
 
@@ -29,22 +31,47 @@ def all_records() -> list[RunRecord]:
     return records
 
 
+def command_of(record: RunRecord, beside: Sequence[RunRecord], width: int) -> str:
+    return short_command(record.info.command[1:], [other.info.command[1:] for other in beside], width)
+
+
 def _choices(records: Sequence[RunRecord]) -> str:
-    return "".join(f"\n  {record.info.run_id}  {' '.join(record.info.command)[:70]}" for record in records[:10])
+    return "".join(f"\n  {record.info.run_id}  {command_of(record, records[:10], 70)}" for record in records[:10])
 
 
-def by_id(prefix: str) -> RunRecord:
-    matches = [record for record in all_records() if record.info.run_id.startswith(prefix.strip().lower())]
+def find(word: str) -> RunRecord:
+    """By its id, else by its name, else by the beginning of its id. Of namesakes, the one that runs, or the latest."""
+    records, prefix = all_records(), word.strip().lower()
+    named = [record for record in records if record.info.name.lower() == prefix]
+    named = [record for record in named if record.info.name == word.strip()] or named
+    matches = [record for record in records if record.info.run_id == prefix]
+    matches = matches or [record for record in named if record.state == "running"] or named[:1]
+    matches = matches or [record for record in records if record.info.run_id.startswith(prefix)]
     if not matches:
-        raise LaunchError(f"no run has an id that starts with {prefix!r}; `ddplaunch ps` lists them", NOT_THERE)
+        raise LaunchError(
+            f"no run has an id that starts with {word!r}, or that name; `ddplaunch ps` lists them", NOT_THERE
+        )
     if len(matches) > 1:
         raise LaunchError(f"{prefix!r} fits several runs; give more of the id:{_choices(matches)}")
     return matches[0]
 
 
+def latest(*, finished: bool) -> RunRecord:
+    records = all_records()
+    for record in records:
+        try:
+            if not finished or record.state == "lost" or load_report(record):
+                return record
+        except DamagedRecord as problem:
+            say_skipped(problem)
+    if not records:
+        raise LaunchError("there are no runs yet", NOT_THERE)
+    return records[0]
+
+
 def running(prefix: str | None) -> RunRecord:
     if prefix:
-        record = by_id(prefix)
+        record = find(prefix)
         if record.state == "elsewhere":
             raise LaunchError(f"run {record.info.run_id} is on {record.info.host}; run this command there", NOT_THERE)
         if record.state != "running":
@@ -70,14 +97,14 @@ def load_report(record: RunRecord) -> Report | None:
         raise DamagedRecord(f"{record.folder / 'report.json'} is damaged (a field is missing or wrong)") from None
 
 
-def ask(record: RunRecord, question: Ask, timeout: float) -> Answer | None:
+def ask(record: RunRecord, request: Request, timeout: float) -> Answer | None:
     """None if the launcher does not answer: it is overloaded, or has just ended."""
     try:
         channel = Channel.connect(record.info.socket, timeout, untagged=Answer)
     except OSError:
         return None
     try:
-        channel.send(Request(question))
+        channel.send(request)
         deadline = time.monotonic() + timeout
         while not channel.closed and select.select([channel], [], [], max(deadline - time.monotonic(), 0))[0]:
             for answer in channel.receive():
@@ -93,17 +120,21 @@ def suspended_launcher(record: RunRecord) -> linux.Process | None:
     return launcher if launcher and launcher.state == "T" else None
 
 
-def require_answer(record: RunRecord, question: Ask) -> Answer:
+def require_answer(record: RunRecord, request: Request) -> Answer:
     name = f"run {record.info.run_id} (pid {record.info.pid})"
     if suspended_launcher(record):
         raise LaunchError(f"{name} is suspended; continue it with fg or bg", NOT_THERE)
-    if (answer := ask(record, question, timeout=10.0)) is None:
+    if (answer := ask(record, request, timeout=10.0 + request.seconds)) is None:
         raise LaunchError(f"{name} does not answer", NOT_THERE)
+    if answer.unanswered:
+        click.echo(f"ddplaunch: no answer from the launcher of {name_ranks(answer.unanswered)}", err=True)
     return answer
 
 
-def status_of(record: RunRecord, timeout: float = 1.0) -> Status | None:
+def status_of(record: RunRecord, timeout: float = 1.0, *, whole_job: bool = False) -> Status | None:
     if suspended_launcher(record):
         return Status("suspended")
-    answer = ask(record, "status", timeout)
+    answer = ask(record, Request("status", whole_job), timeout)
+    if answer and answer.status:
+        answer.status.ranks += [RankStatus(rank, 0, doing="no answer", is_remote=True) for rank in answer.unanswered]
     return answer.status if answer else None

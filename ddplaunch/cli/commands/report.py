@@ -7,12 +7,15 @@ from ...protocol.control import RankStacks
 from ...render import screen
 from ...render.last_screen import render
 from ...render.stack_groups import group_stacks, render_stacks
-from ...runs.records import DamagedRecord, RunRecord
+from ...render.tables import describe_run
+from ...runs.logs import LogReader
+from ...runs.records import RunRecord
 from ...runs.report import Report
 from ...words import number_ranges
 from .. import values
 from . import jobs
 from .base import command, print_json, run_argument
+from .logs import checked_attempt
 
 _NUMBER = values.Parsed("N", values.whole_number(0, 10**9))
 
@@ -23,10 +26,10 @@ _NUMBER = values.Parsed("N", values.whole_number(0, 10**9))
 @click.option("--log", "--rank", "rank", type=_NUMBER, metavar="RANK", help="Print that rank's output instead.")
 @click.option("--attempt", type=_NUMBER, metavar="N", help="That attempt's verdict or log, from 0. Default: the last.")
 def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | None, as_json: bool) -> None:
-    """RUN is a run's id or its beginning; the default is the latest run."""
+    """RUN is a run's name, its id or that id's beginning; the default is the latest run."""
     if with_stacks and rank is not None:
         raise click.UsageError("--stacks and --log exclude each other")
-    record = jobs.by_id(run) if run else _latest(finished=rank is None)
+    record = jobs.find(run) if run else jobs.latest(finished=rank is None)
     if rank is not None:
         _print_log(record, rank, attempt, as_json)
         return
@@ -48,6 +51,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
     if as_json:
         print_json(record.report)
         return
+    click.echo(describe_run(record.info, final) + "\n")
     click.echo(render(final, screen.columns(), screen.wants_colour(1), footer=False))
     if with_stacks:
         ranks = [
@@ -57,19 +61,6 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
         click.echo("\n" + render_stacks(group_stacks(ranks, every_thread=True), screen.columns(), every_frame=True))
     else:
         click.echo(f"\n  Add --stacks, or --log RANK. The files are in {record.folder}")
-
-
-def _latest(*, finished: bool) -> RunRecord:
-    records = jobs.all_records()
-    for record in records:
-        try:
-            if not finished or record.state == "lost" or jobs.load_report(record):
-                return record
-        except DamagedRecord as problem:
-            jobs.say_skipped(problem)
-    if not records:
-        raise LaunchError("there are no runs yet", jobs.NOT_THERE)
-    return records[0]
 
 
 def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
@@ -85,12 +76,5 @@ def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
 
 
 def _print_log(record: RunRecord, rank: int, attempt: int | None, as_json: bool) -> None:
-    numbers = [folder.name.removeprefix("attempt_") for folder in record.folder.glob("attempt_*")]
-    attempts = [int(number) for number in numbers if number.isdecimal()]
-    path = record.log_path(max(attempts, default=0) if attempt is None else attempt, rank)
-    if not path.exists():
-        raise LaunchError(
-            f"run {record.info.run_id} has no output of rank {rank} in {path.parent.name}", jobs.NOT_THERE
-        )
-    data = b"".join(part.read_bytes() for part in (path.with_suffix(".log.1"), path) if part.exists())
+    data = LogReader(record.log_path(checked_attempt(record, attempt, rank), rank)).read()
     print_json({"rank": rank, "log": data.decode(errors="replace")}) if as_json else click.echo(data, nl=False)

@@ -1,0 +1,78 @@
+"""`logs`: what a run's ranks have printed."""
+
+import time
+
+import click
+
+from ...errors import LaunchError
+from ...runs.logs import LogReader, attempts_of, ranks_of
+from ...runs.records import RunRecord
+from ...words import name_ranks, number_ranges
+from .. import values
+from . import jobs
+from .base import command, print_json, run_argument
+
+_NUMBER = values.Parsed("N", values.whole_number(0, 10**9))
+_POLL = 0.2
+
+
+@command
+@run_argument
+@click.option("--rank", "-r", type=_NUMBER, metavar="N", help="Only that rank, without prefixes.")
+@click.option("--attempt", type=_NUMBER, metavar="N", help="That attempt, from 0. Default: the last.")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+def logs(run: str | None, rank: int | None, attempt: int | None, follow: bool, as_json: bool) -> None:
+    """RUN is a run's name, its id or that id's beginning; the default is the latest run."""
+    if follow and as_json:
+        raise click.UsageError("--follow and --json exclude each other")
+    record = jobs.find(run) if run else jobs.latest(finished=False)
+    while (
+        follow and record.state == "running" and not (attempts_of(record) and ranks_of(record, attempts_of(record)[-1]))
+    ):
+        time.sleep(_POLL)
+    chosen = checked_attempt(record, attempt, rank)
+    if as_json:
+        ranks = [each for each in ranks_of(record, chosen) if rank in (None, each)]
+        print_json(
+            [
+                {"rank": each, "log": LogReader(record.log_path(chosen, each)).read().decode(errors="replace")}
+                for each in ranks
+            ]
+        )
+        return
+    while _print(record, chosen, rank, follow=follow) and attempt is None:
+        chosen = min(later for later in attempts_of(record) if later > chosen)
+        click.echo(f"ddplaunch: attempt {chosen}", err=True)
+
+
+def checked_attempt(record: RunRecord, attempt: int | None, rank: int | None) -> int:
+    name, attempts = f"run {record.info.run_id}", attempts_of(record)
+    chosen = max(attempts, default=0) if attempt is None else attempt
+    if not (ranks := ranks_of(record, chosen)):
+        others = (
+            f" of attempt {chosen}; it has {number_ranges(attempts)}" if attempts and chosen not in attempts else ""
+        )
+        raise LaunchError(f"{name} has no output{others}", jobs.NOT_THERE)
+    if rank is not None and rank not in ranks:
+        raise LaunchError(f"{name} has no output of rank {rank}; this node had {name_ranks(ranks)}", jobs.NOT_THERE)
+    return chosen
+
+
+def _print(record: RunRecord, attempt: int, only_rank: int | None, *, follow: bool) -> bool:
+    """True if it was followed until a later attempt began."""
+    readers: dict[int, LogReader] = {}
+    while True:
+        has_successor = follow and max(attempts_of(record), default=0) > attempt
+        is_last_look = not follow or has_successor or record.state != "running"
+        if follow:
+            time.sleep(_POLL)  # a job's last lines are written just after its report
+        ranks = [rank for rank in ranks_of(record, attempt) if only_rank in (None, rank)]
+        for rank in ranks:
+            reader = readers.setdefault(rank, LogReader(record.log_path(attempt, rank)))
+            data = reader.read(only_whole_lines=only_rank is None and not is_last_look)
+            if only_rank is None and data:
+                prefix = f"[{rank:>{len(str(ranks[-1]))}}] ".encode()
+                data = prefix + data.removesuffix(b"\n").replace(b"\n", b"\n" + prefix) + b"\n"
+            click.echo(data, nl=False)
+        if is_last_look:
+            return has_successor

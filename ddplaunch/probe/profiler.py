@@ -1,0 +1,35 @@
+"""`ddplaunch profile` without py-spy: counts the main thread's stacks from the probe's thread."""
+
+from collections import Counter
+
+from ..protocol.probe import ProfileAnswer
+from . import stacks
+from .connection import Connection
+
+_GAP = 0.01
+
+
+class Profiler:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.forget()
+
+    def forget(self) -> None:
+        self._counts = Counter[tuple[stacks.Site, ...]]()
+        self._until = self._sampled_at = self.due = 0.0
+
+    def begin(self, seconds: float, now: float) -> None:
+        self._until, self._sampled_at, self.due = now + seconds, now, now + _GAP
+
+    def sample_if_due(self, main_thread: int, now: float) -> None:
+        if not self.due or now < self.due:
+            return
+        stack = stacks.of_threads(main_thread, others=False)[main_thread]
+        # A call that holds the GIL keeps this thread waiting, and must count for all of that time.
+        self._counts[tuple((at.file, at.line, at.code.co_name) for at in stack)] += round(
+            (now - self._sampled_at) / _GAP
+        )
+        self._sampled_at, self.due = now, now + _GAP
+        if now >= self._until:
+            self._connection.send(ProfileAnswer(stacks.as_profile(self._counts, "probe")))
+            self.forget()

@@ -1,0 +1,168 @@
+"""Samples the main thread's stack from the probe's, to divide the timeline's stretches and to find costly lines."""
+
+import functools
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from time import process_time
+from types import CodeType
+
+from ..origins import is_user_file
+from ..protocol import counters
+from ..protocol.probe import HotLines
+from ..protocol.time_split import USES, HotLine, Use
+from ..reaper import linux
+from . import stacks
+from .connection import Connection
+from .timeline import BACKWARD, DATA, FORWARD, LOSS, OUTSIDE, SAVING, START_UP, STRETCHES, Timeline
+
+_FIRST_SAMPLES, _FIRST_GAP, _LATER_GAP = 500, 0.04, 0.25
+_MOST_LINES, _NOTABLE, _CHANGE, _REGULAR = 2000, 0.05, 0.02, 10
+_FIRST_TELLING, _TELLING_GROWTH = 4.5, 1.5
+_LONG_STRETCH = 1.0  # by then a GPU whose steps are short has nothing left to do
+_SUSPENDED = 2.0
+_USUAL: dict[int, Use] = {DATA: "data", SAVING: "saving"}
+# What a frame anywhere in the stack says of it, by its file and function. The first that fits counts.
+_SIGNS = {
+    "left_out": r"torch/_dynamo/convert_frame|torch/_inductor/(compile_fx|async_compile)|triton/compiler/|/[bp]db\.py"
+    r"|torch/utils/cpp_extension|pydevd\.py:do_wait|autotuner\.py:\w*bench",
+    "saving": r"torch/serialization\.py:save$|distributed/checkpoint/state_dict_saver|safetensors/torch\.py:save",
+    "data": r"torch/utils/data/",
+    "averaging": r"distributed/distributed_c10d|parallel/distributed\.py:_(distributed_broadcast|sync_\w*buffers)",
+    "compute": r"torch/(nn|optim|autograd|amp|_dynamo|_inductor|distributed|cuda)/|torch/(_tensor|functional)",
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _sign_of(code: CodeType) -> str:
+    place = f"{code.co_filename}:{code.co_name}"
+    return next((sign for sign, pattern in _SIGNS.items() if re.search(pattern, place)), "")
+
+
+@dataclass
+class _Line:
+    seconds: float = 0.0
+    steps: int = 0
+    last_step: int = -1
+
+
+class TimeSamples:
+    def __init__(self, connection: Connection, timeline: Timeline) -> None:
+        self._connection, self._timeline = connection, timeline
+        self.forget()
+
+    def forget(self) -> None:
+        self._seen: list[defaultdict[str, float]] = [defaultdict(float) for _ in STRETCHES]  # seconds by use
+        self._lines: defaultdict[tuple[int, str, stacks.Site], _Line] = defaultdict(_Line)
+        self._count = self._published_passes = 0
+        self._sampled_at = self._cpu_then = self.due = 0.0
+        self._tell_at, self._told = _FIRST_TELLING, list[HotLine]()
+
+    def sample_if_due(self, main_thread: int, now: float) -> None:
+        timeline = self._timeline
+        if timeline.passes < START_UP:
+            self.due = self._sampled_at = 0.0
+            return
+        if now < self.due:
+            return
+        gap, cpu = now - (self._sampled_at or now), process_time()
+        was_suspended = gap > _SUSPENDED and cpu - self._cpu_then < gap / 20
+        self._count, self._sampled_at, self._cpu_then = self._count + 1, now, cpu
+        # Uneven, so that samples do not lock onto the step's rhythm.
+        self.due = now + (_FIRST_GAP if self._count < _FIRST_SAMPLES else _LATER_GAP) * (
+            0.6 + self._count**2 % 97 / 120
+        )
+        stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
+        use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site)
+        if timeline.marks and use != "left_out" and now - timeline.since < _LONG_STRETCH:
+            gap *= timeline.is_timed / timeline.timed_share
+        self._seen[stretch][use] += gap
+        is_announced = use == "other" and self._connection.page.values[counters.PHASE_LIMIT]
+        if site and not is_announced and (len(self._lines) < _MOST_LINES or (stretch, use, site) in self._lines):
+            line = self._lines[stretch, use, site]
+            line.steps += line.last_step != timeline.passes
+            line.seconds, line.last_step = line.seconds + gap, timeline.passes
+
+    def _use(self, stretch: int, signs: set[str], site: stacks.Site | None) -> str:
+        timeline = self._timeline
+        if timeline.marks and (work := timeline.marks.work_under_way()):
+            return work
+        if stretch in _USUAL:
+            return _USUAL[stretch]
+        if sign := next((sign for sign in _SIGNS if sign in signs), None):
+            return sign
+        if stretch in (FORWARD, BACKWARD):
+            return "compute"
+        if timeline.marks and site and stacks.reads_a_tensor(site):  # for what was queued since the last mark
+            return "averaging" if timeline.follows_collective else "compute"
+        # A loss, or a model without modules, calls torch straight from the script's own lines.
+        may_compute = stretch == LOSS or not timeline.has_wrapper
+        return "compute" if may_compute and linux.is_main_thread_running(os.getpid()) else "other"
+
+    def _scales(self) -> list[float]:
+        """From sampled to exact seconds, for each stretch."""
+        return [
+            exact / (sum(seen.values()) or 1) for exact, seen in zip(self._timeline.seconds, self._seen, strict=True)
+        ]
+
+    def _split(self) -> dict[str, float]:
+        timeline, split = self._timeline, dict.fromkeys((*USES, "left_out"), 0.0)
+        for stretch, scale in enumerate(self._scales()):
+            for use, seconds in self._seen[stretch].items():
+                split[use] += seconds * scale
+            if not any(self._seen[stretch].values()):
+                split[_USUAL.get(stretch, "other" if stretch == OUTSIDE else "compute")] += timeline.seconds[stretch]
+        if timeline.timed_passes and not timeline.marks:
+            # Waits are uneven and the arithmetic is not, so that is what the timed passes stand for.
+            computing = timeline.timed_compute / timeline.timed_passes * (timeline.passes - START_UP)
+            waiting = min(max(timeline.seconds[BACKWARD] - computing, 0), split["compute"])
+            split["compute"], split["averaging"] = split["compute"] - waiting, split["averaging"] + waiting
+        return split
+
+    def publish(self, *, is_last: bool = False) -> None:
+        """Only after a step, so that what follows the last one stays out."""
+        timeline, values = self._timeline, self._connection.page.values
+        if timeline.passes > max(self._published_passes, START_UP):
+            self._published_passes, split = timeline.passes, self._split()
+            updates = max(values[counters.UPDATES] - timeline.updates_before - 1, 0)
+            for position, number in enumerate([*(split[use] for use in USES), updates, timeline.samples]):
+                values[counters.TIME.start + position] = number
+        total = sum(values[counters.TIME][: len(USES)])
+        if total >= (_FIRST_TELLING if is_last else self._tell_at):
+            self._tell_at = total * _TELLING_GROWTH
+            self._tell_lines(total)
+
+    def _tell_lines(self, total: float) -> None:
+        scales, costs = self._scales(), defaultdict[tuple[str, stacks.Site], _Line](_Line)
+        for (stretch, use, site), line in list(self._lines.items()):
+            if stretch == BACKWARD and not self._timeline.marks:
+                use = "averaging"  # if any of it is
+            costs[use, site].seconds += line.seconds * scales[stretch]
+            costs[use, site].steps += line.steps
+        hot = []
+        for use in USES:
+            own = [(site, line) for (each, site), line in costs.items() if each == use]
+            for site, line in sorted(own, key=lambda pair: pair[1].seconds)[-1:]:
+                if (share := min(line.seconds / total, 1)) >= _NOTABLE:
+                    hot.append(HotLine(use, stacks.frames_at([site])[0], round(share, 3), line.steps))
+        if len(hot) != len(self._told) or any(map(_differs, hot, self._told)):
+            self._told = hot
+            self._connection.send(HotLines(hot, self._timeline.workers, self._timeline.has_wrapper))
+
+
+def _differs(now: HotLine, then: HotLine) -> bool:
+    has_become_regular = then.steps < _REGULAR and now.steps > then.steps
+    return now.frame != then.frame or abs(now.share - then.share) > _CHANGE or has_become_regular
+
+
+def _read_stack(main_thread: int) -> tuple[set[str], stacks.Site | None]:
+    """Its signs, and the innermost line of the user's."""
+    frame, signs, site = stacks.innermost_frame(main_thread), set(), None
+    while frame:
+        code = frame.f_code
+        signs.add(_sign_of(code))
+        if site is None and is_user_file(code.co_filename):
+            site = code.co_filename, frame.f_lineno or 0, code.co_name
+        frame = frame.f_back
+    return signs, site

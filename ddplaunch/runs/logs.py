@@ -1,0 +1,45 @@
+"""Reads the ranks' output in a run record, as it grows."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .records import RunRecord
+
+
+def _numbers(folder: Path, pattern: str) -> list[int]:
+    return sorted(int(found[1]) for path in folder.glob("*") if (found := re.fullmatch(pattern, path.name)))
+
+
+def attempts_of(record: RunRecord) -> list[int]:
+    return _numbers(record.folder, r"attempt_(\d+)")
+
+
+def ranks_of(record: RunRecord, attempt: int) -> list[int]:
+    return _numbers(record.log_path(attempt, 0).parent, r"rank(\d+)\.log")
+
+
+class LogReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._position: tuple[int, int] | None = None  # the file's inode, and how much of it has been read
+        self._unfinished = b""
+
+    def _pieces(self) -> Iterator[bytes]:
+        """A log that is full is renamed, so what is new may begin in the older file."""
+        for path in (self._path.with_suffix(".log.1"), self._path):
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                inode = os.fstat(file.fileno()).st_ino
+                is_known = self._position is not None and self._position[0] == inode
+                if is_known or self._position is None or path == self._path:
+                    file.seek(self._position[1] if self._position and is_known else 0)
+                    yield file.read()
+                    self._position = inode, file.tell()
+
+    def read(self, *, only_whole_lines: bool = False) -> bytes:
+        data = self._unfinished + b"".join(self._pieces())
+        end = data.rfind(b"\n") + 1 if only_whole_lines else len(data)
+        self._unfinished = data[end:]
+        return data[:end]

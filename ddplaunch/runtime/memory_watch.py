@@ -1,0 +1,79 @@
+"""Follows the host memory of this node's ranks with their workers, and /dev/shm, while they train."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..diagnose.memory import Point, threatening_rate
+from ..protocol.probe import MemoryGrowth
+from ..reaper import memory, tree
+from .loop import Loop
+from .rank import Rank
+
+_KEPT, _SHORTEST_GAP, _LONGEST_GAP = 720, 1.0, 30.0
+_SHARE_FOR_LOOKS = 0.003  # of a rank's time: a look holds up its calls of mmap
+
+
+@dataclass
+class _Look:
+    at: float
+    by_rank: list[int]
+    shared: int
+    is_first_epoch: bool
+
+
+class MemoryWatch:
+    def __init__(self, loop: Loop, tell: Callable[[MemoryGrowth, Rank], None]) -> None:
+        self._loop, self._tell = loop, tell
+        self._looks: deque[_Look] = deque(maxlen=_KEPT)
+        self._ranks: list[Rank] = []
+        self._began = self._due = 0.0
+        self._steps = 0
+        self._growing: set[tuple[str, Rank]] = set()
+
+    def look_if_due(self, ranks: list[Rank], now: float) -> None:
+        steps = sum(rank.steps for rank in ranks)
+        is_training = steps != self._steps and all(rank.steps > 1 and not rank.view.ending for rank in ranks)
+        if now < self._due or not is_training or not all(rank.view.alive for rank in ranks):
+            return
+        if ranks != self._ranks:
+            self._ranks, self._began, self._looks = ranks, now, deque(maxlen=_KEPT)
+        self._steps, self._due = steps, float("inf")
+        pids, is_first_epoch = [rank.view.pid for rank in ranks], any(rank.epochs == 1 for rank in ranks)
+
+        def measure() -> _Look:
+            families = ([pid, *(process.pid for process in tree.descendants(pid))] for pid in pids)
+            used = [sum(map(memory.own_share, family)) for family in families]
+            return _Look(now, used, memory.shared_memory()[0], is_first_epoch)
+
+        self._loop.in_thread(measure, self._take)
+
+    def _take(self, look: _Look | None) -> None:
+        if look is None:
+            return
+        cost = (time.monotonic() - look.at) / len(look.by_rank)
+        gap = min(max((look.at - self._began) / 60, _SHORTEST_GAP), _LONGEST_GAP)
+        self._due = look.at + max(gap, cost / _SHARE_FOR_LOOKS)
+        if not all(look.by_rank) or any(rank.view.ending for rank in self._ranks):
+            return
+        self._looks.append(look)
+        free, limit, is_cgroups = memory.headroom()
+        rate, count = threatening_rate(
+            [Point(each.at, sum(each.by_rank), each.is_first_epoch) for each in self._looks], free
+        )
+        gains = [now - then for now, then in zip(look.by_rank, self._looks[-count].by_rank, strict=True)]
+        growing = [rank for rank, gain in zip(self._ranks, gains, strict=True) if rate and gain > max(gains) / 4]
+        self._report(MemoryGrowth("host", rate, free / (rate or 1), limit, is_cgroups), growing)
+        used, size = memory.shared_memory()
+        rate, _ = threatening_rate(
+            [Point(each.at, each.shared, each.is_first_epoch) for each in self._looks], size - used
+        )
+        self._report(MemoryGrowth("/dev/shm", rate, (size - used) / (rate or 1), size, False), self._ranks * bool(rate))
+
+    def _report(self, growth: MemoryGrowth, growing: list[Rank]) -> None:
+        """When it begins, and with a rate of 0 when it has ended."""
+        for rank in self._ranks:
+            if ((growth.subject, rank) in self._growing) != (rank in growing):
+                self._growing ^= {(growth.subject, rank)}
+                self._tell(growth if rank in growing else MemoryGrowth(growth.subject, 0, 0, growth.limit, False), rank)

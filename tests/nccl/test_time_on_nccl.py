@@ -1,0 +1,37 @@
+"""The host runs ahead, so the time is divided by what the GPU does."""
+
+import pytest
+
+pytestmark = pytest.mark.nccl
+
+LOOP = """
+    class Samples(torch.utils.data.Dataset):
+        __len__ = lambda _: 10**6
+        __getitem__ = lambda _, index: time.sleep({data}) or torch.randn(4)
+    model.module.register_forward_hook(lambda *_: keep_gpu_busy({busy}))
+    for step, x in zip(range({steps}), torch.utils.data.DataLoader(Samples())):
+        {before}
+        update(loss := loss_of())
+        {after}
+    finish()
+"""
+AHEAD = "step and done.synchronize()", "(done := torch.cuda.Event()).record()"  # by one step, as a full queue keeps it
+
+
+@pytest.mark.parametrize(
+    ("data", "busy", "lines", "shares", "findings"),
+    [
+        (0, 0.2, ("pass", "loss.item()"), {"compute": 0.85}, []),
+        (0.15, 0.2, AHEAD, {"compute": 0.85}, []),
+        (0.15, 0.05, ("pass", "loss.item()"), {"data": 0.55}, ["slow_data"]),
+        pytest.param(
+            0, 0.05, ("pass", "loss.item(); time.sleep(0.15)"), {"other": 0.5}, ["slow_line"], marks=pytest.mark.slow
+        ),
+    ],
+    ids=["item", "data behind a busy GPU", "data before an idle GPU", "logging"],
+)
+def test_only_an_idle_gpu_makes_the_hosts_time_count(cuda, data, busy, lines, shares, findings):
+    after = lines[1].replace("; ", "\n        ")
+    job = cuda.train(LOOP.format(data=data, busy=busy, steps=60, before=lines[0], after=after)).expect("ok")
+    assert all(job.report["time"]["shares"][use] > least for use, least in shares.items()), job.report["time"]
+    assert [each["kind"] for each in job.report["findings"]] == findings
