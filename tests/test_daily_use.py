@@ -117,12 +117,12 @@ def test_a_command_keeps_what_differs():
         ([b"\r 10%", b"\r 50%", b"\r100%\n", b"next\n"], b"100%\nnext\n"),
         ([b"\r 10%", b"\r 50%"], b" 50%\n"),
         ([b"\r 10%", b"\r    \r", b"said\n", b"\r 90%\n"], b"said\n 90%\n"),
-        ([b"\router 0", *(b"\n\rinner %d\x1b[A" % n for n in range(50)), b"\router 1\n"], b"outer 0\nouter 1\n"),
+        ([b"\router 0", *(b"\n\rinner %d\x1b[A" % n for n in range(50)), b"\router 1\n"], b"outer 1\n"),
     ],
 )
 def test_a_log_keeps_the_last_state_of_a_bar(pieces, kept):
     states = LastStates()
-    assert (b"".join(map(states.feed, pieces)) + states.close()).removesuffix(b"inner 49\n") == kept
+    assert (b"".join(map(states.feed, pieces)) + states.close()) == kept
 
 
 @pytest.mark.fast

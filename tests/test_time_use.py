@@ -154,7 +154,7 @@ def test_a_leak_is_told_while_the_job_runs_and_strict_lets_it_pass(lab, grows, s
             time.sleep(0.05)
     """
     job = lab.ddp(code, "--strict", n=1)
-    until(lambda: subject in job.err)
+    until(lambda: f"{subject} memory of" in job.err or f"{subject} on the host" in job.err)
     lab.touch("go")
     found = [each["facts"]["memory_growth"] for each in job.expect("ok").report["findings"] if "growth" in each["kind"]]
     assert any(each["subject"] == subject and each["rate"] > 10 * MB for each in found)
@@ -169,7 +169,10 @@ def test_profile_groups_like_ranks_and_writes_for_speedscope(lab, source):
         while True:
             time.sleep(0.01)  # usual
     """
-    lab.write("from ddplaunch.runtime import spy; spy.find = lambda: None\nimport ddplaunch.__main__", "without.py")
+    lab.write(
+        "from ddplaunch.runtime import spy; spy.find = lambda: None\nfrom ddplaunch.cli.main import main; main()",
+        "without.py",
+    )
     lab.plain(code, n=3, **({"launcher": ["python", "without.py"]} if source == "probe" else {}))
     lab.await_ready(3)
     odd, usual = json.loads(lab.run("profile", "--seconds", 1, "--json", "--output", "out.json").out)

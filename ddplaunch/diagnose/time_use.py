@@ -44,8 +44,10 @@ def _slow_rank(timed: Sequence[tuple[RankView, TimeSplit]]) -> Finding | None:
 
 
 def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    timed = [(view, view.time) for view in views if view.time and view.time.total >= _LEAST_SECONDS]
-    if not timed or policy.is_on_cpu:  # where times say nothing of those on GPUs
+    timed = [(view, view.time) for view in views if view.time]
+    if not timed or min(split.total for _, split in timed) < _LEAST_SECONDS:
+        return []
+    if policy.is_on_cpu:  # where times say nothing of those on GPUs
         return []
     together = [each for each in timed if each[0].joined and each[0].forwards]
     straggler = _slow_rank(together) if len(together) > 1 else None

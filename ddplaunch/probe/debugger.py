@@ -69,6 +69,7 @@ class Debugger:
                         debugger.stdin, debugger.stdout = sys.stdin, sys.stdout
                         prompt()
                 finally:
+                    debugger.stdout = sys.stdout  # for what pdb says between prompts
                     is_stepping = debugger.stoplineno != -1 and not debugger.quitting
                     how: Leaving = "ended" if is_post_mortem else "stepping" if is_stepping else "running"
                     self._connection.send(
