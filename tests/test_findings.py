@@ -109,7 +109,7 @@ def test_a_sound_run_says_what_held_and_nothing_else(lab):
         "split_differs",
         "never_reshuffled",
     ]
-    assert len(job.err[job.err.index("ddplaunch:") :].splitlines()) == 2
+    assert len(job.err[job.err.index("ddplaunch: ok") :].splitlines()) == 2 + (job.report["time"]["seconds"] >= 1)
 
 
 SOUND = {

@@ -58,8 +58,8 @@ COMPILED = """
         compiled(torch.randn(2, 4)).square().mean().backward()
         step()
         whole_step(torch.randn(2, 4))
-    open("frames", "a").write(f"{counters['frames']['total']}\\n")
-    print(dict(counters["stats"]), len(counters["graph_break"]), model.module.weight.tolist())
+    open("frames", "a").write(f"{counters['frames']['total']} {len(counters['graph_break'])}\\n")
+    print(dict(counters["stats"]), model.module.weight.tolist())
 """
 
 FSDP = """
@@ -101,8 +101,8 @@ def test_results_are_those_under_torchrun(lab, code, ranks):
     theirs = lab.run("--nproc-per-node", ranks, "--master-port", free_port(), "train.py", launcher=[TORCHRUN])
     assert ours.out and ours.out == theirs.out and "warning: " not in ours.err
     if code is COMPILED:  # one fewer: dynamo looks at the empty method that we replace, and not at ours
-        our_frames, their_frames = map(int, lab.read("frames").split())
-        assert our_frames <= their_frames
+        our_frames, our_breaks, their_frames, their_breaks = map(int, lab.read("frames").split())
+        assert our_frames <= their_frames and our_breaks <= their_breaks
 
 
 @pytest.mark.parametrize(

@@ -24,13 +24,13 @@ def test_lines_of_different_ranks_never_mix(lab):
 def test_bytes_pass_unchanged_and_our_words_go_to_stderr(lab):
     job = lab.plain(r"os.write(1, b'\xff\xfe[red]a\r\n\0last')", n=1, stdout=subprocess.PIPE)
     assert job.process.stdout.read() == b"\xff\xfe[red]a\r\n\0last"
-    assert job.expect("ok").err.startswith("ddplaunch: ok")
+    assert job.expect("ok").err.startswith(f"ddplaunch: run {job.report['run_id']}\nddplaunch: ok")
 
 
 @pytest.mark.fast
 def test_prefix_on_request_and_order_of_streams_in_one_file(lab):
     job = lab.plain("print('a'); print('b', file=sys.stderr); print('c')", "--prefix", n=1, stderr=subprocess.STDOUT)
-    assert job.wait().out.splitlines()[:3] == ["[0] a", "[0] b", "[0] c"]
+    assert job.wait().out.splitlines()[1:4] == ["[0] a", "[0] b", "[0] c"]
 
 
 @pytest.mark.slow

@@ -139,9 +139,11 @@ def draw(sample: Sample, other_commands: Sequence[Sequence[str]], width: int, he
         shown = sorted([*odd, usual], key=lambda row: row.rank)
     attempt, name = f", attempt {sample.attempt}" * bool(sample.attempt), f" ({sample.name})" * bool(sample.name)
     headline = cell(f"run {sample.run_id}{name}, {format_duration(sample.age)} old{attempt}: {sample.state}", "bold")
-    command = short_command(sample.command[1:], other_commands, max(width - headline.cell_len - 2, 20))
+    command = short_command(sample.command[1:], other_commands, width - headline.cell_len - 2)
+    first_line = cell("  ").join([headline, cell(command)])
+    first_line.truncate(max(width, headline.cell_len))
     parts: list[RenderableType] = [
-        cell("  ").join([headline, cell(command)]),
+        first_line,
         *([_table(sample, shown, width)] if shown else []),
     ]
     numbers = {row.rank for row in shown}

@@ -51,8 +51,8 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
     if as_json:
         print_json(record.report)
         return
-    click.echo(describe_run(record.info, final) + "\n")
     click.echo(render(final, screen.columns(), screen.wants_colour(1), footer=False))
+    click.echo("\n" + describe_run(record.info, final))
     if with_stacks:
         ranks = [
             RankStacks(rank.rank, rank.stacks, "" if rank.stacks else "ended before a stack was taken")
@@ -60,7 +60,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
         ]
         click.echo("\n" + render_stacks(group_stacks(ranks, every_thread=True), screen.columns(), every_frame=True))
     else:
-        click.echo(f"\n  Add --stacks, or --log RANK. The files are in {record.folder}")
+        click.echo(f"  Add --stacks, or --log RANK. The files are in {record.folder}")
 
 
 def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
