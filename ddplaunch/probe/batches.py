@@ -32,6 +32,10 @@ class Batches:
         return int(self._connection.page.values[counters.BACKWARDS])
 
     @property
+    def are_sampled(self) -> bool:
+        return self._step >= STEPS
+
+    @property
     def wants_inputs(self) -> bool:
         is_new = self._sampled < self._step < STEPS and self._connection.channel is not None
         return is_new and sys.modules["torch"].is_grad_enabled() and not self._cuda.capturing

@@ -52,7 +52,8 @@ class NanOrigins:
 
     def backward_begins(self) -> None:
         self._updates.append(self._now)
-        self.trace_if_due()
+        if self._connection.settings.trace_nan_from is not None:
+            self.trace_if_due()
 
     def update_of(self, step: int) -> int | None:
         now, updates = self._now

@@ -136,8 +136,10 @@ class Probe:
 
     def _stepped(self, optimizer: Any) -> None:
         self.connection.safely(self.replicas.stepped, optimizer)
-        self.connection.safely(self.samplers.updated)
-        self.connection.safely(self.timeline.updated)
+        if self.samplers.is_watching:
+            self.connection.safely(self.samplers.updated)
+        if self.timeline.marks:
+            self.connection.safely(self.timeline.updated)
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._tell_all(
@@ -163,7 +165,8 @@ class Probe:
         if self.connection.channel:
             indices, step = self.loaders.indices_given(iterator), int(self.connection.page.values[counters.BACKWARDS])
             self.timeline.batch_given(iterator, len(indices) if type(indices) is list else 0)
-            self.connection.safely(self.samplers.batch_drawn, batch, iterator)
+            if self.samplers.is_watching:
+                self.connection.safely(self.samplers.batch_drawn, batch, iterator)
             self.connection.safely(self.recent_batches.drawn, batch, iterator, indices, step)
 
     def batch_refused(self, error: BaseException, iterator: Any) -> None:
@@ -171,7 +174,9 @@ class Probe:
         self.samplers.reading_ends(error, iterator)
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
-        self._tell_all([self.loaders.indices_drawn, self.samplers.indices_drawn], indices, iterator)
+        self.loaders.indices_drawn(indices, iterator)
+        if self.samplers.is_watching:
+            self.connection.safely(self.samplers.indices_drawn, indices, iterator)
 
     def tensor_checked(self, param: Any = None, param_name: str = "tensor") -> None:
         self.groups.entering_collective(param, param_name)

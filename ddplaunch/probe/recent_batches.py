@@ -1,10 +1,12 @@
 """The latest batches by their indices, to find a sample that is not finite. No batch is kept alive."""
 
+import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 from ..origins import is_user_file
 from ..protocol.nan_origin import BadSample
@@ -16,33 +18,25 @@ from .operands import measurable
 _KEPT, _MOST_PARTS = 32, 16
 
 
-class _Part(NamedTuple):
-    key: object
-    tensor: "weakref.ref[Any]"
-    shape: Any
+@dataclass(slots=True)
+class _Source:
+    dataset: "weakref.ref[Any] | None"
+    is_in_order: bool  # a batch's rows are its indices
 
 
-class _Batch(NamedTuple):
+@dataclass(slots=True)
+class _Batch:
     step: int  # the backward pass that it was drawn for, unless the script reads ahead
     indices: Any
-    parts: list[_Part]
-    dataset: "weakref.ref[Any] | None"
-    is_in_order: bool  # its rows are its indices
+    source: _Source
+    parts: list[tuple[object, "weakref.ref[Any]", Any]]  # its tensors' keys and shapes
 
 
-def _parts_of(batch: Any) -> Iterator[_Part]:
-    tensor_class = sys.modules["torch"].Tensor
-    content = vars(batch).get("data") if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
-    items: Any = (
-        dict.items(content)
-        if isinstance(content, dict)
-        else enumerate(content)
-        if isinstance(content, list | tuple)
-        else [(None, content)]
-    )
-    for _, (key, item) in zip(range(_MOST_PARTS), items, strict=False):
-        if type(item) is tensor_class and item.is_floating_point() and not item.is_nested:
-            yield _Part(key, weakref.ref(item), item.shape)
+def _items_of(batch: Any) -> Iterable[tuple[object, Any]]:
+    if isinstance(batch, (list, tuple)):
+        return enumerate(batch[:_MOST_PARTS])
+    content = getattr(batch, "__dict__", {}).get("data", batch)  # a UserDict, as tokenizers return
+    return itertools.islice(dict.items(content), _MOST_PARTS) if isinstance(content, dict) else [(None, batch)]
 
 
 class RecentBatches:
@@ -52,16 +46,27 @@ class RecentBatches:
     def forget(self) -> None:
         self._batches: deque[_Batch] = deque(maxlen=_KEPT)
         self._reads_ahead = False
+        self._iterator, self._source = 0, _Source(None, False)
 
     def drawn(self, batch: Any, iterator: Any, indices: Any, step: int) -> None:
-        if not sys.modules["torch"].is_grad_enabled():
+        torch = sys.modules["torch"]
+        if not torch.is_grad_enabled():
             return
+        if iterator._num_yielded <= 2 or id(iterator) != self._iterator:
+            self._follow(iterator, step)
+        parts = [
+            (key, weakref.ref(item), item.size())
+            for key, item in _items_of(batch)
+            if type(item) is torch.Tensor and not item.is_nested
+        ]
+        self._batches.append(_Batch(step, indices, self._source, parts))
+
+    def _follow(self, iterator: Any, step: int) -> None:
         dataset, data = iterator._dataset, sys.modules["torch.utils.data"]
+        reference = weakref.ref(dataset) if isinstance(dataset, data.Dataset) else None
+        self._iterator, self._source = id(iterator), _Source(reference, iterator._collate_fn is data.default_collate)
         if iterator._num_yielded <= 2 and self._batches:
             self._reads_ahead = iterator._num_yielded == 2 and self._batches[-1].step == step
-        reference = weakref.ref(dataset) if isinstance(dataset, data.Dataset) else None
-        is_in_order = iterator._collate_fn is data.default_collate
-        self._batches.append(_Batch(step, indices, list(_parts_of(batch)), reference, is_in_order))
 
     def _of_step(self, step: int) -> list[_Batch]:
         return [] if self._reads_ahead else [batch for batch in self._batches if batch.step == step][-1:]
@@ -77,16 +82,13 @@ class RecentBatches:
         ]
         found = []
         # Where the script reads ahead, the step's batch is the oldest that is still there.
-        alive = [batch for batch in self._batches if any(part.tensor() is not None for part in batch.parts)]
+        alive = [batch for batch in self._batches if any(tensor() is not None for _, tensor, _ in batch.parts)]
         for batch in alive[:1] if self._reads_ahead and stack and len(alive) == 2 else self._of_step(step):
-            for part in batch.parts:
-                tensors = _originals(batch, part) or list(
-                    {id(each): each for each in held if each.shape == part.shape}.values()
-                )
+            for key, reference, shape in batch.parts:
+                copies = list({id(each): each for each in held if each.shape == shape}.values())
                 # Several of that shape may be the batch and its results under no_grad.
-                found += [
-                    sample for tensor in tensors[:1] * (len(tensors) == 1) if (sample := _examine(batch, part, tensor))
-                ]
+                tensors = _originals(batch, key, reference()) or copies * (len(copies) == 1)
+                found += [sample for tensor in tensors if (sample := _examine(batch, key, tensor))]
         return max(found, key=lambda sample: sample.is_nan, default=None)
 
 
@@ -96,21 +98,21 @@ def _copies_in(value: Any) -> list[Any]:
     return [tensor for tensor in tensors if tensor is not None and tensor.is_cuda and not tensor.requires_grad]
 
 
-def _originals(batch: _Batch, part: _Part) -> list[Any]:
-    dataset = batch.dataset() if batch.dataset else None
+def _originals(batch: _Batch, key: Any, tensor: Any) -> list[Any]:
+    dataset = batch.source.dataset() if batch.source.dataset else None
     while is_subset(dataset):
         dataset = dataset.dataset  # type: ignore[union-attr]
-    if type(dataset) is sys.modules["torch.utils.data"].TensorDataset and batch.is_in_order and batch.indices:
-        return [dataset.tensors[part.key][_indices(batch)]]  # type: ignore[union-attr]
-    tensor = readable(part.tensor())
+    if type(dataset) is sys.modules["torch.utils.data"].TensorDataset and batch.source.is_in_order and batch.indices:
+        return [dataset.tensors[key][_indices(batch)]]  # type: ignore[union-attr]
+    tensor = readable(tensor)
     return [] if tensor is None else [tensor]
 
 
 def _indices(batch: _Batch) -> list[int]:
-    return within(batch.dataset() if batch.dataset else None, plain_indices(batch.indices))
+    return within(batch.source.dataset() if batch.source.dataset else None, plain_indices(batch.indices))
 
 
-def _examine(batch: _Batch, part: _Part, tensor: Any) -> BadSample | None:
+def _examine(batch: _Batch, key: object, tensor: Any) -> BadSample | None:
     if measurable(tensor) is None or not tensor.ndim:
         return None
     rows = tensor.detach().reshape(len(tensor), -1)
@@ -121,6 +123,6 @@ def _examine(batch: _Batch, part: _Part, tensor: Any) -> BadSample | None:
     if not any(are_bad) or is_a_mask:
         return None
     indices = _indices(batch)
-    exact = zip(indices, are_bad, strict=True) if batch.is_in_order and len(indices) == len(are_bad) else []
-    name = "" if part.key is None else f"[{part.key!r}]"[:60] if type(part.key) in (int, str) else ""
+    exact = zip(indices, are_bad, strict=True) if batch.source.is_in_order and len(indices) == len(are_bad) else []
+    name = "" if key is None else f"[{key!r}]"[:60] if type(key) in (int, str) else ""
     return BadSample(name, is_nan, [index for index, is_bad in exact if is_bad])

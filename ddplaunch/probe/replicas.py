@@ -4,6 +4,7 @@ Ranks sample after the same updates without agreeing on it, and ever less often.
 """
 
 import functools
+import itertools
 import math
 import sys
 import weakref
@@ -44,6 +45,7 @@ class _Model:
     known: set[int]  # the ids of the parameters that DDP averages
     largest: tuple[int, ...]  # their largest shape
     updates: int = 0  # its own, since one rank may train something else on the side
+    next_sample: int = 1
     has_gradients: bool = False
     is_sample_due: bool = True
     is_called: bool = False  # since the last update
@@ -105,8 +107,10 @@ class Replicas:
                 model.bypassed += not model.is_called
                 model.unsynced += model.is_called and not model.last_was_averaged
                 model.updates, model.is_called, model.has_gradients = model.updates + 1, False, False
-                if self._is_sampled(model.updates) and not self._cuda.capturing and (ddp := model.ddp()):
-                    self._after_sampled_update(model, ddp)
+                if model.updates == model.next_sample:
+                    model.next_sample = next(filter(self._is_sampled, itertools.count(model.updates + 1)))
+                    if not self._cuda.capturing and (ddp := model.ddp()):
+                        self._after_sampled_update(model, ddp)
 
     def _is_sampled(self, update: int) -> bool:
         return is_sampled(update) or update == self._connection.settings.max_steps - 1
@@ -123,7 +127,7 @@ class Replicas:
     def backward_begins(self) -> None:
         for model in self._models:
             model.has_gradients = True
-            if self._is_sampled(model.updates + 1):
+            if model.updates + 1 == model.next_sample:
                 model.told.backward = stacks.own_line()
             if model.is_sample_due and not self._cuda.capturing:
                 model.is_sample_due = False

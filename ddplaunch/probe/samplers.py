@@ -51,6 +51,7 @@ class Samplers:
         self._latest: _Reading | None = None  # to give a batch
         self._trained: dict[Frame | None, _Pass] = {}  # the last such pass, by the loader's line
         self._comparisons, self._has_told_sharding = 0, False
+        self.is_watching = True  # until there is nothing more to learn
         self.members: list[int] = []  # of the data-parallel group
 
     def loader_made(self, _: None, loader: Any, *__: Any, **___: Any) -> None:
@@ -121,6 +122,7 @@ class Samplers:
         if not (reading and reading.current):
             return
         reading.current.updates += 1
+        self.is_watching = self._is_comparing or not self._batches.are_sampled
         if reading.current.updates < _TRAINED_ON or reading.current is self._trained.get(reading.frame):
             return
         if reading.sharding and not self._has_told_sharding:

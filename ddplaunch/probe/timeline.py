@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -81,7 +82,7 @@ class Timeline:
             self._mark("averaging")
 
     def forward_ends(self, *_: Any, **__: Any) -> None:
-        if self._enter(LOSS):
+        if self._enter(LOSS) and self.marks:
             self._mark("compute")
 
     def backward_begins(self, outputs: Any) -> None:
@@ -98,7 +99,7 @@ class Timeline:
             return
         if is_on_gpu and self.marks is None:
             self.marks = DeviceMarks(outputs[0].device)
-        self._prehook = root.register_prehook(self._ask_for_the_end)
+        self._prehook = root.register_prehook(partial(self._connection.safely, self._ask_for_the_end))
 
     def _count_batch(self) -> None:
         earlier, self._trained_reader = self._trained_reader, self._reader
@@ -116,7 +117,7 @@ class Timeline:
     def _ask_for_the_end(self, _: Any) -> None:
         """The engine makes such calls in order, so ours comes before the one in which DDP or FSDP waits."""
         engine = sys.modules["torch"].autograd.Variable._execution_engine
-        engine.queue_callback(lambda: self._connection.safely(self._gradients_computed))
+        engine.queue_callback(partial(self._connection.safely, self._gradients_computed))
 
     def _gradients_computed(self) -> None:
         self.timed_passes, self.timed_compute = self.timed_passes + 1, self.timed_compute + monotonic() - self.since
@@ -127,7 +128,8 @@ class Timeline:
             return
         if self._prehook:
             self._prehook.remove()
-        self._mark("averaging" if self._prehook else "compute")
+        if self.marks:
+            self._mark("averaging" if self._prehook else "compute")
         self._prehook, self.passes = None, self.passes + 1
         if self.passes == START_UP:
             self.seconds, self._began = [0.0 for _ in STRETCHES], self.since
@@ -135,5 +137,5 @@ class Timeline:
             self.updates_before = int(self._connection.page.values[counters.UPDATES])
 
     def updated(self) -> None:
-        if self.marks and threading.get_ident() == self._main_thread:
+        if threading.get_ident() == self._main_thread:
             self._mark("compute")

@@ -77,14 +77,15 @@ SAMPLES = """
 
 @pytest.mark.parametrize(
     ("logging", "says"),
-    [("loss.item()", "sample with index 13 holds NaN"), ("keep_gpu_busy(0.1)", "had the indices 13, 15")],
-    ids=["read each step", "host far ahead"],
+    [("loss.item()", "sample with index 13 holds NaN"), ("pass", "had the indices 13, 15")],
+    ids=["read each step", "host ahead"],
 )
 def test_what_can_still_be_said_of_a_sample(cuda, logging, says):
     code = f"""
     while True:
         for x in loader:
             x = x.to(device)
+            keep_gpu_busy(0.3)
             update(loss := model(x).square().mean())
             {logging}
     """
