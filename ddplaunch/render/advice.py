@@ -106,8 +106,8 @@ TRANSPORT = (
     "Every rank has entered the first collective and it does not finish, so the transport is at fault, not the "
     "script. Run `ddplaunch doctor`. On one node try --nccl-p2p-off; between nodes, --nccl-ifname or --nccl-ib-off."
 )
-LONG_WORK = 'If that is honest long work, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
-LONGER_TIMEOUT = "If the wait is honest, pass a longer timeout= to init_process_group."
+LONG_WORK = 'If it is meant to take that long, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
+LONGER_TIMEOUT = "If the wait is meant to be that long, pass a longer timeout= to init_process_group."
 BUILD_LOCK = "It waits for an extension build lock that a killed job may have left. If no build is running, delete"
 TRACE_NAN = "For its operation, module and line, run the same command with --trace-nan-from {}."
 DIVERGED = "Lower the learning rate{} or warm it up for longer, and clip gradients with torch.nn.utils.clip_grad_norm_."

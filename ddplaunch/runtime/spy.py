@@ -58,7 +58,7 @@ def profile(pid: int, seconds: float) -> Profile | None:
         thread, *frames = stack.split(";")
         if "MainThread" in thread or f"({pid})" in thread:
             parts = filter(None, (re.fullmatch(r"(.*?) \((.*):(\d+)\)", frame) for frame in frames))
-            counts[tuple((part[2], int(part[3]), part[1]) for part in parts)] += int(count)
+            counts[tuple((part[2], int(part[3]), part[1].rpartition(".")[2]) for part in parts)] += int(count)
     return as_profile(counts, "py-spy") if counts else None
 
 
