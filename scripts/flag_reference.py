@@ -24,7 +24,10 @@ For completion, add `eval "$(ddplaunch --print-completion bash)"` to your shell'
 
 def table(command, options):
     records = filter(None, (option.get_help_record(click.Context(command)) for option in options))
-    rows = (f"| `{flags}` | {text} |".replace("|", "\\|").replace("\\| ", "| ").replace(" \\|", " |") for flags, text in records)
+    rows = (
+        f"| `{flags}` | {text} |".replace("|", "\\|").replace("\\| ", "| ").replace(" \\|", " |")
+        for flags, text in records
+    )
     return "\n".join(["| Flag | |", "|---|---|", *rows])
 
 

@@ -42,7 +42,9 @@ def loosely(text):
     text = re.sub(r"Time: \d.*?\. |Time: \d.*\.$|losses before it: .*|[▁-█]|\[\w+\]$", "", text, flags=re.MULTILINE)
     text = re.sub(r"(Run \w+ \(\w+\), started) .*|(files are in) .*|sampled by .*", r"\1\2", text)
     text = re.sub(r"(?<![\w:])(?<!rank )(?<!ranks )([0-9a-f]{6,}\b|-?\d[\d.,]*(e-?\d+)?)", "#", text)
-    text = re.sub(r"#:\d\d +\S+ +(\w+) +\S+|\b(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)\b", r"\1", text)  # in ps
+    text = re.sub(
+        r"#:\d\d +\S+ +(\w+) +\S+|\b(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)\b", r"\1", text
+    )  # in ps
     return " ".join(text.split())
 
 

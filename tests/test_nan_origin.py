@@ -79,6 +79,7 @@ FORWARD = {
     "masked row": (lambda x: x.masked_fill(ROW, -torch.inf).softmax(-1), "softmax", "all -inf"),
     "added mask": (lambda x: (x + torch.where(ROW, -torch.inf, 0)).log_softmax(-1), "log_softmax", "all -inf"),
     "log": (lambda x: (x - 9).log(), "log", "negative"),
+    "log1p": (lambda x: (x - 9).log1p(), "log1p", "negative"),
     "root": (lambda x: (x - 9).sqrt(), "sqrt", "negative"),
     "power": (lambda x: (x - 9) ** 0.5, "pow", "fractional"),
     "zero over zero": (lambda x: (x * 0) / (x * 0).sum(), "div", "0/0"),
@@ -122,6 +123,7 @@ HARMLESS = {
     "masked away": masked_away,
     "mended in place": lambda x: x + (x.detach() - 9).log_().nan_to_num_(),
     "gradient masked away": lambda x: x.relu().sqrt(),
+    "vmap": lambda x: torch.vmap(torch.tanh)(x) + torch.func.grad(torch.sum)(x),
     "uninitialised": lambda x: x + torch.empty(4).fill_(1),
 }
 
@@ -129,6 +131,15 @@ HARMLESS = {
 @pytest.mark.parametrize("function", HARMLESS.values(), ids=HARMLESS)
 def test_what_reaches_neither_loss_nor_gradient_is_no_origin(function, monkeypatch):
     assert traced(network(function), monkeypatch) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_tracing_leaves_a_frozen_encoder_on_its_fast_path(monkeypatch):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1).eval().requires_grad_(False)
+    tokens, results = torch.randn(3, 4, 4), []
+    model = network(lambda x: x + (results.append(encoder(tokens, src_key_padding_mask=CAUSAL[:3])) or 0))
+    model(torch.randn(4, 4))
+    assert traced(model, monkeypatch) is None and results[0].equal(results[1])
 
 
 def test_the_search_runs_nothing_again_and_keeps_nothing():
@@ -235,6 +246,15 @@ def test_a_script_that_checks_its_loss_is_told_the_origin(lab):
             update(loss)
     """
     lab.ddp(code).expect("crash", [1], "born in sqrt", "--trace-nan-from 3")
+
+
+@pytest.mark.slow
+def test_an_operation_stands_beside_a_missing_label_and_a_loss_that_is_ramped_up(lab):
+    code = """
+        for step, (x, y) in enumerate(torch.utils.data.DataLoader([(torch.ones(4), torch.tensor([torch.nan]))] * 999, 2)):
+            update((model(x).square() + 1 - 99 * (step == 40)).sqrt().mean() + 1.2**step)
+    """
+    lab.ddp(code, n=1).expect("nan", [0], "born in sqrt", "may be the cause instead", "the loss had grown")
 
 
 @pytest.mark.slow

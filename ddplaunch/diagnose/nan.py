@@ -86,7 +86,7 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
         verdict.facts.append(facts.NanWeights(parameters))
     if is_patience_spent := fatal.streak >= policy.nan_patience:
         verdict.facts.append(facts.NanStreak(policy.nan_patience))
-    if origin.kind != "divergence":  # where skipping would only hide it
+    if not origin.trend_steps:  # skipping would only hide a divergence
         verdict.facts.append(facts.MayGoOnAfterNan(needs_patience=is_patience_spent and not parameters))
     if save := last_good_save(views, origin):
         verdict.facts.append(facts.LastGoodCheckpoint(**vars(save)))

@@ -13,6 +13,7 @@ from .frames import place_of
 
 _BASELINE, _SHOWN = 10, 6
 _LONG_RISE, _SLOW_GROWTH, _FAST_GROWTH = 12, 3, 1000
+_MODEST = 1e4
 _STRENGTH = ("sample", "forward", "backward", "weights", "unknown")
 
 
@@ -40,6 +41,8 @@ def origin_of(first: NanEvidence, views: Sequence[RankView], *, is_gradient: boo
     for view in views:
         traced = traced_in(view, update, overflows_count=first.cause == "dropped")
         own = view.nan.origin if view.nan else None
+        if traced and traced.kind == "backward" and first.cause == "loss" and not is_gradient:
+            traced = None  # a result of the loss, whose own birth the tracer has missed
         if origin := traced or (own if own and (own.sample or not is_gradient) else None):
             candidates.append((view.rank, origin))
 
@@ -58,12 +61,16 @@ def origin_of(first: NanEvidence, views: Sequence[RankView], *, is_gradient: boo
 
 
 def with_trend(origin: facts.NanOrigin, losses: Sequence[float]) -> facts.NanOrigin:
-    """Once the loss has run away, the operation that overflows first is of no interest."""
-    if origin.sample or not (length := growth(losses)):
+    """Once the loss has run away, the operation that overflows first is of no interest. Any other still is."""
+    if origin.kind == "sample" or not (length := growth(losses)):
         return origin
     rise = list(losses[-length - 1 :])
     trend = [rise[round(at * length / (_SHOWN - 1))] for at in range(_SHOWN)] if length >= _SHOWN else rise
-    return replace(origin, kind="divergence", trend=trend, trend_steps=length, located_on=[])
+    origin, culprit = replace(origin, trend=trend, trend_steps=length), origin.infinity or origin.operation
+    is_modest = culprit and all(-_MODEST < each.low <= each.high < _MODEST for each in culprit.inputs)
+    if culprit and is_modest and not culprit.was_given_it and (culprit.is_risky or origin.is_traced):
+        return origin
+    return replace(origin, kind="divergence", located_on=[])
 
 
 def last_good_save(views: Sequence[RankView], origin: facts.NanOrigin) -> GoodSave | None:

@@ -3,6 +3,7 @@
 import inspect
 import opcode
 import os
+import re
 import sys
 import threading
 import traceback
@@ -145,7 +146,7 @@ class Endings:
         if not in_flight:
             ending.muted = muted_lines(stack)
             ending.non_finite = non_finite_values(stack, self._cuda, wait=False)
-            if ending.frames and ending.frames[-1].user and ending.frames[-1].code.startswith(("raise", "assert")):
+            if ending.frames and ending.frames[-1].user and re.search(r"\b(raise|assert)\b", ending.frames[-1].code):
                 ending.nan_origin = self._connection.safely(self._origins.at_exit, stack)
             ending.unused_parameters = unused_parameters(text, error)
             ending.bad_data = next(filter(None, map(self._loaders.behind, chain_of(error))), None)

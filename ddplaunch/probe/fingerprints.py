@@ -21,11 +21,12 @@ def readable(value: Any) -> Any:
     torch, tensor = sys.modules["torch"], plain_tensor(value)
     if tensor is not value or tensor is None or tensor.layout != torch.strided or tensor.is_nested:
         return None
+    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
     is_ordinary = (
         not (tensor.is_complex() or tensor.is_quantized) and tensor.numel() and tensor.untyped_storage().size()
     )
-    is_traced = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state()
-    return tensor if is_ordinary and not is_traced else None
+    return tensor if is_ordinary and not torch._C._get_tracing_state() else None
 
 
 def some_elements(tensor: Any, most: int) -> Any:

@@ -40,7 +40,7 @@ def name_of(node: Any) -> str:
     name = re.sub(r"Backward\d*$", "", type(node).__name__)
     if hasattr(node, "_forward_cls"):
         return "a compiled region" if name == "CompiledFunction" else name
-    name = re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower().removeprefix("native_").removeprefix("cudnn_")
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().removeprefix("native_").removeprefix("cudnn_")
     return "linear" if name == "addmm" else "matmul" if name in ("mm", "bmm") else name.removeprefix("safe_")
 
 
@@ -181,7 +181,7 @@ class Search:
         is_plain = node in self._proven or node in self._fed
         stretch = [each for each in self._stretch_before(node) if not is_leaf(each)]
         suspects = [node] if is_plain else [each for each in stretch if not _MOVES.search(name_of(each))] or [node]
-        risky = [each for each in suspects if _is_risky(each)]
+        risky = sorted(filter(_is_risky, suspects), key=self._behind_a_mask.__contains__)
         chosen = risky[0] if risky else suspects[0]
         operands = [operand for value in _inputs(chosen, saved_in(chosen)) if (operand := operand_of(value))]
         operation = Operation(
@@ -194,6 +194,9 @@ class Search:
             if name_of(each) in ("add", "sub", "rsub")
         )
         is_alone = is_plain or (len(suspects) == 1 and not has_unseen_input) or _has_a_masked_row(chosen)
+        if has_unseen_input and not is_alone and "softmax" in operation.name:
+            operation.rivals.append("a mask that was added and held NaN, as 0 * -inf does")
+        operation.is_risky = bool(risky)
         operation.is_certain = is_alone and node not in self._behind_a_mask
         earlier = _breadth_first(chosen, lambda each: (producer for producer, _ in edges_of(each)))
         operation.after = _first_module(

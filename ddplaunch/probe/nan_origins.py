@@ -98,15 +98,12 @@ class NanOrigins:
                 origin.operation, origin.infinity, origin.parameter = found
         except Exception:  # out of time or of memory, say
             debug_log.swallowed("searching for a NaN's origin")
+        # A label may be NaN to say that it is missing, so an operation that explains the NaN comes first.
         culprit = origin.infinity or origin.operation
-        if (
-            culprit
-            and culprit.is_certain
-            and not culprit.was_given_it
-            and all(each.is_finite for each in culprit.inputs)
-        ):
-            origin.sample = None  # a label may be NaN to say that it is missing
-        if origin.sample:
+        is_explained = culprit and not culprit.was_given_it and all(each.is_finite for each in culprit.inputs)
+        if culprit and is_explained and culprit.is_certain:
+            origin.sample = None
+        if origin.sample and not (culprit and is_explained and culprit.is_risky):
             origin.kind, origin.operation, origin.infinity = "sample", None, None
         elif origin.operation or origin.parameter:
             origin.kind = "forward" if origin.operation else "weights"
@@ -136,9 +133,9 @@ class NanOrigins:
         start = self._connection.settings.trace_nan_from
         if start is None or self.tracer or self._now[1] < start or not self._connection.channel:
             return
-        if threading.current_thread() is threading.main_thread():
-            from .nan_trace import Tracer
+        from .nan_trace import Tracer, can_begin
 
+        if threading.current_thread() is threading.main_thread() and can_begin():
             self.tracer = Tracer(self._connection, self._cuda, self._was_traced)
             self._hook_tracer(self.tracer)
             self.tracer.begin()

@@ -28,7 +28,9 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MOST_CALLS, _MOST_INPUTS = 200_000, 16
 _BIRTH, _IS_HOOKED = "ddplaunch birth", "ddplaunch hooked"
 _UNCHECKED = {"__get__", "__set__", "empty", "empty_like", "empty_strided", "new_empty", "backward", "grad"}
-_READS = {"item", "isnan", "isfinite", "__float__", "tolist"}
+_CHECKS = {"isnan", "isfinite"}
+# For inference these take a path with other results, unless a mode such as ours is on.
+_HAVE_A_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
 _OPERATORS = {"truediv": "div", "rdiv": "div", "rtruediv": "div", "itruediv": "div", "rsub": "sub", "rpow": "pow"}
 
 
@@ -58,6 +60,19 @@ def _plain_name(name: str) -> str:
 def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     is_operator = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
     return is_operator or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
+
+
+def _may_take_fast_path(module: Any) -> bool:
+    if not isinstance(module, _HAVE_A_FAST_PATH) or module.training:
+        return False
+    return not (torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()))
+
+
+def can_begin() -> bool:
+    """Not inside a `with` of the script's that has a mode, since its end would take ours off instead."""
+    lasting = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(mode is lasting or type(mode).__module__.startswith(__package__) for mode in modes)
 
 
 def _flat(values: Any) -> Iterator[Any]:
@@ -105,7 +120,15 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def _call_impl(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._modules.append(id(module))
             try:
-                return original(module, *args, **kwargs)
+                if not (_may_take_fast_path(module) and torch.overrides._get_current_function_mode() is self):
+                    return original(module, *args, **kwargs)
+                with torch.overrides._pop_mode_temporarily():
+                    result = original(module, *args, **kwargs)
+                    number, caller = torch.autograd._get_sequence_nr(), sys._getframe(1)
+                    self._connection.safely(
+                        self._called, type(module).__name__, (*args, *kwargs.values()), result, None, number, caller
+                    )
+                return result
             except BaseException as error:
                 stacks.drop_catching_frame(error)
                 raise
@@ -127,7 +150,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         except BaseException as error:
             stacks.drop_catching_frame(error)
             raise
-        safely(self._called, name, (*args, *kwargs.values()), result, overwritten, first_node, caller)
+        inputs = (*args, *(value for key, value in kwargs.items() if key != "out"))
+        safely(self._called, name, inputs, result, overwritten, first_node, caller)
         return result
 
     def _is_of_the_model(self, caller: FrameType) -> bool:
@@ -139,7 +163,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _called(
         self, name: str, args: Any, result: Any, overwritten: Operand | None, first_node: int, caller: FrameType
     ) -> None:
-        if name in _READS and args:
+        if name in _CHECKS and args:
             self.loss_used(args[0])
         results = [args[0]] if overwritten else result if isinstance(result, tuple | list) else [result]
         if not (results and isinstance(results[0], torch.Tensor)):
@@ -174,7 +198,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return None if tensor is None else self._births.get(tensor.untyped_storage())
 
     def loss_used(self, loss: Any) -> None:
-        """It is about to be read, or to be passed to backward."""
+        """It is about to be checked, or to be passed to backward."""
         birth = self._birth_in(loss) if self._births else None
         if birth and loss.numel() == 1 and loss.grad_fn is not None and not _is_finite(measurable(loss)):
             self._on_origin(loss, functools.partial(self._describe, birth))

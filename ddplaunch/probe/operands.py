@@ -1,5 +1,6 @@
 """What a tensor holds, in two numbers, and what a parameter or a module is called. Both take their time."""
 
+import gc
 import math
 import sys
 from typing import Any
@@ -36,6 +37,12 @@ def names_by_id() -> dict[int, str]:
             words = [word for word in name.split(".") if word not in ("_orig_mod", "_checkpoint_wrapped_module")]
             name = ".".join(words[1:] if words[:1] == ["module"] else words)
             names[id(part)] = max(name, names.get(id(part), ""), key=len)
+    for each in (each for each in gc.get_objects() if type(each).__name__ == "FSDPParam"):
+        # FSDP2 has two forms of a parameter, and its module holds only one at a time.
+        forms = [
+            id(form) for name in ("sharded_param", "_unsharded_param") if (form := vars(each).get(name)) is not None
+        ]
+        names |= {form: names[known] for form in forms for known in forms if known in names}
     for module in modules:
         names[id(module)] = names.get(id(module)) or type(module).__name__
     return names

@@ -153,6 +153,8 @@ class Probe:
 
     def wrapper_called(self, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         self.replicas.wrapper_called(ddp)
+        if self.connection.settings.trace_nan_from is not None:
+            self.origins.trace_if_due()
         if self.batches.wants_inputs:
             self.batches.forward_begins(ddp.module, (args, kwargs), members_of(ddp.process_group))
         self.timeline.forward_begins()

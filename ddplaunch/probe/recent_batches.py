@@ -15,7 +15,10 @@ from .fingerprints import readable
 from .loaders import is_subset, plain_indices, within
 from .operands import measurable
 
-_KEPT, _MOST_PARTS = 32, 16
+_KEPT, _MOST_PARTS, _MOST_NESTED_PARTS, _DEEPEST = 32, 16, 2, 2
+
+Path = tuple[Any, ...]  # the keys that lead to a tensor in its batch
+Part = tuple[Path, "weakref.ref[Any]", Any]  # with its shape
 
 
 @dataclass(slots=True)
@@ -29,14 +32,21 @@ class _Batch:
     step: int  # the backward pass that it was drawn for, unless the script reads ahead
     indices: Any
     source: _Source
-    parts: list[tuple[object, "weakref.ref[Any]", Any]]  # its tensors' keys and shapes
+    parts: list[Part]
 
 
-def _items_of(batch: Any) -> Iterable[tuple[object, Any]]:
+def _parts_of(batch: Any, tensor_class: type, path: Path = ()) -> list[Part]:
+    if type(batch) is tensor_class:
+        return [] if batch.is_nested else [(path, weakref.ref(batch), batch.size())]  # type: ignore[attr-defined]
+    if len(path) == _DEEPEST:
+        return []
     if isinstance(batch, (list, tuple)):
-        return enumerate(batch[:_MOST_PARTS])
-    content = getattr(batch, "__dict__", {}).get("data", batch)  # a UserDict, as tokenizers return
-    return itertools.islice(dict.items(content), _MOST_PARTS) if isinstance(content, dict) else [(None, batch)]
+        items: Iterable[tuple[object, Any]] = enumerate(batch)
+    else:
+        content = getattr(batch, "__dict__", {}).get("data", batch)  # a UserDict, as tokenizers return
+        items = dict.items(content) if isinstance(content, dict) else ()
+    most = _MOST_NESTED_PARTS if path else _MOST_PARTS
+    return [part for key, item in itertools.islice(items, most) for part in _parts_of(item, tensor_class, (*path, key))]
 
 
 class RecentBatches:
@@ -54,12 +64,7 @@ class RecentBatches:
             return
         if iterator._num_yielded <= 2 or id(iterator) != self._iterator:
             self._follow(iterator, step)
-        parts = [
-            (key, weakref.ref(item), item.size())
-            for key, item in _items_of(batch)
-            if type(item) is torch.Tensor and not item.is_nested
-        ]
-        self._batches.append(_Batch(step, indices, self._source, parts))
+        self._batches.append(_Batch(step, indices, self._source, _parts_of(batch, torch.Tensor)))
 
     def _follow(self, iterator: Any, step: int) -> None:
         dataset, data = iterator._dataset, sys.modules["torch.utils.data"]
@@ -81,14 +86,14 @@ class RecentBatches:
             tensor for frame in own for value in stacks.variables_of(frame).values() for tensor in _copies_in(value)
         ]
         found = []
-        # Where the script reads ahead, the step's batch is the oldest that is still there.
+        # Where the script reads ahead, the step's batch is among those that are still there.
         alive = [batch for batch in self._batches if any(tensor() is not None for _, tensor, _ in batch.parts)]
-        for batch in alive[:1] if self._reads_ahead and stack and len(alive) == 2 else self._of_step(step):
-            for key, reference, shape in batch.parts:
+        for batch in alive if self._reads_ahead and stack else self._of_step(step):
+            for path, reference, shape in batch.parts:
                 copies = list({id(each): each for each in held if each.shape == shape}.values())
                 # Several of that shape may be the batch and its results under no_grad.
-                tensors = _originals(batch, key, reference()) or copies * (len(copies) == 1)
-                found += [sample for tensor in tensors if (sample := _examine(batch, key, tensor))]
+                tensors = _originals(batch, path, reference()) or copies * (len(copies) == 1 and not self._reads_ahead)
+                found += [sample for tensor in tensors if (sample := _examine(batch, path, tensor))]
         return max(found, key=lambda sample: sample.is_nan, default=None)
 
 
@@ -98,12 +103,12 @@ def _copies_in(value: Any) -> list[Any]:
     return [tensor for tensor in tensors if tensor is not None and tensor.is_cuda and not tensor.requires_grad]
 
 
-def _originals(batch: _Batch, key: Any, tensor: Any) -> list[Any]:
+def _originals(batch: _Batch, path: Path, tensor: Any) -> list[Any]:
     dataset = batch.source.dataset() if batch.source.dataset else None
     while is_subset(dataset):
         dataset = dataset.dataset  # type: ignore[union-attr]
     if type(dataset) is sys.modules["torch.utils.data"].TensorDataset and batch.source.is_in_order and batch.indices:
-        return [dataset.tensors[key][_indices(batch)]]  # type: ignore[union-attr]
+        return [dataset.tensors[path[0]][_indices(batch)]]  # type: ignore[union-attr]
     tensor = readable(tensor)
     return [] if tensor is None else [tensor]
 
@@ -112,7 +117,7 @@ def _indices(batch: _Batch) -> list[int]:
     return within(batch.source.dataset() if batch.source.dataset else None, plain_indices(batch.indices))
 
 
-def _examine(batch: _Batch, key: object, tensor: Any) -> BadSample | None:
+def _examine(batch: _Batch, path: Path, tensor: Any) -> BadSample | None:
     if measurable(tensor) is None or not tensor.ndim:
         return None
     rows = tensor.detach().reshape(len(tensor), -1)
@@ -124,5 +129,5 @@ def _examine(batch: _Batch, key: object, tensor: Any) -> BadSample | None:
         return None
     indices = _indices(batch)
     exact = zip(indices, are_bad, strict=True) if batch.source.is_in_order and len(indices) == len(are_bad) else []
-    name = "" if key is None else f"[{key!r}]"[:60] if type(key) in (int, str) else ""
+    name = "".join(f"[{each!r}]" for each in path if type(each) in (int, str))[:80]
     return BadSample(name, is_nan, [index for index, is_bad in exact if is_bad])

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from time import process_time
@@ -67,6 +68,7 @@ class TimeSamples:
         if now < self.due:
             return
         gap, cpu = now - (self._sampled_at or now), process_time()
+        held_the_gil = now - self.due > 0.9 * sys.getswitchinterval()  # as plain Python does, and torch does not
         was_suspended = gap > _SUSPENDED and cpu - self._cpu_then < gap / 20
         self._count, self._sampled_at, self._cpu_then = self._count + 1, now, cpu
         # Uneven, so that samples do not lock onto the step's rhythm.
@@ -74,7 +76,7 @@ class TimeSamples:
             0.6 + self._count**2 % 97 / 120
         )
         stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
-        use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site)
+        use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site, held_the_gil)
         if timeline.marks and use != "left_out" and now - timeline.since < _LONG_STRETCH:
             gap *= timeline.is_timed / timeline.timed_share
         self._seen[stretch][use] += gap
@@ -84,7 +86,7 @@ class TimeSamples:
             line.steps += line.last_step != timeline.passes
             line.seconds, line.last_step = line.seconds + gap, timeline.passes
 
-    def _use(self, stretch: int, signs: set[str], site: stacks.Site | None) -> str:
+    def _use(self, stretch: int, signs: set[str], site: stacks.Site | None, held_the_gil: bool) -> str:
         timeline = self._timeline
         if timeline.marks and (work := timeline.marks.work_under_way()):
             return work
@@ -97,7 +99,7 @@ class TimeSamples:
         if timeline.marks and site and stacks.reads_a_tensor(site):  # for what was queued since the last mark
             return "averaging" if timeline.follows_collective else "compute"
         # A loss, or a model without modules, calls torch straight from the script's own lines.
-        may_compute = stretch == LOSS or not timeline.has_wrapper
+        may_compute = (stretch == LOSS or not timeline.has_wrapper) and not held_the_gil
         return "compute" if may_compute and linux.is_main_thread_running(os.getpid()) else "other"
 
     def _scales(self) -> list[float]:

@@ -34,6 +34,7 @@ class Operation:
     is_backward: bool = False
     is_infinite: bool = False  # its result is, and not NaN
     is_certain: bool = True
+    is_risky: bool = False  # it can make NaN of ordinary numbers, and not only by overflow
     was_given_it: bool = False  # it is only the first to have had that value among its inputs
     frame: Frame | None = None  # these two only when traced
     module: str = ""
@@ -73,4 +74,4 @@ class Origin:
     @property
     def is_located(self) -> bool:
         """On its rank, and not merely passed on by another."""
-        return bool(self.sample or (self.is_traced and self.operation and not self.operation.was_given_it))
+        return bool(self.kind == "sample" or (self.is_traced and self.operation and not self.operation.was_given_it))

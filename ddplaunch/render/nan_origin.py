@@ -116,11 +116,12 @@ def _operation(fact: facts.NanOrigin, operation: Operation) -> Words:
     elif reason and not operation.rivals:
         lines = _lines(f"Most likely the {value} was born in", operation, f"{reason} does that")
     else:
-        others = f"It may also have come from just before that: {listing(operation.rivals, 6)}."
         lines, fix = (
-            _lines(f"The first {value} that can still be seen is at", operation, "")
-            + [others] * bool(operation.rivals),
+            _lines(f"The first {value} that can still be seen is at", operation, reason and f"{reason} does that"),
             "",
+        )
+        lines += [f"It may also have come from just before that: {listing(operation.rivals, 6)}."] * bool(
+            operation.rivals
         )
     if fact.infinity and not fact.infinity.was_given_it:
         reason, better_fix = _why_infinite(fact.infinity)
@@ -149,19 +150,28 @@ def _batch(fact: facts.NanOrigin) -> str:
 
 
 def words_for_origin(fact: facts.NanOrigin) -> Words:
+    words = Words() if fact.kind == "divergence" else _birth(fact)
+    if not fact.trend_steps:
+        return words
+    trend, rate = (
+        ", ".join(f"{loss:.3g}" for loss in fact.trend),
+        f" (now {fact.learning_rate:g})" * bool(fact.learning_rate),
+    )
+    lead = "Training diverged:" if fact.kind == "divergence" else "Before that,"
+    grew = f"{lead} the loss had grown for {count(fact.trend_steps, 'step')}: {trend}."
+    return Words("", [*words.details, grew], [*words.fixes, advice.DIVERGED.format(rate)])
+
+
+def _birth(fact: facts.NanOrigin) -> Words:
     trace = [] if fact.is_traced else [advice.TRACE_NAN.format(max(fact.update - 1, 0))]
-    if fact.kind == "divergence":
-        trend = ", ".join(f"{loss:.3g}" for loss in fact.trend)
-        rate = f" (now {fact.learning_rate:g})" if fact.learning_rate else ""
-        grew = f"Training diverged: the loss had grown for {count(fact.trend_steps, 'step')}: {trend}."
-        return Words("", [grew], [advice.DIVERGED.format(rate)])
-    if fact.sample:
+    if fact.kind == "sample" and fact.sample:
         return Words("", [_sample(fact)], [advice.MEND_SAMPLE])
     if fact.operation:
         words = _operation(fact, fact.operation)
         is_open = fact.operation.was_given_it or not fact.operation.is_certain
         details = [*words.details, _batch(fact)] if is_open and fact.batch else words.details
-        return Words("", details, [*words.fixes, *trace])
+        other = [f"{_sample(fact)} That may be the cause instead."] if fact.sample else []
+        return Words("", [*details, *other], [*words.fixes, *trace])
     if fact.kind == "weights":
         return Words("", [f"The parameter {fact.parameter} was not finite before that forward pass."], trace)
     if fact.kind == "backward":

@@ -11,7 +11,15 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(one_node.teardown, one_node.help_text, one_node.rest, one_node.relay, one_node.scale, one_node.probe),
-        *(one_node.hooks, one_node.start, one_node.restart, one_node.real_imports, one_node.planning),
+        *(
+            one_node.nan,
+            one_node.shares,
+            one_node.long_run,
+            one_node.start,
+            one_node.restart,
+            one_node.real_imports,
+            one_node.planning,
+        ),
         *(one_node.model_size, one_node.checks, one_node.leaks, many_nodes.store, many_nodes.judging),
     )
 }

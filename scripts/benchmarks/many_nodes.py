@@ -14,6 +14,7 @@ from ddplaunch.protocol.cluster import Decision, NodeView
 from ddplaunch.protocol.facts import GatheringFailed
 from ddplaunch.protocol.frames import Frame, Stack
 from ddplaunch.protocol.observations import Call, Collective, Evidence, Group, RankSummary, RankView
+from ddplaunch.protocol.time_split import TimeSplit
 from ddplaunch.protocol.verdicts import Policy, Verdict
 from ddplaunch.render.last_screen import render
 from ddplaunch.render.wording import word_verdict
@@ -36,7 +37,8 @@ def _simulate(nodes, seconds):
         time.sleep(random.random() * POLL)
         beat_at, changes, every = 0.0, b"0", Timings().summary
         published_at = time.monotonic() - random.random() * every
-        ranks = [RankSummary(shared.node * 8 + local, f"node{shared.node}", 10**6, joined=True) for local in range(8)]
+        split = TimeSplit([81234.567, 9123.456, 7123.456, 1234.567, 1234.567], 48_200, 1_542_400)
+        ranks = [RankSummary(shared.node * 8 + local, f"node{shared.node}", 10**6, time=split) for local in range(8)]
         while not (news := shared.poll()).decision:
             if time.monotonic() - published_at >= every:
                 published_at = time.monotonic()
@@ -54,9 +56,10 @@ def _simulate(nodes, seconds):
     for thread in threads:
         thread.start()
     time.sleep(1)
-    received, began = tcp_bytes_received(), time.monotonic()  # both ends are in this process, so both directions count
+    # Both ends are in this process, so both directions count.
+    received, began = sum(tcp_bytes_received().values()), time.monotonic()
     time.sleep(seconds)
-    traffic = (tcp_bytes_received() - received) / (time.monotonic() - began) / nodes
+    traffic = (sum(tcp_bytes_received().values()) - received) / (time.monotonic() - began) / nodes
     decided = time.monotonic()
     SharedState(server, 0, nodes).propose(Decision(Verdict.of("node_lost", [], GatheringFailed("x" * 4000))))
     for thread in threads:

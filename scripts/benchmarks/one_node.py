@@ -1,6 +1,8 @@
 """Benchmarks of one node."""
 
 import compileall
+import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -108,19 +110,6 @@ def probe(repeats):
         show(f"  the probe's cost ({(ours - theirs) / theirs:.2%})", ours - theirs, unit="us", digits=0)
 
 
-def hooks(repeats):
-    """The probe's hooks, within one process: two processes differ by more than the hooks cost."""
-    for compute in (0, 0.02):
-
-        def measure(launcher, compute=compute):
-            options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
-            with running(launcher, 1, "hooks.py", str(compute), **options) as run:
-                return float(run.process.communicate()[0])
-
-        (cost,) = paired(measure, repeats, ["ddplaunch"])
-        show(f"hooks in a step with {compute * 1000:.0f} ms of work", cost, unit="us", digits=0)
-
-
 def _start(script, ranks, launcher):
     with running(launcher, ranks, script, "rest") as run:
         return run.moment("step.0.*", ranks) - run.began
@@ -188,22 +177,59 @@ def model_size(repeats):
 
 
 def checks(repeats):
-    """All that the hooks do in a step with a loader, samples included, and whether the weights are torchrun's."""
-    for parameters in ("10", "1000"):
-        weights = set()
+    """All that the probe adds to a 20 ms step with a loader, and whether the weights are torchrun's."""
+    for tensors in ("10", "1000"):
 
-        def measure(launcher, parameters=parameters, weights=weights):
+        def measure(launcher, tensors=tensors):
             options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
-            with running(launcher, 1, "checks.py", parameters, **options) as run:
-                cost, digest = run.process.communicate()[0].split()
-            weights.add(digest)
-            return float(cost)
+            with running(launcher, 1, "checks.py", tensors, "0.02", "1200", **options) as run:
+                return run.process.communicate()[0].split()
 
-        cost, _ = paired(measure, repeats)
-        assert len(weights) == 1, "the weights differ between the launchers"
-        show(
-            f"hooks with {parameters} tensors ({cost / 20_000:.2%} of 20 ms); weights equal", cost, unit="us", digits=0
-        )
+        results = [measure("ddplaunch") for _ in range(repeats)]
+        assert {each[-1] for each in results} == {measure("torchrun")[-1]}, "the weights differ between the launchers"
+        for position, part in enumerate(("hooks", "samples of the weights", "the probe's thread")):
+            cost = statistics.median(float(each[position]) for each in results)
+            show(f"{tensors} tensors: {part} ({cost / 20_000:.2%} of 20 ms)", cost, unit="us", digits=0)
+
+
+def nan(repeats):
+    """A step's time with --trace-nan and with detect_anomaly, and whether the default keeps activations alive."""
+    for model in ("small", "transformer", "convolutions"):
+        ways = {
+            "torchrun": ("torchrun", ""),
+            "default": ("ddplaunch", ""),
+            "--trace-nan": ("ddplaunch --trace-nan", ""),
+        }
+        ways["detect_anomaly"] = "torchrun", "anomaly"
+
+        def measure(way, model=model, ways=ways):
+            options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
+            with running(ways[way][0], 1, "nan_cost.py", model, ways[way][1], **options) as run:
+                return float(run.process.communicate()[0])
+
+        times = paired(measure, repeats, list(ways))
+        for way, taken in zip(ways, times, strict=True):
+            show(f"{model}: {way} ({taken / times[0]:.2f} times)", taken, unit="ms")
+
+
+def shares(repeats):
+    """The split of the time for a small GPT-2 with a slow loader, beside torch.profiler's for the same steps."""
+    with running("ddplaunch --report report.json", 2, "profiled.py", stdout=subprocess.PIPE) as run:
+        theirs = json.loads(run.process.communicate()[0])
+        ours = json.loads((run.folder / "report.json").read_text())["time"]["ranks"][0]["shares"]
+    for use, share in theirs.items():
+        show(f"{use} (torch.profiler: {share:.1%})", ours[use] * 100, unit="%", digits=1)
+
+
+def long_run(repeats):
+    """The launcher's and the rank's resident memory over a million steps."""
+    with running("ddplaunch", 1, "million.py") as run:
+        for steps in (100_000, 1_000_000):
+            run.moment(f"reached.{steps}")
+            launcher = psutil.Process(run.process.pid)
+            rank = psutil.Process(int((run.folder / "pid").read_text()))
+            for name, process in (("launcher", launcher), ("rank", rank)):
+                show(f"{name} after {steps:,} steps", process.memory_info().rss / 2**20, unit="MB", digits=1)
 
 
 def leaks(repeats):
