@@ -26,17 +26,15 @@ class Batches:
         self._told = FirstBatches([], {}, {}, {}, None, False, False)
         self._sampled = -1  # the latest step
         self._batches_hashed = 0
+        self.is_done = False
 
     @property
     def _step(self) -> int:
         return int(self._connection.page.values[counters.BACKWARDS])
 
     @property
-    def are_sampled(self) -> bool:
-        return self._step >= STEPS
-
-    @property
     def wants_inputs(self) -> bool:
+        self.is_done = self._step >= STEPS
         is_new = self._sampled < self._step < STEPS and self._connection.channel is not None
         return is_new and sys.modules["torch"].is_grad_enabled() and not self._cuda.capturing
 

@@ -69,7 +69,7 @@ class Cuda:
         self._mailbox: Mailbox | None = None
         self._capture_lock = threading.RLock()
         self.values_lock = threading.RLock()  # held by whoever receives numbers, or works on what they tell
-        self.capturing = self.has_ever_captured = False
+        self.capturing = self.has_ever_captured = self.is_read_from = False
 
     def make_own_device_current(self, torch: Any) -> None:
         device = self._connection.settings.device
@@ -131,13 +131,10 @@ class Cuda:
             if self._mailbox is None:
                 with torch.inference_mode(False):
                     self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
+                self.is_read_from = True
             self.deliver()
             if (slot := self._mailbox.expect(receiver)) is not None:
                 slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
-
-    @property
-    def is_read_from(self) -> bool:
-        return self._mailbox is not None
 
     def deliver(self) -> bool:
         """Hand over what has arrived, unless another thread is at it. True if nothing is outstanding."""

@@ -129,9 +129,10 @@ class NanOrigins:
 
     # ---- Under --trace-nan
 
-    def trace_if_due(self, *_: Any, **__: Any) -> None:
+    def trace_if_due(self, uncounted: int = 0) -> None:
+        """`uncounted` is an update that is being made."""
         start = self._connection.settings.trace_nan_from
-        if start is None or self.tracer or self._now[1] < start or not self._connection.channel:
+        if start is None or self.tracer or self._now[1] + uncounted < start or not self._connection.channel:
             return
         from .nan_trace import Tracer, can_begin
 

@@ -28,6 +28,16 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MOST_CALLS, _MOST_INPUTS = 200_000, 16
 _BIRTH, _IS_HOOKED = "ddplaunch birth", "ddplaunch hooked"
 _UNCHECKED = {"__get__", "__set__", "empty", "empty_like", "empty_strided", "new_empty", "backward", "grad"}
+# These only pass on what they are given, so they need no look while all is finite.
+_HARMLESS = {"relu", "relu_", "dropout", "reshape", "contiguous", "clone", "cat", "stack", "tanh", "sigmoid", "flatten"}
+_HARMLESS_NODES = (
+    "ReluBackward",
+    "TBackward",
+    "ViewBackward",
+    "UnsafeViewBackward",
+    "TransposeBackward",
+    "CloneBackward",
+)
 _CHECKS = {"isnan", "isfinite"}
 # For inference these take a path with other results, unless a mode such as ours is on.
 _HAVE_A_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
@@ -82,7 +92,7 @@ def _flat(values: Any) -> Iterator[Any]:
 
 def _is_finite(tensor: Any) -> bool:
     """A sum is the cheapest way to tell, and may overflow by itself."""
-    if math.isfinite(tensor.detach().sum().item()):
+    if math.isfinite((tensor.detach() if tensor.requires_grad else tensor).sum().item()):
         return True
     operand = operand_of(tensor)
     return operand is None or operand.is_finite
@@ -170,7 +180,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return
         module = self._modules[-1] if self._modules else 0
         self._calls.append(call := _Call(first_node, torch.autograd._get_sequence_nr(), name, _site(caller), module))
-        for tensor in map(measurable, results):
+        for tensor in map(measurable, results) if self._births or name not in _HARMLESS else ():
             if tensor is not None and (overwritten or not _is_a_view_of(args, tensor)) and not _is_finite(tensor):
                 self._births[tensor.untyped_storage()] = self._birth_of(tensor, call, args, overwritten)
 
@@ -224,6 +234,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _check_node(self, results: Any, given: Any) -> None:
         node = torch._C._current_autograd_node()
         was_given_a_bad_one = _BIRTH in node.metadata
+        if not was_given_a_bad_one and type(node).__name__.startswith(_HARMLESS_NODES):
+            return
         for position, tensor in enumerate(map(measurable, results)):
             is_new = tensor is not None and (was_given_a_bad_one or not _is_a_view_of(given, tensor))
             if is_new and not _is_finite(tensor) and (producer := node.next_functions[position][0]):

@@ -13,7 +13,7 @@ from ..protocol import counters
 from ..protocol.frames import Frame
 from ..protocol.observations import NanCause, NanEvidence
 from ..protocol.probe import NanMetric, NanSeen, NanStatistics
-from . import stacks
+from . import batches, stacks
 from .connection import Connection
 from .cuda import Cuda
 from .good_saves import GoodSaves
@@ -142,7 +142,7 @@ class NanWatch:
 
     def batch_wanted(self) -> None:
         """A loss from a GPU has often arrived by now, while the script still holds its batch."""
-        if self._cuda.is_read_from and not self._cuda.capturing:
+        if not self._cuda.capturing:
             self._cuda.deliver()
             if self._unexamined:
                 self._exclusively(self._examine, self.passes - 1)
@@ -159,9 +159,11 @@ class NanWatch:
         loss = scaled_loss / (self._scale or 1.0)
         if not self._reports_loss:
             self._show(loss)
-        self._saw_output(step, site, loss)
-        self._on_loss(step, loss)
+        if step < batches.STEPS:
+            self._on_loss(step, loss)
+        self._last_read = step
         if not math.isfinite(loss):
+            self._saw_output(step, site, loss)
             self._unexamined = step, loss
         if math.isnan(loss):
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1

@@ -45,11 +45,11 @@ from .skip import UpdateSkipper
 from .steps import Steps
 from .store_client import StoreClient
 from .time_samples import TimeSamples
-from .timeline import Timeline
+from .timeline import DATA, Timeline
 from .updates import Updates
 from .weights import Weights
 
-_LOOK_EVERY = 0.25
+_LOOK_EVERY, _LOOK_WHILE_SAMPLING = 0.25, 0.36  # the longest gap between samples, so that one wake serves both
 _LAST_LOSSES_WAIT = _LAST_WORDS_WAIT = 2.0
 _TORCHS_ERRORS = ("RuntimeError: [", "torch.distributed.")  # gloo's begin with its source file
 _LOOK_WAIT, _HARD_EXIT_WAIT = 5.0, 0.5
@@ -63,7 +63,7 @@ class Probe:
         self.cuda, self.weights, self.activity = Cuda(connection), Weights(), Activity(connection)
         self.batches, self.replicas = Batches(connection, self.cuda), Replicas(connection, self.cuda, self.weights)
         self.samplers = Samplers(connection, self.weights, self.batches)
-        self.updates = Updates(connection, self.cuda, self._stepped, lambda: self.origins.trace_if_due())
+        self.updates = Updates(connection, self.cuda, self._stepped)
         self.log, self.loaders = CallLog(), Loaders()
         self.recent_batches = RecentBatches()
         self.timeline = Timeline(connection, self.cuda)
@@ -138,8 +138,9 @@ class Probe:
         self.connection.safely(self.replicas.stepped, optimizer)
         if self.samplers.is_watching:
             self.connection.safely(self.samplers.updated)
-        if self.timeline.marks:
-            self.connection.safely(self.timeline.updated)
+        self.timeline.updated()
+        if self.connection.settings.trace_nan_from is not None:
+            self.origins.trace_if_due(uncounted=1)
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._tell_all(
@@ -155,13 +156,14 @@ class Probe:
         self.replicas.wrapper_called(ddp)
         if self.connection.settings.trace_nan_from is not None:
             self.origins.trace_if_due()
-        if self.batches.wants_inputs:
+        if not self.batches.is_done and self.batches.wants_inputs:
             self.batches.forward_begins(ddp.module, (args, kwargs), members_of(ddp.process_group))
         self.timeline.forward_begins()
 
     def batch_wanted(self, _: Any) -> None:
-        self.nan.batch_wanted()
-        self.timeline.batch_wanted()
+        if self.cuda.is_read_from:
+            self.nan.batch_wanted()
+        self.timeline.enter(DATA)
 
     def batch_drawn(self, batch: Any, iterator: Any) -> None:
         if self.connection.channel:
@@ -177,8 +179,7 @@ class Probe:
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         self.loaders.indices_drawn(indices, iterator)
-        if self.samplers.is_watching:
-            self.connection.safely(self.samplers.indices_drawn, indices, iterator)
+        self.connection.safely(self.samplers.indices_drawn, indices, iterator)
 
     def tensor_checked(self, param: Any = None, param_name: str = "tensor") -> None:
         self.groups.entering_collective(param, param_name)
@@ -287,9 +288,9 @@ class Probe:
             for sampler in (self._time_samples, self._profiler):
                 self.connection.safely(sampler.sample_if_due, self._main_thread, now)
                 sampler.due *= sampler.due > now  # or it has a fault, and is off
-            if not is_called and now < self._look_at:
+            if not is_called and now < self._look_at - _LOOK_EVERY * 0.6:
                 return True
-            self._look_at = now + _LOOK_EVERY
+            self._look_at = now + (_LOOK_WHILE_SAMPLING if self._time_samples.due else _LOOK_EVERY)
             if not (channel := self.connection.usable_channel()):
                 return True
             channel.flush()

@@ -17,7 +17,7 @@ from .weights import Weights
 
 _FEWEST_INDICES, _MOST_INDICES = 8, 256
 _MOST_COMPARISONS = 3
-_TRAINED_ON = 2  # updates
+_TRAINED_ON, _WATCHED = 2, 16  # updates
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Samplers:
         self._latest: _Reading | None = None  # to give a batch
         self._trained: dict[Frame | None, _Pass] = {}  # the last such pass, by the loader's line
         self._comparisons, self._has_told_sharding = 0, False
-        self.is_watching = True  # until there is nothing more to learn
+        self.is_watching = True  # not in the rest of a pass whose beginning has told all
         self.members: list[int] = []  # of the data-parallel group
 
     def loader_made(self, _: None, loader: Any, *__: Any, **___: Any) -> None:
@@ -96,7 +96,7 @@ class Samplers:
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         if reading := self._readings.get(iterator):
             if not reading.current or getattr(iterator, "_send_idx", iterator._num_yielded) == 0:
-                reading.current = _Pass(self._weights.optimizers_made)
+                reading.current, self.is_watching = _Pass(self._weights.optimizers_made), True
             reading.current.drawn += len(indices) if type(indices) is list else 1
             if len(reading.current.first_indices) < _FEWEST_INDICES and reading.shuffler is not None:
                 reading.current.first_indices += plain_indices(indices)
@@ -122,7 +122,7 @@ class Samplers:
         if not (reading and reading.current):
             return
         reading.current.updates += 1
-        self.is_watching = self._is_comparing or not self._batches.are_sampled
+        self.is_watching = reading.current.updates < _WATCHED
         if reading.current.updates < _TRAINED_ON or reading.current is self._trained.get(reading.frame):
             return
         if reading.sharding and not self._has_told_sharding:

@@ -57,7 +57,8 @@ class Steps:
     def forward(self, reducer: Any) -> None:
         """DDP calls the hooked method in exactly those forward passes whose gradients it will average."""
         self._ddp.forward(reducer)
-        self._timeline.collective_begins()  # the broadcast of buffers
+        if self._timeline.marks:
+            self._timeline.collective_begins()  # the broadcast of buffers
         self._count_forward(reducer)
 
     def sharded_forward(self, root: Any, *_: Any) -> None:

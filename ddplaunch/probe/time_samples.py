@@ -16,9 +16,9 @@ from ..protocol.time_split import USES, HotLine, Use
 from ..reaper import linux
 from . import stacks
 from .connection import Connection
-from .timeline import BACKWARD, DATA, FORWARD, LOSS, OUTSIDE, SAVING, START_UP, STRETCHES, Timeline
+from .timeline import AFTER_UPDATE, BACKWARD, DATA, FORWARD, LOSS, SAVING, START_UP, STRETCHES, Timeline
 
-_FIRST_SAMPLES, _FIRST_GAP, _LATER_GAP = 500, 0.04, 0.25
+_FIRST_SECONDS, _FIRST_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP = 20.0, 0.04, 0.1, 0.25
 _MOST_LINES, _NOTABLE, _CHANGE, _REGULAR = 2000, 0.05, 0.02, 10
 _FIRST_TELLING, _TELLING_GROWTH = 4.5, 1.5
 _LONG_STRETCH = 1.0  # by then a GPU whose steps are short has nothing left to do
@@ -57,7 +57,7 @@ class TimeSamples:
         self._seen: list[defaultdict[str, float]] = [defaultdict(float) for _ in STRETCHES]  # seconds by use
         self._lines: defaultdict[tuple[int, str, stacks.Site], _Line] = defaultdict(_Line)
         self._count = self._published_passes = 0
-        self._sampled_at = self._cpu_then = self.due = 0.0
+        self._began = self._sampled_at = self._cpu_then = self.due = 0.0
         self._tell_at, self._told = _FIRST_TELLING, list[HotLine]()
 
     def sample_if_due(self, main_thread: int, now: float) -> None:
@@ -71,10 +71,12 @@ class TimeSamples:
         held_the_gil = now - self.due > 0.9 * sys.getswitchinterval()  # as plain Python does, and torch does not
         was_suspended = gap > _SUSPENDED and cpu - self._cpu_then < gap / 20
         self._count, self._sampled_at, self._cpu_then = self._count + 1, now, cpu
-        # Uneven, so that samples do not lock onto the step's rhythm.
-        self.due = now + (_FIRST_GAP if self._count < _FIRST_SAMPLES else _LATER_GAP) * (
+        self._began = self._began or now
+        first_gap = _FIRST_GAP_ON_GPU if timeline.marks else _FIRST_GAP  # on the CPU the stretches say most of it
+        usual_gap = first_gap if now - self._began < _FIRST_SECONDS else _LATER_GAP
+        self.due = now + usual_gap * (
             0.6 + self._count**2 % 97 / 120
-        )
+        )  # uneven, or it could lock onto the step's rhythm
         stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
         use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site, held_the_gil)
         if timeline.marks and use != "left_out" and now - timeline.since < _LONG_STRETCH:
@@ -114,7 +116,9 @@ class TimeSamples:
             for use, seconds in self._seen[stretch].items():
                 split[use] += seconds * scale
             if not any(self._seen[stretch].values()):
-                split[_USUAL.get(stretch, "other" if stretch == OUTSIDE else "compute")] += timeline.seconds[stretch]
+                split[_USUAL.get(stretch, "other" if stretch == AFTER_UPDATE else "compute")] += timeline.seconds[
+                    stretch
+                ]
         if timeline.timed_passes and not timeline.marks:
             # Waits are uneven and the arithmetic is not, so that is what the timed passes stand for.
             computing = timeline.timed_compute / timeline.timed_passes * (timeline.passes - START_UP)

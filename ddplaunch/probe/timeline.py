@@ -12,7 +12,7 @@ from .connection import Connection
 from .cuda import Cuda
 from .device_marks import DeviceMarks
 
-STRETCHES = OUTSIDE, DATA, FORWARD, LOSS, BACKWARD, SAVING = range(6)  # LOSS lies between the two passes
+STRETCHES = OUTSIDE, DATA, FORWARD, LOSS, BACKWARD, AFTER_UPDATE, SAVING = range(7)  # LOSS lies between the passes
 START_UP = 2  # backward passes, in which torch and DDP set themselves up
 
 # After these first steps only some are timed closely, so that it costs the same share of a short step as of a long one.
@@ -42,7 +42,7 @@ class Timeline:
         self._reader = self._trained_reader = (0, 0)  # an iterator's id, and how many batches it has given
         self._drawn, self._drawn_by = 0, None
 
-    def _enter(self, stretch: int) -> bool:
+    def enter(self, stretch: int) -> bool:
         if threading.get_ident() != self._main_thread:
             return False
         now = monotonic()
@@ -57,19 +57,16 @@ class Timeline:
 
     # ---- Data, saves and collectives
 
-    def batch_wanted(self) -> None:
-        self._enter(DATA)
-
     def batch_given(self, iterator: Any, size: int) -> None:
-        if self._enter(OUTSIDE) and size:
+        if self.enter(OUTSIDE) and size:
             self._drawn = self._drawn * (self._reader[0] == id(iterator)) + size  # not those of a validation
             self._reader, self._drawn_by = (id(iterator), iterator._num_yielded), iterator._num_workers
 
     def saving(self, is_under_way: bool) -> None:
-        self._enter(SAVING if is_under_way else OUTSIDE)
+        self.enter(SAVING if is_under_way else OUTSIDE)
 
     def collective_begins(self) -> None:
-        if self.marks and self.stretch in (OUTSIDE, LOSS) and not self.follows_collective:
+        if self.marks and self.stretch in (OUTSIDE, LOSS, AFTER_UPDATE) and not self.follows_collective:
             self._mark("compute")
             self.follows_collective = True
 
@@ -78,15 +75,15 @@ class Timeline:
     def forward_begins(self) -> None:
         """DDP has just broadcast its buffers."""
         self.has_wrapper = True
-        if self._enter(FORWARD) and self.follows_collective:
+        if self.enter(FORWARD) and self.follows_collective:
             self._mark("averaging")
 
     def forward_ends(self, *_: Any, **__: Any) -> None:
-        if self._enter(LOSS) and self.marks:
+        if self.enter(LOSS) and self.marks:
             self._mark("compute")
 
     def backward_begins(self, outputs: Any) -> None:
-        if not self._enter(BACKWARD):
+        if not self.enter(BACKWARD):
             return
         if self._drawn:
             self._count_batch()
@@ -124,7 +121,7 @@ class Timeline:
         self._mark("compute")
 
     def backward_ends(self) -> None:
-        if self.stretch != BACKWARD or not self._enter(OUTSIDE):
+        if self.stretch != BACKWARD or not self.enter(OUTSIDE):
             return
         if self._prehook:
             self._prehook.remove()
@@ -137,5 +134,7 @@ class Timeline:
             self.updates_before = int(self._connection.page.values[counters.UPDATES])
 
     def updated(self) -> None:
-        if threading.get_ident() == self._main_thread:
+        if self.stretch == BACKWARD:  # an optimizer for each parameter, in its hook
+            return
+        if self.enter(AFTER_UPDATE) and self.marks:
             self._mark("compute")

@@ -15,11 +15,9 @@ _LAST_VALUES_WAIT = 2.0
 
 
 class Updates:
-    def __init__(
-        self, connection: Connection, cuda: Cuda, on_step: Callable[[Any], None], on_count: Callable[[], None]
-    ) -> None:
+    def __init__(self, connection: Connection, cuda: Cuda, on_step: Callable[[Any], None]) -> None:
         """`on_step` hears of each optimizer that has stepped, or of None where that is unknown."""
-        self._connection, self._cuda, self._on_step, self._on_count = connection, cuda, on_step, on_count
+        self._connection, self._cuda, self._on_step = connection, cuda, on_step
         self.forget()
 
     def forget(self) -> None:
@@ -72,7 +70,6 @@ class Updates:
             cuda.synchronize()  # so far the host has only queued these steps, and they may never finish
             self._cuda.drain(_LAST_VALUES_WAIT)
         self._connection.page.values[counters.UPDATES] = self.count
-        self._on_count()
 
     def _hold(self) -> None:
         """Until the launcher stops the job, so that every run gets equally far."""
