@@ -123,6 +123,8 @@ PLANTED = """
             torch.save(Slow(), f"rank{RANK}.pt")
         spend("other", 0.015)
     json.dump(spent, open(f"truth{RANK}", "w"))
+    model.module.forward = lambda x: time.sleep(2)
+    model.module(x)  # after the last step, so it does not count
 """
 
 

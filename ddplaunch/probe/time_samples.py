@@ -45,7 +45,6 @@ def _sign_of(code: CodeType) -> str:
 class _Line:
     seconds: float = 0.0
     steps: int = 0
-    last_step: int = -1
 
 
 class TimeSamples:
@@ -56,7 +55,8 @@ class TimeSamples:
     def forget(self) -> None:
         self._seen: list[defaultdict[str, float]] = [defaultdict(float) for _ in STRETCHES]  # seconds by use
         self._lines: defaultdict[tuple[int, str, stacks.Site], _Line] = defaultdict(_Line)
-        self._count = self._published_passes = 0
+        self._pending: defaultdict[tuple[int, str, stacks.Site | None], float] = defaultdict(float)
+        self._count = self._published_passes = self._pending_since = 0
         self._began = self._sampled_at = self._cpu_then = self.due = 0.0
         self._tell_at, self._told = _FIRST_TELLING, list[HotLine]()
 
@@ -81,12 +81,21 @@ class TimeSamples:
         use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site, held_the_gil)
         if timeline.marks and use != "left_out" and now - timeline.since < _LONG_STRETCH:
             gap *= timeline.is_timed / timeline.timed_share
-        self._seen[stretch][use] += gap
+        self._settle()
         is_announced = use == "other" and self._connection.page.values[counters.PHASE_LIMIT]
-        if site and not is_announced and (len(self._lines) < _MOST_LINES or (stretch, use, site) in self._lines):
-            line = self._lines[stretch, use, site]
-            line.steps += line.last_step != timeline.passes
-            line.seconds, line.last_step = line.seconds + gap, timeline.passes
+        self._pending[stretch, use, None if is_announced else site] += gap
+
+    def _settle(self) -> None:
+        """Samples count once a backward pass has followed them, so that what comes after the last one stays out."""
+        if self._pending_since == self._timeline.passes:
+            return
+        for (stretch, use, site), seconds in self._pending.items():
+            self._seen[stretch][use] += seconds
+            if site and (len(self._lines) < _MOST_LINES or (stretch, use, site) in self._lines):
+                line = self._lines[stretch, use, site]
+                line.seconds, line.steps = line.seconds + seconds, line.steps + 1
+        self._pending.clear()
+        self._pending_since = self._timeline.passes
 
     def _use(self, stretch: int, signs: set[str], site: stacks.Site | None, held_the_gil: bool) -> str:
         timeline = self._timeline
@@ -107,7 +116,7 @@ class TimeSamples:
     def _scales(self) -> list[float]:
         """From sampled to exact seconds, for each stretch."""
         return [
-            exact / (sum(seen.values()) or 1) for exact, seen in zip(self._timeline.seconds, self._seen, strict=True)
+            exact / (sum(seen.values()) or 1) for exact, seen in zip(self._timeline.settled, self._seen, strict=True)
         ]
 
     def _split(self) -> dict[str, float]:
@@ -116,20 +125,20 @@ class TimeSamples:
             for use, seconds in self._seen[stretch].items():
                 split[use] += seconds * scale
             if not any(self._seen[stretch].values()):
-                split[_USUAL.get(stretch, "other" if stretch == AFTER_UPDATE else "compute")] += timeline.seconds[
+                split[_USUAL.get(stretch, "other" if stretch == AFTER_UPDATE else "compute")] += timeline.settled[
                     stretch
                 ]
         if timeline.timed_passes and not timeline.marks:
             # Waits are uneven and the arithmetic is not, so that is what the timed passes stand for.
             computing = timeline.timed_compute / timeline.timed_passes * (timeline.passes - START_UP)
-            waiting = min(max(timeline.seconds[BACKWARD] - computing, 0), split["compute"])
+            waiting = min(max(timeline.settled[BACKWARD] - computing, 0), split["compute"])
             split["compute"], split["averaging"] = split["compute"] - waiting, split["averaging"] + waiting
         return split
 
     def publish(self, *, is_last: bool = False) -> None:
-        """Only after a step, so that what follows the last one stays out."""
         timeline, values = self._timeline, self._connection.page.values
         if timeline.passes > max(self._published_passes, START_UP):
+            self._settle()
             self._published_passes, split = timeline.passes, self._split()
             updates = max(values[counters.UPDATES] - timeline.updates_before - 1, 0)
             for position, number in enumerate([*(split[use] for use in USES), updates, timeline.samples]):

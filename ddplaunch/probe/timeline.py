@@ -30,6 +30,7 @@ class Timeline:
     def forget(self) -> None:
         self._main_thread = threading.main_thread().ident
         self.seconds = [0.0 for _ in STRETCHES]
+        self.settled = self.seconds.copy()  # as they were when the latest backward pass ended
         self.stretch, self.since = OUTSIDE, monotonic()
         self.passes = self.updates_before = self.samples = 0
         self.timed_passes, self.timed_compute = 0, 0.0  # on the CPU: of backward passes, before the wait for peers
@@ -132,6 +133,7 @@ class Timeline:
             self.seconds, self._began = [0.0 for _ in STRETCHES], self.since
             self.timed_passes, self.timed_compute, self.samples = 0, 0.0, 0
             self.updates_before = int(self._connection.page.values[counters.UPDATES])
+        self.settled = self.seconds.copy()
 
     def updated(self) -> None:
         if self.stretch == BACKWARD:  # an optimizer for each parameter, in its hook
