@@ -44,6 +44,7 @@ def test_a_bad_notify_command_is_only_a_warning(lab, command, says):
 @pytest.mark.parametrize(("flags", "warns"), [([], True), (["--restart-args", "--resume 'last one.pt'"], False)])
 def test_a_restart_resumes_by_its_arguments_or_is_warned(lab, flags, warns):
     code = """
+        torch.save({}, "config.pt")
         torch.load("pretrained.pt")
         if sys.argv[1:]:
             model.load_state_dict(torch.load(sys.argv[2]))
@@ -57,7 +58,7 @@ def test_a_restart_resumes_by_its_arguments_or_is_warned(lab, flags, warns):
     torch.save({}, lab.folder / "pretrained.pt")
     job = lab.ddp(code, "--max-restarts", 1, *flags, n=1).expect("ok")
     assert [each["where"] for each in job.report["findings"]] == [lab.line("os.replace")] * warns
-    assert job.report["start"]["mode"] == "warm"
+    assert job.report["start"]["mode"] == "warm" and ("has read no checkpoint" in job.screen) == warns
 
 
 @pytest.mark.fast
@@ -116,6 +117,7 @@ def test_a_command_keeps_what_differs():
         ([b"a\r\n", b"b"], b"a\r\nb"),
         ([b"\r 10%", b"\r 50%", b"\r100%\n", b"next\n"], b"100%\nnext\n"),
         ([b"\r 10%", b"\r 50%"], b" 50%\n"),
+        ([b"\router 0", b"\n", b"\rinner", b"\x1b[A", b"\router 1\n"], b"outer 1\n"),
         ([b"\r 10%", b"\r    \r", b"said\n", b"\r 90%\n"], b"said\n 90%\n"),
         ([b"\router 0", *(b"\n\rinner %d\x1b[A" % n for n in range(50)), b"\router 1\n"], b"outer 1\n"),
     ],

@@ -96,6 +96,34 @@ def test_a_step_over_a_collective_lets_the_other_rank_go_on(lab):
 
 
 @pytest.mark.fast
+@pytest.mark.parametrize(("keys", "kind"), [("\x03", "interrupted"), ("q\n", "crash")])
+def test_one_ctrl_c_or_q_at_a_breakpoint_ends_the_job(lab, keys, kind):
+    job = debug(lab, "breakpoint()\nwait_for('go')", "--shutdown-timeout", "1h")
+    job.see("(Pdb rank")
+    job.type(keys)
+    job.expect(kind)
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_is_debugged_at_its_own_exception(lab):
+    code = """
+        import torch.distributed as dist, torch.multiprocessing as mp
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2, init_method=f"file://{os.getcwd()}/store")
+            assert rank == 0
+            dist.barrier()
+        if __name__ == "__main__":
+            mp.spawn(work, nprocs=2)
+    """
+    job = debug(lab, code, n=1)
+    job.see("(Pdb rank 1)")
+    job.type("p rank + 41999\n")
+    job.see("42000")
+    job.type("q\n")
+    job.expect("crash", [1], "AssertionError")
+
+
+@pytest.mark.fast
 def test_without_a_terminal_nothing_waits(lab):
     assert "--debug has no effect" in lab.plain("raise KeyError", "--debug").expect("crash", code=1).err
 

@@ -1,5 +1,9 @@
-"""Carries a question from any node to all, and their answers back; and node 0's warnings to the others."""
+"""Carries a question from any node to all, and their answers back; and node 0's warnings to the others.
 
+Answers pass as text. To decode those of a large job would keep this process from its heartbeat.
+"""
+
+import itertools
 import time
 
 from ..protocol import cluster
@@ -11,24 +15,25 @@ class Inquiries:
     def __init__(self, shared: SharedState) -> None:
         self._shared, self._store = shared, shared.store
         self._heard = 0
-        self._slots: dict[tuple[int, int], int] = {}  # of the inquiries that our supervisor has yet to answer
-        self._own: dict[int, tuple[int, float]] = {}  # by number: the slot, and when to give up
+        self._own: dict[str, tuple[int, float]] = {}  # by the box for its replies: its number, and when to give up
+
+    def _keys(self, box: str) -> list[str]:
+        return [f"{box}/{node}" for node in range(self._shared.nodes)]
 
     def send(self, message: cluster.Inquiry | cluster.Announcement) -> None:
-        serial = self._store.add("notices_begun", 1)
-        slot = serial % RING
         if isinstance(message, cluster.Inquiry):
-            keys = [f"reply/{slot}/{node}" for node in range(self._shared.nodes)]
-            self._store.multi_set(keys, [NOTHING] * len(keys))
-            self._store.add(f"replies/{slot}", -self._store.add(f"replies/{slot}", 0))
-            self._own[message.number] = slot, time.monotonic() + message.patience
-        self._store.set(f"notice/{slot}", dumps(cluster.Notice(serial, message)))
+            boxes = (f"replies/{self._shared.node}/{number}" for number in itertools.count())
+            box = message.box = next(box for box in boxes if box not in self._own)
+            self._store.multi_set(self._keys(box), [NOTHING] * self._shared.nodes)
+            self._store.add(f"{box}/count", -self._store.add(f"{box}/count", 0))
+            self._own[box] = message.number, time.monotonic() + message.patience
+        serial = self._store.add("notices_begun", 1)
+        self._store.set(f"notice/{serial % RING}", dumps(cluster.Notice(serial, message)))
         self._store.add("notices", 1)
 
     def reply(self, reply: cluster.Reply) -> None:
-        if (slot := self._slots.pop((reply.node, reply.number), None)) is not None:
-            self._store.set(f"reply/{slot}/{self._shared.node}", dumps(reply))
-            self._store.add(f"replies/{slot}", 1)
+        self._store.set(f"{reply.box}/{self._shared.node}", f"{reply.number} {reply.answer}")
+        self._store.add(f"{reply.box}/count", 1)
 
     def news(self, notices: int) -> list[Message]:
         found: list[Message] = []
@@ -38,18 +43,9 @@ class Inquiries:
                 break  # another node is still writing it
             self._heard = serial
             found.append(notice.message)
-            if isinstance(notice.message, cluster.Inquiry):
-                self._slots[notice.message.node, notice.message.number] = serial % RING
-        for number, (slot, deadline) in list(self._own.items()):
-            if self._store.add(f"replies/{slot}", 0) >= self._shared.nodes or time.monotonic() > deadline:
-                del self._own[number]
-                found.append(self._collect(number, slot))
+        for box, (number, deadline) in list(self._own.items()):
+            if self._store.add(f"{box}/count", 0) >= self._shared.nodes or time.monotonic() > deadline:
+                del self._own[box]
+                replies = (text.decode().partition(" ") for text in self._store.multi_get(self._keys(box)))
+                found.append(cluster.Replies(number, [text * (asked == str(number)) for asked, _, text in replies]))
         return found
-
-    def _collect(self, number: int, slot: int) -> cluster.Replies:
-        texts = self._store.multi_get([f"reply/{slot}/{node}" for node in range(self._shared.nodes)])
-        replies = {node: loads(cluster.Reply, text) for node, text in enumerate(texts) if text != NOTHING}
-        asked = self._shared.node, number
-        return cluster.Replies(
-            number, {node: each.answer for node, each in replies.items() if (each.node, each.number) == asked}
-        )

@@ -15,6 +15,8 @@ _MOST_PLACES = 5
 
 
 def activity_of(view: RankView) -> Activity:
+    if view.is_held:
+        return Activity("paused")
     if view.failed:
         return Activity("failed")
     if not view.alive:

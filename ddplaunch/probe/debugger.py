@@ -24,7 +24,7 @@ class Debugger:
 
     def forget(self) -> None:
         self._answered, self._may_prompt = threading.Event(), False
-        self._one_thread = threading.RLock()
+        self._one_thread, self._has_refused = threading.RLock(), False
 
     @property
     def is_on(self) -> bool:
@@ -46,8 +46,13 @@ class Debugger:
         def set_trace(*, header: str | None = None, **_: Any) -> None:
             if header:
                 print(header)
-            debugger = self._make_pdb() if self.is_on else sys.modules["pdb"].Pdb()
-            debugger.set_trace(sys._getframe(1))
+            if self.is_on:
+                self._make_pdb().set_trace(sys._getframe(1))
+            elif not self._has_refused:
+                self._has_refused = True
+                sys.stderr.write(
+                    "ddplaunch: breakpoint() is passed over in a rank's helper process; try num_workers=0\n"
+                )
 
         return set_trace
 
@@ -55,7 +60,8 @@ class Debugger:
         """After `ask_for_turn`."""
         debugger = self._make_pdb(is_post_mortem=True)
         debugger.reset()
-        debugger.interaction(None, error.__traceback__)
+        with contextlib.suppress(KeyboardInterrupt):
+            debugger.interaction(None, error.__traceback__)
 
     def _take_turns(self, debugger: Any, prompt: Callable[[], None], *, is_post_mortem: bool) -> None:
         with self._one_thread:
@@ -70,8 +76,10 @@ class Debugger:
                         prompt()
                 finally:
                     debugger.stdout = sys.stdout  # for what pdb says between prompts
-                    is_stepping = debugger.stoplineno != -1 and not debugger.quitting
-                    how: Leaving = "ended" if is_post_mortem else "stepping" if is_stepping else "running"
+                    is_stepping = debugger.stoplineno != -1
+                    how: Leaving = (
+                        "ended" if is_post_mortem or debugger.quitting else "stepping" if is_stepping else "running"
+                    )
                     self._connection.send(
                         DebuggerLeft(how if debugger.passes_to is None else "passing", debugger.passes_to)
                     )
@@ -90,6 +98,9 @@ class Debugger:
 
             def interaction(self, frame: FrameType | None, traceback: Any) -> None:
                 take_turns(self, functools.partial(super().interaction, frame, traceback))
+
+            def _cmdloop(self) -> None:
+                self.cmdloop()  # pdb's own would swallow the Ctrl-C that is to stop the job
 
             def do_rank(self, argument: str) -> bool:
                 """rank [N]

@@ -100,7 +100,8 @@ class Endings:
 
     def child_finished(self, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
-            self.finish(self._requested or self.describe_exception(error))
+            ending, cause = self._requested or self.describe_exception(error), error.__context__
+            self._finish_by(cause, ending) if cause and ending.code else self.finish(ending)  # as mp.spawn exits
         elif error:
             self._finish_by(error, self.describe_exception(error))
         else:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..protocol import counters
 from ..protocol.probe import ReadCheckpoint, ReplacesCheckpoint
 from . import stacks
 from .connection import Connection
@@ -43,7 +44,8 @@ class Resuming:
         self.loading()
 
     def saving(self, path: str) -> None:
-        if self._is_open and path:
+        """Before the first step it is most likely a configuration, and the script may yet resume."""
+        if self._is_open and path and self._connection.page.values[counters.BACKWARDS]:
             if not self._saved:
                 self._watch_renames()
             if path in self._connection.settings.earlier_saves and os.path.exists(path):

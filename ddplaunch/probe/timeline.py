@@ -67,7 +67,8 @@ class Timeline:
         self.enter(SAVING if is_under_way else OUTSIDE)
 
     def collective_begins(self) -> None:
-        if self.marks and self.stretch in (OUTSIDE, LOSS, AFTER_UPDATE) and not self.follows_collective:
+        is_main = threading.get_ident() == self._main_thread
+        if self.marks and self.stretch in (OUTSIDE, LOSS, AFTER_UPDATE) and not self.follows_collective and is_main:
             self._mark("compute")
             self.follows_collective = True
 
@@ -95,7 +96,7 @@ class Timeline:
             sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False
         ):
             return
-        if is_on_gpu and self.marks is None:
+        if is_on_gpu and self.marks is None and not sys.modules["torch"].cuda.is_current_stream_capturing():
             self.marks = DeviceMarks(outputs[0].device)
         self._prehook = root.register_prehook(partial(self._connection.safely, self._ask_for_the_end))
 

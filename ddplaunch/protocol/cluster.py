@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Message
-from .control import Answer, Request
+from .control import Request
 from .observations import GpuFault, RankSummary, RankView
 from .verdicts import Finding, Verdict
 
@@ -120,21 +120,21 @@ class Decision(Message):
 class Inquiry(Message):
     """To every node, the asking one too."""
 
-    node: int  # that asks
     number: int
     request: Request
     patience: float
+    box: str = ""  # the store's key for the replies, chosen by the agent
 
 
 class Reply(Message):
-    node: int  # that has asked
+    box: str
     number: int
-    answer: Answer
+    answer: str  # as JSON
 
 
 class Replies(Message):
     number: int
-    answers: dict[int, Answer]  # by node
+    answers: list[str]  # by node; empty for one that gave none
 
 
 class Announcement(Message):

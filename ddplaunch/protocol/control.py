@@ -61,8 +61,15 @@ class Request(Message):
     seconds: float = 0.0
 
 
+@dataclass
+class NodeAnswer:
+    ranks: list[int]
+    is_remote: bool
+    answer: str  # as JSON, which only the command decodes; empty if it gave none
+
+
 class Answer(Message):
     status: Status | None = None
     ranks: list[RankStacks] = field(default_factory=list)
     profiles: list[RankProfile] = field(default_factory=list)
-    unanswered: list[int] = field(default_factory=list)  # ranks of nodes that said nothing
+    nodes: list[NodeAnswer] = field(default_factory=list)  # of the whole job, in place of the ranks above

@@ -21,6 +21,7 @@ EXIT_CODES: dict[Kind, int] = {
 MISTAKES = (
     *("replicas_differ", "same_batches", "never_reshuffled", "split_differs", "not_learning", "shared_file"),
     *("never_joined", "nested_job", "nan_statistics", "ended_with_nan", "caught_exception", "failed_save"),
+    "not_resumed",
 )
 # These cost time or memory. They stand on the last screen too, and --strict lets them pass.
 WASTES = ("memory_growth", "slow_rank", "slow_data", "slow_line", "slow_averaging")

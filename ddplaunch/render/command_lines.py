@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
-from .screen import plain
+from .screen import clip, plain
 
 _GAP = "..."
 
@@ -39,7 +39,7 @@ def _where_it_differs(part: str, others: Sequence[str], width: int) -> str:
         0,
     )
     start = min(max(shared - width // 3, 0), len(part) - width + len(_GAP))
-    return (_GAP + part[start:] if start else part)[:width]
+    return clip(_GAP + part[start:] if start else part, width)
 
 
 def short_command(words: Sequence[str], others: Sequence[Sequence[str]], width: int) -> str:
@@ -51,7 +51,7 @@ def short_command(words: Sequence[str], others: Sequence[Sequence[str]], width: 
     nearest = max(rest, key=lambda other: len(set(other) & set(parts)), default=parts)
 
     def importance(at: int) -> tuple[bool, bool, int]:
-        return parts[at] in nearest, not parts[at].endswith(".py"), sharing[parts[at]]
+        return parts[at] in nearest or parts[at].startswith("--name"), not parts[at].endswith(".py"), sharing[parts[at]]
 
     first, *following = sorted(range(len(parts)), key=importance)
     parts[first], kept = _where_it_differs(parts[first], nearest, max(width - len(_GAP) - 1, 8)), {first}

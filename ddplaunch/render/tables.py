@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..gpu.doctor import Diagnosis
     from ..reaper.leftovers import Leftover
 
-_WIDE, _LEAST_FOR_A_COMMAND = 120, 16
+_WIDE, _LEAST_FOR_A_COMMAND = 120, 28
 _STYLES = {"ok": "green", "running": "green", "warning": "yellow", "interrupted": "yellow", "finished": ""}
 
 
@@ -133,7 +133,7 @@ def describe_run(info: RunInfo, report: Report) -> str:
         if accumulates(slowest.updates, slowest.steps):
             made = f"{count(slowest.updates, 'update')} in {count(slowest.steps, 'backward pass')}"
         lines.append(f"  Its last attempt made {made}.")
-    return plain("\n".join(lines))
+    return "\n".join(plain(line).replace("\n", " ") for line in lines)
 
 
 def print_leftovers(found: Sequence["Leftover"]) -> None:

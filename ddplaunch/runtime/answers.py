@@ -16,6 +16,7 @@ from ..reaper import linux, memory
 from ..render.wording import doing
 from . import spy
 from .loop import Loop
+from .output import Output
 from .rank import Rank
 
 _PROBE_WAIT = 2.0
@@ -38,8 +39,11 @@ def _state_of(job: Job) -> str:
 
 
 class Answers:
-    def __init__(self, loop: Loop, job: Job, ranks: Callable[[], list[Rank]], gpus: Sequence[str]) -> None:
+    def __init__(
+        self, loop: Loop, output: Output, job: Job, ranks: Callable[[], list[Rank]], gpus: Sequence[str]
+    ) -> None:
         self._loop, self._job, self._ranks, self._gpus = loop, job, ranks, gpus
+        self._shielded = output.shielded("answering a command")
         self._awaited: list[tuple[list[Rank], Topic, float, Callable[[], None]]] = []
         loop.after_each_turn(self._check_awaited)
 
@@ -57,7 +61,7 @@ class Answers:
         for rank in ranks:
             if rank.probe:
                 rank.probe.ask(topic, seconds)
-        self._awaited.append((ranks, topic, time.monotonic() + seconds + _PROBE_WAIT, then))
+        self._awaited.append((ranks, topic, time.monotonic() + seconds + _PROBE_WAIT, self._shielded(then)))
 
     def _check_awaited(self) -> None:
         for awaited in list(self._awaited):
@@ -136,7 +140,7 @@ class Answers:
             )
 
         if living and spy.find():
-            self._loop.in_thread(spy_on_all, ask_the_rest)
+            self._loop.in_thread(spy_on_all, self._shielded(ask_the_rest))
         else:
             ask_the_rest(None)
 
@@ -149,6 +153,8 @@ def _profile_of(rank: Rank, spied: dict[Rank, Profile]) -> RankProfile:
 def _why_silent(rank: Rank, topic: Topic) -> str:
     if not rank.view.alive:
         return "has exited"
+    if rank.view.is_held:
+        return "is held by the debugger"
     if rank.probe is None or not rank.is_probed:
         return "has no probe: it is starting, or is not a Python that we can see into"
     if rank.probe.owes(topic):

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from ..core.events import StopAsked
 from ..core.job import Job
 from ..protocol.cluster import Inquiry, Replies, Reply
-from ..protocol.codec import Message
-from ..protocol.control import Answer, Request
+from ..protocol.codec import Message, dumps
+from ..protocol.control import Answer, NodeAnswer, Request
 from ..protocol.wire import Channel, close_all
 from .answers import Answers, patience_for
 from .loop import Loop
@@ -17,6 +17,7 @@ from .output import Output
 from .sockets import Listener
 
 _TRANSIT = 2.0  # through two agents and the store, and back
+_LARGEST_REPLY, _ALL_REPLIES = 1 << 20, 32 << 20  # more could break the connection to the store, or hold up a launcher
 
 
 class Control:
@@ -46,8 +47,8 @@ class Control:
         if request.whole_job and not request.with_locals and self._job.attempt and placement and placement.members[1:]:
             number, patience = next(self._numbers), patience_for(request) + _TRANSIT
             self._inquirers[number] = channel, request
-            self._tell_agent(Inquiry(placement.node_rank, number, request, patience))
-            self._loop.call_later(patience + _TRANSIT, functools.partial(self._conclude, Replies(number, {})))
+            self._tell_agent(Inquiry(number, request, patience))
+            self._loop.call_later(patience + _TRANSIT, functools.partial(self._conclude, Replies(number, [])))
         else:
             self._answers.give(request, lambda answer: channel.send(answer, wait=False))
 
@@ -57,26 +58,28 @@ class Control:
             if isinstance(message, Replies):
                 self._conclude(message)
             elif message.request.ask != "stop" and not message.request.with_locals:
-                self._answers.give(
-                    message.request, lambda answer: self._tell_agent(Reply(message.node, message.number, answer))
-                )
+                self._answers.give(message.request, functools.partial(self._reply, message))
+
+    def _reply(self, inquiry: Inquiry, answer: Answer) -> None:
+        placement = self._job.round.placement
+        room = min(_LARGEST_REPLY, _ALL_REPLIES // len(placement.members)) if placement else 0
+        if len(text := dumps(answer)) > room:
+            for rank in answer.ranks:
+                rank.stacks = rank.stacks[:1]
+            for each in answer.profiles:
+                each.profile = each.profile.commonest(10)
+            text = dumps(answer)
+        self._tell_agent(Reply(inquiry.box, inquiry.number, text if len(text) <= room else ""))
 
     def _conclude(self, replies: Replies) -> None:
         if replies.number not in self._inquirers:
             return
         (channel, request), placement = self._inquirers.pop(replies.number), self._job.round.placement
-        nodes = range(len(placement.members)) if placement else ()
-        if not replies.answers:  # the store is out of reach, and this node can still speak for itself
+        if not (placement and any(replies.answers)):  # the store is out of reach, and this node can speak for itself
             self._answers.give(request, lambda answer: channel.send(answer, wait=False))
             return
-        whole = Answer(self._answers.status(with_ranks=False) if request.ask == "status" else None)
-        for node, answer in sorted(replies.answers.items()):
-            whole.ranks += answer.ranks
-            whole.profiles += answer.profiles
-            for rank in answer.status.ranks if answer.status and whole.status else []:
-                rank.is_remote = placement is not None and node != placement.node_rank
-                whole.status.ranks.append(rank)  # type: ignore[union-attr]
-        whole.unanswered = [
-            rank for node in nodes if placement and node not in replies.answers for rank in placement.ranks_of(node)
+        nodes = [
+            NodeAnswer(list(placement.ranks_of(node)), node != placement.node_rank, text)
+            for node, text in enumerate(replies.answers)
         ]
-        channel.send(whole, wait=False)
+        channel.send(Answer(self._answers.status(with_ranks=False), nodes=nodes), wait=False)

@@ -88,7 +88,7 @@ class LocalRanks:
         self._probes: list[ProbeClient] = []
         self._listener = Listener(loop, os.path.join(scratch, "probes"), self._serve)
         self._store = StoreHost(loop, starter, store_socket, self._on_store_death)
-        self._oom_kills, self._memory = linux.oom_kills(), MemoryWatch(loop, self._keep)
+        self._oom_kills, self._memory = linux.oom_kills(), MemoryWatch(loop, output, self._keep)
         self._collection: EvidenceCollection | None = None
         self._answered = 0
         self._details: list[RankView] = []  # as last told

@@ -9,6 +9,7 @@ from ..diagnose.memory import Point, threatening_rate
 from ..protocol.probe import MemoryGrowth
 from ..reaper import memory, tree
 from .loop import Loop
+from .output import Output
 from .rank import Rank
 
 _KEPT, _SHORTEST_GAP, _LONGEST_GAP = 720, 1.0, 30.0
@@ -24,8 +25,8 @@ class _Look:
 
 
 class MemoryWatch:
-    def __init__(self, loop: Loop, tell: Callable[[MemoryGrowth, Rank], None]) -> None:
-        self._loop, self._tell = loop, tell
+    def __init__(self, loop: Loop, output: Output, tell: Callable[[MemoryGrowth, Rank], None]) -> None:
+        self._loop, self._output, self._tell = loop, output, tell
         self._looks: deque[_Look] = deque(maxlen=_KEPT)
         self._ranks: list[Rank] = []
         self._began = self._due = 0.0
@@ -47,7 +48,7 @@ class MemoryWatch:
             used = [sum(map(memory.own_share, family)) for family in families]
             return _Look(now, used, memory.shared_memory()[0], is_first_epoch)
 
-        self._loop.in_thread(measure, self._take)
+        self._loop.in_thread(measure, self._output.shielded("watching memory")(self._take))
 
     def _take(self, look: _Look | None) -> None:
         if look is None:

@@ -102,7 +102,7 @@ class Supervisor:
         self._placement: Placement | None = None  # the latest that ranks were started in
         self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
         self._socket_path = os.path.join(self._scratch, "socket")
-        answers = Answers(self._loop, self._job, self._judged_ranks, spec.devices.uuids)
+        answers = Answers(self._loop, self._output, self._job, self._judged_ranks, spec.devices.uuids)
         self._control = Control(self._socket_path, self._loop, self._output, self._job, answers, self._tell_agent)
 
     def run(self) -> int:

@@ -3,21 +3,23 @@
 import select
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 
 from ...errors import LaunchError
-from ...protocol.codec import decode
-from ...protocol.control import Answer, RankStatus, Request, Status
+from ...protocol.codec import decode, loads
+from ...protocol.control import Answer, RankProfile, RankStacks, RankStatus, Request, Status
+from ...protocol.time_split import Profile
 from ...protocol.wire import Channel
 from ...reaper import linux
 from ...render.command_lines import short_command
 from ...render.last_screen import render
 from ...runs.records import DamagedRecord, RunRecord, load_all
 from ...runs.report import Report
-from ...words import name_ranks
 
 NOT_THERE = 1
+_SILENT = "no answer from its node"
 
 
 def say_skipped(problem: object) -> None:
@@ -52,7 +54,7 @@ def find(word: str) -> RunRecord:
             f"no run has an id that starts with {word!r}, or that name; `ddplaunch ps` lists them", NOT_THERE
         )
     if len(matches) > 1:
-        raise LaunchError(f"{prefix!r} fits several runs; give more of the id:{_choices(matches)}")
+        raise LaunchError(f"{word!r} fits several runs; give the id of one:{_choices(matches)}")
     return matches[0]
 
 
@@ -108,10 +110,25 @@ def ask(record: RunRecord, request: Request, timeout: float) -> Answer | None:
         deadline = time.monotonic() + timeout
         while not channel.closed and select.select([channel], [], [], max(deadline - time.monotonic(), 0))[0]:
             for answer in channel.receive():
-                return answer if isinstance(answer, Answer) else None
+                return _put_together(answer) if isinstance(answer, Answer) else None
         return None
     finally:
         channel.close()
+
+
+def _put_together(whole: Answer) -> Answer:
+    for node in whole.nodes:
+        silent = Answer(
+            Status("", ranks=[RankStatus(rank, 0, doing=_SILENT) for rank in node.ranks]),
+            [RankStacks(rank, note=_SILENT) for rank in node.ranks],
+            [RankProfile(rank, Profile(), _SILENT) for rank in node.ranks],
+        )
+        part = loads(Answer, node.answer) if node.answer else silent
+        whole.ranks += part.ranks
+        whole.profiles += part.profiles
+        if whole.status and part.status:
+            whole.status.ranks += (replace(rank, is_remote=node.is_remote) for rank in part.status.ranks)
+    return whole
 
 
 def suspended_launcher(record: RunRecord) -> linux.Process | None:
@@ -126,8 +143,6 @@ def require_answer(record: RunRecord, request: Request) -> Answer:
         raise LaunchError(f"{name} is suspended; continue it with fg or bg", NOT_THERE)
     if (answer := ask(record, request, timeout=10.0 + request.seconds)) is None:
         raise LaunchError(f"{name} does not answer", NOT_THERE)
-    if answer.unanswered:
-        click.echo(f"ddplaunch: no answer from the launcher of {name_ranks(answer.unanswered)}", err=True)
     return answer
 
 
@@ -135,6 +150,4 @@ def status_of(record: RunRecord, timeout: float = 1.0, *, whole_job: bool = Fals
     if suspended_launcher(record):
         return Status("suspended")
     answer = ask(record, Request("status", whole_job), timeout)
-    if answer and answer.status:
-        answer.status.ranks += [RankStatus(rank, 0, doing="no answer", is_remote=True) for rank in answer.unanswered]
     return answer.status if answer else None

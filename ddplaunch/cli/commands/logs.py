@@ -22,10 +22,11 @@ _POLL = 0.2
 @click.option("--attempt", type=_NUMBER, metavar="N", help="That attempt, from 0. Default: the last.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 def logs(run: str | None, rank: int | None, attempt: int | None, follow: bool, as_json: bool) -> None:
-    """RUN is a run's name, its id or that id's beginning; the default is the latest run."""
+    """RUN is a run's name, its id or that id's beginning; the default is your only running job, or the latest run."""
     if follow and as_json:
         raise click.UsageError("--follow and --json exclude each other")
-    record = jobs.find(run) if run else jobs.latest(finished=False)
+    running = [] if run else [record for record in jobs.all_records() if record.state == "running"]
+    record = jobs.find(run) if run else running[0] if len(running) == 1 else jobs.latest(finished=False)
     while (
         follow and record.state == "running" and not (attempts_of(record) and ranks_of(record, attempts_of(record)[-1]))
     ):
@@ -54,7 +55,10 @@ def checked_attempt(record: RunRecord, attempt: int | None, rank: int | None) ->
         )
         raise LaunchError(f"{name} has no output{others}", jobs.NOT_THERE)
     if rank is not None and rank not in ranks:
-        raise LaunchError(f"{name} has no output of rank {rank}; this node had {name_ranks(ranks)}", jobs.NOT_THERE)
+        raise LaunchError(
+            f"{name} has no output of rank {rank}; this node had {name_ranks(ranks)}, and each node has a record of its own",
+            jobs.NOT_THERE,
+        )
     return chosen
 
 

@@ -41,7 +41,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
             "elsewhere": f"has not ended on {record.info.host}",
         }
         raise LaunchError(
-            f"run {record.info.run_id} {why[record.state]}, so it has no report; try --log 0", jobs.NOT_THERE
+            f"run {record.info.run_id} {why[record.state]}, so it has no report; try `ddplaunch logs`", jobs.NOT_THERE
         )
     if attempt is not None and attempt not in [last.attempt for last in final.attempts[-1:]]:
         if with_stacks:
