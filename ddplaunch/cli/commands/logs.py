@@ -56,7 +56,7 @@ def checked_attempt(record: RunRecord, attempt: int | None, rank: int | None) ->
         raise LaunchError(f"{name} has no output{others}", jobs.NOT_THERE)
     if rank is not None and rank not in ranks:
         raise LaunchError(
-            f"{name} has no output of rank {rank}; this node had {name_ranks(ranks)}, and each node has a record of its own",
+            f"{name} has no output of rank {rank}; this node had {name_ranks(ranks)}, in a record of its own",
             jobs.NOT_THERE,
         )
     return chosen
