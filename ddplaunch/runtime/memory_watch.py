@@ -13,7 +13,8 @@ from .output import Output
 from .rank import Rank
 
 _KEPT, _SHORTEST_GAP, _LONGEST_GAP = 720, 1.0, 30.0
-_SHARE_FOR_LOOKS = 0.003  # of a rank's time: a look holds up its calls of mmap
+# Of a rank's time: a look holds up its calls of mmap. The first trend is wanted soon.
+_FIRST_LOOKS, _FIRST_SHARE, _SHARE = 30, 0.02, 0.002
 
 
 @dataclass
@@ -22,6 +23,7 @@ class _Look:
     by_rank: list[int]
     shared: int
     is_first_epoch: bool
+    cost: float  # seconds, for each rank
 
 
 class MemoryWatch:
@@ -44,18 +46,18 @@ class MemoryWatch:
         pids, is_first_epoch = [rank.view.pid for rank in ranks], any(rank.epochs == 1 for rank in ranks)
 
         def measure() -> _Look:
+            began = time.thread_time()
             families = ([pid, *(process.pid for process in tree.descendants(pid))] for pid in pids)
             used = [sum(map(memory.own_share, family)) for family in families]
-            return _Look(now, used, memory.shared_memory()[0], is_first_epoch)
+            return _Look(now, used, memory.shared_memory()[0], is_first_epoch, (time.thread_time() - began) / len(pids))
 
         self._loop.in_thread(measure, self._output.shielded("watching memory")(self._take))
 
     def _take(self, look: _Look | None) -> None:
         if look is None:
             return
-        cost = (time.monotonic() - look.at) / len(look.by_rank)
         gap = min(max((look.at - self._began) / 60, _SHORTEST_GAP), _LONGEST_GAP)
-        self._due = look.at + max(gap, cost / _SHARE_FOR_LOOKS)
+        self._due = look.at + max(gap, look.cost / (_FIRST_SHARE if len(self._looks) < _FIRST_LOOKS else _SHARE))
         if not all(look.by_rank) or any(rank.view.ending for rank in self._ranks):
             return
         self._looks.append(look)
