@@ -160,7 +160,7 @@ PLANTED = """
     ("kind", "module"),
     [
         ("llama", "model.embed_tokens"),
-        ("llama", "model.layers.2.self_attn.k_proj"),
+        ("llama", "model.layers.2.self_attn.v_proj"),
         ("llama", "model.layers.5.mlp.down_proj"),
         ("resnet", "resnet.embedder.embedder.convolution"),
         ("resnet", "resnet.encoder.stages.1.layers.2.layer.1.normalization"),

@@ -107,6 +107,10 @@ def test_an_operation_is_named_by_the_graph_and_by_the_tracer(function, name, re
 BACKWARD = {
     "root of 0": (lambda x: x + (x * 0).sqrt(), "backward pass of sqrt"),
     "behind where": (lambda x: torch.where(x > 0, x.sqrt(), x), "backward pass of sqrt"),
+    "masked in the forward pass only": (
+        lambda x: torch.where(x > 9, x * (x.detach() - 9).log(), x),
+        "NaN came from log",
+    ),
     "custom": (lambda x: Blow.apply(x), "backward pass of Blow"),
     "checkpointed": (lambda x: checkpoint(lambda y: y + (y * 0).sqrt(), x, use_reentrant=False), "pass of sqrt"),
 }

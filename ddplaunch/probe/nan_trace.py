@@ -248,14 +248,20 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         was_given_it = any(operand.has_nan if is_nan else not operand.is_finite for operand in gradients)
         if earlier and was_given_it:
             return earlier
-        saved = [operand for value in nan_graph.saved_in(node).values() if (operand := operand_of(value))]
+        kept = [(value, operand) for value in nan_graph.saved_in(node).values() if (operand := operand_of(value))]
+        saved, forward_births = (
+            [each for _, each in kept],
+            (self._birth_in(value) for value, each in kept if each.has_nan),
+        )
         call = self._call_that_made(node._sequence_nr())
         name = _plain_name(call.name) if call and not hasattr(node, "_forward_cls") else nan_graph.name_of(node)
         operation = Operation(
             name, [*gradients, *saved][:4], is_backward=True, is_infinite=not is_nan, was_given_it=was_given_it
         )
         is_from_infinity = any(operand.has_infinity for operand in gradients)
-        return _Birth(operation, call, is_nan, earlier if is_from_infinity else None)
+        return _Birth(
+            operation, call, is_nan, earlier if is_from_infinity else next(filter(None, forward_births), None)
+        )
 
     def _pass_on(self, birth: _Birth, producer: Any) -> None:
         if nan_graph.is_leaf(producer):

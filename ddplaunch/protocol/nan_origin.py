@@ -66,7 +66,7 @@ class Origin:
     sample: BadSample | None = None
     batch: list[int] = field(default_factory=list)  # that step's indices in the data set
     operation: Operation | None = None
-    infinity: Operation | None = None  # that made an infinite input of `operation`
+    infinity: Operation | None = None  # that made an infinite input of `operation`, or a NaN that backward met again
     parameter: str = ""  # that held NaN; or for the backward pass, the last that it reached
     trend: list[float] = field(default_factory=list)  # some of the losses, from where they began to grow
     trend_steps: int = 0

@@ -124,8 +124,8 @@ def _operation(fact: facts.NanOrigin, operation: Operation) -> Words:
             operation.rivals
         )
     if fact.infinity and not fact.infinity.was_given_it:
-        reason, better_fix = _why_infinite(fact.infinity)
-        lead = "That infinity came from" if fact.infinity.is_certain else "That infinity most likely came from"
+        (reason, better_fix), earlier = _why(fact.infinity), "infinity" if fact.infinity.is_infinite else "NaN"
+        lead = f"That {earlier} {'came' if fact.infinity.is_certain else 'most likely came'} from"
         lines, fix = lines + _lines(lead, fact.infinity, reason), fix or better_fix
     return Words("", lines, [fix] * bool(fix))
 
@@ -176,7 +176,11 @@ def _birth(fact: facts.NanOrigin) -> Words:
         return Words("", [f"The parameter {fact.parameter} was not finite before that forward pass."], trace)
     if fact.kind == "backward":
         said = "The NaN was born in a backward pass or an update"
-        said += f", and reached no parameter after {fact.parameter}." if fact.parameter else "."
+        said += (
+            f". In the model's order, the last parameter that it reached is {fact.parameter}."
+            if fact.parameter
+            else "."
+        )
         return Words("", [said], trace)
     gone = "Where it was born can no longer be seen: that step's graph is gone, or kept too little."
     return Words("", [f"{gone} {_batch(fact)}".rstrip()], trace)
