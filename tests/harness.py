@@ -248,3 +248,6 @@ class Lab:
 
 needs_recorder = pytest.mark.skipif(version("torch").startswith("2.4."), reason="no flight recorder for gloo")
 needs_py_spy = pytest.mark.skipif(not (BIN / "py-spy").exists(), reason="needs the py-spy extra")
+needs_recent_torch = pytest.mark.skipif(
+    version("torch").startswith("2.4."), reason="no FSDP2, and no way to tell a packed saved tensor"
+)

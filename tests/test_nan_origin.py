@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from harness import needs_recent_torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -94,6 +95,7 @@ FORWARD = {
 
 @pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize(("function", "name", "reason"), FORWARD.values(), ids=FORWARD)
+@needs_recent_torch
 def test_an_operation_is_named_by_the_graph_and_by_the_tracer(function, name, reason, monkeypatch):
     model = network(function)
     origin = searched(model(torch.randn(4, 4)).square().mean())
@@ -117,6 +119,7 @@ BACKWARD = {
 
 
 @pytest.mark.parametrize(("function", "says"), BACKWARD.values(), ids=BACKWARD)
+@needs_recent_torch
 def test_the_tracer_names_the_forward_line_of_a_bad_gradient(function, says, monkeypatch):
     origin = traced(network(function), monkeypatch)
     assert origin.kind == "backward" and f"{says}, in middle" in said(origin)
@@ -207,6 +210,7 @@ def test_a_label_is_found_by_its_index_and_counted_in_updates(lab, workers):
     assert job.verdict["facts"]["nan_origin"]["sample"]["indices"] == [77]
 
 
+@needs_recent_torch
 def test_tracing_begins_at_its_step_and_tells_the_rank_of_a_gradient_under_fsdp2_and_autocast(lab):
     code = """
         from torch.distributed.fsdp import fully_shard
@@ -242,6 +246,7 @@ def test_a_scalers_overflow_is_no_origin_and_a_skipped_loss_is_a_finding(lab):
     assert (finding["kind"], finding["where"]) == ("nan_traced", lab.line("x.log()"))
 
 
+@needs_recent_torch
 def test_a_script_that_checks_its_loss_is_told_the_origin(lab):
     code = """
         for step in range(9):

@@ -5,7 +5,7 @@ import re
 from unittest import mock
 
 import pytest
-from harness import ROOT
+from harness import ROOT, needs_recent_torch
 
 from ddplaunch.probe import hooks
 from ddplaunch.probe.probe import Probe
@@ -53,6 +53,7 @@ def test_the_manual_lists_exactly_the_hooks():
     assert listed == [(hook.target, hook.feature, hook.why) for table in TABLES for hook in table(probe)]
 
 
+@needs_recent_torch
 def test_nothing_is_wrapped_but_what_the_table_lists(lab):
     probe = Probe(Settings("rank"))
     imports = "; ".join(f"import {hook.module}" for table in TABLES[:2] for hook in table(probe))

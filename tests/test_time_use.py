@@ -103,25 +103,30 @@ def test_the_limit_is_the_tightest_cgroups(lab, line, files):
 # The script times its own parts, so that the truth holds at any load.
 PLANTED = """
     import collections, json
-    spent = collections.Counter()
-    def spend(use, seconds):
-        began = time.monotonic()
-        time.sleep(seconds)
-        spent[use] += time.monotonic() - began
+    spent, since = collections.Counter(), 0
+    def ends(use, after=0):
+        global since
+        time.sleep(after)
+        spent[use], since = spent[use] + time.monotonic() - since, time.monotonic()
     class Samples(torch.utils.data.Dataset):
         __len__ = lambda _: 10**6
-        __getitem__ = lambda _, index: spend("data", 0.02 * RANK) or torch.randn(4)
+        __getitem__ = lambda _, index: time.sleep(0.03 * RANK) or torch.randn(4)
     class Slow:
-        __reduce__ = lambda _: spend("saving", 0.03) or (int, ())
-    model.module.register_forward_hook(lambda *_: spend("compute", 0.01))
-    model.module.weight.register_hook(lambda _: spend("compute", 0.02))
-    for step, x in zip(range(STEPS), torch.utils.data.DataLoader(Samples(), 2)):
-        update(model(x).square().mean())
+        __reduce__ = lambda _: time.sleep(0.03) or (int, ())
+    model.module.register_forward_hook(lambda *_: time.sleep(0.01))
+    model.module.weight.register_hook(lambda _: ends("compute", after=0.02))
+    for step, x in zip(range(130), torch.utils.data.DataLoader(Samples(), 2)):
+        ends("data")
+        model(x).square().mean().backward()
+        ends("averaging")
         if step == 1:
             spent.clear()
+        optimizer.step()
+        ends("compute")
         if step % 4 == 0:
             torch.save(Slow(), f"rank{RANK}.pt")
-        spend("other", 0.015)
+            ends("saving")
+        ends("other", after=0.015)
     json.dump(spent, open(f"truth{RANK}", "w"))
     model.module.forward = lambda x: time.sleep(2)
     model.module(x)  # after the last step, so it does not count
@@ -129,15 +134,13 @@ PLANTED = """
 
 
 def test_shares_are_those_that_were_planted(lab):
-    job = lab.ddp(PLANTED.replace("STEPS", "130")).expect("ok", [], "Time: ", "samples a second")
+    job = lab.ddp(PLANTED).expect("ok", [], "Time: ", "samples a second")
     time = job.report["time"]
     for rank in time["ranks"]:
         truth = {
             use: seconds / rank["seconds"] for use, seconds in json.loads(lab.read(f"truth{rank['rank']}")).items()
         }
-        assert all(abs(rank["shares"][use] - truth[use]) < 0.05 for use in ("compute", "data", "saving", "other")), (
-            truth
-        )
+        assert rank["shares"] == pytest.approx(truth, abs=0.05)
     assert time["samples_per_second"] == pytest.approx(4 * time["updates_per_second"], rel=0.05)
     assert [(each["kind"], each["ranks"]) for each in job.report["findings"]] == [("slow_rank", [1])]
 
