@@ -84,8 +84,8 @@ def _stalled_job(ranks, odd_one_waits):
         last = [Collective(24, "barrier")] * odd_one_waits if is_odd else [Collective(24, "all_reduce", 4096)]
         first = rank // 8 * 8
         groups = [
-            Group("0", "nccl", 600, [], done + last),
-            Group(str(first + 1), "nccl", 600, [*range(first, first + 8)], done),
+            Group("0", "nccl", 600, [], done + last, entered=len(done + last)),
+            Group(str(first + 1), "nccl", 600, [*range(first, first + 8)], done, entered=len(done)),
         ]
         stack = Stack("main", [Frame("train.py", 88 if is_odd else 97, "main", "loss.backward()", True)])
         call = Call("collective", "all_reduce") if last else None
@@ -103,6 +103,6 @@ def judging(repeats):
             verdict = located(judge(views, Policy(hang_timeout=10)), views, everyone=True)
             text = render(Report(verdict.exit_code, word_verdict(verdict)), width=80)
             times.append(time.monotonic() - began)
-        assert (verdict.kind, verdict.ranks) == (kind, [2077]), verdict
+        assert (verdict.kind, verdict.ranks) == (kind, [2077]), text
         show(f"judging 4,096 ranks: {kind}", statistics.median(times))
         show("  its report", text.count("\n") + 1, unit="lines", digits=0)
