@@ -139,7 +139,9 @@ def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     job.expect("ok")
 
 
-@pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}], ids=["colour", "no colour"])
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param({"NO_COLOR": "1"}, marks=pytest.mark.slow)], ids=["colour", "no colour"]
+)
 def test_top_marks_the_straggler_at_80_columns(lab, env):
     lab.write("while True:\n    time.sleep(0.1 * (RANK == 1))\n    update(loss_of())\n    ready()", preamble=DDP)
     job = lab.start("--nproc", 3, "train.py")
@@ -152,7 +154,7 @@ def test_top_marks_the_straggler_at_80_columns(lab, env):
     assert [line.split()[0] for line in top.lines[2:5]] == ["0", "1", "2"] and "…" not in top.err
     assert (b"\x1b[33m" in top.raw) == (not env)
     table = Terminal(lab, ["ps"], env=env).wait()
-    assert len(table.lines) == 2 and (b"\x1b[" in table.raw) == (not env)
+    assert table.lines[-1].endswith("--nproc 3 train.py") and (b"\x1b[" in table.raw) == (not env)
     lab.run("stop")
     job.expect("interrupted", code=143)
 

@@ -135,7 +135,11 @@ def test_a_lost_node_ends_the_job(lab, victim, how):
     until(lambda: not lab.processes())
 
 
-@pytest.mark.parametrize(("victim", "signum"), [(1, signal.SIGSTOP), (0, signal.SIGTERM)], ids=["frozen", "terminated"])
+@pytest.mark.parametrize(
+    ("victim", "signum"),
+    [(1, signal.SIGSTOP), pytest.param(0, signal.SIGTERM, marks=pytest.mark.slow)],
+    ids=["frozen", "terminated"],
+)
 def test_a_node_that_drops_out_before_a_restart_is_noticed(lab, victim, signum):
     code = f"""
         signal.signal(signal.SIGTERM, lambda *_: (open("stopping", "w").close(), wait_for("go"), sys.exit()))

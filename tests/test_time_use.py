@@ -201,6 +201,7 @@ def test_top_shows_the_odd_ones_among_hundreds():
     assert lines[5:] == ["ranks 1-76,78-299,301-511: running"]
 
 
+@pytest.mark.slow
 def test_compiling_is_left_out(lab):
     code = """
         slow = torch.compile(lambda x: x * 2, backend=lambda graph, _: time.sleep(3) or graph.forward)

@@ -105,7 +105,8 @@ def print_jobs(rows: Sequence[JobRow]) -> None:
         name: max(len(name), *(each[name].cell_len for each in cells)) for name in cells[0] if not is_left_out.get(name)
     }
     room = width - sum(widths.values()) - 2 * len(widths)
-    is_beside = room >= _LEAST_FOR_A_COMMAND
+    longest = max(len(short_command(row.command[1:], [], width)) for row in rows)
+    is_beside = room >= min(max(longest, len("COMMAND")), _LEAST_FOR_A_COMMAND)
 
     def show_line(texts: dict[str, "Text"], command: "Text") -> None:
         for name, size_of_column in widths.items():

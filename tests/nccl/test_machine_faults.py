@@ -43,7 +43,9 @@ def test_with_broken_p2p_a_plain_run_ends_with_the_hint(cuda):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("flags", [["--nccl-p2p-off"], ["--nccl-p2p", "auto"]], ids=["off", "auto"])
+@pytest.mark.parametrize(
+    "flags", [["--nccl-p2p-off"], pytest.param(["--nccl-p2p", "auto"], marks=pytest.mark.slow)], ids=["off", "auto"]
+)
 def test_with_broken_p2p_the_flags_make_it_train(cuda, flags):
     job = cuda.train(TRAINS, *flags, env=BROKEN_P2P)
     job.process.wait(4 * LIMIT)  # `auto` runs three jobs of its own first, and two of them hang

@@ -23,7 +23,7 @@ AHEAD = "step and done.synchronize()", "(done := torch.cuda.Event()).record()"  
     [
         (0, 0.2, ("pass", "loss.item()"), {"compute": 0.85}, []),
         (0.15, 0.2, AHEAD, {"compute": 0.85}, []),
-        (0.15, 0.05, ("pass", "loss.item()"), {"data": 0.55}, ["slow_data"]),
+        pytest.param(0.15, 0.05, ("pass", "loss.item()"), {"data": 0.55}, ["slow_data"], marks=pytest.mark.slow),
         pytest.param(
             0, 0.05, ("pass", "loss.item(); time.sleep(0.15)"), {"other": 0.5}, ["slow_line"], marks=pytest.mark.slow
         ),
