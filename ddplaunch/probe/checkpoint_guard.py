@@ -109,27 +109,27 @@ class CheckpointGuard:
         self._unguard_files = self._nan_save = None
 
     def renaming(self, src: Any = None, dst: Any = None, **_: Any) -> None:
-        source = _path_of(src)
+        source = path_of(src)
         is_nan = any(path == source or path.startswith(source + os.sep) for path in self._nan_files if source)
         if is_nan or (self._nan_save and not self._nan_save[0]):
-            self._protect(_path_of(dst), _holds_data if is_nan else _is_checkpoint)
+            self._protect(path_of(dst), _holds_data if is_nan else _is_checkpoint)
         if is_nan:
-            self._nan_files.add(_path_of(dst))
+            self._nan_files.add(path_of(dst))
             self._nan.saved(source, holds_nan=False)
-            self._nan.saved(_path_of(dst), holds_nan=True)
+            self._nan.saved(path_of(dst), holds_nan=True)
 
     def removing(self, path: Any = None, *_: Any, **__: Any) -> None:
         """Only beside the new file, where it is a rotation. Anywhere else the script is merely cleaning up."""
-        folder, saved = os.path.dirname(_path_of(path)), self._nan_save[0] if self._nan_save else ""
+        folder, saved = os.path.dirname(path_of(path)), self._nan_save[0] if self._nan_save else ""
         if folder in (os.path.dirname(saved), os.path.dirname(os.path.dirname(saved))) or not saved:
-            self._protect(_path_of(path), _is_checkpoint)
-        if _path_of(path) in self._nan_files:
-            self._nan.saved(_path_of(path), holds_nan=False)
+            self._protect(path_of(path), _is_checkpoint)
+        if path_of(path) in self._nan_files:
+            self._nan.saved(path_of(path), holds_nan=False)
 
     def opening(self, file: Any = None, mode: str = "r", *_: Any, **__: Any) -> None:
         if not (isinstance(mode, str) and "w" in mode and "b" in mode and self._nan.passes):
             return
-        path = _path_of(file)
+        path = path_of(file)
         if self._nan_save and not self._nan_save[0]:
             self._protect(path, _is_checkpoint)
         is_at_risk = path not in self._nan_files and _is_checkpoint(path) and not self._is_another_models(path)
@@ -160,7 +160,7 @@ class CheckpointGuard:
         raise SystemExit(_NAN_EXIT_CODE)
 
 
-def _path_of(name: Any) -> str:
+def path_of(name: Any) -> str:
     return os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
 
 

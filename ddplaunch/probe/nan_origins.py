@@ -42,7 +42,6 @@ class NanOrigins:
         self._updates: deque[tuple[int, int]] = deque(maxlen=_KEPT_STEPS)  # by each step
         self._searches, self._affordable_at = 0, 0.0
         self._traced: NanTraced | None = None
-        self._step_in_backward = -1
 
     @property
     def _now(self) -> tuple[int, int]:

@@ -42,7 +42,6 @@ class NanWatch:
         self._origins, self.good_saves = origins, GoodSaves()
         self._connection, self._cuda, self._weights, self._on_loss = connection, cuda, weights, on_loss
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._has_had_scaler = False  # a flag is cheaper than a weak set, in every step
         self.forget()
 
     def forget(self) -> None:
@@ -69,7 +68,7 @@ class NanWatch:
     def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         if getattr(scaler, "_enabled", False):
             self._scalers.add(scaler)
-            self._has_had_scaler = self._origins.has_scaler = True
+            self._origins.has_scaler = True
 
     @property
     def _step(self) -> int:
@@ -111,7 +110,7 @@ class NanWatch:
         if self._weights.has_newcomers:
             self._optimizers_at_first_step = self._optimizers_at_first_step or self._weights.optimizers_made
             self._weights.note_newcomers()
-        if self._has_had_scaler and self._scalers:
+        if self._origins.has_scaler and self._scalers:  # a flag is cheaper than a weak set, in every step
             for scaler in self._scalers:
                 self._cuda.read(scaler._scale, self._saw_scale, id(scaler))
                 if self._streaks.get(id(scaler)):

@@ -8,12 +8,12 @@ from typing import Any
 from ..protocol import counters
 from ..protocol.probe import ReadCheckpoint, ReplacesCheckpoint
 from . import stacks
+from .checkpoint_guard import path_of
 from .connection import Connection
 
 
 def _path_of(target: Any) -> str:
-    name = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", None)
-    return os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
+    return path_of(target) or path_of(getattr(target, "name", None))
 
 
 class Resuming:

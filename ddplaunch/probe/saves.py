@@ -13,7 +13,7 @@ from ..protocol.observations import FailedSave, SaveCause
 from ..protocol.probe import Saving
 from ..protocol.samples import SavedFiles
 from . import stacks
-from .checkpoint_guard import CheckpointGuard
+from .checkpoint_guard import CheckpointGuard, path_of
 from .connection import Connection
 from .resuming import Resuming
 from .timeline import Timeline
@@ -54,7 +54,7 @@ class Saves:
         if not self._connection.channel:
             return
         name = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
-        path = os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
+        path = path_of(name)
         if self._connection.settings.on_nan == "stop":
             self._connection.safely(self._guard.before_save, content, path, is_open=name is not target)
         self._connection.safely(self._resuming.saving, path)
