@@ -163,7 +163,7 @@ def test_os_exit_does_not_wait_for_a_probe_that_is_stuck(lab):
         import threading
         probe = sys.modules["_ddplaunch.probe.bootstrap"].probe
         probe.groups.world, is_held = 1, threading.Event()
-        threading.Thread(target=lambda: (probe._looking.acquire(), is_held.set(), time.sleep(1000))).start()
+        threading.Thread(target=lambda: (probe.thread.looking.acquire(), is_held.set(), time.sleep(1000))).start()
         is_held.wait()
         os._exit(0)
     """

@@ -6,10 +6,10 @@ import fcntl
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic, sleep
-from types import CodeType, TracebackType
-from typing import Any
+from types import CodeType
+from typing import Any, TypeVar
 
 from .. import debug_log
 from ..origins import OWN_FOLDER
@@ -21,6 +21,15 @@ from ..protocol.wire import Channel
 from ..reaper import linux
 
 _HIGH_FD = 900  # far from the numbers that a script's own files get, before or after it has closed ours
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_per_step_code: set[CodeType] = set()
+
+
+def per_step(function: _Function) -> _Function:
+    """Marks what is called without `safely`, so that torch.compile skips it. See step_hooks.py."""
+    _per_step_code.add(function.__code__)
+    return function
 
 
 class Connection:
@@ -103,6 +112,7 @@ class Connection:
         else:
             self._unreported.append(message)
 
+    @per_step
     def safely(self, hook: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         """Run a hook of ours unseen by torch.compile. If it fails it is switched off, and the job goes on."""
         if self._broken and hook in self._broken:
@@ -111,8 +121,7 @@ class Connection:
         try:
             return hook(*args, **kwargs)
         except Exception as error:
-            # The script's signal handlers can raise inside our frames, a timeout alarm for one. That is theirs.
-            if _passes_through_signal_handler(error.__traceback__):
+            if is_from_signal_handler(error):
                 raise
             self._broken.add(hook)
             self.degraded(f"{getattr(hook, '__qualname__', hook)}: {error!r}")
@@ -121,9 +130,9 @@ class Connection:
             if compiler is not None:
                 self._set_eval_frame(compiler)
 
-    def hide_from_compiler(self, torch: Any, wrappers: Sequence[CodeType]) -> None:
+    def hide_from_compiler(self, torch: Any, *others: CodeType) -> None:
         frames = torch._C._dynamo.eval_frame
-        for code in (*wrappers, Connection.safely.__code__):
+        for code in (*_per_step_code, torch.compiler.is_dynamo_compiling.__code__, *others):
             if hasattr(frames, "set_code_exec_strategy"):
                 actions = frames._FrameAction
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
@@ -148,8 +157,12 @@ def _out_of_the_way(fd: int) -> int:
         os.close(fd)
 
 
-def _passes_through_signal_handler(entry: TracebackType | None) -> bool:
-    """A handler, whatever kind of callable it is, has been given the frame that it interrupted."""
+def is_from_signal_handler(error: BaseException) -> bool:
+    """The script's handlers can raise inside our frames, a timeout alarm for one. Such an exception is the script's.
+
+    A handler, whatever kind of callable it is, has been given the frame that it interrupted.
+    """
+    entry = error.__traceback__
     while entry and entry.tb_next:
         interrupted, entry = entry.tb_frame, entry.tb_next
         values = list(entry.tb_frame.f_locals.values())

@@ -28,6 +28,7 @@ class DdpWatch:
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self.wrapping: dict[str, str] = {}
         self._awaited: weakref.ref[Any] | None = None  # the reducer of a forward pass whose gradients are to come
+        self.finished: weakref.ref[Any] | None = None  # the same, once they have all come
         self._is_unfinished = self._finishes_late = False
 
     def wrapping_begins(self, _: Any, module: Any = None, *__: Any, **___: Any) -> None:
@@ -47,6 +48,7 @@ class DdpWatch:
 
     def forward(self, reducer: Any) -> None:
         self._awaited = None if self._finishes_late else weakref.ref(reducer)
+        self.finished = None
 
     def backward_returned(self, step: int) -> None:
         """DDP itself complains only in the next forward pass, and a collective before that hides the cause."""
@@ -61,7 +63,7 @@ class DdpWatch:
             self._connection.send(UnusedSeen(Unused(names[:_MOST_NAMES], step)))
             self._is_unfinished = True
             return
-        self._awaited = None
+        self._awaited, self.finished = None, self._awaited
         if self._is_unfinished:  # so the script has several backward passes for one forward pass, which is legal
             self._finishes_late = True
             self._connection.send(UnusedSeen(None))

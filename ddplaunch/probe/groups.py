@@ -134,7 +134,7 @@ class Groups:
         if not self._began_ns:
             return
         with self._lock:
-            world, present, moved = self._c10d._world, set(), set()
+            world, present, moved = self._c10d._world, set(), {}
             for group, ranks in list(world.pg_group_ranks.items()):
                 if group not in world.pg_names:  # a placeholder for a group that this rank is not in
                     continue
@@ -144,11 +144,12 @@ class Groups:
                     self._registered[name] = self._describe(group, name, ranks)
                 known, nccl = self._registered[name], _backend(group, "ProcessGroupNCCL")
                 if nccl and (counter := nccl._get_sequence_number_for_group()) != known.counter:
+                    moved[name] = counter - (known.counter or 0)
                     known.counter, known.timeout = counter, nccl.options._timeout.total_seconds()
-                    moved.add(name)
+            are_all_recorded = len(moved) == 1 or sum(moved.values()) < recorder.SIZE
             for name, known in self._registered.items():
                 known.is_closed = name not in present
-                known.moved_last = name in moved if moved else known.moved_last
+                known.moved_last = name in moved and are_all_recorded if moved else known.moved_last
 
     def _describe(self, group: Any, name: str, ranks: dict[int, int]) -> Registered:
         known = Registered(sorted(ranks, key=ranks.__getitem__), is_foreign=name in self._foreign)

@@ -10,10 +10,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..origins import is_user_file
+from ..protocol import counters
 from ..protocol.frames import Frame
 from ..protocol.history import Caller, GroupHistory, History
 from ..protocol.observations import Group
 from . import stacks
+from .connection import Connection
 from .entries import size_of
 from .recorder import Entry
 
@@ -28,17 +30,13 @@ class CallLog:
     That takes about a second, which a rank that exits in good health must not pay.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self.forget()
 
     def forget(self) -> None:
-        self._backwards: deque[int] = deque(maxlen=4096)
-        self._count = 0
+        self.backward_times: deque[int] = deque(maxlen=4096)  # one for each that the page counts
         self._calls: deque[tuple[int, list[tuple[CodeType, int]]]] = deque(maxlen=64)
-
-    def backward_begins(self) -> None:
-        self._backwards.append(time_ns())
-        self._count += 1
 
     def collective_begins(self, *_: Any) -> None:
         frame: FrameType | None = sys._getframe(1)
@@ -59,7 +57,9 @@ class CallLog:
                     entry["collective_seq_id"], entry
                 )
         history, known = History(), dict[object, int]()
-        backwards, lines = list(self._backwards), self._lines_of(entries)
+        backwards = list(self.backward_times)
+        forgotten = int(self._connection.page.values[counters.BACKWARDS]) - len(backwards)
+        lines = self._lines_of(entries)
         comparable = [group for group in groups if group.comparable and by_group[group.name, group.backend]]
         for group in sorted(comparable, key=lambda group: _latest(by_group[group.name, group.backend])):
             own = by_group[group.name, group.backend]
@@ -74,7 +74,7 @@ class CallLog:
                     known[key] = len(history.callers)
                     history.callers.append(_caller(entry, stacks.frames_at(list(places))))
                 told.calls.append(known[key])
-                told.steps.append(self._count - len(backwards) + bisect.bisect(backwards, entry["time_created_ns"]))
+                told.steps.append(forgotten + bisect.bisect(backwards, entry["time_created_ns"]))
         return history
 
     def _lines_of(self, entries: Sequence[Entry]) -> dict[int, tuple[stacks.Site, ...]]:

@@ -1,7 +1,9 @@
 """Every hook that the probe puts into a rank. docs/probe.md is checked against this table."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
+from . import step_hooks
 from .patching import Hook
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ NAN_FEATURES = {"NaN watch": ("stop", "skip", "warn"), "checkpoint guard": ("sto
 # fmt: off
 def watchers(probe: "Probe") -> list[Hook]:
     """They only look."""
-    endings, children, steps, groups, cuda = probe.endings, probe.children, probe.steps, probe.groups, probe.cuda
+    endings, children, groups, cuda = probe.endings, probe.children, probe.groups, probe.cuda
     caught, ddp, loaders = probe.caught, probe.ddp, probe.loaders
     samplers = probe.samplers
     return [
@@ -46,18 +48,19 @@ def watchers(probe: "Probe") -> list[Hook]:
              after=probe.importing_torch),
         Hook("torch.autograd", "_engine_run_backward", "steps",
              "Counts and times backward passes, reads the loss, and asks DDP whether every gradient came",
-             before=steps.backward, returned=steps.backward_returned, failed=caught.passed_backward),
+             replace=partial(step_hooks.run_backward, probe)),
         Hook(_DDP, "dist.Reducer.prepare_for_forward", "steps",
-             "Counts DDP's forward passes, to find a skipped backward pass", before=steps.forward),
+             "Counts DDP's forward passes, to find a skipped backward pass",
+             replace=partial(step_hooks.prepare_for_forward, probe)),
         Hook("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._init_shared_state", "steps",
              "Wraps the root's `_root_pre_forward`, to count FSDP2's likewise", after=probe.sharded_root_found),
         Hook(_DDP, "DistributedDataParallel.__init__", "DDP's rules", "Names and shapes, in case the models differ",
              before=ddp.wrapping_begins, returned=probe.wrapped),
         Hook(_DDP, "DistributedDataParallel._run_ddp_forward", "findings",
-             "Times a forward pass, sees its exception, and hashes the first 12 inputs", may_be_compiled=True,
-             before=probe.wrapper_called, failed=caught.passed, after=probe.timeline.forward_ends),
+             "Times a forward pass, sees its exception, and hashes the first 12 inputs",
+             replace=partial(step_hooks.run_ddp_forward, probe)),
         Hook(_OPTIMIZER, "Optimizer._optimizer_step_code", "findings", "Counts updates",
-             replace=probe.updates.step_code),
+             replace=partial(step_hooks.optimizer_step_code, probe)),
         Hook("torch.nn.modules.module", "Module.load_state_dict", "findings", "Weights loaded on one rank only",
              before=probe.replicas.state_loaded),
         Hook("torch.utils.data.dataset", "random_split", "findings", "Its line", returned=samplers.split_made),
@@ -66,7 +69,7 @@ def watchers(probe: "Probe") -> list[Hook]:
              after=samplers.reading_begins),
         Hook(_LOADER, "_BaseDataLoaderIter.__next__", "findings",
              "Times it; hashes the first batches; notes indices and shapes, for a sample that holds NaN",
-             before=probe.batch_wanted, returned=probe.batch_drawn, failed=probe.batch_refused),
+             replace=partial(step_hooks.next_batch, probe)),
         Hook("logging", "Logger.error", "caught exceptions", "One that is logged, on a muted rank too",
              replace=caught.on_lookup),
         Hook("logging", "Logger.warning", "caught exceptions", "The same", replace=caught.on_lookup),
@@ -78,7 +81,7 @@ def watchers(probe: "Probe") -> list[Hook]:
         Hook("torch._utils", "ExceptionWrapper.__init__", "data", "A worker's exception takes its sample's index along",
              returned=loaders.worker_raised),
         Hook(_LOADER, "_BaseDataLoaderIter._next_index", "data", "An epoch's order, and which batches a worker has",
-             returned=probe.indices_drawn),
+             replace=partial(step_hooks.next_index, probe)),
         Hook(_LOADER, "_MultiProcessingDataLoaderIter._shutdown_workers", "data", "Those of one that has died",
              before=loaders.workers_end),
         Hook(_LOADER, "_BaseDataLoaderIter.__init__", "progress", "Batches count as progress",

@@ -1,12 +1,13 @@
-"""Which sample a data loader failed on."""
+"""Which indices a data loader's batches have, and which sample it failed on."""
 
+import functools
 import itertools
 import re
 import sys
 import traceback
 import weakref
 from collections import deque
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..origins import is_user_file
@@ -14,6 +15,7 @@ from ..protocol.codec import decode
 from ..protocol.frames import Frame
 from ..protocol.observations import BadData
 from . import stacks
+from .connection import per_step
 
 _MOST_INDICES = 1024
 _FETCHER = "torch/utils/data/_utils/fetch.py"
@@ -21,29 +23,65 @@ _DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 _CARRIED = "ddplaunch_bad_data"  # plain data, as an attribute of what a worker sends its rank
 
 
+@dataclass(slots=True, eq=False)
+class Reading:
+    """One pass of an iterator over a loader. It keeps neither alive."""
+
+    iterator: "weakref.ref[Any]"
+    dataset: "weakref.ref[Any] | None"
+    is_in_order: bool  # a batch's rows are its indices
+    workers: int
+    given: deque[tuple[int, Any]]  # to the workers: the latest batches' numbers and indices
+    latest: Any = None  # without workers
+    drawn: int = 0  # indices
+    batches: int = 0  # that were delivered for training
+
+    @per_step
+    def indices_drawn(self, indices: Any, iterator: Any) -> None:
+        self.drawn += len(indices) if type(indices) is list else 1
+        if self.workers:
+            self.given.append((iterator._send_idx, indices))
+        else:
+            self.latest = indices
+
+    @per_step
+    def indices_delivered(self, iterator: Any) -> Any:
+        """Of the batch that it has just returned. None if unknown."""
+        if not self.workers:
+            return self.latest
+        position = iterator._rcvd_idx - 1 - self.given[0][0] if self.given else -1
+        is_known = 0 <= position < len(self.given) and getattr(iterator, "_in_order", True)
+        return self.given[position][1] if is_known else None
+
+
 class Loaders:
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self._given: weakref.WeakKeyDictionary[Any, deque[tuple[int, Any]]] = weakref.WeakKeyDictionary()
+        self._readings: dict[int, Reading] = {}  # by the id of a living iterator
         self._at_shutdown: dict[int, BadData] = {}  # by the pids of the latest loader's workers
-        self._latest: Any = None  # without workers
 
-    def indices_drawn(self, indices: Any, iterator: Any) -> None:
-        if iterator._num_workers:
-            if iterator not in self._given:
-                self._given[iterator] = deque(maxlen=2 * iterator._num_workers * iterator._prefetch_factor)
-            self._given[iterator].append((iterator._send_idx, indices))
-        else:
-            self._latest = indices
+    def indices_drawn(self, indices: Any, iterator: Any) -> Reading:
+        is_first = not (iterator._send_idx if iterator._num_workers else iterator._num_yielded)  # workers may persist
+        reading = self._begin(iterator) if is_first else self.reading_of(iterator)
+        reading.indices_drawn(indices, iterator)
+        return reading
 
-    def indices_given(self, iterator: Any) -> Any:
-        """Of the batch that it has just returned. None if unknown."""
-        if not iterator._num_workers:
-            return self._latest
-        given = self._given.get(iterator, ()) if getattr(iterator, "_in_order", True) else ()
-        return next((indices for number, indices in given if number == iterator._rcvd_idx - 1), None)
+    def reading_of(self, iterator: Any) -> Reading:
+        return self._readings.get(id(iterator)) or self._begin(iterator)
+
+    def _begin(self, iterator: Any) -> Reading:
+        data, readings, key = sys.modules["torch.utils.data"], self._readings, id(iterator)
+        workers = iterator._num_workers
+        readings[key] = Reading(
+            weakref.ref(iterator, functools.partial(readings.pop, key)),
+            weakref.ref(iterator._dataset) if isinstance(iterator._dataset, data.Dataset) else None,
+            iterator._collate_fn is data.default_collate,
+            workers,
+            deque(maxlen=2 * workers * iterator._prefetch_factor if workers else 0),
+        )
+        return readings[key]
 
     def workers_end(self, iterator: Any) -> None:
         if outstanding := self._outstanding(iterator):
@@ -52,7 +90,8 @@ class Loaders:
     def _outstanding(self, iterator: Any) -> dict[int, BadData]:
         """The batches that each worker has yet to deliver. Even a finished one may have died with it."""
         found: dict[int, BadData] = {}
-        for number, indices in list(self._given.get(iterator, ())):
+        reading = self._readings.get(id(iterator))
+        for number, indices in list(reading.given) if reading else ():
             if len(task := iterator._task_info.get(number, ())) == 1:
                 pid = iterator._workers[task[0]].pid
                 data = found.setdefault(pid, BadData("worker_died", [], _getitem_of(iterator._dataset)))
@@ -70,7 +109,8 @@ class Loaders:
             carried = getattr(stack[-1][0].f_locals.get("self"), _CARRIED, None)
             return decode(BadData, carried) if carried else None
         if type(error) is RuntimeError and (dead := _DEAD_WORKER.match(str(error))):
-            living = [self._outstanding(iterator) for iterator in list(self._given)]
+            iterators = [reading.iterator() for reading in list(self._readings.values())]
+            living = [self._outstanding(iterator) for iterator in iterators if iterator is not None]
             return next((each[int(dead[1])] for each in (*living, self._at_shutdown) if int(dead[1]) in each), None)
         return _in_traceback(stack)
 

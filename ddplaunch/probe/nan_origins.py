@@ -56,7 +56,10 @@ class NanOrigins:
 
     def update_of(self, step: int) -> int | None:
         now, updates = self._now
-        return updates if step == now else next((each for then, each in self._updates if then == step), None)
+        if step >= now:
+            return updates if step == now else None
+        # The steps that are missing were routine, with an update each.
+        return next((each + step - then for then, each in reversed(list(self._updates)) if then <= step), None)
 
     def of_step(self, step: int) -> Origin:
         """Or of a later one, since the weights were still good wherever a search was made."""

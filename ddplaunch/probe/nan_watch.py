@@ -45,14 +45,15 @@ class NanWatch:
         self.forget()
 
     def forget(self) -> None:
-        self._losses: deque[float] = deque(maxlen=_KEPT_LOSSES)
+        self.recent_losses: deque[float] = deque(maxlen=_KEPT_LOSSES)
         self._streaks: dict[object, int] = {}  # of bad steps, for each source of them
         self._scales: dict[int, float] = {}
         self._scale = 1.0
         self._statistics_checks = 0
         self._last_read, self._last_nan, self._last_finite = 0, -1, -1  # steps
         self._unexamined: tuple[int, float] | None = None  # the step and value of a loss that is not finite
-        self.passes = 0  # backward passes begun
+        self._calls_of_grad = 0  # in a script that trains without backward
+        self.is_calm = False  # then a finite loss on the CPU need only be kept and shown
         self._optimizers_at_first_step = 0
         self._reports_loss = False
         self._warned: set[str] = set()
@@ -68,7 +69,12 @@ class NanWatch:
     def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         if getattr(scaler, "_enabled", False):
             self._scalers.add(scaler)
-            self._origins.has_scaler = True
+            self._origins.has_scaler, self.is_calm = True, False
+
+    @property
+    def passes(self) -> int:
+        """Backward passes begun."""
+        return int(self._connection.page.values[counters.BACKWARDS]) or self._calls_of_grad
 
     @property
     def _step(self) -> int:
@@ -76,7 +82,7 @@ class NanWatch:
 
     @property
     def losses(self) -> list[float]:
-        return list(self._losses)
+        return list(self.recent_losses)
 
     @property
     def is_suspicious(self) -> bool:
@@ -91,22 +97,26 @@ class NanWatch:
         """Numbers from a GPU are delivered by whichever thread finds them, under the same lock."""
         if self._connection.settings.on_nan != "ignore" and self._cuda.values_lock.acquire(timeout=_LOCK_WAIT):
             try:
+                self.is_calm = False
                 action(*arguments)
             finally:
                 self._cuda.values_lock.release()
 
     # ---- Losses and dropped steps
 
-    def before_backward(self, outputs: Any, step: int, site: list[Site], *, may_be_the_loss: bool = True) -> None:
-        """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion.
-
-        `site` is the call's line, for a number that will arrive when the script is elsewhere.
-        """
+    def before_backward(self, outputs: Any, site: list[Site]) -> None:
+        """Before it is counted. `site` is its line, for a number that will arrive when the script is elsewhere."""
         if not self._cuda.capturing:
-            self._exclusively(self._read_step, outputs, step, site, may_be_the_loss)
-        self.passes = step + 1
+            step = int(self._connection.page.values[counters.BACKWARDS])
+            self._exclusively(self._read_step, outputs, step, site, True)
+
+    def before_grad(self, outputs: Any) -> None:
+        if not self._cuda.capturing:
+            self._exclusively(self._read_step, outputs, self._calls_of_grad, [], False)
+        self._calls_of_grad += 1
 
     def _read_step(self, outputs: Any, step: int, site: list[Site], may_be_the_loss: bool) -> None:
+        """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion."""
         if self._weights.has_newcomers:
             self._optimizers_at_first_step = self._optimizers_at_first_step or self._weights.optimizers_made
             self._weights.note_newcomers()
@@ -126,6 +136,8 @@ class NanWatch:
             self._look(step)
         if self._unexamined:
             self._examine(step, loss)
+        is_plain = not (self._suspicion or self._origins.has_scaler or self._reports_loss or self._cuda.is_read_from)
+        self.is_calm = is_plain and self._last_finite == step >= batches.STEPS
 
     def _examine(self, current_step: int, loss: Any = None) -> None:
         """`loss` is the current step's, while its graph is there."""
@@ -167,7 +179,7 @@ class NanWatch:
         if math.isnan(loss):
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1
         else:
-            self._losses.append(loss)
+            self.recent_losses.append(loss)
             self._streaks["loss"], self._last_finite = 0, step
 
     def _saw_scale(self, scaler: int, scale: float) -> None:
@@ -224,7 +236,7 @@ class NanWatch:
             self._suspect(first).is_reported = True
             self._publish()
         if not math.isnan(value) and not self._connection.page.values[counters.BACKWARDS]:
-            self._losses.append(value)
+            self.recent_losses.append(value)
 
     # ---- The weights
 

@@ -1,14 +1,13 @@
 """Installs hooks, each when the script imports its module."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import BuiltinFunctionType, CodeType, ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from . import recorder
-from .connection import Connection
+from .connection import Connection, per_step
 from .importhook import ImportHook
 from .stacks import drop_catching_frame
 
@@ -26,7 +25,6 @@ class Hook:
     returned: Callback | None = None  # these two are given the result or the exception first
     failed: Callback | None = None
     replace: Callable[[Callback], Callback] | None = None  # instead of those: from the original to what takes its place
-    may_be_compiled: bool = False  # torch.compile can trace into it, and must then see only the original
     is_optional: bool = False  # not every torch has it
     before_torch: tuple[int, int] | None = None
 
@@ -51,12 +49,9 @@ class _Builtin(functools.partial[Any]):
 def _wrap(original: Callback, hook: Hook, safely: Callback) -> Callback:
     before, after, returned, failed = hook.before, hook.after, hook.returned, hook.failed
 
-    torch = sys.modules["torch"] if hook.may_be_compiled else None
-
+    @per_step
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            return original(*args, **kwargs)
         try:
             if before:
                 safely(before, *args, **kwargs)
@@ -94,10 +89,6 @@ class Patcher:
         for hook in hooks:
             self.imports.after(hook.module, functools.partial(self._patch_or_degrade, hook, undo))
         return uninstall
-
-    def hide_from_compiler(self, torch: ModuleType, *others: CodeType) -> None:
-        others += (torch.compiler.is_dynamo_compiling.__code__,)
-        self._connection.hide_from_compiler(torch, [_wrap(print, Hook("", "", "", ""), print).__code__, *others])
 
     def wrap(self, original: Callback, before: Callback) -> Callback:
         """For a hook on one object, which its own row in the table puts in."""

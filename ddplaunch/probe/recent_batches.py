@@ -5,14 +5,14 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..origins import is_user_file
 from ..protocol.nan_origin import BadSample
 from . import stacks
+from .connection import per_step
 from .fingerprints import readable
-from .loaders import is_subset, plain_indices, within
+from .loaders import Reading, is_subset, plain_indices, within
 from .operands import measurable
 
 _KEPT, _MOST_PARTS, _MOST_NESTED_PARTS, _DEEPEST = 32, 16, 2, 2
@@ -21,23 +21,16 @@ Path = tuple[Any, ...]  # the keys that lead to a tensor in its batch
 Part = tuple[Path, "weakref.ref[Any]", Any]  # with its shape
 
 
-@dataclass(slots=True)
-class _Source:
-    dataset: "weakref.ref[Any] | None"
-    is_in_order: bool  # a batch's rows are its indices
-
-
-@dataclass(slots=True)
-class _Batch:
+class _Batch(NamedTuple):
     step: int  # the backward pass that it was drawn for, unless the script reads ahead
     indices: Any
-    source: _Source
+    source: Reading
     parts: list[Part]
 
 
-def _parts_of(batch: Any, tensor_class: type, path: Path = ()) -> list[Part]:
+def _parts_of(batch: Any, tensor_class: Any, path: Path = ()) -> list[Part]:
     if type(batch) is tensor_class:
-        return [] if batch.is_nested else [(path, weakref.ref(batch), batch.size())]  # type: ignore[attr-defined]
+        return [] if batch.is_nested else [(path, weakref.ref(batch), batch.shape)]
     if len(path) == _DEEPEST:
         return []
     if isinstance(batch, (list, tuple)):
@@ -49,29 +42,40 @@ def _parts_of(batch: Any, tensor_class: type, path: Path = ()) -> list[Part]:
     return [part for key, item in itertools.islice(items, most) for part in _parts_of(item, tensor_class, (*path, key))]
 
 
+@per_step
+def plain_parts(batch: Any, tensor_class: Any) -> list[Part] | None:
+    """The same, more quickly, for what `default_collate` makes of most data sets. None for any other batch."""
+    if type(batch) not in (list, dict) or len(batch) > _MOST_PARTS:
+        return [((), weakref.ref(batch), batch.shape)] if type(batch) is tensor_class and not batch.is_nested else None
+    parts: list[Part] = []
+    for entry in batch:
+        key, item = (len(parts), entry) if type(batch) is list else (entry, batch[entry])
+        if type(item) is not tensor_class or item.is_nested:
+            return None
+        parts.append(((key,), weakref.ref(item), item.shape))
+    return parts
+
+
 class RecentBatches:
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self._batches: deque[_Batch] = deque(maxlen=_KEPT)
+        self.kept: deque[tuple[int, Any, Reading, list[Part]]] = deque(maxlen=_KEPT)  # plain tuples are quicker made
         self._reads_ahead = False
-        self._iterator, self._source = 0, _Source(None, False)
 
-    def drawn(self, batch: Any, iterator: Any, indices: Any, step: int) -> None:
+    def drawn(self, batch: Any, reading: Reading, indices: Any, step: int) -> None:
         torch = sys.modules["torch"]
         if not torch.is_grad_enabled():
             return
-        if iterator._num_yielded <= 2 or id(iterator) != self._iterator:
-            self._follow(iterator, step)
-        self._batches.append(_Batch(step, indices, self._source, _parts_of(batch, torch.Tensor)))
+        reading.batches += 1
+        if reading.batches <= 2 and self.kept:
+            self._reads_ahead = reading.batches == 2 and self.kept[-1][0] == step
+        self.kept.append((step, indices, reading, _parts_of(batch, torch.Tensor)))
 
-    def _follow(self, iterator: Any, step: int) -> None:
-        dataset, data = iterator._dataset, sys.modules["torch.utils.data"]
-        reference = weakref.ref(dataset) if isinstance(dataset, data.Dataset) else None
-        self._iterator, self._source = id(iterator), _Source(reference, iterator._collate_fn is data.default_collate)
-        if iterator._num_yielded <= 2 and self._batches:
-            self._reads_ahead = iterator._num_yielded == 2 and self._batches[-1].step == step
+    @property
+    def _batches(self) -> list[_Batch]:
+        return [_Batch(*each) for each in list(self.kept)]
 
     def _of_step(self, step: int) -> list[_Batch]:
         return [] if self._reads_ahead else [batch for batch in self._batches if batch.step == step][-1:]

@@ -50,6 +50,7 @@ class _Model:
     is_sample_due: bool = True
     is_called: bool = False  # since the last update
     last_was_averaged: bool = False
+    is_usual: bool = False  # the latest step of an optimizer followed an averaged call
     bypassed: int = 0
     unsynced: int = 0
     unheld_sums: list[float] = field(default_factory=list)
@@ -103,6 +104,7 @@ class Replicas:
     def stepped(self, optimizer: Any) -> None:
         self._stepped.add(id(optimizer))
         for model in self._models:
+            model.is_usual = model.has_gradients and model.is_called and model.last_was_averaged
             if model.has_gradients and (model.is_called or optimizer is None or _holds(optimizer, model.known)):
                 model.bypassed += not model.is_called
                 model.unsynced += model.is_called and not model.last_was_averaged
@@ -111,6 +113,18 @@ class Replicas:
                     model.next_sample = next(filter(self._is_sampled, itertools.count(model.updates + 1)))
                     if not self._cuda.capturing and (ddp := model.ddp()):
                         self._after_sampled_update(model, ddp)
+
+    def updates_to_spare(self) -> int:
+        """How many more like the latest need only be counted. The one before a sample is heard of, for its line."""
+        models = [model for model in self._models if model.ddp()]
+        if len(models) != 1 or not models[0].is_usual or models[0].is_sample_due:
+            return 0
+        return max(models[0].next_sample - models[0].updates - 2, 0)
+
+    def catch_up(self, updates: int, *, is_called: bool, has_gradients: bool) -> None:
+        for model in self._models:
+            if model.is_usual:
+                model.updates, model.is_called, model.has_gradients = model.updates + updates, is_called, has_gradients
 
     def _is_sampled(self, update: int) -> bool:
         return is_sampled(update) or update == self._connection.settings.max_steps - 1

@@ -12,7 +12,7 @@ from . import stacks
 from .batches import Batches
 from .connection import Connection
 from .fingerprints import content_of, digest, tensors_in
-from .loaders import is_subset, plain_indices
+from .loaders import Reading, is_subset, plain_indices
 from .weights import Weights
 
 _FEWEST_INDICES, _MOST_INDICES = 8, 256
@@ -22,16 +22,16 @@ _TRAINED_ON, _WATCHED = 2, 16  # updates
 
 @dataclass
 class _Pass:
+    reading: Reading
     optimizers: int  # made by its start: the next trial of a sweep may well begin in the same order
     first_indices: list[int] = field(default_factory=list)
     first_contents: list[list[int]] = field(default_factory=list)  # of two batches, a hash for each tensor
-    drawn: int = 0  # indices
     updates: int = 0
     is_exhausted: bool = False
 
 
 @dataclass
-class _Reading:
+class _Iterator:
     """One iterator over a loader."""
 
     frame: Frame | None
@@ -47,8 +47,8 @@ class Samplers:
 
     def forget(self) -> None:
         self._made_at: weakref.WeakKeyDictionary[Any, Frame | None] = weakref.WeakKeyDictionary()
-        self._readings: weakref.WeakKeyDictionary[Any, _Reading] = weakref.WeakKeyDictionary()
-        self._latest: _Reading | None = None  # to give a batch
+        self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
+        self._latest: _Iterator | None = None  # to give a batch
         self._trained: dict[Frame | None, _Pass] = {}  # the last such pass, by the loader's line
         self._comparisons, self._has_told_sharding = 0, False
         self.is_watching = True  # not in the rest of a pass whose beginning has told all
@@ -76,7 +76,7 @@ class Samplers:
             if sharder is not None and not self._has_told_sharding
             else None
         )
-        self._readings[iterator] = _Reading(frame, _numbers_of(shufflers[0]) if shufflers else None, sharding)
+        self._iterators[iterator] = _Iterator(frame, _numbers_of(shufflers[0]) if shufflers else None, sharding)
 
     def _sharding(self, sampler: Any, dataset: Any, loader: Frame | None) -> Sharding | None:
         subsets, seed = [], sampler.seed + sampler.epoch if sampler.shuffle else None
@@ -93,62 +93,61 @@ class Samplers:
             else None
         )
 
-    def indices_drawn(self, indices: Any, iterator: Any) -> None:
-        if reading := self._readings.get(iterator):
-            if not reading.current or getattr(iterator, "_send_idx", iterator._num_yielded) == 0:
-                reading.current, self.is_watching = _Pass(self._weights.optimizers_made), True
-            reading.current.drawn += len(indices) if type(indices) is list else 1
-            if len(reading.current.first_indices) < _FEWEST_INDICES and reading.shuffler is not None:
-                reading.current.first_indices += plain_indices(indices)
+    def indices_drawn(self, indices: Any, iterator: Any, reading: Reading) -> None:
+        if watched := self._iterators.get(iterator):
+            if not watched.current or watched.current.reading is not reading:
+                watched.current, self.is_watching = _Pass(reading, self._weights.optimizers_made), True
+            if len(watched.current.first_indices) < _FEWEST_INDICES and watched.shuffler is not None:
+                watched.current.first_indices += plain_indices(indices)
 
     def batch_drawn(self, batch: Any, iterator: Any) -> None:
-        reading = self._latest = self._readings.get(iterator)
-        if reading and reading.current:
-            self._batches.batch_drawn(batch, reading.frame)
-            if len(reading.current.first_contents) < 2 and reading.shuffler is not None and self._is_comparing:
+        watched = self._latest = self._iterators.get(iterator)
+        if watched and watched.current:
+            self._batches.batch_drawn(batch, watched.frame)
+            if len(watched.current.first_contents) < 2 and watched.shuffler is not None and self._is_comparing:
                 on_cpu = (tensor for tensor in tensors_in(batch) if tensor.is_cpu)
-                reading.current.first_contents.append([digest(content_of(tensor).item()) for tensor in on_cpu])
+                watched.current.first_contents.append([digest(content_of(tensor).item()) for tensor in on_cpu])
 
     def reading_ends(self, error: BaseException, iterator: Any) -> None:
-        if isinstance(error, StopIteration) and (reading := self._readings.get(iterator)) and reading.current:
-            reading.current.is_exhausted = True
+        if isinstance(error, StopIteration) and (watched := self._iterators.get(iterator)) and watched.current:
+            watched.current.is_exhausted = True
 
     @property
     def _is_comparing(self) -> bool:
         return self._comparisons < _MOST_COMPARISONS
 
     def updated(self) -> None:
-        reading, self._latest = self._latest, None
-        if not (reading and reading.current):
+        watched, self._latest = self._latest, None
+        if not (watched and watched.current):
             return
-        reading.current.updates += 1
-        self.is_watching = reading.current.updates < _WATCHED
-        if reading.current.updates < _TRAINED_ON or reading.current is self._trained.get(reading.frame):
+        watched.current.updates += 1
+        self.is_watching = watched.current.updates < _WATCHED
+        if watched.current.updates < _TRAINED_ON or watched.current is self._trained.get(watched.frame):
             return
-        if reading.sharding and not self._has_told_sharding:
-            reading.sharding.members = self.members
-            self._connection.send(reading.sharding)
+        if watched.sharding and not self._has_told_sharding:
+            watched.sharding.members = self.members
+            self._connection.send(watched.sharding)
         self._has_told_sharding = True
         if (
-            reading.shuffler is not None
+            watched.shuffler is not None
             and self._is_comparing
-            and len(reading.current.first_indices) >= _FEWEST_INDICES
+            and len(watched.current.first_indices) >= _FEWEST_INDICES
         ):
-            earlier, self._trained = self._trained.get(reading.frame), {reading.frame: reading.current}
+            earlier, self._trained = self._trained.get(watched.frame), {watched.frame: watched.current}
             is_whole = earlier and (
-                earlier.is_exhausted or earlier.drawn >= reading.shuffler.get("num_samples", sys.maxsize)
+                earlier.is_exhausted or earlier.reading.drawn >= watched.shuffler.get("num_samples", sys.maxsize)
             )
-            if earlier and is_whole and earlier.optimizers == reading.current.optimizers:
-                self._compare(earlier, reading.current, reading)
+            if earlier and is_whole and earlier.optimizers == watched.current.optimizers:
+                self._compare(earlier, watched.current, watched)
 
-    def _compare(self, earlier: _Pass, later: _Pass, reading: _Reading) -> None:
+    def _compare(self, earlier: _Pass, later: _Pass, watched: _Iterator) -> None:
         self._comparisons += 1
         is_repeated = earlier.first_indices == later.first_indices
         # Labels survive augmentation. If nothing in the batch does, the data set may be shuffling itself.
         before, now = (list(zip(*each.first_contents, strict=False)) for each in (earlier, later))
         is_seen_again = any(one == other and len(set(one)) > 1 for one, other in zip(before, now, strict=False))
         if not is_repeated or is_seen_again:
-            self._connection.send(Reshuffling(is_repeated, "epoch" in (reading.shuffler or {}), reading.frame))
+            self._connection.send(Reshuffling(is_repeated, "epoch" in (watched.shuffler or {}), watched.frame))
             self._comparisons = _MOST_COMPARISONS if is_repeated else self._comparisons
 
 

@@ -7,6 +7,8 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from time import time_ns
 from typing import Any
 
 from ..protocol import counters
@@ -20,7 +22,6 @@ from .cuda import plain_tensor
 from .ddp import DdpWatch
 from .history import CallLog
 from .nan_watch import NanWatch
-from .timeline import Timeline
 
 _MOST_TRANSITIONS = 64
 
@@ -33,11 +34,10 @@ class Steps:
         ddp: DdpWatch,
         log: CallLog,
         caught: CaughtWatch,
-        timeline: Timeline,
         listeners: Sequence[Callable[[], None]],
     ) -> None:
         """`listeners` hear of each backward pass that trains, before it is counted."""
-        self._listeners, self._timeline = listeners, timeline
+        self._listeners = listeners
         self._connection, self._nan, self._ddp, self._log, self._caught = connection, nan, ddp, log, caught
         self.forget()
 
@@ -57,8 +57,6 @@ class Steps:
     def forward(self, reducer: Any) -> None:
         """DDP calls the hooked method in exactly those forward passes whose gradients it will average."""
         self._ddp.forward(reducer)
-        if self._timeline.marks:
-            self._timeline.collective_begins()  # the broadcast of buffers
         self._count_forward(reducer)
 
     def sharded_forward(self, root: Any, *_: Any) -> None:
@@ -79,36 +77,64 @@ class Steps:
         if self._forwards_in_a_row == max(self._connection.settings.nan_patience, 20):
             self._nan.passed_without_backward(self._forwards_in_a_row)
 
-    def backward(self, outputs: Any, *arguments: Any, accumulate_grad: bool = False, **__: Any) -> None:
-        if not self._connection.channel or sys.modules["torch"]._C._current_graph_task_id() != -1:  # dormant, or nested
-            return
+    def backward(self, outputs: Any, *arguments: Any, accumulate_grad: bool = False, **__: Any) -> bool:
+        """Whether it is one that trains, and has been counted."""
         values = self._connection.page.values
         self._forwards_in_a_row = 0
         if not accumulate_grad:
             values[counters.OWN_WORK] += 1
             if not values[counters.BACKWARDS] and self._trains_by_grad(outputs, *arguments[2:3]):
-                self._nan.before_backward(outputs, self._nan.passes, [], may_be_the_loss=False)
-            return
-        step = int(values[counters.BACKWARDS])
-        if not step:
+                self._nan.before_grad(outputs)
+            return False
+        if not values[counters.BACKWARDS]:
             self._caught.training_begins()
         for listener in self._listeners:
             self._connection.safely(listener)
-        self._log.backward_begins()
         self._move_to(self._next_backward)
-        site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []
-        if site:
-            self._sites.update(site)
         try:
-            self._nan.before_backward(outputs, step, site)
+            self.read_outputs(outputs)
         finally:
-            values[counters.BACKWARDS] = step + 1
-        self._connection.safely(self._timeline.backward_begins, outputs)
+            self._log.backward_times.append(time_ns())
+            values[counters.BACKWARDS] += 1
+        return True
 
-    def backward_returned(self, *_: Any, accumulate_grad: bool = False, **__: Any) -> None:
-        if accumulate_grad and sys.modules["torch"]._C._current_graph_task_id() == -1:
-            self._connection.safely(self._timeline.backward_ends)
-            self._ddp.backward_returned(int(self._connection.page.values[counters.BACKWARDS]) - 1)
+    def read_outputs(self, outputs: Any) -> None:
+        site = stacks.call_site() if outputs and getattr(outputs[0], "is_cuda", False) else []
+        self._sites.update(site)
+        self._nan.before_backward(outputs, site)
+
+    # ---- The routine
+
+    @property
+    def _turns(self) -> tuple[Pass, Pass]:
+        return Pass("forward", self._next_backward.model), self._next_backward
+
+    @property
+    def takes_turns(self) -> bool:
+        """The latest model's passes have followed each other both ways, and its forward pass is next."""
+        forward, backward = self._turns
+        return self._last == backward and {(forward, backward), (backward, forward)} <= self.transitions.keys()
+
+    def transitions_after(self, forwards: int, backwards: int) -> dict[tuple[Pass, Pass], Transition]:
+        """After so many more turns."""
+        (forward, backward), transitions = self._turns, dict(self.transitions)
+        for key, count, passes_before in (
+            ((backward, forward), forwards, self._counts[backward] + forwards - 1),
+            ((forward, backward), backwards, self._counts[forward] + backwards),
+        ):
+            if count:
+                known = transitions[key]
+                transitions[key] = replace(known, count=known.count + count, last_step=passes_before - 1)
+        return transitions
+
+    def catch_up(self, forwards: int, backwards: int) -> None:
+        forward, backward = self._turns
+        self.transitions = self.transitions_after(forwards, backwards)
+        self._counts.update({forward: forwards, backward: backwards})
+        self._forwards_in_a_row = forwards - backwards
+        self._last = forward if forwards > backwards else backward
+
+    # ---- The rest
 
     def usual_backward(self) -> list[Frame]:
         backwards = (each for each in self.transitions.values() if each.after.direction == "backward")

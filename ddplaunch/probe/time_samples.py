@@ -16,9 +16,10 @@ from ..protocol.time_split import USES, HotLine, Use
 from ..reaper import linux
 from . import stacks
 from .connection import Connection
-from .timeline import AFTER_UPDATE, BACKWARD, DATA, FORWARD, LOSS, SAVING, START_UP, STRETCHES, Timeline
+from .timeline import AFTER_UPDATE, BACKWARD, BETWEEN_PASSES, DATA, FORWARD, SAVING, START_UP, STRETCHES, Timeline
 
-_FIRST_SECONDS, _FIRST_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP = 20.0, 0.04, 0.1, 0.25
+_FIRST_SECONDS, _FIRST_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP, _LONGEST_GAP = 20.0, 0.04, 0.1, 0.25, 1.0
+_LONGEST_GAP_FROM, _LONGEST_GAP_FROM_ON_GPU = 60.0, 600.0  # seconds of training: by then the samples are many
 _MOST_LINES, _NOTABLE, _CHANGE, _REGULAR = 2000, 0.05, 0.02, 10
 _FIRST_TELLING, _TELLING_GROWTH = 4.5, 1.5
 _LONG_STRETCH = 1.0  # by then a GPU whose steps are short has nothing left to do
@@ -39,6 +40,14 @@ _SIGNS = {
 def _sign_of(code: CodeType) -> str:
     place = f"{code.co_filename}:{code.co_name}"
     return next((sign for sign, pattern in _SIGNS.items() if re.search(pattern, place)), "")
+
+
+def _usual_gap(age: float, *, is_on_gpu: bool) -> float:
+    """Between samples. On the CPU the stretches say most of it."""
+    if age < _FIRST_SECONDS:
+        return _FIRST_GAP_ON_GPU if is_on_gpu else _FIRST_GAP
+    grown = _LONGEST_GAP * age / (_LONGEST_GAP_FROM_ON_GPU if is_on_gpu else _LONGEST_GAP_FROM)
+    return min(max(grown, _LATER_GAP), _LONGEST_GAP)
 
 
 @dataclass
@@ -72,11 +81,8 @@ class TimeSamples:
         was_suspended = gap > _SUSPENDED and cpu - self._cpu_then < gap / 20
         self._count, self._sampled_at, self._cpu_then = self._count + 1, now, cpu
         self._began = self._began or now
-        first_gap = _FIRST_GAP_ON_GPU if timeline.marks else _FIRST_GAP  # on the CPU the stretches say most of it
-        usual_gap = first_gap if now - self._began < _FIRST_SECONDS else _LATER_GAP
-        self.due = now + usual_gap * (
-            0.6 + self._count**2 % 97 / 120
-        )  # uneven, or it could lock onto the step's rhythm
+        unevenness = 0.6 + self._count**2 % 97 / 120  # or it could lock onto the step's rhythm
+        self.due = now + unevenness * _usual_gap(now - self._began, is_on_gpu=timeline.marks is not None)
         stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
         use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site, held_the_gil)
         if timeline.marks and use != "left_out" and now - timeline.since < _LONG_STRETCH:
@@ -110,7 +116,7 @@ class TimeSamples:
         if timeline.marks and site and stacks.reads_a_tensor(site):  # for what was queued since the last mark
             return "averaging" if timeline.follows_collective else "compute"
         # A loss, or a model without modules, calls torch straight from the script's own lines.
-        may_compute = (stretch == LOSS or not timeline.has_wrapper) and not held_the_gil
+        may_compute = (stretch == BETWEEN_PASSES or not timeline.has_wrapper) and not held_the_gil
         return "compute" if may_compute and linux.is_main_thread_running(os.getpid()) else "other"
 
     def _scales(self) -> list[float]:

@@ -29,20 +29,13 @@ class Updates:
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._optimizer, self._version = weakref.ref(optimizer), None
 
-    def step_code(self, _: object) -> Callable[[Any], None]:
-        """In place of an empty method. torch's profiler reads `self` from any frame that runs this very code."""
-        torch, safely, stepped = sys.modules["torch"], self._connection.safely, self._optimizer_stepped
-
-        def _optimizer_step_code(self: Any) -> None:
-            if not torch.compiler.is_dynamo_compiling():
-                safely(stepped, self)
-
-        return _optimizer_step_code
-
-    def _optimizer_stepped(self, optimizer: Any) -> None:
+    def optimizer_stepped(self, optimizer: Any) -> None:
         self._is_hook_called = True
         self._on_step(optimizer)
         self._count()
+
+    def catch_up(self, updates: int, *, is_due: bool) -> None:
+        self.count, self._is_due = self.count + updates, is_due
 
     def backward_begins(self, *_: Any) -> None:
         if not self._is_hook_called and self._has_changed() and self._is_due:
