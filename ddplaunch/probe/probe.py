@@ -25,6 +25,7 @@ from .debugger import Debugger
 from .endings import Endings
 from .groups import Groups
 from .history import CallLog
+from .importhook import ImportHook
 from .loaders import Loaders
 from .nan_origins import NanOrigins
 from .nan_watch import NanWatch
@@ -122,7 +123,7 @@ class Probe:
             if not recorder.is_tested_version():
                 self.connection.send(messages.UntestedTorch(str(torch.__version__), recorder.TESTED_VERSIONS))
             self.cuda.make_own_device_current(torch)
-        self.connection.hide_from_compiler(torch, OnLookup.__get__.__code__)
+        self.connection.hide_from_compiler(torch, OnLookup.__get__.__code__, ImportHook.find_spec.__code__)
 
     # ---- Hooks that several watchers listen to. Each is called safely, so that one's fault leaves the others on.
 

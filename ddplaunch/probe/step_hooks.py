@@ -4,7 +4,8 @@ A step pushes the probe out of the processor's caches, so that a call costs abou
 1 µs. That is why they are written out, and why the short ways reach into the watchers. `scripts/bench checks` times
 them. Outside `safely` they call only built-ins and what is marked `per_step`.
 
-An exception keeps a wrapper's frame, so each lets go of its arguments first.
+torch.compile traces into some of them, and must then see only the original. An exception keeps a wrapper's frame, so
+each lets go of its arguments first.
 """
 
 import functools
@@ -49,11 +50,13 @@ def next_index(probe: "Probe", original: Callback) -> Callback:
 
 def next_batch(probe: "Probe", original: Callback) -> Callback:
     routine, safely, timeline, cuda = probe.routine, probe.connection.safely, probe.timeline, probe.cuda
-    recent, tensor_class = probe.recent_batches, sys.modules["torch"].Tensor
+    recent, torch, tensor_class = probe.recent_batches, sys.modules["torch"], sys.modules["torch"].Tensor
 
     @per_step
     @functools.wraps(original)
     def wrapper(iterator: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(iterator)
         try:
             if cuda.is_read_from:
                 safely(probe.nan.batch_wanted)
@@ -108,7 +111,7 @@ def run_ddp_forward(probe: "Probe", original: Callback) -> Callback:
     @per_step
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # torch.compile traces into this, and must see only the original
+        if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
         try:
             if routine.expects != "backward" or not args[0].require_backward_grad_sync:

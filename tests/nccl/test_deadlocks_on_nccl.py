@@ -11,16 +11,16 @@ pytestmark = pytest.mark.nccl
 
 def test_a_skipped_backward_pass(cuda):
     code = """
-        for step in range(20):
+        for step in range(50):  # by step 40 they are only counted
             loss = loss_of()
-            if (RANK, step) == (2, 10):
+            if (RANK, step) == (2, 40):
                 continue
             update(loss)
             print(loss.item())
         finish()
     """
     job, lab = cuda.train(code, n=4), cuda.lab
-    job.expect("desync", [2], "skipped a backward pass", "in step 10", "ranks 0-1,3 waiting in all_reduce")
+    job.expect("desync", [2], "skipped a backward pass", "in step 40", "ranks 0-1,3 waiting in all_reduce")
     assert lab.line("loss.backward()") in job.screen and "memory has not come back" not in job.err
 
 

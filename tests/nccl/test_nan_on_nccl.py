@@ -5,16 +5,18 @@ import pytest
 pytestmark = pytest.mark.nccl
 
 
-@pytest.mark.parametrize("report", ["pass", "ddplaunch.report(loss=loss)"], ids=["seen", "reported"])
-def test_a_nan_loss_is_traced_to_its_rank_step_and_line(cuda, report):
+@pytest.mark.parametrize(
+    ("report", "step"), [("pass", 40), ("ddplaunch.report(loss=loss)", 7)], ids=["seen in the routine", "reported"]
+)
+def test_a_nan_loss_is_traced_to_its_rank_step_and_line(cuda, report, step):
     code = f"""
         import ddplaunch
         for step in range(10**9):
             keep_gpu_busy(0.05)
-            update(loss := loss_of(torch.nan if (RANK, step) == (2, 7) else 1))
+            update(loss := loss_of(torch.nan if (RANK, step) == (2, {step}) else 1))
             {report}
     """
-    cuda.train(code, n=3).expect("nan", [2], "in step 7", cuda.lab.line("loss.backward()"))
+    cuda.train(code, n=3).expect("nan", [2], f"in step {step}", cuda.lab.line("loss.backward()"))
 
 
 def test_a_nan_gradient_is_not_taken_for_the_next_steps_loss(cuda):
