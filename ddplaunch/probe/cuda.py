@@ -32,7 +32,7 @@ class Mailbox:
     """Host memory that the device copies numbers into. Looking for them takes no CUDA call."""
 
     def __init__(self, host_tensor: Any) -> None:
-        self._host = host_tensor
+        self._slots = host_tensor.unbind()
         # Never freed: that is a CUDA call, which would abort a forked loader worker.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(host_tensor))
         self._bits = (ctypes.c_uint32 * _SLOTS).from_address(host_tensor.data_ptr())
@@ -49,7 +49,7 @@ class Mailbox:
             slot, self._next = self._next, (self._next + 1) % _SLOTS
             self._bits[slot] = _NOT_YET
             self._expected.append((slot, receiver))
-        return self._host[slot]
+        return self._slots[slot]
 
     def deliver(self) -> bool:
         """Hand over, in order, what has arrived. True if nothing is outstanding."""
@@ -107,8 +107,11 @@ class Cuda:
             return False
         if tensor.is_cpu:
             receiver(*first, tensor.item() if tensor.ndim else tensor.tolist())  # tolist skips the dispatcher
-        else:
+        elif tensor.get_device() == sys.modules["torch"]._C._cuda_getDevice():
             self._post(tensor, functools.partial(receiver, *first))
+        else:
+            with sys.modules["torch"].cuda.device(tensor.device):
+                self._post(tensor, functools.partial(receiver, *first))
         return True
 
     def read_all(self, tensors: list[Any], receiver: Callable[[list[float]], None]) -> None:
@@ -124,17 +127,20 @@ class Cuda:
             self.read(tensor, arrived, position)
 
     def _post(self, tensor: Any, receiver: Receiver) -> None:
+        """With its device current."""
         torch = sys.modules["torch"]
-        with torch.cuda.device(tensor.device):
-            if self.capturing or torch.cuda.is_current_stream_capturing():
-                return
-            if self._mailbox is None:
-                with torch.inference_mode(False):
-                    self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
-                self.is_read_from = True
-            self.deliver()
-            if (slot := self._mailbox.expect(receiver)) is not None:
-                slot.copy_(tensor.detach().reshape(()).float(), non_blocking=True)
+        if self.capturing or torch.cuda.is_current_stream_capturing():
+            return
+        if self._mailbox is None:
+            with torch.inference_mode(False):
+                self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
+            self.is_read_from = True
+        self.deliver()
+        if (slot := self._mailbox.expect(receiver)) is not None:
+            number = tensor.detach()
+            if number.ndim or number.dtype is not torch.float32:  # even a call that does nothing costs its dispatch
+                number = number.reshape(()).float()
+            slot.copy_(number, non_blocking=True)
 
     def deliver(self) -> bool:
         """Hand over what has arrived, unless another thread is at it. True if nothing is outstanding."""

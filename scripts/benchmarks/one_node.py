@@ -178,18 +178,20 @@ def model_size(repeats):
 
 def checks(repeats):
     """All that the probe adds to a 20 ms step with a loader, and whether the weights are torchrun's."""
-    for tensors in ("10", "1000"):
+    for tensors, passes in (("10", "1"), ("1000", "1"), ("10", "2")):
 
-        def measure(launcher, tensors=tensors):
+        def measure(launcher, words=(tensors, "0.02", "3000", passes)):
             options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
-            with running(launcher, 1, "checks.py", tensors, "0.02", "1200", **options) as run:
-                return run.process.communicate()[0].split()
+            with running(launcher, 1, "checks.py", *words, **options) as run:
+                return json.loads(run.process.communicate()[0])
 
         results = [measure("ddplaunch") for _ in range(repeats)]
-        assert {each[-1] for each in results} == {measure("torchrun")[-1]}, "the weights differ between the launchers"
-        for position, part in enumerate(("hooks", "samples of the weights", "the probe's thread")):
-            cost = statistics.median(float(each[position]) for each in results)
-            show(f"{tensors} tensors: {part} ({cost / 20_000:.2%} of 20 ms)", cost, unit="us", digits=0)
+        assert {each["weights"] for each in results} == {measure("torchrun")["weights"]}, "the weights differ"
+        for period in ("first minute", "later"):
+            name = f"{tensors} tensors, {passes} to an update, {period}"
+            for part in ("hooks", "thread"):
+                show(f"{name}: {part}", statistics.median(each[period][part] for each in results), unit="us", digits=0)
+            print("  Their sum in each run:", *(round(sum(each[period].values())) for each in results), flush=True)
 
 
 def nan(repeats):

@@ -1,18 +1,23 @@
-"""Prints the microseconds that the probe adds to a step with a loader, the step's own, and a hash of the weights.
+"""Prints the microseconds that the probe adds to a DDP step with a loader, and a hash of the weights.
 
-Every other step runs without the hooks, and the figure is the median difference between neighbours. To that is added
-what a median leaves out: the samples of the weights, and the processor time of the probe's thread.
+Every other step runs without the hooks, and neighbours are compared. Steps in which the hooks do more are counted
+apart, since a median would leave them out. To that is added the processor time of the probe's thread. The figures
+are given for the job's first minute, and for the rest.
 """
 
 import hashlib
+import json
 import statistics
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 
-TENSORS, STEP, PAIRS = int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
+TENSORS, STEP, PAIRS, MICRO_BATCHES = int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FIRST_PAIRS = round(60 / STEP / 2)
 LOADER, DDP = torch.utils.data.dataloader._BaseDataLoaderIter, torch.nn.parallel.DistributedDataParallel
 HOOKED = [
     *((torch.autograd, "_engine_run_backward"), (torch.distributed.Reducer, "prepare_for_forward")),
@@ -20,24 +25,18 @@ HOOKED = [
     *((LOADER, "__next__"), (LOADER, "_next_index")),
 ]
 probe = getattr(sys.modules.get("_ddplaunch.probe.bootstrap"), "probe", None)
-hooks = [getattr(*place) for place in HOOKED]
-originals = [getattr(hook, "__wrapped__", lambda self: None) for hook in hooks]
-sampling = 0.0
+has_hooks = True
 
 
-def timed(sample):
-    def sample_and_time(*arguments):
-        global sampling
-        began = time.perf_counter()
-        sample(*arguments)
-        sampling += time.perf_counter() - began
-
-    return sample_and_time
+def switchable(hook):
+    """Setting a class's attribute in each step would throw away what Python has cached about it."""
+    original = getattr(hook, "__wrapped__", lambda self: None)
+    return lambda *args, **kwargs: (hook if has_hooks else original)(*args, **kwargs)
 
 
 def thread_seconds():
     threads = Path("/proc/self/task").iterdir()
-    own = (each for each in threads if probe and float(each.name) in probe.connection.page.values.tolist())
+    own = (each for each in threads if float(each.name) in probe.connection.page.values.tolist())
     return sum(int((each / "schedstat").read_text().split()[0]) for each in own) / 1e9
 
 
@@ -50,25 +49,45 @@ class Wide(torch.nn.Module):
         return (torch.stack(list(self.parts.parameters())) * x.mean(0)).square().mean()
 
 
-torch.manual_seed(0)
-torch.distributed.init_process_group("gloo")
-model = DDP(Wide())
-optimizer, data = torch.optim.SGD(model.parameters(), lr=0.01, foreach=True), torch.randn(PAIRS * 4, 64)
-batches = iter(torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data)))
-if probe:
-    probe.replicas._after_sampled_update = timed(probe.replicas._after_sampled_update)
-times, thread_began, job_began = [], thread_seconds(), time.perf_counter()
-for step in range(2 * PAIRS):
-    for (owner, name), function in zip(HOOKED, originals if step % 2 else hooks, strict=True) if probe else ():
-        setattr(owner, name, function)
-    began = time.perf_counter()
+def step(with_hooks):
+    """Returns the seconds of its work, and then spins until it has lasted long enough."""
+    global has_hooks
+    has_hooks, began = with_hooks, time.perf_counter()
     optimizer.zero_grad()
-    model(next(batches)).backward()
+    for _ in range(MICRO_BATCHES):
+        model(next(batches)[0].to(DEVICE, non_blocking=True)).backward()
     optimizer.step()
-    times.append(time.perf_counter() - began)
+    seconds = time.perf_counter() - began
     while time.perf_counter() < began + STEP:
         pass
-in_hooks = statistics.median(on - off for on, off in zip(times[::2], times[1::2], strict=True))
-in_thread = (thread_seconds() - thread_began) / (2 * PAIRS)
-weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy().tobytes()
-print(*(each * 1e6 for each in (in_hooks, sampling / PAIRS, in_thread)), hashlib.sha256(weights).hexdigest())
+    return seconds
+
+
+def costs(pairs):
+    thread_began, differences = thread_seconds(), defaultdict(list)
+    for _ in range(pairs):
+        was_routine, next_sample = probe.routine.expects is not None, probe.replicas._models[0].next_sample
+        difference = step(True) - step(False)
+        is_sampled = next_sample != probe.replicas._models[0].next_sample
+        differences[was_routine, probe.timeline.is_timed, is_sampled].append(difference)
+    hooks = sum(statistics.median(kind) * len(kind) for kind in differences.values()) / pairs
+    return {"hooks": hooks * 1e6, "thread": (thread_seconds() - thread_began) / (2 * pairs) * 1e6}
+
+
+torch.manual_seed(0)
+torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+model = DDP(Wide().to(DEVICE))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=True)
+rows = PAIRS * 4 * MICRO_BATCHES
+data = torch.utils.data.TensorDataset(torch.randn(rows, 64), torch.arange(rows))
+batches = iter(torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data)))
+if probe:
+    for owner, name in HOOKED:
+        setattr(owner, name, switchable(getattr(owner, name)))
+    result = {"first minute": costs(FIRST_PAIRS), "later": costs(PAIRS - FIRST_PAIRS)}
+else:
+    result, STEP = {}, 0
+    for _ in range(2 * PAIRS):
+        step(False)
+weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy().tobytes()
+print(json.dumps(result | {"weights": hashlib.sha256(weights).hexdigest()}))
