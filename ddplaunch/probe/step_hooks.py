@@ -9,7 +9,6 @@ each lets go of its arguments first.
 """
 
 import functools
-import math
 import sys
 from math import isfinite
 from time import time_ns
@@ -137,10 +136,10 @@ def run_backward(probe: "Probe", original: Callback) -> Callback:
 
     @per_step
     def count(outputs: Any) -> None:
-        values, loss, number = routine.values, outputs[0], math.nan
+        values, loss, number = routine.values, outputs[0], None
         if nan.is_calm and type(loss) is tensor_class and not dispatch_modes():
             try:
-                number = loss.tolist() if loss.is_cpu and not loss.ndim else number  # tolist skips the dispatcher
+                number = loss.tolist() if loss.is_cpu and not loss.ndim else None  # tolist skips the dispatcher
             except Exception as error:
                 if safely(is_from_signal_handler, error):
                     raise

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from .probe import Probe
 
 LOOK_WAIT = 5.0
-_LOOK_EVERY, _LOOK_WHILE_SAMPLING = 0.25, 0.36  # the longest of the early gaps between samples: one wake serves both
+_LOOK_EVERY = 0.25
+_LOOK_WHILE_SAMPLING = 0.36  # longer than a young job's gaps between samples, so that one wake serves both
 
 
 class ProbeThread:

@@ -1,4 +1,4 @@
-"""Prints the watchers' time in a step, in microseconds, for so many parameters and an optimizer `kept` or made `anew`."""
+"""Prints the watchers' microseconds in a step, for so many parameters and an optimizer `kept` or made `anew`."""
 
 import statistics
 import sys
