@@ -132,12 +132,12 @@ def run_ddp_forward(probe: "Probe", original: Callback) -> Callback:
 
 def run_backward(probe: "Probe", original: Callback) -> Callback:
     routine, safely, timeline, nan, log = probe.routine, probe.connection.safely, probe.timeline, probe.nan, probe.log
-    tensor_class, dispatch_modes = sys.modules["torch"].Tensor, sys.modules["torch"]._C._len_torch_dispatch_stack
+    tensor_class = sys.modules["torch"].Tensor
 
     @per_step
     def count(outputs: Any) -> None:
         values, loss, number = routine.values, outputs[0], None
-        if nan.is_calm and type(loss) is tensor_class and not dispatch_modes():
+        if nan.is_calm and type(loss) is tensor_class:
             try:
                 number = loss.tolist() if loss.is_cpu and not loss.ndim else None  # tolist skips the dispatcher
             except Exception as error:

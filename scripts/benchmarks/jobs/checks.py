@@ -1,12 +1,13 @@
 """Prints the microseconds that the probe adds to a DDP step with a loader, and a hash of the weights.
 
-Every other step runs without the hooks, and neighbours are compared. Steps in which the hooks do more are counted
+One step of each pair, by chance, runs without the hooks. Steps in which the hooks do more are counted
 apart, since a median would leave them out. To that is added the processor time of the probe's thread. The figures
 are given for the job's first minute, and for the rest.
 """
 
 import hashlib
 import json
+import random
 import statistics
 import sys
 import time
@@ -25,7 +26,7 @@ HOOKED = [
     *((LOADER, "__next__"), (LOADER, "_next_index")),
 ]
 probe = getattr(sys.modules.get("_ddplaunch.probe.bootstrap"), "probe", None)
-has_hooks = True
+has_hooks, chance = True, random.Random(0)
 
 
 def switchable(hook):
@@ -67,9 +68,9 @@ def costs(pairs):
     thread_began, differences = thread_seconds(), defaultdict(list)
     for _ in range(pairs):
         was_routine, next_sample = probe.routine.expects is not None, probe.replicas._models[0].next_sample
-        difference = step(True) - step(False)
+        seconds = {with_hooks: step(with_hooks) for with_hooks in chance.sample([True, False], 2)}
         is_sampled = next_sample != probe.replicas._models[0].next_sample
-        differences[was_routine, probe.timeline.is_timed, is_sampled].append(difference)
+        differences[was_routine, probe.timeline.is_timed, is_sampled].append(seconds[True] - seconds[False])
     hooks = sum(statistics.median(kind) * len(kind) for kind in differences.values()) / pairs
     return {"hooks": hooks * 1e6, "thread": (thread_seconds() - thread_began) / (2 * pairs) * 1e6}
 
