@@ -32,11 +32,14 @@ RANDOM_STEPS = """
         note()
         return chance.random() < 0.008
     for epoch in range(8):
-        for x, y in loader:
+        for x, y in (drawn := iter(loader)):
             routine += probe.routine.expects is not None and probe.routine.reading is not None
             if rarely():
                 with torch.no_grad():
                     [model(x) for x, _ in torch.utils.data.DataLoader(data, 201)]
+            if rarely():
+                with torch.no_grad():
+                    next(drawn, None)
             if rarely():
                 with model.no_sync():
                     model(x).sum().backward()
@@ -109,6 +112,27 @@ LATE = """
 )
 def test_a_fault_in_the_midst_of_it(lab, fault, kind, says):
     lab.ddp(PROBE + LATE, env={"FAULT": fault}).expect(kind, [1], *says)
+
+
+def test_a_frozen_clock_and_a_loader_with_its_own_iterator_train_on(lab):
+    code = """
+        sys.modules["_ddplaunch.probe.timeline"].monotonic = lambda: 1.0  # as freezegun does
+        class OwnIterator(torch.utils.data.dataloader._BaseDataLoaderIter):
+            def _next_data(self):
+                return torch.stack([self._dataset[index] for index in self._next_index()])
+        class OwnLoader(torch.utils.data.DataLoader):
+            def _get_iterator(self):
+                iterator = OwnIterator(self)
+                iterator._prefetch_factor = 2
+                return iterator
+        data = torch.randn(200, 4)
+        for loader in (torch.utils.data.DataLoader(data, 2), OwnLoader(data, 2, num_workers=1)):
+            for x in loader:
+                update(model(x).square().mean())
+    """
+    lab.write(code, preamble=DDP)
+    run = lab.run("--nproc-per-node", 1, "train.py")
+    assert run.code == 0 and "no attribute '_send_idx'" in run.err, run.err
 
 
 def test_the_compiler_sees_nothing_of_it(lab):

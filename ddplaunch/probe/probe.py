@@ -155,8 +155,9 @@ class Probe:
         self.steps.forward(reducer)
 
     def wrapper_called(self, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
-        self.routine.end()
-        self.replicas.wrapper_called(ddp)
+        if sys.modules["torch"].is_grad_enabled():
+            self.routine.end()
+            self.replicas.wrapper_called(ddp)
         self.timeline.has_wrapper = True
         if self.connection.settings.trace_nan_from is not None:
             self.origins.trace_if_due()
@@ -167,7 +168,8 @@ class Probe:
         """Whether it is one that trains."""
         if not self.connection.channel or sys.modules["torch"]._C._current_graph_task_id() != -1:  # dormant, or nested
             return False
-        self.routine.end()
+        if kwargs.get("accumulate_grad"):
+            self.routine.end()
         return self.steps.backward(*args, **kwargs)
 
     def backward_returned(self) -> None:
@@ -191,7 +193,7 @@ class Probe:
         if self.samplers.is_watching:
             self.routine.interrupt()
             self.connection.safely(self.samplers.batch_drawn, batch, iterator)
-        elif reading.batches > 2:  # the first two show whether the script reads ahead
+        elif reading.drawn and reading.batches > 2:  # our hooks work on it, and know whether the script reads ahead
             self.routine.reading = reading
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:

@@ -9,7 +9,7 @@ Entry = dict[str, Any]
 
 _OLDEST_TESTED, _NEWEST_TESTED = (2, 4), (2, 14)
 TESTED_VERSIONS = " to ".join(f"{major}.{minor}" for major, minor in (_OLDEST_TESTED, _NEWEST_TESTED))
-SIZE = 2000  # torch's own default, from 2.11 on
+_USUAL_SIZE = 2000  # torch's own default, from 2.11 on
 _SIZE_VARIABLE, _OLD_SIZE_VARIABLE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _NCCL, _OTHERS = "_dump_nccl_trace", "_dump_fr_trace"
 
@@ -30,7 +30,12 @@ def _is_on(*variables: str, default: bool = False) -> bool:
 def turn_on() -> None:
     """Just before the first group, so that a script's own setting counts too. The old name draws a warning from 2.8."""
     if torch_version() < (2, 11) and not {_SIZE_VARIABLE, _OLD_SIZE_VARIABLE} & os.environ.keys():
-        os.environ[_SIZE_VARIABLE if torch_version() >= (2, 8) else _OLD_SIZE_VARIABLE] = str(SIZE)
+        os.environ[_SIZE_VARIABLE if torch_version() >= (2, 8) else _OLD_SIZE_VARIABLE] = str(_USUAL_SIZE)
+
+
+def size() -> int:
+    given = os.environ.get(_SIZE_VARIABLE) or os.environ.get(_OLD_SIZE_VARIABLE, "")
+    return int(given) if given.isdecimal() else _USUAL_SIZE
 
 
 def waits_on_host() -> bool:

@@ -81,10 +81,9 @@ class Replicas:
             self._optimizers_at[optimizer] = stacks.own_line()
 
     def wrapper_called(self, ddp: Any) -> None:
-        if sys.modules["torch"].is_grad_enabled():
-            for model in self._models:
-                if id(model.ddp()) == id(ddp):
-                    model.is_called, model.last_was_averaged = True, ddp.require_backward_grad_sync
+        for model in self._models:
+            if id(model.ddp()) == id(ddp):
+                model.is_called, model.last_was_averaged = True, ddp.require_backward_grad_sync
 
     def state_loaded(self, module: Any, *_: Any, **__: Any) -> None:
         first = next(sys.modules["torch"].nn.Module.parameters(module), None) if self._models else None

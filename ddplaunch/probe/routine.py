@@ -4,6 +4,7 @@ While they are, and no watcher has asked for one, step_hooks.py only counts them
 the watchers are first told what they have missed.
 """
 
+import threading
 from typing import Any, Literal
 
 from ..protocol import counters
@@ -34,6 +35,7 @@ class Routine:
         self.until = 0  # the count of updates that it may reach
         self.reading: Reading | None = None  # whose batches need only be noted. It does not depend on the rest
         self._alike, self._before = 0, [0, 0, 0]
+        self._ending = threading.RLock()
 
     def _counts(self) -> list[int]:
         return [int(self.values[each]) for each in (counters.FORWARDS, counters.BACKWARDS, counters.UPDATES)]
@@ -58,9 +60,12 @@ class Routine:
         self.until = self._alike = 0
 
     def end(self) -> None:
-        expected, self.expects = self.expects, None
-        if expected is None:
-            return
+        with self._ending:  # another thread may train something too, and no watcher must run ahead of catching up
+            expected, self.expects = self.expects, None
+            if expected:
+                self._catch_up(expected)
+
+    def _catch_up(self, expected: str) -> None:
         forwards, backwards, updates = self._counted()
         self._before = [count + updates for count in self._before]
         self._steps.catch_up(forwards, backwards)

@@ -62,7 +62,8 @@ def next_batch(probe: "Probe", original: Callback) -> Callback:
             timeline.enter(DATA)
             batch = original(iterator)
             is_main_thread, reading = timeline.enter(OUTSIDE), routine.reading
-            if reading and reading.iterator() is iterator and (parts := plain_parts(batch, tensor_class)):
+            parts = reading and reading.iterator() is iterator and plain_parts(batch, tensor_class)
+            if reading and parts and torch.is_grad_enabled():
                 indices = reading.indices_delivered(iterator)
                 recent.kept.append((int(routine.values[BACKWARDS]), indices, reading, parts))
                 if is_main_thread and timeline.reading is reading and type(indices) is list:

@@ -19,6 +19,7 @@ START_UP = 2  # backward passes, in which torch and DDP set themselves up
 # After these first steps only some are timed closely, so that it costs the same share of a short step as of a long one.
 _ALL_TIMED_ON_CPU, _ALL_TIMED_ON_GPU = 128, 1000
 _PERIOD_ON_CPU, _PERIOD_ON_GPU = 1.0, 0.1
+_LEAST_SHARE = 0.001  # a script's tests may freeze the clock
 _RUN_ON_GPU = 16  # steps in a row, since the GPU is some steps behind
 _GOLDEN = 0.6180339887  # spreads them evenly, and locks onto no rhythm of the script's
 
@@ -113,7 +114,8 @@ class Timeline:
         if following < (_ALL_TIMED_ON_GPU if is_on_gpu else _ALL_TIMED_ON_CPU):
             return following
         period = (self.since - self._began) / (self.passes - START_UP)
-        self.timed_share = min(period / (_PERIOD_ON_GPU if is_on_gpu else _PERIOD_ON_CPU), 1.0)
+        share = period / (_PERIOD_ON_GPU if is_on_gpu else _PERIOD_ON_CPU)
+        self.timed_share = min(max(share, _LEAST_SHARE), 1.0)
         run = _RUN_ON_GPU if is_on_gpu else 1
         while following // run * _GOLDEN % 1 >= self.timed_share:
             following += 1
