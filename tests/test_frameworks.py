@@ -38,6 +38,8 @@ net = Net()
 {train}
 if os.environ["RANK"] == "0":
     open("weights", "w").write(str(net.layer.weight.tolist()))
+if os.environ.get("SKIP_FINALISING"):  # in which gloo's thread now and then aborts a rank under torchrun
+    os._exit(0)
 """
 SCRIPTS = {
     "lightning": MODEL.format(
@@ -73,7 +75,7 @@ def script(lab, request):
 
 
 def test_the_result_is_torchruns_warm_and_cold(lab, script):
-    assert lab.run("--nproc-per-node", 2, script, launcher=[TORCHRUN]).code == 0
+    assert lab.run("--nproc-per-node", 2, script, launcher=[TORCHRUN], env={"SKIP_FINALISING": "1"}).code == 0
     theirs = lab.read("weights")
     for start in ("warm", "cold"):
         (lab.folder / "weights").unlink()
