@@ -1,6 +1,8 @@
 import ctypes
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ddplaunch
 
@@ -174,6 +176,27 @@ def test_numbers_from_a_device_arrive_late_and_in_order():
     ctypes.c_float.from_address(slots[0].data_ptr()).value = float("nan")
     mailbox.deliver()
     assert str(received) == "[nan, 2.0]"
+
+
+@given(st.lists(st.sampled_from(["post", "post", "finite", "finite", "nan", "inf", "deliver"]), max_size=60), st.data())
+def test_only_finite_numbers_from_a_device_are_left_waiting(events, data):
+    import torch
+
+    from ddplaunch.probe.cuda import Mailbox
+
+    mailbox, under_way, arrived = Mailbox(torch.zeros(256)), [], []
+    for _ in range(data.draw(st.sampled_from([0, 250]))):  # so that the ring wraps
+        mailbox.expect(lambda _: None).fill_(1.0)
+        mailbox.deliver()
+    for event in events:
+        if event == "post":
+            under_way.append(mailbox.expect(lambda _: arrived.pop(0)))
+        elif event == "deliver":
+            assert mailbox.deliver() == (not under_way) and not arrived
+        elif under_way:
+            under_way.pop(0).fill_(1.0 if event == "finite" else float(event))
+            arrived.append(event)
+        assert mailbox.can_wait() == (set(arrived) <= {"finite"})
 
 
 def test_a_function_that_trains_on_nan_to_its_end(lab):

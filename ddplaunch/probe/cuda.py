@@ -7,10 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import isfinite
 from time import monotonic, sleep
 from typing import Any
 
-from .connection import Connection
+from .connection import Connection, per_step
 
 _SLOTS = 256
 _LOOK_WAIT = 5.0
@@ -38,7 +39,7 @@ class Mailbox:
         self._bits = (ctypes.c_uint32 * _SLOTS).from_address(host_tensor.data_ptr())
         self._numbers = (ctypes.c_float * _SLOTS).from_address(host_tensor.data_ptr())
         self._expected: deque[tuple[int, Receiver]] = deque()
-        self._next = 0
+        self._next = self._unchecked = 0  # slots
         self._lock = threading.RLock()
 
     def expect(self, receiver: Receiver) -> Any:
@@ -51,11 +52,21 @@ class Mailbox:
             self._expected.append((slot, receiver))
         return self._slots[slot]
 
+    @per_step
+    def can_wait(self) -> bool:
+        """Whether all that has arrived is finite, and there is room for more. Far quicker than `deliver`."""
+        slot = self._unchecked
+        while slot != self._next and isfinite(self._numbers[slot]):
+            slot = (slot + 1) % _SLOTS
+        self._unchecked = slot
+        return (slot == self._next or self._bits[slot] == _NOT_YET) and len(self._expected) < _SLOTS // 2
+
     def deliver(self) -> bool:
         """Hand over, in order, what has arrived. True if nothing is outstanding."""
         with self._lock:
             while self._expected and self._bits[self._expected[0][0]] != _NOT_YET:
                 slot, receiver = self._expected.popleft()
+                self._unchecked = (slot + 1) % _SLOTS
                 receiver(self._numbers[slot])
             return not self._expected
 
@@ -66,10 +77,10 @@ class Cuda:
         self.forget()
 
     def forget(self) -> None:
-        self._mailbox: Mailbox | None = None
+        self.mailbox: Mailbox | None = None
         self._capture_lock = threading.RLock()
         self.values_lock = threading.RLock()  # held by whoever receives numbers, or works on what they tell
-        self.capturing = self.has_ever_captured = self.is_read_from = False
+        self.capturing = self.has_ever_captured = False
 
     def make_own_device_current(self, torch: Any) -> None:
         device = self._connection.settings.device
@@ -131,25 +142,36 @@ class Cuda:
         torch = sys.modules["torch"]
         if self.capturing or torch.cuda.is_current_stream_capturing():
             return
-        if self._mailbox is None:
+        if self.mailbox is None:
             with torch.inference_mode(False):
-                self._mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
-            self.is_read_from = True
+                self.mailbox = Mailbox(torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
         self.deliver()
-        if (slot := self._mailbox.expect(receiver)) is not None:
+        if (slot := self.mailbox.expect(receiver)) is not None:
             number = tensor.detach()
             if number.ndim or number.dtype is not torch.float32:  # even a call that does nothing costs its dispatch
                 number = number.reshape(()).float()
             slot.copy_(number, non_blocking=True)
 
+    def post_if_usual(self, number: Any, receiver: Receiver) -> bool:
+        """The short way of `read`, for a float32 scalar on the current GPU. The probe's thread delivers it."""
+        torch, mailbox = sys.modules["torch"], self.mailbox
+        if not (mailbox and mailbox.can_wait()) or number.ndim or number.dtype is not torch.float32:
+            return False
+        if number.get_device() != torch._C._cuda_getDevice() or torch._C._len_torch_dispatch_stack():
+            return False
+        if self.capturing or torch._C._cuda_isCurrentStreamCapturing() or (slot := mailbox.expect(receiver)) is None:
+            return False
+        slot.copy_(number.detach(), non_blocking=True)
+        return True
+
     def deliver(self) -> bool:
         """Hand over what has arrived, unless another thread is at it. True if nothing is outstanding."""
-        if self._mailbox is None:
+        if self.mailbox is None:
             return True
         if not self.values_lock.acquire(blocking=False):
             return False
         try:
-            return self._mailbox.deliver()
+            return self.mailbox.deliver()
         finally:
             self.values_lock.release()
 

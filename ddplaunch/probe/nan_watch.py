@@ -53,7 +53,7 @@ class NanWatch:
         self._last_read, self._last_nan, self._last_finite = 0, -1, -1  # steps
         self._unexamined: tuple[int, float] | None = None  # the step and value of a loss that is not finite
         self._calls_of_grad = 0  # in a script that trains without backward
-        self.is_calm = False  # then a finite loss on the CPU need only be kept and shown
+        self.is_calm = False  # then a finite loss need only be kept and shown, and that can wait
         self._optimizers_at_first_step = 0
         self._reports_loss = False
         self._warned: set[str] = set()
@@ -110,6 +110,10 @@ class NanWatch:
             step = int(self._connection.page.values[counters.BACKWARDS])
             self._exclusively(self._read_step, outputs, step, site, True)
 
+    def post_calm_loss(self, loss: Any, site: list[Site]) -> bool:
+        step = int(self._connection.page.values[counters.BACKWARDS])
+        return self._cuda.post_if_usual(loss, functools.partial(self._saw_loss, step, site))
+
     def before_grad(self, outputs: Any) -> None:
         if not self._cuda.capturing:
             self._exclusively(self._read_step, outputs, self._calls_of_grad, [], False)
@@ -136,8 +140,8 @@ class NanWatch:
             self._look(step)
         if self._unexamined:
             self._examine(step, loss)
-        is_plain = not (self._suspicion or self._origins.has_scaler or self._reports_loss or self._cuda.is_read_from)
-        self.is_calm = is_plain and self._last_finite == step >= batches.STEPS
+        is_plain = not (self._suspicion or self._origins.has_scaler or self._reports_loss or self._unexamined)
+        self.is_calm = is_plain and self._last_finite == self._last_read >= batches.STEPS
 
     def _examine(self, current_step: int, loss: Any = None) -> None:
         """`loss` is the current step's, while its graph is there."""
@@ -161,7 +165,7 @@ class NanWatch:
     def _saw_output(self, step: int, site: list[Site], value: float) -> None:
         self._last_read = step
         if math.isnan(value):
-            self._last_nan = step
+            self._last_nan, self.is_calm = step, False
             if not self._suspicion:
                 self._suspect(self._evidence(step, "loss", stacks.frames_at(site) or stacks.here()))
                 self._publish()
@@ -175,7 +179,7 @@ class NanWatch:
         self._last_read = step
         if not math.isfinite(loss):
             self._saw_output(step, site, loss)
-            self._unexamined = step, loss
+            self._unexamined, self.is_calm = (step, loss), False
         if math.isnan(loss):
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1
         else:
@@ -321,7 +325,7 @@ class NanWatch:
         first = self._evidence(max(self._step - 1, 0), "gradient", stacks.here())
         evidence = self._suspect(first)
         evidence.parameters, evidence.has_diverged = parameters, True
-        evidence.is_read_late |= is_unexamined and self._cuda.is_read_from
+        evidence.is_read_late |= is_unexamined and self._cuda.mailbox is not None
         return evidence
 
     def saw_in_save(self, parameters: list[str], spared_file: str = "") -> None:

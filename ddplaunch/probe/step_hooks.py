@@ -57,7 +57,7 @@ def next_batch(probe: "Probe", original: Callback) -> Callback:
         if torch.compiler.is_dynamo_compiling():
             return original(iterator)
         try:
-            if cuda.is_read_from:
+            if cuda.mailbox and not (probe.nan.is_calm and cuda.mailbox.can_wait()):
                 safely(probe.nan.batch_wanted)
             timeline.enter(DATA)
             batch = original(iterator)
@@ -137,17 +137,18 @@ def run_backward(probe: "Probe", original: Callback) -> Callback:
 
     @per_step
     def count(outputs: Any) -> None:
-        values, loss, number = routine.values, outputs[0], None
+        values, loss, number, is_on_gpu = routine.values, outputs[0], None, False
         if nan.is_calm and type(loss) is tensor_class:
             try:
                 number = loss.tolist() if loss.is_cpu and not loss.ndim else None  # tolist skips the dispatcher
+                is_on_gpu = number is None and loss.is_cuda
             except Exception as error:
                 if safely(is_from_signal_handler, error):
                     raise
         if type(number) is float and isfinite(number):
             nan.recent_losses.append(number)
             values[LOSS] = number
-        else:
+        elif not (is_on_gpu and safely(probe.steps.post_calm_loss, loss)):
             safely(probe.steps.read_outputs, outputs)
         log.backward_times.append(time_ns())
         routine.expects = "update"

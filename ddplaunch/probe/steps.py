@@ -105,6 +105,12 @@ class Steps:
 
     # ---- The routine
 
+    def post_calm_loss(self, loss: Any) -> bool:
+        """The short way of `read_outputs`, for a loss on a GPU. False if it must take the long one."""
+        site = stacks.call_site()
+        self._sites.update(site)
+        return self._nan.post_calm_loss(loss, site)
+
     @property
     def _turns(self) -> tuple[Pass, Pass]:
         return Pass("forward", self._next_backward.model), self._next_backward

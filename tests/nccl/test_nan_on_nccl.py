@@ -94,6 +94,21 @@ def test_what_can_still_be_said_of_a_sample(cuda, logging, says):
     cuda.train(SAMPLES + code).expect("nan", [1], "in step 3", says)
 
 
+def test_a_sample_is_named_in_the_routine_too(cuda):
+    job = cuda.train("""
+        probe = sys.modules["_ddplaunch.probe.bootstrap"].probe
+        data = [torch.full([4], torch.nan if at == 303 else 1.0) for at in range(800)]
+        sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
+        del batch
+        for step, x in enumerate(torch.utils.data.DataLoader(data, 2, sampler=sampler)):
+            assert step != 75 or probe.routine.expects and probe.nan.is_calm
+            x = x.to(device)
+            update(loss := model(x).square().mean())
+            loss.item()
+    """)
+    job.expect("nan", [1], "in step 75", "sample with index 303 holds NaN", cuda.lab.line("loss.backward()"))
+
+
 @pytest.mark.parametrize(
     ("check", "flags", "kind", "says"),
     [
