@@ -213,3 +213,17 @@ def test_compiling_is_left_out(lab):
     """
     job = lab.start(lab.write(code, preamble=DDP)).expect("ok")
     assert job.report["time"]["seconds"] < float(job.out) - 2.5
+
+
+@pytest.mark.parametrize(
+    ("statuses", "expected"),
+    [([(9, 9)] * 3, "idle"), ([(9, 8)] * 3, "waiting"), ([(90, 8), (90, 30), (90, 60)], None)],
+    ids=["nothing queued", "a peer is late", "working off a backlog"],
+)
+def test_a_gpu_in_a_long_pause_of_its_host(monkeypatch, statuses, expected):
+    from ddplaunch.probe import pauses
+
+    left = iter(statuses)
+    monkeypatch.setattr(pauses.recorder, "statuses", lambda only_nccl: [next(left)])
+    watch = pauses.Pauses()
+    assert [watch.look(100, 100 + age) for age in (0.01, 0.3, 0.8, 1.3)] == [None, None, None, expected]

@@ -64,9 +64,10 @@ def _dump(recorder: str, *, entries: bool, frames: bool = False, only_active: bo
     return dict(pickle.loads(dump(includeCollectives=entries, includeStackTraces=frames, onlyActive=only_active)))
 
 
-def statuses() -> list[tuple[int, int]]:
+def statuses(*, only_nccl: bool = False) -> list[tuple[int, int]]:
     """For each group, the numbers of the last collective entered and of the last finished."""
-    found = [status for name in (_NCCL, _OTHERS) for status in _dump(name, entries=False).get("pg_status", {}).values()]
+    recorders = [_NCCL] if only_nccl else [_NCCL, _OTHERS]
+    found = [status for name in recorders for status in _dump(name, entries=False).get("pg_status", {}).values()]
     return [(int(status["last_enqueued_collective"]), int(status["last_completed_collective"])) for status in found]
 
 

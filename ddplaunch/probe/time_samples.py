@@ -16,13 +16,13 @@ from ..protocol.time_split import USES, HotLine, Use
 from ..reaper import linux
 from . import stacks
 from .connection import Connection
+from .pauses import Pauses
 from .timeline import AFTER_UPDATE, BACKWARD, BETWEEN_PASSES, DATA, FORWARD, SAVING, START_UP, STRETCHES, Timeline
 
 _FIRST_SECONDS, _FIRST_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP, _LONGEST_GAP = 20.0, 0.04, 0.1, 0.25, 1.0
 _LONGEST_GAP_FROM, _LONGEST_GAP_FROM_ON_GPU = 60.0, 600.0  # seconds of training: by then the samples are many
 _MOST_LINES, _NOTABLE, _CHANGE, _REGULAR = 2000, 0.05, 0.02, 10
 _FIRST_TELLING, _TELLING_GROWTH = 4.5, 1.5
-_LONG_STRETCH = 1.0  # by then a GPU whose steps are short has nothing left to do
 _SUSPENDED = 2.0
 _USUAL: dict[int, Use] = {DATA: "data", SAVING: "saving"}
 # What a frame anywhere in the stack says of it, by its file and function. The first that fits counts.
@@ -65,6 +65,7 @@ class TimeSamples:
         self._seen: list[defaultdict[str, float]] = [defaultdict(float) for _ in STRETCHES]  # seconds by use
         self._lines: defaultdict[tuple[int, str, stacks.Site], _Line] = defaultdict(_Line)
         self._pending: defaultdict[tuple[int, str, stacks.Site | None], float] = defaultdict(float)
+        self._pauses = Pauses()
         self._count = self._published_passes = self._pending_since = 0
         self._began = self._sampled_at = self._cpu_then = self.due = 0.0
         self._tell_at, self._told = _FIRST_TELLING, list[HotLine]()
@@ -85,8 +86,12 @@ class TimeSamples:
         self.due = now + unevenness * _usual_gap(now - self._began, is_on_gpu=timeline.marks is not None)
         stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
         use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site, held_the_gil)
-        if timeline.marks and use != "left_out" and now - timeline.since < _LONG_STRETCH:
-            gap *= timeline.is_timed / timeline.timed_share
+        if timeline.marks and timeline.timed_share < 1 and use != "left_out":
+            pause = self._pauses.look(timeline.since, now)
+            if pause is None:  # then only marks can tell, and the steps that have them stand for the others
+                gap *= timeline.is_timed / timeline.timed_share
+            elif pause == "waiting":
+                use = "averaging"
         self._settle()
         is_announced = use == "other" and self._connection.page.values[counters.PHASE_LIMIT]
         self._pending[stretch, use, None if is_announced else site] += gap

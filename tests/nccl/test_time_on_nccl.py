@@ -35,3 +35,17 @@ def test_only_an_idle_gpu_makes_the_hosts_time_count(cuda, data, busy, lines, sh
     job = cuda.train(LOOP.format(data=data, busy=busy, steps=60, before=lines[0], after=after)).expect("ok")
     assert all(job.report["time"]["shares"][use] > least for use, least in shares.items()), job.report["time"]
     assert [each["kind"] for each in job.report["findings"]] == findings
+
+
+def test_a_wait_for_a_peers_pause_is_averaging_in_steps_without_marks(cuda):
+    job = cuda.train("""
+        timeline = sys.modules["_ddplaunch.probe.timeline"]
+        timeline._ALL_TIMED_ON_GPU, timeline._PERIOD_ON_GPU = 5, 1000  # as in most steps of a long job
+        for step in range(60):
+            batch = torch.randn(2, 4).to(device)  # rank 1 waits here
+            update(loss_of())
+            time.sleep(3 * (RANK == 0 and step in (20, 40)))
+        finish()
+    """)
+    slow, waiting = (rank["shares"] for rank in job.expect("ok").report["time"]["ranks"])
+    assert slow["other"] > 0.4 and waiting["averaging"] > 0.4 and waiting["other"] < 0.2, job.report["time"]

@@ -3,6 +3,9 @@
 One step of each pair, by chance, runs without the hooks. Steps in which the hooks do more are counted
 apart, since a median would leave them out. To that is added the processor time of the probe's thread. The figures
 are given for the job's first minute, and for the rest.
+
+That is the host's time. With `busy` as a last argument a GPU works for the length of the step, the script reads its
+loss, and the figures are those of the whole step.
 """
 
 import hashlib
@@ -17,6 +20,7 @@ from pathlib import Path
 import torch
 
 TENSORS, STEP, PAIRS, MICRO_BATCHES = int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+IS_GPU_BUSY = sys.argv[5:] == ["busy"]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FIRST_PAIRS = round(60 / STEP / 2)
 LOADER, DDP = torch.utils.data.dataloader._BaseDataLoaderIter, torch.nn.parallel.DistributedDataParallel
@@ -41,12 +45,22 @@ def thread_seconds():
     return sum(int((each / "schedstat").read_text().split()[0]) for each in own) / 1e9
 
 
+def cycles_of(seconds):
+    for _ in range(2):  # the first loads the kernel, and brings the clock up
+        began = time.perf_counter()
+        torch.cuda._sleep(10**9)
+        torch.cuda.synchronize()
+    return round(seconds * 10**9 / (time.perf_counter() - began))
+
+
 class Wide(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.parts = torch.nn.ParameterList(torch.randn(64) for _ in range(TENSORS))
 
     def forward(self, x):
+        if IS_GPU_BUSY and probe:
+            torch.cuda._sleep(cycles)
         return (torch.stack(list(self.parts.parameters())) * x.mean(0)).square().mean()
 
 
@@ -56,8 +70,10 @@ def step(with_hooks):
     has_hooks, began = with_hooks, time.perf_counter()
     optimizer.zero_grad()
     for _ in range(MICRO_BATCHES):
-        model(next(batches)[0].to(DEVICE, non_blocking=True)).backward()
+        (loss := model(next(batches)[0].to(DEVICE, non_blocking=True))).backward()
     optimizer.step()
+    if IS_GPU_BUSY:
+        loss.item()
     seconds = time.perf_counter() - began
     while time.perf_counter() < began + STEP:
         pass
@@ -77,6 +93,7 @@ def costs(pairs):
 
 torch.manual_seed(0)
 torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+cycles = cycles_of(STEP / MICRO_BATCHES) if IS_GPU_BUSY else 0
 model = DDP(Wide().to(DEVICE))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=True)
 rows = PAIRS * 4 * MICRO_BATCHES
