@@ -6,11 +6,13 @@ The host runs ahead, so where the host is says little. The first mark that has n
 import ctypes
 import sys
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 from ..protocol.time_split import Use
 
 _SLOTS = 128
+
+Work = Use | Literal["unmarked"]  # the latter: steps that have no marks
 
 
 class DeviceMarks:
@@ -22,8 +24,9 @@ class DeviceMarks:
         for tensor in (host, self._source):  # never freed: that is a CUDA call, which would abort a forked worker
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
         self._slots, self._is_pending = host.unbind(), (ctypes.c_int32 * _SLOTS).from_address(host.data_ptr())
-        self._placed: deque[tuple[int, Use]] = deque(maxlen=_SLOTS)
+        self._placed: deque[tuple[int, Work]] = deque(maxlen=_SLOTS)
         self._next = 0
+        self.follows_unmarked_steps = False
 
     def place(self, work_before_it: Use) -> None:
         torch, slot = sys.modules["torch"], self._next
@@ -31,8 +34,9 @@ class DeviceMarks:
         if not (is_watched or self._is_pending[slot] or torch.cuda.is_current_stream_capturing()):
             self._next, self._is_pending[slot] = (slot + 1) % _SLOTS, 1
             self._slots[slot].copy_(self._source, non_blocking=True)
-            self._placed.append((slot, work_before_it))
+            self._placed.append((slot, "unmarked" if self.follows_unmarked_steps else work_before_it))
+            self.follows_unmarked_steps = False
 
-    def work_under_way(self) -> Use | None:
+    def work_under_way(self) -> Work | None:
         """None if the GPU has passed them all. From any thread."""
         return next((use for slot, use in list(self._placed) if self._is_pending[slot]), None)

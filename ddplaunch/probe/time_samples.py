@@ -85,11 +85,16 @@ class TimeSamples:
         unevenness = 0.6 + self._count**2 % 97 / 120  # or it could lock onto the step's rhythm
         self.due = now + unevenness * _usual_gap(now - self._began, is_on_gpu=timeline.marks is not None)
         stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
-        use = "left_out" if was_suspended or "left_out" in signs else self._use(stretch, signs, site, held_the_gil)
+        work = timeline.marks.work_under_way() if timeline.marks else None
+        if was_suspended or "left_out" in signs:
+            use = "left_out"
+        else:
+            use = work if work and work != "unmarked" else self._use(stretch, signs, site, held_the_gil)
         if timeline.marks and timeline.timed_share < 1 and use != "left_out":
             pause = self._pauses.look(timeline.since, now)
             if pause is None:  # then only marks can tell, and the steps that have them stand for the others
-                gap *= timeline.is_timed / timeline.timed_share
+                is_among_marks = work != "unmarked" if work else timeline.is_timed
+                gap *= is_among_marks / timeline.timed_share
             elif pause == "waiting":
                 use = "averaging"
         self._settle()
@@ -109,9 +114,8 @@ class TimeSamples:
         self._pending_since = self._timeline.passes
 
     def _use(self, stretch: int, signs: set[str], site: stacks.Site | None, held_the_gil: bool) -> str:
+        """By what the host does."""
         timeline = self._timeline
-        if timeline.marks and (work := timeline.marks.work_under_way()):
-            return work
         if stretch in _USUAL:
             return _USUAL[stretch]
         if sign := next((sign for sign in _SIGNS if sign in signs), None):

@@ -42,7 +42,7 @@ class Timeline:
         self.workers: int | None = None  # of the loader that is trained on
         self._began = 0.0
         self._prehook: Any = None
-        self._next_timed = START_UP - 1
+        self._last_timed = self._next_timed = START_UP - 1
         self.reading: Reading | None = None  # the latest to give a batch
         self.drawn = 0  # samples from it, since the latest backward pass
         self._trained_on: Reading | None = None
@@ -100,7 +100,9 @@ class Timeline:
     def _time_closely(self, outputs: Any) -> None:
         root: Any = getattr(outputs[0], "grad_fn", None) if outputs else None
         is_on_gpu = root is not None and outputs[0].is_cuda
-        self._next_timed = self._next_to_be_timed(is_on_gpu)
+        if self.marks and self.passes > self._last_timed + 1:
+            self.marks.follows_unmarked_steps = True
+        self._last_timed, self._next_timed = self.passes, self._next_to_be_timed(is_on_gpu)
         self.is_timed = root is not None and not self._cuda.capturing
         compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
         if not self.is_timed or getattr(compiled_autograd, "compiled_autograd_enabled", False):

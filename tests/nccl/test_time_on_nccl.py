@@ -49,3 +49,18 @@ def test_a_wait_for_a_peers_pause_is_averaging_in_steps_without_marks(cuda):
     """)
     slow, waiting = (rank["shares"] for rank in job.expect("ok").report["time"]["ranks"])
     assert slow["other"] > 0.4 and waiting["averaging"] > 0.4 and waiting["other"] < 0.2, job.report["time"]
+
+
+def test_a_host_that_is_further_ahead_than_a_run_of_marked_steps(cuda):
+    job = cuda.train("""
+        sys.modules["_ddplaunch.probe.timeline"]._ALL_TIMED_ON_GPU = 5  # as in most steps of a long job
+        model.module.register_forward_hook(lambda *_: keep_gpu_busy(0.04 if RANK else 0.005))
+        events = [torch.cuda.Event() for _ in range(20)]
+        for step in range(300):
+            events[step % 20].synchronize()
+            update(loss_of())
+            events[step % 20].record()
+        finish()
+    """)
+    waiting, slow = (rank["shares"] for rank in job.expect("ok").report["time"]["ranks"])
+    assert waiting["averaging"] > 0.6 and slow["compute"] > 0.6, job.report["time"]
