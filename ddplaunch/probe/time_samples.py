@@ -92,11 +92,11 @@ class TimeSamples:
             use = work if work and work != "unmarked" else self._use(stretch, signs, site, held_the_gil)
         if timeline.marks and timeline.timed_share < 1 and use != "left_out":
             pause = self._pauses.look(timeline.since, now)
-            if pause is None:  # then only marks can tell, and the steps that have them stand for the others
+            if pause == "waiting":
+                use = "averaging"
+            elif not (pause or timeline.is_evaluating):  # only marks can tell, and steps with them stand for the rest
                 is_among_marks = work != "unmarked" if work else timeline.is_timed
                 gap *= is_among_marks / timeline.timed_share
-            elif pause == "waiting":
-                use = "averaging"
         self._settle()
         is_announced = use == "other" and self._connection.page.values[counters.PHASE_LIMIT]
         self._pending[stretch, use, None if is_announced else site] += gap

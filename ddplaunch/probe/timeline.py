@@ -19,6 +19,7 @@ START_UP = 2  # backward passes, in which torch and DDP set themselves up
 # After these first steps only some are timed closely, so that it costs the same share of a short step as of a long one.
 _ALL_TIMED_ON_CPU, _ALL_TIMED_ON_GPU = 128, 1000
 _PERIOD_ON_CPU, _PERIOD_ON_GPU = 1.0, 0.1
+_EVALUATING_AFTER = 0.3  # seconds: several of the longest steps that may go untimed on a GPU
 _LEAST_SHARE = 0.001  # a script's tests may freeze the clock
 _RUN_ON_GPU = 16  # steps in a row, since the GPU is some steps behind
 _GOLDEN = 0.6180339887  # spreads them evenly, and locks onto no rhythm of the script's
@@ -40,7 +41,7 @@ class Timeline:
         self.is_timed, self.timed_share = False, 1.0
         self.follows_collective = self.has_wrapper = False
         self.workers: int | None = None  # of the loader that is trained on
-        self._began = 0.0
+        self._began = self._stepped_at = 0.0
         self._prehook: Any = None
         self._last_timed = self._next_timed = START_UP - 1
         self.reading: Reading | None = None  # the latest to give a batch
@@ -60,6 +61,11 @@ class Timeline:
         self.follows_collective = False
         if self.marks and self.is_timed and not self._cuda.capturing:
             self.marks.place(work_before_it)
+
+    @property
+    def is_evaluating(self) -> bool:
+        """Or otherwise passing our hooks, long after a short step's backward pass."""
+        return self.since - self._stepped_at > _EVALUATING_AFTER
 
     # ---- Data, saves and collectives
 
@@ -136,7 +142,7 @@ class Timeline:
     def backward_ends(self) -> None:
         if self.stretch != BACKWARD or not self.enter(OUTSIDE):
             return
-        self.passes += 1
+        self.passes, self._stepped_at = self.passes + 1, self.since
         if self.is_timed or self.passes == START_UP:
             self._connection.safely(self._timed_pass_ends)
         self.settled = self.seconds.copy()

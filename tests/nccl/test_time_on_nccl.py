@@ -51,6 +51,22 @@ def test_a_wait_for_a_peers_pause_is_averaging_in_steps_without_marks(cuda):
     assert slow["other"] > 0.4 and waiting["averaging"] > 0.4 and waiting["other"] < 0.2, job.report["time"]
 
 
+@pytest.mark.slow
+def test_an_evaluation_counts_whichever_step_it_follows(cuda):
+    code = """
+        timeline = sys.modules["_ddplaunch.probe.timeline"]
+        timeline._ALL_TIMED_ON_GPU, timeline._PERIOD_ON_GPU = 5, 1000
+        for step in range(60):
+            update(loss := loss_of())
+            for _ in range(40 * (step in (20, 40))):
+                with torch.no_grad():
+                    loss_of().item()
+                time.sleep(0.05)
+        finish()
+    """
+    assert cuda.train(code, n=1).expect("ok").report["time"]["shares"]["other"] > 0.5
+
+
 def test_a_host_that_is_further_ahead_than_a_run_of_marked_steps(cuda):
     job = cuda.train("""
         sys.modules["_ddplaunch.probe.timeline"]._ALL_TIMED_ON_GPU = 5  # as in most steps of a long job
