@@ -20,7 +20,8 @@ class DeviceMarks:
         torch = sys.modules["torch"]
         with torch.inference_mode(False):
             host = torch.zeros(_SLOTS, dtype=torch.int32, device="cpu", pin_memory=True)
-            self._source = torch.zeros((), dtype=torch.int32, device=device)
+            # A copy, since CUDA's first launch of a kernel waits for all other work, a pending receive included.
+            self._source = torch.zeros((), dtype=torch.int32, device="cpu").to(device, non_blocking=True)
         for tensor in (host, self._source):  # never freed: that is a CUDA call, which would abort a forked worker
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
         self._slots, self._is_pending = host.unbind(), (ctypes.c_int32 * _SLOTS).from_address(host.data_ptr())

@@ -69,11 +69,11 @@ def test_a_collective_on_one_rank_only_is_named_where_it_was_called(cuda):
         if RANK == 1:
             dist.broadcast(ones, 1)
         dist.all_reduce(ones)
-        total = ones.sum()
-        print(total.item())
+        copy = ones.clone()
+        print(copy.tolist())
     """
     job, line = cuda.train(code, n=3), cuda.lab.line
-    job.expect("desync", [1], line("dist.all_reduce(ones)"), f"the host ran on to {line('total.item()')}")
+    job.expect("desync", [1], line("dist.all_reduce(ones)"), f"the host ran on to {line('copy.tolist()')}")
     assert job.verdict["where"] == line("dist.broadcast")
 
 

@@ -104,6 +104,23 @@ def test_long_waits_that_will_end_are_no_deadlock(cuda):
     expect_quiet(cuda.train(code, n=3))
 
 
+def test_a_receive_that_is_pending_while_the_rank_trains(cuda):
+    """The first launch of a kernel waits for all the GPU's work. One of ours would wait for that receive for ever."""
+    job = cuda.train("""
+        there, back, model = dist.new_group(), dist.new_group(), model.module
+        for step in range(40):
+            answer = dist.irecv(ones.clone(), 1, group=back) if RANK == 0 and step else None
+            update(loss_of())
+            dist.send(ones, 1, group=there) if RANK == 0 else dist.recv(ones, 0, group=there)
+            if RANK == 1:
+                dist.send(ones, 0, group=back)
+            else:
+                answer.wait() if answer else dist.recv(ones, 1, group=back)
+        finish()
+    """)
+    expect_quiet(job)
+
+
 def test_ranks_that_leave_wait_for_a_last_evaluation(cuda):
     code = """
         import ddplaunch

@@ -88,6 +88,7 @@ struct Process {
   std::set<CUgraph_st*> captures;
   std::map<std::string, long> calls;
   std::set<const void*> sleep_kernels;
+  std::set<std::pair<int, const void*>> loaded_kernels;  // with their devices
   pid_t initialised_in = 0;
 };
 
@@ -170,7 +171,26 @@ bool is_pinned(const void* address) {
   return address < block->first + block->second;
 }
 
+void drain_device() {
+  std::unique_lock lock(process().mutex);
+  auto streams = process().streams;
+  lock.unlock();
+  for (auto* stream : streams)
+    if (stream->device == current_device) stream->drain();
+}
+
+// CUDA loads a kernel at its first launch. That holds the host until all the device's work is done.
+void load(const void* kernel) {
+  std::unique_lock lock(process().mutex);
+  bool is_new = process().loaded_kernels.emplace(current_device, kernel).second;
+  lock.unlock();
+  if (!is_new) return;
+  count_call("kernel loads");
+  drain_device();
+}
+
 cudaError_t launch(const void* kernel, void** arguments, cudaStream_t stream) {
+  load(kernel);
   // torch.cuda._sleep, on a clock of 1 GHz, is the one kernel that takes time.
   std::chrono::nanoseconds time(process().sleep_kernels.count(kernel) ? *static_cast<int64_t*>(arguments[0]) : 0);
   launched = {launched.count + 1, resolve(stream)};
@@ -226,7 +246,7 @@ void count_call(const char* kind) {
 
 extern "C" {
 
-// For tests, through ctypes: this process's "synchronisations", "collectives" or "contexts" so far.
+// For tests, through ctypes: this process's "synchronisations", "kernel loads", "collectives" or "contexts" so far.
 long stand_in_calls(const char* kind) {
   std::lock_guard lock(process().mutex);
   return process().calls[kind];
@@ -292,11 +312,7 @@ cudaError_t cudaDeviceSynchronize() {
   if (spoils_a_capture()) return cudaErrorStreamCaptureUnsupported;
   count_call("synchronisations");
   use_context();
-  std::unique_lock lock(process().mutex);
-  auto streams = process().streams;
-  lock.unlock();
-  for (auto* stream : streams)
-    if (stream->device == current_device) stream->drain();
+  drain_device();
   return cudaSuccess;
 }
 

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 #include <random>
+#include <set>
 #include <sstream>
 #include <vector>
 
@@ -26,6 +27,8 @@ struct ncclComm {
   std::atomic<long> finished{0};
   std::map<int, long> sent, received;  // by peer
   bool is_connected = false;
+  std::set<std::pair<bool, int>> connected;  // for sending or not, and the peer
+  std::map<int, long> handshakes;            // by peer
   std::atomic<bool> aborted{false};
 };
 
@@ -184,8 +187,24 @@ void run_transfers(ncclComm_t comm, const std::vector<Transfer>& transfers) {
     if (send.is_send && send.size > kBufferedSend) wait_on_device([&] { return comm->aborted || !exists(send.path); });
 }
 
+// The first transfer with a peer, in each direction, holds the host until that peer connects too.
+void connect_peers(ncclComm_t comm, const std::vector<Transfer>& group) {
+  std::set<int> peers;
+  for (auto& each : group)
+    if (comm->connected.emplace(each.is_send, each.peer).second) peers.insert(each.peer);
+  auto path = [&](int from, int to, int peer) {
+    return path_of(comm, "handshake" + std::to_string(to), comm->handshakes[peer], from);
+  };
+  for (int peer : peers) post(path(comm->rank, peer, peer), "");
+  for (int peer : peers) {
+    wait_on_host([&] { return comm->aborted || exists(path(peer, comm->rank, peer)); });
+    comm->handshakes[peer]++;
+  }
+}
+
 void launch_transfers(const std::vector<Transfer>& group) {
   ncclComm_t comm = group[0].comm;
+  connect_peers(comm, group);
   launch_in_order(comm, group[0].stream, [=]() -> Work {
     auto transfers = group;
     for (auto& each : transfers) {
