@@ -146,7 +146,7 @@ class Groups:
                 if nccl and (counter := nccl._get_sequence_number_for_group()) != known.counter:
                     moved[name] = counter - (known.counter or 0)
                     known.counter, known.timeout = counter, nccl.options._timeout.total_seconds()
-            are_all_recorded = len(moved) == 1 or sum(moved.values()) < recorder.size()
+            are_all_recorded = len(moved) <= 1 or sum(moved.values()) < recorder.size()
             for name, known in self._registered.items():
                 known.is_closed = name not in present
                 known.moved_last = name in moved and are_all_recorded if moved else known.moved_last

@@ -55,17 +55,19 @@ def test_the_probe_adds_no_synchronisation_collective_or_context(cuda):
         calls = ctypes.CDLL(None).stand_in_calls
         scaler = torch.amp.GradScaler("cuda", init_scale=2)
         for step in range(30):
+            if step == 1:
+                loaded = calls(b"kernel loads")  # each waits for the GPU
             loss = loss_of()
             update(scaler.scale(loss) if step % 2 else loss)
             ddplaunch.report(loss=loss, other=ones[0])
             time.sleep(3 if step == 20 else 0)  # so that the ranks are asked for evidence
-        print([RANK, *(calls(kind) for kind in (b"synchronisations", b"collectives", b"contexts"))])
+        print([RANK, calls(b"kernel loads") - loaded, *(calls(kind) for kind in (b"synchronisations", b"collectives", b"contexts"))])
         finish()
     """
     ours, theirs = expect_quiet(cuda.train(code)), cuda.train(code, launcher=[TORCHRUN]).wait()
     counts = sorted(map(json.loads, ours.out.splitlines()))
     assert counts == sorted(map(json.loads, theirs.out.replace("][", "]\n[").split("\n")[:2]))
-    assert all(waits > 0 and collectives > 30 and contexts == 1 for _, waits, collectives, contexts in counts)
+    assert all(waits > 0 and collectives > 30 and contexts == 1 for *_, waits, collectives, contexts in counts)
 
 
 def test_torch_sees_no_synchronisation_in_a_step(cuda):
