@@ -14,10 +14,7 @@ import torch.distributed as dist
 
 os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
 rank = int(os.environ["RANK"])
-device = rank % torch.cuda.device_count()
-if torch.cuda.device_count() == 1:  # NCCL lets ranks share a GPU only if it takes them to be on different hosts
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-torch.cuda.set_device(device)
+torch.cuda.set_device(rank)
 dist.init_process_group("nccl")
 pair, last, ones = dist.new_group([0, 1]), dist.new_group([0, 1]), torch.ones(8, device="cuda")
 
@@ -33,7 +30,7 @@ dist.all_gather(uneven, uneven[rank].clone())
 with dist._coalescing_manager():
     dist.all_reduce(ones)
     dist.all_reduce(ones.clone())
-dist.barrier(device_ids=[device])
+dist.barrier(device_ids=[rank])
 dist.all_reduce(ones, group=last)
 time.sleep(1)  # for the watchdog to retire all that
 
