@@ -41,6 +41,7 @@ def test_a_wait_for_a_peers_pause_is_averaging_in_steps_without_marks(cuda):
     job = cuda.train("""
         timeline = sys.modules["_ddplaunch.probe.timeline"]
         timeline._ALL_TIMED_ON_GPU, timeline._PERIOD_ON_GPU = 5, 1000  # as in most steps of a long job
+        timeline._LEAST_SHARE = 0.2  # or one sample in the first, marked steps would count a thousandfold
         for step in range(60):
             batch = torch.randn(2, 4).to(device)  # rank 1 waits here
             update(loss_of())
