@@ -22,6 +22,7 @@ RANDOM_STEPS = """
     side = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
     def note():
         values = probe.connection.page.values
+        probe.timeline.catch_up()
         step = int(values[counters.BACKWARDS])
         transitions = [(*each.before, *each.after, each.count, each.last_step) for each in probe.routine.transitions()]
         counts = [values[getattr(counters, name)] for name in "FORWARDS LAST_WAS_FORWARD UPDATES LOSS EPOCHS".split()]
@@ -116,7 +117,8 @@ def test_a_fault_in_the_midst_of_it(lab, fault, kind, says):
 
 def test_a_frozen_clock_and_a_loader_with_its_own_iterator_train_on(lab):
     code = """
-        sys.modules["_ddplaunch.probe.timeline"].monotonic = lambda: 1.0  # as freezegun does
+        for name in ("timeline", "close_timing", "step_hooks"):
+            sys.modules[f"_ddplaunch.probe.{name}"].monotonic = lambda: 1.0  # as freezegun does
         class OwnIterator(torch.utils.data.dataloader._BaseDataLoaderIter):
             def _next_data(self):
                 return torch.stack([self._dataset[index] for index in self._next_index()])

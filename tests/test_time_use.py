@@ -8,6 +8,7 @@ from harness import DDP, needs_py_spy, until
 
 from ddplaunch.diagnose.memory import Point, threatening_rate
 from ddplaunch.diagnose.time_use import find_slowness
+from ddplaunch.probe.pauses import Pauses
 from ddplaunch.protocol.control import Activity
 from ddplaunch.protocol.frames import Frame
 from ddplaunch.protocol.observations import RankView
@@ -217,13 +218,15 @@ def test_compiling_is_left_out(lab):
 
 @pytest.mark.parametrize(
     ("statuses", "expected"),
-    [([(9, 9)] * 3, "idle"), ([(9, 8)] * 3, "waiting"), ([(90, 8), (90, 30), (90, 60)], None)],
-    ids=["nothing queued", "a peer is late", "working off a backlog"],
+    [
+        ([(9, 9)] * 3, "own"),
+        ([(9, 8)] * 3, "waiting"),
+        ([(90, 8), (90, 30), (90, 60)], None),
+        ([(9, 8), (20, 19), (30, 29)], "own"),
+    ],
+    ids=["nothing queued", "a peer is late", "working off a backlog", "going on to further collectives"],
 )
-def test_a_gpu_in_a_long_pause_of_its_host(monkeypatch, statuses, expected):
-    from ddplaunch.probe import pauses
-
+def test_a_gpu_in_a_long_pause_of_its_host(statuses, expected):
     left = iter(statuses)
-    monkeypatch.setattr(pauses.recorder, "statuses", lambda only_nccl: [next(left)])
-    watch = pauses.Pauses()
+    watch = Pauses(lambda: [next(left)])
     assert [watch.look(100, 100 + age) for age in (0.01, 0.3, 0.8, 1.3)] == [None, None, None, expected]

@@ -66,8 +66,8 @@ class Mailbox:
         with self._lock:
             while self._expected and self._bits[self._expected[0][0]] != _NOT_YET:
                 slot, receiver = self._expected.popleft()
-                self._unchecked = (slot + 1) % _SLOTS
                 receiver(self._numbers[slot])
+                self._unchecked = (slot + 1) % _SLOTS
             return not self._expected
 
 

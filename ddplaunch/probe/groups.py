@@ -179,6 +179,14 @@ class Groups:
         statuses = recorder.statuses() if self._began_ns else []
         return total + sum(map(sum, statuses))
 
+    def nccl_statuses(self) -> list[tuple[int, int]]:
+        """Of the groups whose latest call was a collective. A receive may be pending while the GPU works."""
+        if not self._began_ns or recorder.waits_on_host():
+            return []
+        backends = (_backend(group, "ProcessGroupNCCL") for group in list(self._c10d._world.pg_map))
+        latest = {nccl._get_sequence_number_for_group() for nccl in backends if nccl}
+        return [(entered, finished) for entered, finished in recorder.statuses(only_nccl=True) if entered in latest]
+
     def add_to(
         self, evidence: Evidence, backward_site: list[Frame], *, all_frames: bool = False
     ) -> list[recorder.Entry]:

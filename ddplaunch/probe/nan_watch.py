@@ -178,8 +178,8 @@ class NanWatch:
             self._on_loss(step, loss)
         self._last_read = step
         if not math.isfinite(loss):
-            self._saw_output(step, site, loss)
             self._unexamined, self.is_calm = (step, loss), False
+            self._saw_output(step, site, loss)
         if math.isnan(loss):
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1
         else:

@@ -18,6 +18,7 @@ from .batches import Batches
 from .caught import CaughtWatch, OnLookup
 from .checkpoint_guard import CheckpointGuard
 from .children import Children
+from .close_timing import CloseTiming
 from .connection import Connection
 from .cuda import Cuda
 from .ddp import DdpWatch
@@ -43,7 +44,7 @@ from .steps import Steps
 from .store_client import StoreClient
 from .thread import ProbeThread
 from .time_samples import TimeSamples
-from .timeline import Timeline
+from .timeline import OUTSIDE, Timeline
 from .updates import Updates
 from .weights import Weights
 
@@ -61,8 +62,8 @@ class Probe:
         self.updates = Updates(connection, self.cuda, self._stepped)
         self.log, self.loaders = CallLog(connection), Loaders()
         self.recent_batches = RecentBatches()
-        self.timeline = Timeline(connection, self.cuda)
-        self.time_samples, self.profiler = TimeSamples(connection, self.timeline), Profiler(connection)
+        self.timeline = Timeline(connection)
+        self.timing, self.profiler = CloseTiming(connection, self.cuda, self.timeline), Profiler(connection)
         self.origins = NanOrigins(
             connection, self.cuda, self.recent_batches, lambda tracer: self.patcher.install(hooks.for_tracing(tracer))
         )
@@ -72,6 +73,7 @@ class Probe:
         self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught, listeners)
         self.routine = Routine(connection, self.steps, self.updates, self.replicas, self.ddp)
         self.groups = Groups(connection, self.cuda, self.log, self._wake_child, self.answers.tell_of_handled)
+        self.time_samples = TimeSamples(connection, self.timeline, self.timing, self.groups.nccl_statuses)
         self.debugger = Debugger(connection, self.groups.shortest_timeout)
         self.endings = Endings(
             connection,
@@ -188,13 +190,13 @@ class Probe:
             return
         reading, step = self.loaders.reading_of(iterator), int(self.connection.page.values[counters.BACKWARDS])
         indices = reading.indices_delivered(iterator)
-        self.timeline.batch_given(reading, len(indices) if type(indices) is list else 0)
+        self.timeline.enter(OUTSIDE, (reading, indices))
         self.connection.safely(self.recent_batches.drawn, batch, reading, indices, step)
         if self.samplers.is_watching:
             self.routine.interrupt()
             self.connection.safely(self.samplers.batch_drawn, batch, iterator)
         elif reading.drawn and reading.batches > 2:  # our hooks work on it, and know whether the script reads ahead
-            self.routine.reading = reading
+            self.routine.iterator, self.routine.reading = reading.iterator, reading
 
     def indices_drawn(self, indices: Any, iterator: Any) -> None:
         self.routine.reading = None
@@ -205,7 +207,7 @@ class Probe:
         self.groups.entering_collective(param, param_name)
         self.replicas.tensor_sent(param)
         self.batches.collective_begins()
-        self.timeline.collective_begins()
+        self.timing.collective_begins()
 
     def sharded_root_found(self, root: Any) -> None:
         """In its first forward pass. A hook on the class would be called for every module."""
@@ -245,6 +247,7 @@ class Probe:
 
     def _wake(self, rank: int) -> None:
         self.connection.connect(rank)
+        self.timeline.start()
         self.thread.start()
 
     def _forked(self) -> None:
@@ -263,6 +266,7 @@ class Probe:
             self.origins,
             self.recent_batches,
             self.timeline,
+            self.timing,
             self.time_samples,
             self.profiler,
             self.debugger,

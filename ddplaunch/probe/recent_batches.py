@@ -2,10 +2,10 @@
 
 import itertools
 import sys
-import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+from weakref import ref
 
 from ..origins import is_user_file
 from ..protocol.nan_origin import BadSample
@@ -18,11 +18,11 @@ from .operands import measurable
 _KEPT, _MOST_PARTS, _MOST_NESTED_PARTS, _DEEPEST = 32, 16, 2, 2
 
 Path = tuple[Any, ...]  # the keys that lead to a tensor in its batch
-Part = tuple[Path, "weakref.ref[Any]", Any]  # with its shape
+Part = tuple[Path, "ref[Any]", Any]  # with its shape
 
 
 class _Batch(NamedTuple):
-    step: int  # the backward pass that it was drawn for, unless the script reads ahead
+    step: float  # the backward pass that it was drawn for, unless the script reads ahead
     indices: Any
     source: Reading
     parts: list[Part]
@@ -30,7 +30,7 @@ class _Batch(NamedTuple):
 
 def _parts_of(batch: Any, tensor_class: Any, path: Path = ()) -> list[Part]:
     if type(batch) is tensor_class:
-        return [] if batch.is_nested else [(path, weakref.ref(batch), batch.shape)]
+        return [] if batch.is_nested else [(path, ref(batch), batch.shape)]
     if len(path) == _DEEPEST:
         return []
     if isinstance(batch, (list, tuple)):
@@ -45,14 +45,15 @@ def _parts_of(batch: Any, tensor_class: Any, path: Path = ()) -> list[Part]:
 @per_step
 def plain_parts(batch: Any, tensor_class: Any) -> list[Part] | None:
     """The same, more quickly, for what `default_collate` makes of most data sets. None for any other batch."""
-    if type(batch) not in (list, dict) or len(batch) > _MOST_PARTS:
-        return [((), weakref.ref(batch), batch.shape)] if type(batch) is tensor_class and not batch.is_nested else None
+    is_list = type(batch) is list
+    if not (is_list or type(batch) is dict) or len(batch) > _MOST_PARTS:
+        return [((), ref(batch), batch.shape)] if type(batch) is tensor_class and not batch.is_nested else None
     parts: list[Part] = []
     for entry in batch:
-        key, item = (len(parts), entry) if type(batch) is list else (entry, batch[entry])
+        item = entry if is_list else batch[entry]
         if type(item) is not tensor_class or item.is_nested:
             return None
-        parts.append(((key,), weakref.ref(item), item.shape))
+        parts.append(((len(parts) if is_list else entry,), ref(item), item.shape))
     return parts
 
 
@@ -61,7 +62,7 @@ class RecentBatches:
         self.forget()
 
     def forget(self) -> None:
-        self.kept: deque[tuple[int, Any, Reading, list[Part]]] = deque(maxlen=_KEPT)  # plain tuples are quicker made
+        self.kept: deque[tuple[float, Any, Reading, list[Part]]] = deque(maxlen=_KEPT)  # plain tuples are quicker made
         self._reads_ahead = False
 
     def drawn(self, batch: Any, reading: Reading, indices: Any, step: int) -> None:

@@ -32,8 +32,9 @@ class Routine:
         self.expects: Literal["forward", "backward", "update"] | None = None  # none outside the routine
         self.reducer: Any = None  # a weak reference
         self.optimizer = 0  # its id
-        self.until = 0  # the count of updates that it may reach
+        self.until = 0.0  # the count of updates that it may reach
         self.reading: Reading | None = None  # whose batches need only be noted. It does not depend on the rest
+        self.iterator: Any = None  # a weak reference to its iterator
         self._alike, self._before = 0, [0, 0, 0]
         self._ending = threading.RLock()
 
@@ -52,7 +53,7 @@ class Routine:
         if self._alike < _ALIKE or settings.max_steps or settings.trace_nan_from is not None:
             return
         if self._steps.takes_turns and self._ddp.finished and (spare := self._replicas.updates_to_spare()):
-            self.reducer, self.until = self._ddp.finished, self._updates.count + spare
+            self.reducer, self.until = self._ddp.finished, float(self._updates.count + spare)
             self.expects = "forward"
 
     def interrupt(self) -> None:

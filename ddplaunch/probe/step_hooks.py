@@ -1,8 +1,9 @@
 """The hooks that run in every step. Each has a short way for the routine (routine.py), or else calls the watchers.
 
 A step pushes the probe out of the processor's caches, so that a call costs about 2 µs here, and each further object
-1 µs. That is why they are written out, and why the short ways reach into the watchers. `scripts/bench checks` times
-them. Outside `safely` they call only built-ins and what is marked `per_step`.
+1 µs. That is why they are written out, and why the short ways reach into the watchers. For the same reason the page is
+given floats, and weak references are called from local names, for which Python has quicker ways. `scripts/bench checks`
+times them. Outside `safely` they call only built-ins and what is marked `per_step`.
 
 torch.compile traces into some of them, and must then see only the original. An exception keeps a wrapper's frame, so
 each lets go of its arguments first.
@@ -11,7 +12,8 @@ each lets go of its arguments first.
 import functools
 import sys
 from math import isfinite
-from time import time_ns
+from threading import get_ident
+from time import monotonic, time_ns
 from typing import TYPE_CHECKING, Any
 
 from ..protocol.counters import BACKWARDS, FORWARDS, LAST_WAS_FORWARD, LOSS, UPDATES
@@ -19,7 +21,7 @@ from .connection import is_from_signal_handler, per_step
 from .patching import Callback
 from .recent_batches import plain_parts
 from .stacks import drop_catching_frame
-from .timeline import AFTER_UPDATE, BACKWARD, BETWEEN_PASSES, DATA, FORWARD, OUTSIDE
+from .timeline import AFTER_UPDATE, BACKWARD, BACKWARD_ENDS, BETWEEN_PASSES, DATA, FORWARD, OUTSIDE
 
 if TYPE_CHECKING:
     from .probe import Probe
@@ -33,8 +35,8 @@ def next_index(probe: "Probe", original: Callback) -> Callback:
     def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             indices = original(iterator, *args, **kwargs)
-            reading = routine.reading
-            if reading and iterator._num_yielded and reading.iterator() is iterator:  # none: it has begun again
+            reading, usual = routine.reading, routine.iterator
+            if reading and iterator._num_yielded and usual() is iterator:  # none: it has begun again
                 reading.indices_drawn(indices, iterator)
             else:
                 safely(probe.indices_drawn, indices, iterator)
@@ -59,21 +61,21 @@ def next_batch(probe: "Probe", original: Callback) -> Callback:
         try:
             if cuda.mailbox and not (probe.nan.is_calm and cuda.mailbox.can_wait()):
                 safely(probe.nan.batch_wanted)
-            timeline.enter(DATA)
+            timeline.events.append((DATA, monotonic(), get_ident(), None))
             batch = original(iterator)
-            is_main_thread, reading = timeline.enter(OUTSIDE), routine.reading
-            parts = reading and reading.iterator() is iterator and plain_parts(batch, tensor_class)
+            reading, usual = routine.reading, routine.iterator
+            parts = reading and usual() is iterator and plain_parts(batch, tensor_class)
             if reading and parts and torch.is_grad_enabled():
                 indices = reading.indices_delivered(iterator)
-                recent.kept.append((int(routine.values[BACKWARDS]), indices, reading, parts))
-                if is_main_thread and timeline.reading is reading and type(indices) is list:
-                    timeline.drawn += len(indices)
+                recent.kept.append((routine.values[BACKWARDS], indices, reading, parts))
+                timeline.events.append((OUTSIDE, monotonic(), get_ident(), (reading, indices)))
             else:
+                timeline.events.append((OUTSIDE, monotonic(), get_ident(), None))
                 safely(probe.batch_drawn, batch, iterator)
             return batch
         except BaseException as error:
             drop_catching_frame(error)
-            timeline.enter(OUTSIDE)
+            safely(timeline.enter, OUTSIDE)
             safely(probe.samplers.reading_ends, error, iterator)
             del iterator
             raise
@@ -82,20 +84,21 @@ def next_batch(probe: "Probe", original: Callback) -> Callback:
 
 
 def prepare_for_forward(probe: "Probe", original: Callback) -> Callback:
-    routine, safely, timeline = probe.routine, probe.connection.safely, probe.timeline
+    routine, safely, timing = probe.routine, probe.connection.safely, probe.timing
 
     @per_step
     @functools.wraps(original)
     def wrapper(reducer: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            if routine.expects == "forward" and routine.reducer() is reducer:
+            usual = routine.reducer
+            if routine.expects == "forward" and usual() is reducer:
                 routine.expects = "backward"
-                routine.values[FORWARDS] += 1
-                routine.values[LAST_WAS_FORWARD] = 1
+                routine.values[FORWARDS] += 1.0
+                routine.values[LAST_WAS_FORWARD] = 1.0
             else:
                 safely(probe.forward_begins, reducer)
-            if timeline.is_timed and timeline.marks:
-                safely(timeline.collective_begins)  # the broadcast of buffers
+            if timing.is_marked:
+                safely(timing.collective_begins)  # the broadcast of buffers
             return original(reducer, *args, **kwargs)
         except BaseException as error:
             drop_catching_frame(error)
@@ -106,7 +109,8 @@ def prepare_for_forward(probe: "Probe", original: Callback) -> Callback:
 
 
 def run_ddp_forward(probe: "Probe", original: Callback) -> Callback:
-    routine, safely, timeline, torch = probe.routine, probe.connection.safely, probe.timeline, sys.modules["torch"]
+    routine, safely, timeline, timing = probe.routine, probe.connection.safely, probe.timeline, probe.timing
+    torch = sys.modules["torch"]
 
     @per_step
     @functools.wraps(original)
@@ -116,8 +120,9 @@ def run_ddp_forward(probe: "Probe", original: Callback) -> Callback:
         try:
             if routine.expects != "backward" or not args[0].require_backward_grad_sync:
                 safely(probe.wrapper_called, *args, **kwargs)
-            if timeline.enter(FORWARD) and timeline.follows_collective:
-                safely(timeline.mark, "averaging")
+            timeline.events.append((FORWARD, monotonic(), get_ident(), None))
+            if timing.follows_collective:
+                safely(timing.mark, "averaging")
             return original(*args, **kwargs)
         except BaseException as error:
             drop_catching_frame(error)
@@ -125,15 +130,16 @@ def run_ddp_forward(probe: "Probe", original: Callback) -> Callback:
             del args, kwargs
             raise
         finally:
-            if timeline.enter(BETWEEN_PASSES) and timeline.is_timed and timeline.marks:
-                safely(timeline.mark, "compute")
+            timeline.events.append((BETWEEN_PASSES, monotonic(), get_ident(), None))
+            if timing.is_marked:
+                safely(timing.mark, "compute")
 
     return wrapper
 
 
 def run_backward(probe: "Probe", original: Callback) -> Callback:
     routine, safely, timeline, nan, log = probe.routine, probe.connection.safely, probe.timeline, probe.nan, probe.log
-    tensor_class = sys.modules["torch"].Tensor
+    timing, tensor_class = probe.timing, sys.modules["torch"].Tensor
 
     @per_step
     def count(outputs: Any) -> None:
@@ -152,13 +158,14 @@ def run_backward(probe: "Probe", original: Callback) -> Callback:
             safely(probe.steps.read_outputs, outputs)
         log.backward_times.append(time_ns())
         routine.expects = "update"
-        values[BACKWARDS] += 1
-        values[LAST_WAS_FORWARD] = 0
+        values[BACKWARDS] += 1.0
+        values[LAST_WAS_FORWARD] = 0.0
 
     @per_step
     def has_every_gradient() -> bool:
+        reducer = routine.reducer
         try:
-            routine.reducer()._check_reducer_finalized()
+            reducer()._check_reducer_finalized()
         except Exception as error:
             if safely(is_from_signal_handler, error):
                 raise
@@ -175,9 +182,17 @@ def run_backward(probe: "Probe", original: Callback) -> Callback:
                 trains = safely(probe.backward_begins, outputs, *args, **kwargs)
             if not trains:
                 return original(outputs, *args, **kwargs)
-            timeline.backward_begins(outputs)
-            result = original(outputs, *args, **kwargs)
-            timeline.backward_ends()
+            timeline.events.append((BACKWARD, monotonic(), get_ident(), None))
+            timing.follows_collective = False
+            if timing.passes_to_spare > 0:
+                timing.passes_to_spare -= 1
+                result = original(outputs, *args, **kwargs)
+                timeline.events.append((BACKWARD_ENDS, monotonic(), get_ident(), None))
+            else:
+                safely(timing.backward_begins, outputs)
+                result = original(outputs, *args, **kwargs)
+                timeline.events.append((BACKWARD_ENDS, monotonic(), get_ident(), None))
+                safely(timing.backward_ends)
             if not (routine.expects == "update" and has_every_gradient()):
                 safely(probe.backward_returned)
             return result
@@ -192,7 +207,8 @@ def run_backward(probe: "Probe", original: Callback) -> Callback:
 
 def optimizer_step_code(probe: "Probe", _: Callback) -> Callback:
     """In place of an empty method. torch's profiler reads `self` from any frame that runs this very code."""
-    routine, safely, timeline, torch = probe.routine, probe.connection.safely, probe.timeline, sys.modules["torch"]
+    routine, safely, timeline, timing = probe.routine, probe.connection.safely, probe.timeline, probe.timing
+    torch = sys.modules["torch"]
 
     @per_step
     def _optimizer_step_code(self: Any) -> None:
@@ -200,11 +216,11 @@ def optimizer_step_code(probe: "Probe", _: Callback) -> Callback:
             return
         if routine.expects == "update" and id(self) == routine.optimizer and routine.values[UPDATES] < routine.until:
             routine.expects = "forward"
-            routine.values[UPDATES] += 1
+            routine.values[UPDATES] += 1.0
         else:
             safely(probe.optimizer_stepped, self)
-        is_in_backward = timeline.stretch == BACKWARD  # an optimizer for each parameter, in its hook
-        if not is_in_backward and timeline.enter(AFTER_UPDATE) and timeline.is_timed and timeline.marks:
-            safely(timeline.mark, "compute")
+        timeline.events.append((AFTER_UPDATE, monotonic(), get_ident(), None))
+        if timing.is_marked:
+            safely(timing.updated)
 
     return _optimizer_step_code

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import process_time
 from types import CodeType
@@ -15,8 +16,9 @@ from ..protocol.probe import HotLines
 from ..protocol.time_split import USES, HotLine, Use
 from ..reaper import linux
 from . import stacks
+from .close_timing import CloseTiming
 from .connection import Connection
-from .pauses import Pauses
+from .pauses import Pauses, Statuses
 from .timeline import AFTER_UPDATE, BACKWARD, BETWEEN_PASSES, DATA, FORWARD, SAVING, START_UP, STRETCHES, Timeline
 
 _FIRST_SECONDS, _FIRST_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP, _LONGEST_GAP = 20.0, 0.04, 0.1, 0.25, 1.0
@@ -57,21 +59,24 @@ class _Line:
 
 
 class TimeSamples:
-    def __init__(self, connection: Connection, timeline: Timeline) -> None:
-        self._connection, self._timeline = connection, timeline
+    def __init__(
+        self, connection: Connection, timeline: Timeline, timing: CloseTiming, statuses: Callable[[], Statuses]
+    ) -> None:
+        self._connection, self._timeline, self._timing, self._statuses = connection, timeline, timing, statuses
         self.forget()
 
     def forget(self) -> None:
         self._seen: list[defaultdict[str, float]] = [defaultdict(float) for _ in STRETCHES]  # seconds by use
         self._lines: defaultdict[tuple[int, str, stacks.Site], _Line] = defaultdict(_Line)
         self._pending: defaultdict[tuple[int, str, stacks.Site | None], float] = defaultdict(float)
-        self._pauses = Pauses()
+        self._pauses = Pauses(self._statuses)
         self._count = self._published_passes = self._pending_since = 0
         self._began = self._sampled_at = self._cpu_then = self.due = 0.0
         self._tell_at, self._told = _FIRST_TELLING, list[HotLine]()
 
     def sample_if_due(self, main_thread: int, now: float) -> None:
-        timeline = self._timeline
+        timeline, timing = self._timeline, self._timing
+        timeline.catch_up()
         if timeline.passes < START_UP:
             self.due = self._sampled_at = 0.0
             return
@@ -83,20 +88,23 @@ class TimeSamples:
         self._count, self._sampled_at, self._cpu_then = self._count + 1, now, cpu
         self._began = self._began or now
         unevenness = 0.6 + self._count**2 % 97 / 120  # or it could lock onto the step's rhythm
-        self.due = now + unevenness * _usual_gap(now - self._began, is_on_gpu=timeline.marks is not None)
+        self.due = now + unevenness * _usual_gap(now - self._began, is_on_gpu=timing.marks is not None)
         stretch, (signs, site) = timeline.stretch, _read_stack(main_thread)
-        work = timeline.marks.work_under_way() if timeline.marks else None
+        work = timing.marks.work_under_way() if timing.marks else None
         if was_suspended or "left_out" in signs:
             use = "left_out"
         else:
             use = work if work and work != "unmarked" else self._use(stretch, signs, site, held_the_gil)
-        if timeline.marks and timeline.timed_share < 1 and use != "left_out":
-            pause = self._pauses.look(timeline.since, now)
-            if pause == "waiting":
+        if timing.marks and timing.share < 1 and use != "left_out":
+            timing.notice_long_steps()
+            pause, is_among_marks = (
+                self._pauses.look(timeline.since, now),
+                work != "unmarked" if work else timing.is_timed,
+            )
+            if pause == "waiting" and not is_among_marks:
                 use = "averaging"
             elif not (pause or timeline.is_evaluating):  # only marks can tell, and steps with them stand for the rest
-                is_among_marks = work != "unmarked" if work else timeline.is_timed
-                gap *= is_among_marks / timeline.timed_share
+                gap *= is_among_marks / timing.share
         self._settle()
         is_announced = use == "other" and self._connection.page.values[counters.PHASE_LIMIT]
         self._pending[stretch, use, None if is_announced else site] += gap
@@ -115,15 +123,15 @@ class TimeSamples:
 
     def _use(self, stretch: int, signs: set[str], site: stacks.Site | None, held_the_gil: bool) -> str:
         """By what the host does."""
-        timeline = self._timeline
+        timeline, timing = self._timeline, self._timing
         if stretch in _USUAL:
             return _USUAL[stretch]
         if sign := next((sign for sign in _SIGNS if sign in signs), None):
             return sign
         if stretch in (FORWARD, BACKWARD):
             return "compute"
-        if timeline.marks and site and stacks.reads_a_tensor(site):  # for what was queued since the last mark
-            return "averaging" if timeline.follows_collective else "compute"
+        if timing.marks and site and stacks.reads_a_tensor(site):  # for what was queued since the last mark
+            return "averaging" if timing.follows_collective else "compute"
         # A loss, or a model without modules, calls torch straight from the script's own lines.
         may_compute = (stretch == BETWEEN_PASSES or not timeline.has_wrapper) and not held_the_gil
         return "compute" if may_compute and linux.is_main_thread_running(os.getpid()) else "other"
@@ -135,7 +143,7 @@ class TimeSamples:
         ]
 
     def _split(self) -> dict[str, float]:
-        timeline, split = self._timeline, dict.fromkeys((*USES, "left_out"), 0.0)
+        timeline, timing, split = self._timeline, self._timing, dict.fromkeys((*USES, "left_out"), 0.0)
         for stretch, scale in enumerate(self._scales()):
             for use, seconds in self._seen[stretch].items():
                 split[use] += seconds * scale
@@ -143,15 +151,16 @@ class TimeSamples:
                 split[_USUAL.get(stretch, "other" if stretch == AFTER_UPDATE else "compute")] += timeline.settled[
                     stretch
                 ]
-        if timeline.timed_passes and not timeline.marks:
+        if timing.passes and not timing.marks:
             # Waits are uneven and the arithmetic is not, so that is what the timed passes stand for.
-            computing = timeline.timed_compute / timeline.timed_passes * (timeline.passes - START_UP)
+            computing = timing.compute / timing.passes * (timeline.passes - START_UP)
             waiting = min(max(timeline.settled[BACKWARD] - computing, 0), split["compute"])
             split["compute"], split["averaging"] = split["compute"] - waiting, split["averaging"] + waiting
         return split
 
     def publish(self, *, is_last: bool = False) -> None:
         timeline, values = self._timeline, self._connection.page.values
+        timeline.catch_up()
         if timeline.passes > max(self._published_passes, START_UP):
             self._settle()
             self._published_passes, split = timeline.passes, self._split()
@@ -166,7 +175,7 @@ class TimeSamples:
     def _tell_lines(self, total: float) -> None:
         scales, costs = self._scales(), defaultdict[tuple[str, stacks.Site], _Line](_Line)
         for (stretch, use, site), line in list(self._lines.items()):
-            if stretch == BACKWARD and not self._timeline.marks:
+            if stretch == BACKWARD and not self._timing.marks:
                 use = "averaging"  # if any of it is
             costs[use, site].seconds += line.seconds * scales[stretch]
             costs[use, site].steps += line.steps

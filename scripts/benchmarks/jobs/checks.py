@@ -86,7 +86,7 @@ def costs(pairs):
         was_routine, next_sample = probe.routine.expects is not None, probe.replicas._models[0].next_sample
         seconds = {with_hooks: step(with_hooks) for with_hooks in chance.sample([True, False], 2)}
         is_sampled = next_sample != probe.replicas._models[0].next_sample
-        differences[was_routine, probe.timeline.is_timed, is_sampled].append(seconds[True] - seconds[False])
+        differences[was_routine, probe.timing.is_timed, is_sampled].append(seconds[True] - seconds[False])
     hooks = sum(statistics.median(kind) * len(kind) for kind in differences.values()) / pairs
     return {"hooks": hooks * 1e6, "thread": (thread_seconds() - thread_began) / (2 * pairs) * 1e6}
 
