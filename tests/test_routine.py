@@ -72,7 +72,7 @@ RANDOM_STEPS = """
 
 @pytest.mark.parametrize(
     ("seed", "workers"),
-    [(0, 0), (1, 1), *(pytest.param(seed, seed % 3, marks=pytest.mark.slow) for seed in range(2, 8))],
+    [(1, 1), *(pytest.param(seed, seed % 3, marks=pytest.mark.slow) for seed in (0, *range(2, 8)))],
 )
 def test_the_watchers_know_the_same_with_and_without_it(lab, seed, workers):
     lab.ddp(PROBE + RANDOM_STEPS.replace("SEED", str(seed)).replace("WORKERS", str(workers))).expect("ok")

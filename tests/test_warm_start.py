@@ -71,12 +71,14 @@ unflushed = open(f"unflushed{os.environ['RANK']}", "w")
 unflushed.write("kept")
 atexit.register(lambda: unflushed.write(" to the end"))
 loaded = sys.modules.get("torch")
+with sys.modules["_ddplaunch.probe.bootstrap"].probe.thread.looking:  # it opens files for a moment
+    files = [os.readlink(f"/proc/self/fd/{n}") for n in range(64) if os.path.exists(f"/proc/self/fd/{n}")]
 json.dump({
     "same": {
         "env": {k: v for k, v in os.environ.items() if "RUN_ID" not in k and "PORT" not in k and "ERROR_FILE" not in k},
         "argv": sys.argv, "orig": sys.orig_argv, "path": sys.path, "stack": [f.filename for f in traceback.extract_stack()],
         "signals": [str(signal.getsignal(s)) for s in range(1, 32)], "mask": list(signal.pthread_sigmask(0, [])),
-        "files": sorted(os.readlink(f"/proc/self/fd/{n}").split(":")[0] for n in range(64) if os.path.exists(f"/proc/self/fd/{n}")),
+        "files": sorted(name.split(":")[0] for name in files),
         "threads": [t.name for t in threading.enumerate()], "gc": gc.isenabled(), "comm": open("/proc/self/comm").read(),
         "process": [multiprocessing.current_process().name, multiprocessing.get_start_method(allow_none=True)],
         "leader": os.getsid(0) == os.getpid(), "torch threads": loaded and loaded.get_num_threads(), "seen": globals().get("SEEN"),

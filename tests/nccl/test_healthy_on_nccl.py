@@ -164,6 +164,7 @@ def test_a_second_group_that_one_rank_is_late_for(cuda):
     expect_quiet(job)
 
 
+@pytest.mark.slow
 def test_ranks_that_capture_unequally_and_slowly(cuda):
     job = cuda.train("""
         plain, side = nn.Linear(4, 1).to(device), torch.cuda.Stream()
@@ -188,6 +189,7 @@ def test_ranks_that_capture_unequally_and_slowly(cuda):
     assert expect_quiet(job).out.split() == ["4.0", "4.0"]
 
 
+@pytest.mark.slow
 def test_work_on_the_thread_of_backward_is_progress(cuda):
     cuda.lab.write(
         "import time\ndef compile_slowly(gradient):\n    until = time.time() + 5\n    while time.time() < until: sum(range(10**5))",

@@ -23,7 +23,9 @@ BROKEN_P2P = {"STAND_IN_FAULT": "p2p", "CUDA_VISIBLE_DEVICES": "0,1"}
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("fault", ["p2p", "bootstrap", "connect"])
+@pytest.mark.parametrize(
+    "fault", ["p2p", *(pytest.param(each, marks=pytest.mark.slow) for each in ("bootstrap", "connect"))]
+)
 def test_a_first_collective_that_never_ends_is_the_transports_fault(cuda, fault):
     job = cuda.train(TRAINS, "--hang-timeout", 4, n=3, env={"STAND_IN_FAULT": fault})
     job.expect("hang", [0, 1, 2], "the first collective has not finished", "--nccl-p2p-off", "--nccl-ifname")

@@ -109,6 +109,7 @@ def test_an_evaluation_counts_whichever_step_it_follows(cuda):
     assert late_in_a_job(cuda, code, n=1)["shares"]["other"] > 0.5
 
 
+@pytest.mark.slow
 def test_a_host_that_is_further_ahead_than_a_run_of_marked_steps(cuda):
     job = cuda.train("""
         sys.modules["_ddplaunch.probe.close_timing"]._ALL_TIMED_ON_GPU = 5  # as in most steps of a long job
