@@ -185,6 +185,13 @@ def test_nccls_watchdog_aborts_the_waiter_and_the_awaited_is_blamed():
     assert outcome([aborted, nccl_rank(1, quiet=600)]) == ("hang", [1])
 
 
+def test_a_rank_that_its_own_watchdog_is_ending_is_not_blamed():
+    aborted, ending = nccl_rank(0, pending(), exit_code=-6, tail=WATCHDOG), nccl_rank(1, evidence=None, tail=WATCHDOG)
+    assert outcome([aborted, ending], waited=0.1) is None
+    assert outcome([aborted, ending]) == ("hang", [0, 1])
+    assert outcome([aborted, ending, nccl_rank(2, quiet=600)]) == ("hang", [2])
+
+
 def test_what_a_rank_raises_after_the_watchdog_is_not_the_cause():
     error = "RuntimeError: DDP expects same model across all ranks"
     garbled = nccl_rank(0, pending(), raised=True, ending=Ending("raised", 1, error, error), tail=WATCHDOG + error)

@@ -56,13 +56,19 @@ def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> 
     elif cause and kinds[cause.rank] == "mismatch":
         verdict = mismatch_from_error(views, [rank for rank, kind in kinds.items() if kind == "mismatch"])
     elif cause:
-        verdict = _timed_out(views, cause)
+        is_too_early = waited < SETTLE_FOR_EXIT and any(map(_is_being_aborted, views))
+        verdict = None if is_too_early else _timed_out(views, cause)
     else:
         verdict = _lost_a_peer(views, failed[0], settled=waited >= (SETTLE_FOR_EXIT if leaving else SETTLE))
     if verdict:
         verdict = blame_exception_in_flight(verdict, views) if verdict.kind == "desync" else verdict
         verdict.victims = sorted(rank for rank, kind in kinds.items() if kind != "own" and rank not in verdict.ranks)
     return verdict
+
+
+def _is_being_aborted(view: RankView) -> bool:
+    """It waited too, but no longer looks it: its watchdog ends the collective a moment before the process."""
+    return view.alive and not view.failed and not first_pending(view) and was_ended_by_watchdog(view.tail)
 
 
 def _never_entered(waits: Waits, view: RankView) -> set[int]:
@@ -77,7 +83,7 @@ def _timed_out(views: Sequence[RankView], first: RankView) -> Verdict:
     waits = Waits(views)
     if mismatch := find_mismatch(waits, after_error=True):
         return mismatch
-    suspects = [view for view in views if not view.failed and not first_pending(view)]
+    suspects = [view for view in views if not (view.failed or first_pending(view) or _is_being_aborted(view))]
     absent = _never_entered(waits, first)
     suspects = [view for view in suspects if view.rank in absent] or suspects
     if suspects and not any(view.alive for view in suspects):

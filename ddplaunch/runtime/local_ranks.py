@@ -338,8 +338,7 @@ class LocalRanks:
         self._has_news = False
         self.workers.settle(self.started[0].rank.view, self._oom_kills)
         for rank in self.all_ranks:
-            if rank.view.ending or not rank.view.alive:
-                rank.read_last_output()
+            rank.read_last_output()
         views = [rank.view for rank in self.ranks]
         is_of_note = self._answered or any(map(_is_of_note, views))
         details = [replace(view, **_NO_SUMMARY) for view in views] if is_of_note else []

@@ -144,9 +144,11 @@ class Rank:
         return self._is_the_script and self.view.ending is not None and self.view.ending.how == "raised"
 
     def read_last_output(self) -> None:
-        self.view.tail = self.transcript.tail
-        if self.view.failed and self._last_stall and was_ended_by_watchdog(self.view.tail):
-            self.view.evidence = self._last_stall  # the abort has made its collectives look finished
+        view = self.view
+        has_timed_out = self._last_stall is not None and was_ended_by_watchdog(self.transcript.tail)
+        view.tail = self.transcript.tail if view.ending or not view.alive or has_timed_out else ""
+        if view.failed and has_timed_out:
+            view.evidence = self._last_stall  # the abort has made its collectives look finished
 
     def read_counters(self, now: float) -> bool:
         if self.probe is None:

@@ -33,12 +33,21 @@ def test_a_first_collective_that_never_ends_is_the_transports_fault(cuda, fault)
 
 
 @pytest.mark.stand_in
-def test_with_broken_p2p_a_plain_run_ends_with_the_hint(cuda):
-    code = """
+@pytest.mark.parametrize("lingers", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_with_broken_p2p_a_plain_run_ends_with_the_hint(cuda, lingers):
+    """Between the abort of its collective and its death, a rank looks like one that never entered it."""
+    code = f"""
         import datetime
+        if lingers := {lingers} and RANK == 1:
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # the watchdog aborts only the collective
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=6))  # and not ten minutes
-        DDP(nn.Linear(4, 1).to(device))
+        try:
+            DDP(nn.Linear(4, 1).to(device))
+        finally:
+            if lingers:
+                time.sleep(2)
+                os.abort()
     """
     job = cuda.bare(code, env=BROKEN_P2P | {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"})
     job.expect("hang", [0, 1], "the transport is at fault", "--nccl-p2p-off")
