@@ -101,7 +101,8 @@ def test_the_limit_is_the_tightest_cgroups(lab, line, files):
     assert headroom(lab.folder) == (GB - MB, GB, True)
 
 
-# The script times its own parts, so that the truth holds at any load.
+# The script times its own parts, so that the truth holds under load. They are long, since the Python between
+# them takes milliseconds on a loaded machine: the script adds that to the next part, and the probe to "other".
 PLANTED = """
     import collections, json
     spent, since = collections.Counter(), 0
@@ -111,12 +112,12 @@ PLANTED = """
         spent[use], since = spent[use] + time.monotonic() - since, time.monotonic()
     class Samples(torch.utils.data.Dataset):
         __len__ = lambda _: 10**6
-        __getitem__ = lambda _, index: time.sleep(0.03 * RANK) or torch.randn(4)
+        __getitem__ = lambda _, index: time.sleep(0.06 * RANK) or torch.randn(4)
     class Slow:
-        __reduce__ = lambda _: time.sleep(0.03) or (int, ())
-    model.module.register_forward_hook(lambda *_: time.sleep(0.01))
-    model.module.weight.register_hook(lambda _: ends("compute", after=0.02))
-    for step, x in zip(range(130), torch.utils.data.DataLoader(Samples(), 2)):
+        __reduce__ = lambda _: time.sleep(0.06) or (int, ())
+    model.module.register_forward_hook(lambda *_: time.sleep(0.02))
+    model.module.weight.register_hook(lambda _: ends("compute", after=0.04))
+    for step, x in zip(range(80), torch.utils.data.DataLoader(Samples(), 2)):
         ends("data")
         model(x).square().mean().backward()
         ends("averaging")
@@ -127,7 +128,7 @@ PLANTED = """
         if step % 4 == 0:
             torch.save(Slow(), f"rank{RANK}.pt")
             ends("saving")
-        ends("other", after=0.015)
+        ends("other", after=0.03)
     json.dump(spent, open(f"truth{RANK}", "w"))
     model.module.forward = lambda x: time.sleep(2)
     model.module(x)  # after the last step, so it does not count
