@@ -442,6 +442,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (spoils_a_capture()) return cudaErrorStreamCaptureUnsupported;
+  if (event->capture) return cudaErrorCapturedEvent;
   return event->is_done() ? cudaSuccess : cudaErrorNotReady;
 }
 
@@ -567,6 +568,13 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+// torch ties a captured collective's state to the graph with these. Graphs are never freed here, so neither is that.
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* state, cudaHostFn_t, unsigned, unsigned) {
+  *object = static_cast<cudaUserObject_t>(state);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned) { return cudaSuccess; }
 cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 

@@ -10,6 +10,7 @@
 #include <random>
 #include <set>
 #include <sstream>
+#include <utility>
 #include <vector>
 
 #include "device.h"
@@ -82,6 +83,9 @@ Messages meet_on_host(ncclComm_t comm, const std::string& topic, const Bytes& ow
 
 // ---- Collectives
 
+thread_local int group_depth;
+thread_local std::vector<std::function<void()>> grouped_collectives;
+
 // Runs `work` on the stream, after all that was launched on this communicator before it.
 void launch_in_order(ncclComm_t comm, cudaStream_t stream, std::function<Work()> prepare) {
   enqueue_prepared(stream, [=]() -> Work {
@@ -94,9 +98,8 @@ void launch_in_order(ncclComm_t comm, cudaStream_t stream, std::function<Work()>
   });
 }
 
-ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const std::string& name, const void* input, size_t size,
-                        std::function<void(const Messages&)> finish) {
-  count_call("collectives");
+void launch_collective(ncclComm_t comm, cudaStream_t stream, const std::string& name, const void* input, size_t size,
+                       std::function<void(const Messages&)> finish) {
   if (!comm->is_connected) {  // NCCL connects its transports in the first collective, on the host
     wait_on_host([] { return !has_fault("connect"); });
     meet_on_host(comm, "connect");
@@ -111,7 +114,14 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const std::string&
       if (!messages.empty()) finish(messages);
     };
   });
-  return ncclSuccess;
+}
+
+ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const std::string& name, const void* input, size_t size,
+                        std::function<void(const Messages&)> finish) {
+  count_call("collectives");
+  ncclGroupStart();
+  grouped_collectives.push_back([=] { launch_collective(comm, stream, name, input, size, finish); });
+  return ncclGroupEnd();
 }
 
 struct BFloat16 {
@@ -170,8 +180,7 @@ struct Transfer {
   std::string path;
 };
 
-thread_local int group_depth;
-thread_local std::vector<Transfer> grouped;
+thread_local std::vector<Transfer> grouped_transfers;
 
 // The transfers of one group go on together, so their order within it cannot deadlock.
 void run_transfers(ncclComm_t comm, const std::vector<Transfer>& transfers) {
@@ -219,7 +228,7 @@ void launch_transfers(const std::vector<Transfer>& group) {
 ncclResult_t add_transfer(const Transfer& transfer) {
   count_call("collectives");
   ncclGroupStart();
-  grouped.push_back(transfer);
+  grouped_transfers.push_back(transfer);
   return ncclGroupEnd();
 }
 
@@ -296,12 +305,30 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  if (--group_depth == 0 && !grouped.empty()) {
-    launch_transfers(grouped);
-    grouped.clear();
-  }
+  if (--group_depth > 0) return ncclSuccess;
+  for (auto& launch : std::exchange(grouped_collectives, {})) launch();
+  if (!grouped_transfers.empty()) launch_transfers(std::exchange(grouped_transfers, {}));
   return ncclSuccess;
 }
+
+#ifdef NCCL_SIM_INFO_INITIALIZER
+// Ends a group with an estimate of its time, and runs none of it.
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* info) {
+  group_depth--;
+  grouped_collectives.clear();
+  grouped_transfers.clear();
+  info->estimatedTime = 1;
+  return ncclSuccess;
+}
+#endif
+
+// nccl2 registers the memory of every private pool, such as a CUDA graph's.
+ncclResult_t ncclCommRegister(const ncclComm_t, void* address, size_t, void** handle) {
+  *handle = address;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDeregister(const ncclComm_t, void*) { return ncclSuccess; }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
@@ -347,6 +374,15 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
                            cudaStream_t stream) {
   size_t size = count * kTypes[type].size;
   return collective(comm, stream, "all_gather", input, size, [=](const Messages& all) {
+    for (int rank = 0; rank < comm->size; rank++) all[rank].copy(static_cast<char*>(output) + rank * size, size);
+  });
+}
+
+ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                        cudaStream_t stream) {
+  size_t size = count * kTypes[type].size;
+  return collective(comm, stream, "gather", input, size, [=](const Messages& all) {
+    if (comm->rank != root) return;
     for (int rank = 0; rank < comm->size; rank++) all[rank].copy(static_cast<char*>(output) + rank * size, size);
   });
 }
