@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .connection import Connection
@@ -17,15 +17,15 @@ class StoreClient:
         @functools.wraps(original)
         def create_store(*args: Any, **kwargs: Any) -> Any:
             args, changes = self._connection.safely(self._plan, *args) or (args, {})
-            before = {key: os.environ[key] for key in changes if key in os.environ}
-            os.environ.update({key: changes[key] for key in before})
+            before = {key: os.environ.get(key) for key in changes}
+            _set_variables(changes)
             try:
                 return original(*args, **kwargs)
             except BaseException as error:
                 drop_catching_frame(error)
                 raise
             finally:
-                os.environ.update(before)
+                _set_variables(before)
 
         return create_store
 
@@ -35,5 +35,14 @@ class StoreClient:
         changes = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
         if port == self._connection.settings.store_port:
             host = self._connection.settings.store_host or host
-            changes = {"MASTER_ADDR": host}
+            # A recent torch connects to the launcher's store only at the very address that these two name.
+            changes = {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
         return (host, port, rank, world, *more), changes
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for key, value in variables.items():
+        if value is None:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
