@@ -16,8 +16,12 @@ from ..words import count
 _P2P_TEST_DEADLINE = 20.0
 
 
-def find_visible(selection: list[str] | None) -> Visible:
+def find_visible(selection: list[str] | None, *, virtual_local_rank: bool = False) -> Visible:
     visible = devices.visible_devices(os.environ, nvml.gpus(), devices.count_rocm_gpus())
+    # With no driver to ask, torchrun's rule holds: HIP's mask beats CUDA's.
+    if virtual_local_rank and not visible.is_known and (mask := os.environ.get(devices.HIP_MASK)):
+        claimed = [devices.Device(entry) for entry in devices.parse_mask(mask)]
+        visible = Visible(claimed, devices.HIP_MASK, is_known=False)
     return devices.select(visible, selection, os.environ) if selection else visible
 
 

@@ -69,5 +69,6 @@ def rank_variables(spec: JobSpec, placement: Placement, local_rank: int) -> dict
     }
     if spec.devices.virtual_local_rank:
         own = spec.devices.entries[local_rank] if spec.devices.entries else local_rank
-        variables |= {"LOCAL_RANK": 0, spec.devices.mask_variable: own}
+        # On ROCm the two masks must agree: scripts and libraries read CUDA's, whichever the driver goes by.
+        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own, spec.devices.mask_variable: own}
     return {key: str(value) for key, value in variables.items()}
