@@ -46,6 +46,7 @@ class Store:
     members: dict = field(default_factory=dict)
     beats: dict = field(default_factory=dict)
     signed_off: set = field(default_factory=set)
+    released: list = field(default_factory=list)
     decision: cluster.Decision | None = None
 
 
@@ -53,7 +54,8 @@ class World:
     def __init__(self, nodes=1, nproc=2, fates=None, seed=0, noise=0.0, **rules):
         """`fates(attempt, rank)` gives a `Fate`. `noise` is the chance that a message comes again, or again late."""
         self.random, self.noise, self.fates = random.Random(seed), noise, fates or (lambda *_: Fate())
-        self.rules = Rules(nproc, has_agent=nodes > 1, min_nodes=nodes, max_nodes=nodes, **rules)
+        self.rules = Rules(nproc, has_agent=nodes > 1, max_nodes=nodes, **{"min_nodes": nodes} | rules)
+        self.store_node = 0  # as the placement has it; node 0 plays the store all the same
         self.now, self.stores, self._agenda, self._order = 0.0, defaultdict(Store), [], itertools.count()
         self.nodes = [Node(self, number) for number in range(nodes)]
 
@@ -192,7 +194,7 @@ class Node:
                 self.agent.tell(message)
             case do.Gather(attempt, restarts):
                 member = cluster.Member(f"n{self.number}", world.rules.nproc, "", attempt, restarts)
-                member.hosts_store = world.rules.has_agent and self.number == 0
+                member.hosts_store = world.rules.has_agent and self.number == world.store_node
                 self.agent.join(member) if world.rules.has_agent else self.send(cluster.Placement([member], 0, "", 0))
             case do.PrepareTemplate():
                 world.after(self.template_takes, lambda: self.send(events.TemplateSettled()))
@@ -268,7 +270,10 @@ class Node:
             view = RankView(rank, joined=True, beats=1)
             if process := self.processes.get(local):
                 view.exit_code, view.ended_at = process.code, process.ended
-                view.quiet = max(self.world.now - process.began - process.fate.after, 0) if view.alive else 0
+                if view.alive:
+                    view.quiet = max(self.world.now - process.began - process.fate.after, 0)
+                elif self.world.now - process.ended >= STALL:
+                    view.quiet = STALL
             views.append(view)
         is_of_note = self.answered or any(not view.alive or view.quiet >= STALL for view in views)
         details = [RankView(view.rank, exit_code=view.exit_code, ended_at=view.ended_at) for view in views]
@@ -365,8 +370,14 @@ class Agent:
                 store.decision = message if isinstance(message, cluster.Decision) else None
                 for agent in self._peers():
                     agent.node.send(message)
+            case cluster.Released(nodes):
+                store.released = nodes
+                for agent in self._peers() if not store.decision else []:
+                    agent.node.send(message)
             case cluster.Leave():
                 store.signed_off.add(node.number)
+                if node.number in store.released and not message.restarts:
+                    del store.beats[node.number]
                 if not message.restarts and node.number == 0:
                     self.world.after(message.patience, lambda: self.store is store and self._end_round())
                 for agent in self._peers():

@@ -1,3 +1,4 @@
+import math
 import shlex
 import socket
 import subprocess
@@ -9,7 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddplaunch.cli import values
+from ddplaunch.cli.build import build_spec
+from ddplaunch.cli.launch import launch
 from ddplaunch.durations import format_duration, parse_duration
+from ddplaunch.errors import LaunchError
 from ddplaunch.job.ranks import expand
 
 
@@ -26,6 +30,7 @@ from ddplaunch.job.ranks import expand
         ("--nproc 100000 train.py", 2, "from 1 to 1024"),
         ("--nproc gpu train.py", 2, "no GPU"),
         ("--hang-timeout 5x train.py", 2, "--hang-timeout: '5x' is not a duration"),
+        ("--exit-barrier-timeout -1 train.py", 2, "--exit-barrier-timeout: '-1' is not a duration"),
         ("--nnodes 3:2 train.py", 2, "MIN is above MAX"),
         ("--nnodes 2 --node-rank 2 train.py", 2, "count from 0"),
         ("--tee 7 train.py", 2, "--tee"),
@@ -84,6 +89,31 @@ def test_flag_beats_our_variable_beats_torchruns(lab):
     assert ranks(PET_NPROC_PER_NODE="2") == 2
     assert ranks(PET_NPROC_PER_NODE="2", DDPLAUNCH_NPROC=" 3 ") == 3
     assert ranks("--nproc_per_node=4", DDPLAUNCH_NPROC="3") == 4
+
+
+def spec_of(*words, **overrides):
+    flags = launch.make_context("ddplaunch", [*words, __file__]).params
+    return build_spec(flags | overrides, flags["words"])
+
+
+@pytest.mark.fast
+def test_where_the_exit_barrier_timeout_comes_from(monkeypatch):
+    assert spec_of("--nnodes=2").exit_barrier_timeout == math.inf
+    for seconds, prefix in enumerate(["TORCH_ELASTIC", "PET", "DDPLAUNCH"]):
+        monkeypatch.setenv(f"{prefix}_EXIT_BARRIER_TIMEOUT", f"{seconds}.0")
+        assert spec_of("--nnodes=2").exit_barrier_timeout == seconds
+    assert spec_of("--nnodes=2", "--exit_barrier_timeout=5m").exit_barrier_timeout == 300
+    assert spec_of("--nnodes=2", "--exit-barrier-timeout=off").exit_barrier_timeout == math.inf
+
+
+@pytest.mark.fast
+def test_an_exit_barrier_timeout_that_cannot_work_is_named(monkeypatch):
+    assert "--exit-barrier-timeout has no effect on one node" in spec_of("--exit-barrier-timeout=5").warnings
+    spec = spec_of("--nnodes=2", "--exit-barrier-timeout=5", rdzv_backend="plugin")
+    assert spec.exit_barrier_timeout == math.inf and any("with the plugin backend" in each for each in spec.warnings)
+    monkeypatch.setenv("TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT", "soon")
+    with pytest.raises(LaunchError, match="TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT: 'soon' is not a duration"):
+        spec_of("--nnodes=2")
 
 
 @pytest.mark.fast

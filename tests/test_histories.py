@@ -162,3 +162,65 @@ def test_a_healthy_node_sends_only_summaries_and_no_more_of_them_in_a_long_wait(
         sent = [(at, view) for at, view in views if begin < at < end]
         assert len(sent) > 10 and all(view.details is None for _, view in sent)
         assert min(later - earlier for (earlier, _), (later, _) in pairwise(sent)) >= 5
+
+
+def finishing_at(*moments, **rules):
+    """One rank on each node. A `Fate` may stand for a moment."""
+    fates = [moment if isinstance(moment, Fate) else Fate(moment) for moment in moments]
+    return World(nodes=len(fates), nproc=1, fates=lambda _, rank: fates[rank], **rules)
+
+
+def test_by_default_a_finished_node_waits_for_the_verdict_however_long():
+    world = finishing_at(Fate(1000, 7), 1).run(2000)
+    assert [node.verdict.exit_code for node in world.nodes] == [7, 7]
+
+
+@pytest.mark.parametrize(("timeout", "leaves_at"), [(20, 21), (0, 2.5)])
+def test_a_finished_node_leaves_at_its_exit_barrier_timeout_and_is_not_missed(timeout, leaves_at):
+    first, leaver, last = finishing_at(100, 1, 120, exit_barrier_timeout=timeout).run().nodes
+    assert leaves_at <= leaver.ended_at < leaves_at + 1
+    assert (causes(leaver), leaver.verdict.exit_code) == ([facts.LeftBeforeVerdict], 0)
+    assert causes(first) == causes(last) == [facts.AllFinished] and first.ended_at < 121
+
+
+def test_nodes_that_finish_within_the_timeout_share_one_verdict():
+    for node in finishing_at(1, 10, 15, exit_barrier_timeout=20).run().nodes:
+        assert causes(node) == [facts.AllFinished] and not node.said(do.Say)
+
+
+def test_the_judge_and_the_stores_host_stay_past_the_timeout_and_say_why():
+    world = finishing_at(1, 1, 100, exit_barrier_timeout=5)
+    world.store_node = 1
+    assert [causes(node) for node in world.run().nodes] == [[facts.AllFinished]] * 3
+    for node in world.nodes[:2]:
+        assert node.said(do.Say) == [do.Say(facts.StayingForOthers(serves_store=node.number == 1))]
+
+
+@pytest.mark.parametrize(("fate", "kind", "by"), [(Fate(50, 7), "crash", 51), (Fate(50, None), "hang", 62)])
+def test_a_node_that_has_left_neither_delays_a_verdict_nor_is_awaited_for_a_restart(fate, kind, by):
+    world = finishing_at(1, 1, fate, exit_barrier_timeout=0, max_restarts=3, policy=Policy(hang_timeout=10)).run()
+    for node in world.nodes[::2]:
+        assert (node.verdict.kind, node.verdict.ranks) == (kind, [2]) and node.ended_at < by
+        assert facts.NoRestartWithout(["n1"]) in node.verdict.facts and not node.said(do.AnnounceRestart)
+
+
+@pytest.mark.parametrize(("min_nodes", "restarts"), [(2, True), (3, False)])
+def test_an_elastic_job_restarts_without_a_node_that_has_left_if_enough_remain(min_nodes, restarts):
+    world = finishing_at(1000, 1, Fate(50, 7), exit_barrier_timeout=5, max_restarts=1, min_nodes=min_nodes).run()
+    assert bool(world.nodes[0].said(do.AnnounceRestart)) == restarts
+
+
+def test_a_crash_as_a_node_asks_to_leave_either_restarts_it_too_or_ends_the_job():
+    outcomes = set()
+    for step in range(200):
+        fates = [Fate(5.5 + step / 100, 7), Fate(1)]
+        rules = {"exit_barrier_timeout": 5, "max_restarts": 1}
+        world = World(2, 1, lambda attempt, rank, fates=fates: Fate() if attempt else fates[rank], step, **rules).run()
+        outcomes.add(tuple((node.verdict.kind, len(node.said(do.StartRanks))) for node in world.nodes))
+    assert outcomes == {(("ok", 2), ("ok", 2)), (("crash", 1), ("ok", 1))}
+
+
+def test_a_newcomer_does_not_disturb_a_job_from_which_a_finished_node_has_left():
+    world = finishing_at(100, 1, exit_barrier_timeout=5, min_nodes=1)
+    world.at(50, lambda: world.nodes[0].send(cluster.Newcomer()))
+    assert causes(world.run().nodes[0]) == [facts.AllFinished] and not world.nodes[0].said(do.SignalRanks)

@@ -61,6 +61,7 @@ def random_world(seed):
         shutdown_timeout=0.5,
         outwaits_saves=dice.random() < 0.5,
         has_gpus=dice.random() < 0.3,
+        exit_barrier_timeout=dice.choice([math.inf, 0]),
         timings=TIMINGS,
     )
     for node in world.nodes:
@@ -89,10 +90,22 @@ def check(world):
         (report,) = node.reports
         assert [f"rank {local}" for local in node.living] == report.survivors
         assert len(node.said(do.StartRanks)) == len(node.said(do.EndAttempt)) <= world.rules.max_restarts + 1
+        if isinstance(report.verdict.facts[0], facts.LeftBeforeVerdict):
+            check_early_leaver(node, world)
+            continue
         if report.verdict.kind == "ok":
             assert all(process.code == 0 for each in world.nodes for process in each.processes.values())
         if world.rules.has_agent:
             check_agreement(node, world)
+
+
+def check_early_leaver(node, world):
+    store = node.agent.last_store
+    assert node.number != 0 and all(process.code == 0 for process in node.processes.values())
+    assert world.rules.exit_barrier_timeout == 0 and not (store.decision and store.decision.next == "restart")
+    if not (node.was_frozen or node.agent.has_failed or world.nodes[0].was_frozen):
+        lost = [report.verdict for each in world.nodes for report in each.reports if report.verdict.kind == "node_lost"]
+        assert not any(f"n{node.number}" in verdict.hosts for verdict in lost)
 
 
 def check_agreement(node, world):

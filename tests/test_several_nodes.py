@@ -8,7 +8,7 @@ import pytest
 from harness import DDP, PLAIN, Terminal, free_port, needs_recorder, until
 
 from ddplaunch.cluster import slurm
-from ddplaunch.cluster.liveness import Heartbeats
+from ddplaunch.cluster.liveness import GONE, Heartbeats
 
 SHOW = """
     names = "RANK WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT"
@@ -92,6 +92,56 @@ def test_one_verdict_on_every_node(lab, fault, sizes, kind):
 def test_a_node_that_has_finished_still_shares_the_failure(lab):
     lab.write("ready() if RANK == 0 else (wait_for('ready0'), time.sleep(1), sys.exit(7))", preamble=PLAIN)
     agree(static(lab, [1, 1]), "crash", [1], code=7)
+
+
+def test_a_finished_node_leaves_and_the_one_that_it_watched_is_still_watched(lab):
+    """Each node watches the next. Node 1 is silent for longer than node 2, and only node 2 is lost."""
+    lab.write("RANK == 2 and wait_for('go')", preamble=PLAIN)
+    judge, leaver, last = static(lab, [1, 1, 1], "--exit-barrier-timeout", 1)
+    leaver.expect("ok", [], "left at its --exit-barrier-timeout")
+    until(lambda: "stays past --exit-barrier-timeout" in judge.err)
+    last.process.kill()
+    judge.expect("node_lost", [2])
+    until(lambda: not lab.processes())
+
+
+@pytest.mark.torch_api
+def test_the_others_train_on_after_a_finished_node_has_left(lab):
+    code = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        stayers = dist.new_group([0, 1])
+        dist.barrier()
+        if RANK < 2:
+            wait_for("go")
+            dist.distributed_c10d._get_default_store().add("still there", 1)
+            dist.barrier(stayers)
+        dist.destroy_process_group()
+    """
+    lab.write(code, preamble=PLAIN)
+    lab.env["TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT"] = "0"
+    stayer, leaver = static(lab, [2, 1])
+    leaver.expect("ok", [], "The job's verdict will be on")
+    lab.touch("go")
+    stayer.expect("ok", [], "every rank finished")
+
+
+@pytest.mark.slow
+def test_an_elastic_job_restarts_without_the_node_that_has_left(lab):
+    code = """
+        print(os.environ["WORLD_SIZE"])
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and RANK == 0:
+            wait_for("go")
+            sys.exit(7)
+    """
+    lab.write(code, preamble=PLAIN)
+    port, flags = free_port(), ["--max-restarts", 1, "--exit-barrier-timeout", 0]
+    # Nodes are numbered by their addresses.
+    host = c10d(lab, port, "1:2", *flags, "--local-addr", "127.0.0.1", "--rdzv-conf", "is_host=1,last_call_timeout=10")
+    leaver = c10d(lab, port, "1:2", *flags, "--local-addr", "127.0.0.2", "--rdzv-conf", "is_host=0")
+    leaver.expect("ok", [], "left at its --exit-barrier-timeout")
+    lab.touch("go")
+    assert host.expect("ok").out == "2\n1\n"
 
 
 @pytest.mark.parametrize("backend", [pytest.param("static", marks=pytest.mark.slow), "c10d"])
@@ -271,6 +321,13 @@ def test_our_own_deafness_is_not_a_neighbours_silence():
     for now in range(42, 56):
         heartbeats.see({1: b"5", 2: now}, now)
     assert heartbeats.silent(15, 55) == [1]
+
+
+def test_a_node_that_has_said_that_it_is_gone_is_not_silent():
+    heartbeats = Heartbeats()
+    for now in range(20):
+        heartbeats.see({1: GONE if now else b"5", 2: b"5"}, now)
+    assert heartbeats.silent(15, 19) == [2]
 
 
 def test_what_a_watcher_sees_on_another_node_reaches_node_0(lab):

@@ -13,6 +13,7 @@ from ..durations import parse_duration
 from ..errors import NOT_FOUND, LaunchError
 from ..job.checks import check_program, other_environment_warning
 from ..job.spec import STDERR, STDOUT, JobSpec, Logs, Program
+from ..protocol.cluster import RendezvousSettings
 from ..protocol.verdicts import MISTAKES
 from ..words import count, number_ranges
 from . import debugging, hardware, values
@@ -35,9 +36,13 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     _check_probe_level(flags)
     flags = _with_smoke(flags)
     program = _program(flags, words, warnings)
-    shutdown_timeout = _shutdown_timeout(flags["shutdown_timeout"])
+    shutdown_timeout = _duration(flags["shutdown_timeout"], "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
     rendezvous = rendezvous_from(flags, warnings)
-    visible = hardware.no_gpus() if flags["cpu"] else hardware.find_visible(flags["gpus"])
+    exit_barrier_timeout = _exit_barrier_timeout(flags["exit_barrier_timeout"], rendezvous, warnings)
+    if flags["cpu"]:
+        visible = hardware.no_gpus()
+    else:
+        visible = hardware.find_visible(flags["gpus"], virtual_local_rank=flags["virtual_local_rank"])
     nproc = hardware.count_ranks(flags, visible, warnings)
     check_program(program, nproc)
     environment = hardware.environment_from(flags, visible, warnings)
@@ -83,6 +88,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         restart_on_nan=flags["restart_on_nan"],
         shutdown_timeout=JobSpec.shutdown_timeout if shutdown_timeout is None else shutdown_timeout,
         outwaits_saves=shutdown_timeout is None,
+        exit_barrier_timeout=exit_barrier_timeout,
         stop_signals=flags["signals_to_handle"],
         tick=max(min(flags["monitor_interval"] or JobSpec.tick, JobSpec.tick), 0.05),
         nccl_logs=bool(flags["nccl_debug"]) and "NCCL_DEBUG_FILE" not in environment,
@@ -187,12 +193,28 @@ def _logs(flags: Mapping[str, Any], nproc: int, warnings: list[str]) -> Logs:
     )
 
 
-def _shutdown_timeout(given: float | None) -> float | None:
-    text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+def _duration(given: float | None, variable: str) -> float | None:
+    """torchrun reads such a variable only if neither the flag nor its PET_ variable is given."""
+    text = os.environ.get(variable)
     try:
         return parse_duration(text) if given is None and text else given
     except ValueError as problem:
-        raise LaunchError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {problem}") from None
+        raise LaunchError(f"{variable}: {problem}") from None
+
+
+def _exit_barrier_timeout(given: float | None, rendezvous: RendezvousSettings, warnings: list[str]) -> float:
+    seconds = _duration(given, "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")
+    if given is not None and rendezvous.max_nodes == 1:
+        warnings.append("--exit-barrier-timeout has no effect on one node")
+    if seconds is None or seconds == math.inf or rendezvous.max_nodes == 1:
+        return math.inf
+    if rendezvous.backend not in values.BACKENDS:
+        warnings.append(
+            f"--exit-barrier-timeout has no effect with the {rendezvous.backend} backend, "
+            "whose store any node may be serving"
+        )
+        return math.inf
+    return seconds
 
 
 def _debug_log_path(given: str | None) -> str:

@@ -29,6 +29,8 @@ _EXAMPLES = {
     "ddplaunch --smoke train.py": "Try a GPU script in CI, without GPUs",
     "srun ddplaunch train.py": "Every node of a Slurm job",
 }
+# An older torchrun takes these prefixes, which a later flag has made ambiguous.
+_ONCE_UNIQUE = {"--log-": "--log-dir", "--log_": "--log-dir", "--e": "--event-log-handler"}
 
 
 def _torchruns_flag(prefix: str) -> str | None:
@@ -36,7 +38,7 @@ def _torchruns_flag(prefix: str) -> str | None:
     flags = [option.shown_flags[-1] for options in GROUPS.values() for option in options if option.is_torchruns]
     flags += ["--help", "--print-completion"]
     fitting = [flag for flag in flags if flag.startswith(prefix.replace("_", "-"))]
-    fitting = ["--log-dir"] if prefix in ("--log-", "--log_") else fitting  # as up to torch 2.13
+    fitting = [_ONCE_UNIQUE[prefix]] if prefix in _ONCE_UNIQUE else fitting
     return fitting[0] if len(fitting) == 1 and prefix.startswith("--") else None
 
 

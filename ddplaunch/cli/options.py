@@ -167,6 +167,8 @@ GROUPS: dict[str, list[Option]] = {
         _value("--rdzv-id", "ID", str, "The job's id, the same on all nodes.", torchrun=True),
         _value("--rdzv-conf", "K=V,...", values.settings, "Settings of the rendezvous backend.", torchrun=True),
         _value("--local-addr", "HOST", values.host, "This node's address, with c10d.", torchrun=True),
+        _value("--exit-barrier-timeout", "TIME", parse_duration, "Once its ranks have finished, a node waits this long "
+               "for the verdict and then leaves with 0, unless the others need it. Default: off.", torchrun=True),
         _switch("--standalone", "One node, on a free port.", torchrun=True),
     ],
     "Other torchrun flags": [

@@ -12,6 +12,7 @@ from ..durations import parse_duration
 from ..job.spec import EVERY_RANK, MOST_RANKS
 
 MOST_NODES = 65536
+BACKENDS = ("static", "c10d", "etcd", "etcd-v2")  # any other is a plugin
 
 
 def _unquoted(text: str) -> str:
@@ -117,14 +118,13 @@ def host(text: str) -> str:
 
 
 def backend(text: str) -> str:
-    own = ("static", "c10d", "etcd", "etcd-v2")
-    if not text or text.lower() in own:
+    if not text or text.lower() in BACKENDS:
         return text.lower()
     from importlib.metadata import entry_points
 
     plugins = sorted(entry_points(group="torchrun.handlers").names)
     if text not in plugins:
-        raise ValueError(f"{text[:40]!r} is not one of {', '.join([*own, *plugins])}")
+        raise ValueError(f"{text[:40]!r} is not one of {', '.join([*BACKENDS, *plugins])}")
     return text
 
 

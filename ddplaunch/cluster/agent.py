@@ -83,7 +83,7 @@ class Agent:
         heartbeats, changes, request, decision = Heartbeats(), b"0", None, None
         heard_at = beat_at = looked_at = busy_at = time.monotonic()
         is_suspended = has_reported_silence = False
-        inquiries = Inquiries(shared)
+        inquiries, released = Inquiries(shared), shared.released
         while True:
             self._channel.flush()
             select.select([self._channel], [], [], _POLL_IN_TROUBLE if time.monotonic() < busy_at + 1 else POLL)
@@ -105,6 +105,8 @@ class Agent:
                     case cluster.EvidenceRequest():
                         shared.ask(message)
                         busy_at = now
+                    case cluster.Released(nodes):
+                        shared.release(nodes)
                     case cluster.Decision():
                         shared.propose(message)
                         busy_at = now
@@ -119,7 +121,7 @@ class Agent:
             news = shared.poll()
             if messages:
                 self._tell(cluster.InTouch())
-            heartbeats.see({shared.neighbour: news.neighbour_beat}, time.monotonic())
+            heartbeats.see(news.beats, time.monotonic())
             for notice in inquiries.news(news.notices):
                 self._tell(notice)
             if decision:
@@ -127,6 +129,9 @@ class Agent:
                     self._rendezvous.close(job_is_over=False)
                     return
                 continue
+            if shared.released != released:  # first, since a restart that follows it does not count on those nodes
+                released = shared.released
+                self._tell(cluster.Released(released))
             if decision := news.decision:
                 self._tell(decision)
             if news.request and news.request != request:
@@ -166,6 +171,8 @@ class Agent:
     def _leave(self, shared: SharedState, leave: cluster.Leave) -> None:
         """Whoever serves a store stays until the others have heard the decision and stopped their ranks."""
         shared.sign_off()
+        if shared.node in shared.released:
+            shared.stop_beating()
         deadline, is_host = time.monotonic() + leave.patience, self._rendezvous.hosts_store or shared.node == 0
         while is_host and time.monotonic() < deadline and shared.sign_off(0) < shared.nodes - leave.lost:
             time.sleep(0.02)

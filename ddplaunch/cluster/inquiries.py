@@ -43,8 +43,9 @@ class Inquiries:
                 break  # another node is still writing it
             self._heard = serial
             found.append(notice.message)
+        present = self._shared.nodes - len(self._shared.released)
         for box, (number, deadline) in list(self._own.items()):
-            if self._store.add(f"{box}/count", 0) >= self._shared.nodes or time.monotonic() > deadline:
+            if self._store.add(f"{box}/count", 0) >= present or time.monotonic() > deadline:
                 del self._own[box]
                 replies = (text.decode().partition(" ") for text in self._store.multi_get(self._keys(box)))
                 found.append(cluster.Replies(number, [text * (asked == str(number)) for asked, _, text in replies]))

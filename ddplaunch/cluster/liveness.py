@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from ..protocol.cluster import SUSPECT_AFTER
 
+GONE = b"gone"  # the last beat of a node that node 0 has released
+
 
 class Heartbeats:
     def __init__(self) -> None:
@@ -15,7 +17,9 @@ class Heartbeats:
             self._last = {}  # we were the ones who could not hear
         self._looked_at = now
         for node, beat in beats.items():
-            if node not in self._last or self._last[node][0] != beat:
+            if beat == GONE:
+                self._last.pop(node, None)
+            elif node not in self._last or self._last[node][0] != beat:
                 self._last[node] = beat, now
 
     def silent(self, seconds: float, now: float) -> list[int]:

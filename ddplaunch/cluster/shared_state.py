@@ -10,6 +10,7 @@ from typing import Any
 from ..protocol.cluster import Decision, EvidenceRequest, Member, NodeView
 from ..protocol.codec import dumps, loads
 from ..protocol.observations import RankView
+from .liveness import GONE
 
 NOTHING = b"-"
 RING = 16  # notices reuse their keys, so that a `top` that is left open does not fill the store
@@ -20,7 +21,7 @@ class News:
     decision: Decision | None
     request: EvidenceRequest | None
     changes: bytes
-    neighbour_beat: bytes
+    beats: dict[int, bytes]  # the neighbour's
     notices: int
 
 
@@ -34,6 +35,7 @@ class SharedState:
     def __init__(self, store: Any, node: int, nodes: int) -> None:
         self.store, self.node, self.nodes = store, node, nodes
         self.neighbour = (node + 1) % nodes
+        self.released: list[int] = []  # as of the last poll
         self._failure_order = self._version = self._details_version = 0
         self._seen_versions = [NOTHING] * nodes
         self._seen_details = [0] * nodes
@@ -43,7 +45,8 @@ class SharedState:
 
     def open(self) -> None:
         """By node 0, before any other use: reading a key that is missing would block."""
-        keys = ["decision", "request", "lost", *self._of_all("version"), *(f"notice/{slot}" for slot in range(RING))]
+        notices = [f"notice/{slot}" for slot in range(RING)]
+        keys = ["decision", "request", "released", "lost", *self._of_all("version"), *notices]
         self.store.multi_set(keys, [NOTHING] * len(keys))
         for counter in ["changes", "notices", *self._of_all("beat")]:
             self.store.add(counter, 0)
@@ -64,13 +67,17 @@ class SharedState:
         return list(self.store.multi_get(self._of_all("beat")))
 
     def poll(self) -> News:
-        keys = ["decision", "request", "changes", f"beat/{self.neighbour}", "notices"]
-        decision, request, changes, beat, notices = self.store.multi_get(keys)
+        keys = ["decision", "request", "released", "changes", f"beat/{self.neighbour}", "notices"]
+        decision, request, released, changes, beat, notices = self.store.multi_get(keys)
+        self.released = [] if released == NOTHING else loads(list[int], released)
+        beats = {self.neighbour: beat}
+        if beat == GONE:  # the node that it watched is now ours to watch
+            self.neighbour = (self.neighbour + 1) % self.nodes
         return News(
             None if decision == NOTHING else loads(Decision, decision),
             None if request == NOTHING else loads(EvidenceRequest, request),
             changes,
-            beat,
+            beats,
             int(notices),
         )
 
@@ -103,6 +110,12 @@ class SharedState:
 
     def ask(self, request: EvidenceRequest) -> None:
         self.store.set("request", dumps(request))
+
+    def release(self, nodes: list[int]) -> None:
+        self.store.set("released", dumps(nodes))
+
+    def stop_beating(self) -> None:
+        self.store.set(f"beat/{self.node}", GONE)
 
     def propose(self, decision: Decision) -> None:
         """The first proposal stands."""

@@ -359,6 +359,7 @@ class Job:
         attempt, shared, now, rules = self._current, self.round, self.now, self.rules
         self.gpus.ask_if_troubled(shared.own, now, rules, self.out)
         if not self.gpus.is_pending:  # a broken GPU must be known before its rank is blamed
+            shared.watch_exit_barrier(now, rules, self.out)
             shared.share(self.gpus.latest.faults, now, rules, self.out)
             if shared.is_judge and not shared.proposal:
                 self._judge(attempt.judging)
@@ -373,12 +374,16 @@ class Job:
         assert shared.placement
         if verdict := judging.step(shared.everyone(), shared.answered, self.now, rules, self.out):
             left = rules.max_restarts - shared.placement.restarts
-            again = may_restart(verdict.kind, left, on_nan=rules.restart_on_nan)
-            shared.propose(Decision(verdict, "restart" if again else "end"), self.now, rules, self.out)
+            if may_restart(verdict.kind, left, on_nan=rules.restart_on_nan):
+                shared.propose_restart(verdict, self.now, rules, self.out)
+            else:
+                shared.propose(Decision(verdict), self.now, rules, self.out)
         elif judging.request.number > shared.request.number:
             shared.request = judging.request
             if rules.has_agent:
                 self.out.append(do.TellAgent(judging.request))
+        elif not judging.is_busy:  # in trouble, a finished node may be needed for a restart
+            shared.release(self.out)
 
     def _freeze(self) -> None:
         if self.attempt and not self.attempt.is_frozen:

@@ -1,6 +1,9 @@
 """One attempt as the nodes share it: the placement, what each has told node 0, and the decision that ends it.
 
 Any node may propose a decision, and the first to reach the store stands. On one node a proposal is the decision.
+
+A node whose ranks have finished may ask to leave before that. Node 0 releases it, and only node 0 proposes restarts,
+so no restart ever counts on a node that has gone.
 """
 
 from dataclasses import dataclass, field, fields, replace
@@ -20,9 +23,11 @@ class Node:
     views: list[RankView] = field(default_factory=list)
     answered: int = 0
     has_details: bool = False
+    asks_to_leave: bool = False
 
     def update(self, view: NodeView) -> None:
         self.views, self.answered = view.views(self.views), view.answered
+        self.asks_to_leave = view.asks_to_leave
         self.has_details = self.has_details if view.details is None else bool(view.details)
 
 
@@ -50,6 +55,9 @@ class Round:
     published: NodeView | None = None
     published_at: float = 0.0
     has_new_details: bool = False
+    finished_at: float = NEVER  # all of our ranks, and well
+    is_done_waiting: bool = False  # for the others, since then
+    released: list[int] = field(default_factory=list)
 
     @property
     def is_judge(self) -> bool:
@@ -68,6 +76,7 @@ class Round:
     def share(self, gpu_faults: list[GpuFault], now: float, rules: Rules, out: list[Message]) -> None:
         assert self.placement
         view = NodeView(list(map(summary_of, self.own.views)), None, self.own.answered, gpu_faults)
+        view.asks_to_leave = self.is_done_waiting and not self._is_needed
         if self.has_new_details:
             view.details = self.own.views if self.own.has_details else []
         if len(self.placement.members) == 1:
@@ -81,6 +90,8 @@ class Round:
         """Changes go out at once, and mere counts and ages seldom: in a long wait, ever less often."""
         last = self.published
         if not last or view.details is not None or (view.answered, view.gpu_faults) != (last.answered, last.gpu_faults):
+            return True
+        if view.asks_to_leave != last.asks_to_leave:
             return True
         for before, after in zip(last.summaries, view.summaries, strict=True):
             has_moved_on = before.quiet >= STALL and after.quiet < before.quiet
@@ -102,7 +113,39 @@ class Round:
     def answered(self) -> int:
         assert self.placement
         is_complete = len(self.nodes) == len(self.placement.members)
-        return min(node.answered for node in self.nodes.values()) if is_complete else 0
+        present = (node for number, node in self.nodes.items() if number not in self.released)
+        return min(node.answered for node in present) if is_complete else 0
+
+    # ---- Leaving before the others
+
+    @property
+    def _is_needed(self) -> bool:
+        assert self.placement
+        return self.placement.node_rank in (0, self.placement.store_node)
+
+    def watch_exit_barrier(self, now: float, rules: Rules, out: list[Message]) -> None:
+        assert self.placement
+        if self.is_done_waiting or self.proposal or any(view.exit_code != 0 or view.failed for view in self.own.views):
+            return
+        self.finished_at = min(self.finished_at, now)
+        # Node 0 keeps our last views, and would never call a hang while a rank seems to have only just exited.
+        are_final = all(view.quiet >= STALL for view in self.own.views)
+        self.is_done_waiting = are_final and now - self.finished_at >= rules.exit_barrier_timeout
+        if self.is_done_waiting and self._is_needed:
+            out.append(Say(facts.StayingForOthers(self.placement.node_rank == self.placement.store_node)))
+
+    def release(self, out: list[Message]) -> None:
+        """On node 0."""
+        asking = sorted(number for number, node in self.nodes.items() if node.asks_to_leave)
+        if asking != self.released:
+            self.released = asking
+            out.append(TellAgent(cluster.Released(asking)))
+
+    def _hear_of_release(self, nodes: list[int]) -> None:
+        assert self.placement
+        self.released = sorted({*self.released, *nodes})
+        if self.placement.node_rank in nodes and not (self.decision or self.proposal):
+            self.decision = Decision(Verdict.of("ok", [], facts.LeftBeforeVerdict(self.placement.members[0].host)))
 
     # ---- The decision
 
@@ -114,6 +157,14 @@ class Round:
             out.append(TellAgent(decision))
         else:
             self.decision = decision
+
+    def propose_restart(self, verdict: Verdict, now: float, rules: Rules, out: list[Message]) -> None:
+        assert self.placement
+        if self.released and not self._can_go_on_without([], rules):
+            gone = facts.NoRestartWithout([self.placement.members[node].host for node in self.released])
+            self.propose(Decision(replace(verdict, facts=[*verdict.facts, gone])), now, rules, out)
+        else:
+            self.propose(Decision(verdict, "restart"), now, rules, out)
 
     def withdraw(self, verdict: Verdict, now: float, rules: Rules, out: list[Message], *, whole_job: bool) -> None:
         """This node stops, whatever the others do."""
@@ -127,7 +178,8 @@ class Round:
 
     def _can_go_on_without(self, nodes: list[int], rules: Rules) -> bool:
         assert self.placement
-        return len(self.placement.members) - len(nodes) >= rules.min_nodes and self.placement.store_node not in nodes
+        remaining = len(self.placement.members) - len({*nodes, *self.released})
+        return remaining >= rules.min_nodes and self.placement.store_node not in nodes
 
     def _lost(self, nodes: list[int], cause: Fact) -> Verdict:
         placement = self.placement
@@ -181,7 +233,9 @@ class Round:
                 if self.decision and self.decision.next == "restart" and not goes_on:
                     self.decision = Decision(verdict)
                 self.propose(Decision(verdict, "regroup" if goes_on else "end", len(nodes)), now, rules, out)
-            case cluster.Newcomer():
+            case cluster.Released(nodes):
+                self._hear_of_release(nodes)
+            case cluster.Newcomer() if not self.released:  # or a job that is ending well would be begun again
                 verdict = Verdict("interrupted", [], [facts.NodeWantsToJoin()], 0)
                 self.propose(Decision(verdict, "regroup"), now, rules, out)
             case cluster.RoundOver() if self.decision:

@@ -55,6 +55,7 @@ class Rules:
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0
     outwaits_saves: bool = True  # past that timeout, which the user has not set
+    exit_barrier_timeout: float = math.inf  # how long a node whose ranks have finished waits for the verdict
     stop_signals: list[int] = field(default_factory=lambda: [signal.SIGINT, signal.SIGTERM])
     ranks_are_groups: bool = False  # under --no-python, where a rank may be a wrapper that exits first
     has_gpus: bool = False

@@ -1,5 +1,6 @@
 """A job as the flags describe it, checked and frozen."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -70,6 +71,7 @@ class JobSpec:
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0
     outwaits_saves: bool = True  # past that timeout, which the user has not set
+    exit_barrier_timeout: float = math.inf
     stop_signals: tuple[int, ...] = ()
     tick: float = 0.5
     nccl_logs: bool = False

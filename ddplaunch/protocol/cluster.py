@@ -81,6 +81,7 @@ class NodeView(Message):
     answered: int = 0  # the latest request for evidence that it takes into account
     gpu_faults: list[GpuFault] = field(default_factory=list)
     failure_order: int = 0
+    asks_to_leave: bool = False  # its ranks have finished, and its --exit-barrier-timeout is over
 
     @property
     def has_failure(self) -> bool:
@@ -104,6 +105,12 @@ class EvidenceRequest(Message):
     final: bool = False  # the verdict stands, so stacks may be taken by force
     suspect: int | None = None
     explains: bool = False  # with the ranks' histories
+
+
+class Released(Message):
+    """All the finished nodes that node 0 has let go before the decision."""
+
+    nodes: list[int]
 
 
 class Decision(Message):

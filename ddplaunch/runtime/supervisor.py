@@ -66,6 +66,7 @@ def rules_of(spec: JobSpec) -> Rules:
         restart_on_nan=spec.restart_on_nan,
         shutdown_timeout=spec.shutdown_timeout,
         outwaits_saves=spec.outwaits_saves,
+        exit_barrier_timeout=spec.exit_barrier_timeout,
         stop_signals=list(spec.stop_signals),
         ranks_are_groups=spec.program.kind == "executable",
         has_gpus=bool(spec.devices.uuids),
@@ -128,7 +129,8 @@ class Supervisor:
         if self._placement is None:
             return self._spec.rendezvous.node_rank == 0
         lost = verdict.ranks if verdict and verdict.kind == "node_lost" else []
-        return all(self._placement.first_rank(node) in lost for node in range(self._placement.node_rank))
+        earlier = (node for node in range(self._placement.node_rank) if node not in self._job.round.released)
+        return all(self._placement.first_rank(node) in lost for node in earlier)
 
     def _notify(self, event: Event, verdict: VerdictReport) -> None:
         report = self._conclusion.so_far(verdict, self._job.past)
