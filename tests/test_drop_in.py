@@ -1,6 +1,7 @@
 """The same commands under the real torchrun and under ddplaunch."""
 
 import json
+import os
 import re
 import sys
 from importlib.metadata import version
@@ -11,7 +12,9 @@ from harness import DDPLAUNCH, TORCHRUN, free_port, until
 
 from ddplaunch.cli.launch import launch
 
-pytestmark = pytest.mark.skipif(not version("torch").startswith("2.13"), reason="the contract is torch 2.13's")
+TORCH = tuple(map(int, version("torch").split(".")[:2]))
+pytestmark = pytest.mark.skipif(TORCH < (2, 13), reason="the contract is that of torch 2.13 and later")
+needs_2_16 = pytest.mark.skipif(TORCH < (2, 16), reason="an older torchrun does not do this")
 
 SELF_PORTRAIT = """
     import json, os, sys, traceback
@@ -55,6 +58,11 @@ def portraits(lab, launcher, words, env):
         ("--standalone --nnode 1 --nproc-per 2 --virtual-local-rank sub/train.py", {"CUDA_VISIBLE_DEVICES": "5, 3"}),
         (f"--signals-to-handle SIGTERM,SIGUSR1 {sys.executable} sub/train.py", {"PET_NO_PYTHON": "2"}),
         ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --log-dir /dev/null sub/train.py", {"PYTHON_EXEC": "python"}),
+        pytest.param(
+            "--nproc-per-node 2 --virtual-local-rank sub/train.py",
+            {"HIP_VISIBLE_DEVICES": "5, 3", "CUDA_VISIBLE_DEVICES": "0"},
+            marks=[needs_2_16, pytest.mark.torch_api],
+        ),
     ],
 )
 def test_ranks_see_what_torchrun_shows_them(lab, command, env):
@@ -71,6 +79,11 @@ def test_ranks_see_what_torchrun_shows_them(lab, command, env):
         ("--tee 3 --local-ranks-filter 1 --duplicate-stdout-filters keep,a,,b --role w", {}),
         ("-r 0:1,1:2 -t 1:1", {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "<${rank} ${role_name} ${odd}>"}),
         ("--local_ranks_filter 0", {}),
+        pytest.param(
+            "--tee 3 --log-line-prefix-template ${hostname}:${rank}:",
+            {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "beaten"},
+            marks=[needs_2_16, pytest.mark.torch_api],
+        ),
     ],
 )
 def test_logs_land_where_torchrun_puts_them(lab, flags, env):
@@ -125,13 +138,52 @@ def test_run_path_and_restart_counts(lab):
     assert ours.out.count("\n") == 3
 
 
-def test_every_torchrun_flag_is_known():
+@pytest.mark.torch_api
+def test_the_launchers_store_is_found_by_its_port_whatever_the_script_has_done_to_the_variables(lab):
+    code = """
+        import torch.distributed as dist
+        port = os.environ.pop("MASTER_PORT")
+        os.environ["MASTER_ADDR"] = "localhost"
+        dist.init_process_group("gloo", f"tcp://localhost:{port}", rank=RANK, world_size=2)
+        dist.destroy_process_group()
+        assert "MASTER_PORT" not in os.environ and os.environ["MASTER_ADDR"] == "localhost"
+    """
+    lab.plain(code, env={"USE_LIBUV": "0"}).expect("ok")
+
+
+def torchruns_options():
     from torch.distributed.run import get_args_parser
 
-    from ddplaunch.cli.launch import launch
+    return [action for action in get_args_parser()._actions if action.option_strings]
 
-    ours = {flag for param in launch.params for flag in param.opts} | {"-h", "--help"}
-    assert {flag for action in get_args_parser()._actions for flag in action.option_strings} <= ours
+
+def our_options():
+    return {
+        flag: param
+        for param in launch.get_params(click.Context(launch, **launch.context_settings))
+        for flag in param.opts
+    }
+
+
+@pytest.mark.torch_api
+def test_every_spelling_of_every_torchrun_flag_is_one_of_ours():
+    ours, theirs = our_options(), torchruns_options()
+    assert [flag for action in theirs for flag in action.option_strings if flag not in ours] == []
+    for action in theirs:
+        (option,) = {ours[flag] for flag in action.option_strings}
+        assert option.is_flag == (action.nargs == 0), action.option_strings
+
+
+@pytest.mark.torch_api
+def test_every_variable_that_torchruns_parser_reads_sets_the_same_flag(monkeypatch):
+    torchruns_options()  # importing torch reads other variables
+    asked, get = set(), os.environ.get
+    with monkeypatch.context() as patch:
+        patch.setattr(os.environ, "get", lambda name, default=None: asked.add(name) or get(name, default))
+        theirs = {f"PET_{action.dest.upper()}": action for action in torchruns_options()}
+    variables, ours = {name for name in asked if name.startswith("PET_")}, our_options()
+    assert "PET_NPROC_PER_NODE" in variables
+    assert [name for name in variables if name not in ours[theirs[name].option_strings[0]].envvar] == []
 
 
 def parsed(*words):
@@ -141,6 +193,7 @@ def parsed(*words):
         return error.param.name
 
 
+@pytest.mark.torch_api
 def test_every_prefix_that_torchrun_takes_means_the_same_flag():
     from torch.distributed.run import get_args_parser
 
