@@ -120,13 +120,13 @@ def test_ignoring_nan_reads_no_tensor(lab):
     assert not lab.ddp(code, "--on-nan", "ignore", n=1).expect("ok").report["warnings"]
 
 
-def test_a_fault_in_a_hook_and_an_untested_torch_only_warn(lab):
+def test_a_hook_that_does_not_fit_only_warns(lab):
     lab.write("__version__ = '3.1.0'", "site-packages/torch/__init__.py")
     lab.write("", "site-packages/torch/autograd.py")
     script = lab.write("import torch.autograd; print('trained')")
     job = lab.run("--debug-log", "debug.log", script, env={"PYTHONPATH": str(lab.folder / "site-packages")})
     assert (job.code, job.out) == (0, "trained\n")
-    assert "torch 3.1.0 is outside the versions" in job.err and "part of the probe is off" in job.err
+    assert "part of the probe is off" in job.err
     assert re.search(r"Traceback.*no attribute '_engine_run_backward'", lab.read("debug.log"), re.DOTALL)
 
 

@@ -10,7 +10,7 @@ from ..protocol.verdicts import Verdict
 from .frames import short_place
 from .skips import skipped_step
 from .threads import cannot_communicate
-from .waits import Ranks, Signature, Waits, all_pending, runs_ahead, signature, spread, union
+from .waits import Ranks, Signature, Waits, all_pending, is_unread, runs_ahead, signature, spread, union
 
 _SURE_AFTER = 3.0
 _SURE_ON_DEVICE_AFTER = 5.0  # the host shows only that the GPU is behind, which long kernels do too
@@ -113,13 +113,15 @@ def _count_transfers(waits: Waits, *ranks: int) -> bool:
 
 def _is_known(exited: RankView) -> bool:
     """Without its last evidence, a rank that has gone may have done all that the others wait for."""
-    return exited.evidence is not None or not exited.joined
+    return (exited.evidence is not None and not is_unread(exited)) or not exited.joined
 
 
 def _left_behind(waits: Waits) -> Verdict | None:
     exited = frozenset(rank for rank, view in waits.views.items() if view.exit_code == 0 and _is_known(view))
     leaving = {
-        rank: evidence for rank, view in waits.views.items() if (evidence := view.evidence) and evidence.has_left
+        rank: evidence
+        for rank, view in waits.views.items()
+        if (evidence := view.evidence) and evidence.has_left and not is_unread(view)
     }
     needed: dict[tuple[Ranks, int], Ranks] = {}
     for view in waits.waiting if exited or leaving else []:
@@ -177,6 +179,8 @@ def _cycle(waits: Waits) -> Verdict | None:
 def _cannot_act(waits: Waits, view: RankView, *, only_gpus_wait: bool) -> bool:
     """It is blocked on what we think it is."""
     call = view.call
+    if is_unread(view):
+        return False
     is_host_held = bool(call and call.kind != "device" and call.name not in _OTHER_WAITS)
     is_host_held &= not (call and call.kind == "inside" and call.name != "backward")
     if view.rank in waits.heads:

@@ -15,6 +15,7 @@ KNOWN_ERRORS = {
     "invalid device ordinal": "invalid_device",
     "Duplicate GPU detected": "shared_gpu",
     "Multiple Ranks are using the same GPU/Partition": "shared_gpu",
+    " but found tensor on ": "other_gpu_than_the_groups",
     "an illegal memory access was encountered": "illegal_memory_access",
     "device-side assert triggered": "device_assert",
     "failed to extend /dev/shm/nccl": "nccl_shared_memory",
@@ -34,6 +35,8 @@ _TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms|collective operation timeout|wait timeout after|Socket Timeout"
     r"|Timed out after \d+ seconds waiting for clients|failed to pass monitoredBarrier"
 )
+# The words of ProcessGroupNCCL, and of nccl2.
+_WATCHDOG_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout|\] Operation timed out after \d+ ms")
 _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives")
 
 _TORCHS_TYPES = re.compile(r"RuntimeError|torch\.distributed\.Dist\w*Error|Dist\w*Error")
@@ -54,7 +57,7 @@ _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 
 def was_ended_by_watchdog(output: str) -> bool:
     """NCCL's watchdog aborts the collective, and the host runs on with garbage. Whatever it raises then is a result."""
-    return "Watchdog caught collective operation timeout" in output
+    return bool(_WATCHDOG_TIMEOUT.search(output))
 
 
 def needs_a_gpu(traceback: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..protocol import facts, probe
-from ..protocol.observations import FailedSave, RankView
+from ..protocol.observations import Fact, FailedSave, RankView
 from ..protocol.samples import Learning, Replica, SavedFiles
 from ..protocol.time_split import mean_of
 from ..protocol.verdicts import MISTAKES, WASTES, Finding, Policy, Verdict
@@ -19,7 +19,7 @@ from .time_use import find_memory_growth, find_slowness
 
 _TRAINING = 10  # backward passes
 _SELF_EVIDENT = (
-    *(probe.UntestedTorch, probe.SetTooLate, probe.ProbeDegraded),
+    *(probe.Unprovable, probe.ReplayedStep, probe.SetTooLate, probe.ProbeDegraded),
     *(probe.NanMetric, probe.NanStatistics, probe.CapturedUpdate, probe.NestedJob),
 )
 
@@ -30,7 +30,10 @@ def find_self_evident(views: Sequence[RankView], policy: Policy) -> list[Finding
     for view in views:
         for observation in view.observations:
             if isinstance(observation, _SELF_EVIDENT) and observation.key not in found:
-                found[observation.key] = Finding(observation.tag, [view.rank], [observation], observation.key)
+                said: list[Fact] = [observation]
+                if isinstance(observation, probe.Unprovable) and policy.hang_timeout is None:
+                    said.append(facts.NoHangLimit())
+                found[observation.key] = Finding(observation.tag, [view.rank], said, observation.key)
     return list(found.values())
 
 

@@ -10,7 +10,7 @@ from .frames import short_place
 from .new_groups import group_left_out
 from .places import gpu_faults, places
 from .skips import skipped_step
-from .waits import Waits, all_pending, first_pending, runs_ahead, spread, union
+from .waits import Waits, all_pending, first_pending, is_unread, runs_ahead, spread, union
 
 WARN_AFTER = 60.0
 FIRST_COLLECTIVE_WARN_AFTER = 40.0
@@ -70,7 +70,7 @@ def _longest_quiet(views: Sequence[RankView]) -> list[int]:
 
 def _odd_ones(waiters: Sequence[RankView]) -> list[int]:
     """Everyone seems to wait: suspect those with no collective to wait for, then those that are behind."""
-    without = [view.rank for view in waiters if not first_pending(view) and not _is_leaving(view)]
+    without = [view.rank for view in waiters if not (first_pending(view) or _is_leaving(view) or is_unread(view))]
     most = max(view.backwards for view in waiters)
     behind = [view.rank for view in waiters if view.backwards < most]
     return sorted(without if 0 < len(without) < len(waiters) else behind or [view.rank for view in waiters])
@@ -123,7 +123,7 @@ def is_transport_fault(waits: Waits) -> bool:
         return False
     calls = set()
     for view in [*waits.waiting, *timed_out]:
-        if view.evidence and not waits.is_in_this_job(view):
+        if view.evidence and (is_unread(view) or not waits.is_in_this_job(view)):
             return False
         pending, call = first_pending(view), view.call
         groups = [group for group in view.groups if not pending or group.backend == pending[0].backend]

@@ -38,8 +38,7 @@ def _waiting_in(view: RankView) -> Activity:
         operation = pending[1]
         if operation.peer is not None:
             return Activity("waiting", operation.name, peer=operation.peer)
-        name = "" if operation.in_set_up else operation.name.removeprefix("all_reduce_")
-        return Activity("waiting", name, operation.seq)
+        return Activity("waiting", operation.name.removeprefix("all_reduce_"), operation.seq)
     if call is None or call.kind == "device":
         return Activity("waiting")
     return Activity("waiting", call.name, peer=call.peer)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ..protocol.observations import AT_ONCE, Collective, Group, RankView
+from ..protocol.observations import AT_ONCE, STILL, Collective, Group, RankView
 from ..protocol.verdicts import STALL
 
 GroupKey = tuple[str, str, int]
@@ -11,7 +11,6 @@ Ranks = frozenset[int]
 Signature = tuple[str, int | None]  # a name, and a size where that must be equal
 Pending = tuple[Group, Collective]
 
-_STILL = 0.9
 _BUFFERED_SEND = 1 << 20  # NCCL may finish a smaller one before its receive is called
 # Operations whose inputs must have the same size on every member.
 _EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
@@ -53,6 +52,11 @@ def first_pending(view: RankView) -> Pending | None:
     return on_host or head(view) or min(pending, key=lambda each: (not each[1].in_set_up, each[1].order), default=None)
 
 
+def is_unread(view: RankView) -> bool:
+    """Its collectives are unknown for now, so that it may have entered any of them."""
+    return view.evidence is not None and view.evidence.recorder != "read"
+
+
 def _is_asleep(view: RankView) -> bool:
     """In a wait of Python's, and so not in one for the GPU."""
     return any("sleep(" in top.code or not (top.user or "-packages/" in top.file) for top in view.frames[-1:])
@@ -60,8 +64,10 @@ def _is_asleep(view: RankView) -> bool:
 
 def is_waiting(view: RankView) -> bool:
     evidence = view.evidence
-    if view.failed or not view.alive or evidence is None or view.quiet < STALL or evidence.still < _STILL:
+    if view.failed or not view.alive or evidence is None or view.quiet < STALL or evidence.still < STILL:
         return False
+    if evidence.recorder == "put_off":
+        return evidence.call is not None or (evidence.busy and not evidence.has_left)
     spinning = evidence.busy and any(group.pending and runs_ahead(group) for group in evidence.groups)
     if evidence.call is None:  # any CUDA call blocks once the GPU's queue is full
         return spinning or (head(view) is not None and not _is_asleep(view))
@@ -87,7 +93,12 @@ class Waits:
         self._absent: dict[tuple[GroupKey, int], Ranks] = {}
         self._held_up: dict[tuple[GroupKey, int], Ranks] = {}
         self._incomparable = {group_key(group) for view in views for group in view.groups if not group.comparable}
+        self._incomparable |= {key for key, members in self.groups.items() if self._have_failed_unequally(members)}
         self._not_joined: Ranks = frozenset(view.rank for view in views if not view.joined)
+
+    def _have_failed_unequally(self, members: Mapping[int, Group]) -> bool:
+        """A call that only one rank was refused has shifted its numbers. One that ended its rank shifts nothing."""
+        return len({group.failed_calls for rank, group in members.items() if not self.views[rank].failed}) > 1
 
     def is_in_this_job(self, view: RankView) -> bool:
         """Whether the ranks of its groups are the ranks that we know."""

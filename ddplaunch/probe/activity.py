@@ -43,7 +43,7 @@ class Activity:
 
     def moved(self, now: float) -> None:
         self._position: object = None
-        self._still_since = now
+        self.still_since = now
         self._is_in_wait = False
         self._cpu: tuple[float, float] | None = None
         self._network: tuple[float, dict[int, int]] | None = None
@@ -67,7 +67,7 @@ class Activity:
             values[counters.SEEN_WORK] += self._is_in_wait and self.still(now) >= _LONG_WAIT
             # Without hooks no step is seen, so any movement has to pass for one.
             values[counters.SEEN_WORK] += self._connection.settings.level == "basic" and self._position is not None
-            self._position, self._still_since = position, now
+            self._position, self.still_since = position, now
             self._is_in_wait = stacks.blocking_call(stack) is not None
         self._cpu = self._cpu or (now, _cpu_seconds())
         values[counters.DEBUGGING] = stacks.is_debugging(stack)
@@ -101,7 +101,7 @@ class Activity:
         return is_arriving or sum(received.values()) > _NETWORK_TRICKLE * (now - previous[0])
 
     def still(self, now: float) -> float:
-        return now - self._still_since if self._position is not None else 0.0
+        return now - self.still_since if self._position is not None else 0.0
 
     def is_busy(self, now: float) -> bool:
         """Whether the script has used a core since this was last asked."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ..protocol import counters
 from ..protocol import probe as messages
 from ..protocol.observations import Ending, Evidence
-from . import recorder, stacks
+from . import stacks
+from .collectives import Occasion, Reading
 from .locals import shown_variables
 from .thread import LOOK_WAIT
 
@@ -30,8 +31,8 @@ class Answers:
                 self._connection.safely(self._send_stacks)
             case "locals":
                 self._connection.safely(self._send_locals)
-            case "evidence":
-                self._connection.safely(self._send_evidence)
+            case "evidence" | "full_evidence":
+                self._connection.safely(self._send_evidence, question.topic)
             case "history":
                 self._connection.safely(self._send_history)
             case "profile":
@@ -46,7 +47,7 @@ class Answers:
         variables = shown_variables(stacks.innermost_frame(self._thread.main_thread))
         self._connection.send(messages.LocalsAnswer(stacks.all_stacks(threads, self._thread.main_thread), variables))
 
-    def _send_evidence(self) -> None:
+    def _send_evidence(self, topic: messages.Topic) -> None:
         now, threads, in_flight = monotonic(), stacks.of_threads(self._thread.main_thread), self._exception_in_flight()
         main = threads[self._thread.main_thread]
         self._probe.activity.sample(main, now)
@@ -59,7 +60,7 @@ class Answers:
             lock_file=stacks.awaited_lock_file(main),
             awaited_at_exit=self._probe.children.awaited_at_exit(threads, self._thread.main_thread),
         )
-        self._tell(evidence)
+        self._tell(evidence, "stall" if topic == "evidence" else "trouble")
 
     def _exception_in_flight(self) -> Ending | None:
         handled: Any = sys._current_exceptions().get(self._thread.main_thread)  # type: ignore[attr-defined,unused-ignore]
@@ -72,18 +73,22 @@ class Answers:
             in_flight = None if error is None else self._probe.endings.describe_exception(error, in_flight=True)
             self._connection.send(messages.Handling(in_flight, int(self._connection.page.values[counters.BACKWARDS])))
 
-    def _tell(self, evidence: Evidence) -> list[recorder.Entry]:
-        entries = self._connection.safely(self._probe.groups.add_to, evidence, self._probe.steps.only_site())
+    def _read(self, evidence: Evidence, occasion: Occasion) -> Reading:
+        probe = self._probe
+        return probe.collectives.add_to(evidence, occasion, probe.steps.only_site(), probe.activity.still_since)
+
+    def _tell(self, evidence: Evidence, occasion: Occasion) -> Reading:
+        reading = self._connection.safely(self._read, evidence, occasion)
         progress = sum(self._connection.page.values[counters.PROGRESS])
-        self._connection.send(messages.EvidenceAnswer(evidence, self._probe.routine.transitions(), progress))
-        return entries or []
+        topic: messages.Topic = "full_evidence" if occasion == "trouble" else "evidence"
+        self._connection.send(messages.EvidenceAnswer(evidence, self._probe.routine.transitions(), progress, topic))
+        return reading or Reading()
 
     def _send_history(self) -> None:
-        evidence = Evidence()
-        self._tell_history(evidence, self._probe.groups.add_to(evidence, [], all_frames=True))
+        self._tell_history(self._read(Evidence(), "history"))
 
-    def _tell_history(self, evidence: Evidence, entries: list[recorder.Entry]) -> None:
-        history = self._probe.groups.history(evidence, entries)
+    def _tell_history(self, reading: Reading) -> None:
+        history = self._probe.log.history(reading.groups, reading.operations)
         history.wrapping = self._probe.ddp.wrapping
         self._connection.send(messages.HistoryAnswer(history))
 
@@ -107,11 +112,11 @@ class Answers:
         if self._probe.groups.world and self._thread.looking.acquire(timeout=limit):
             try:
                 self._connection.safely(self._thread.count_collectives)
-                entries = self._tell(evidence := Evidence())
+                reading = self._tell(Evidence(), "exit")
                 if may_be_a_victim:
                     self._connection.safely(self._send_history)
                 else:
-                    self._connection.safely(self._tell_history, evidence, entries)
+                    self._connection.safely(self._tell_history, reading)
             finally:
                 self._thread.looking.release()
 

@@ -54,6 +54,25 @@ class Children:
 
         return get_preparation_data
 
+    def without_parents_local_rank(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """nccl2 takes its GPU from LOCAL_RANK, which workers of `mp.spawn` all inherit as 0 from their one parent.
+
+        Without that variable it goes by their ranks, as it does under plain `python`.
+        """
+
+        @functools.wraps(original)
+        def _nccl2_device(*args: Any, **kwargs: Any) -> Any:
+            is_inherited = os.environ.get("LOCAL_RANK") == "0" and os.environ.get("LOCAL_WORLD_SIZE") == "1"
+            if not (self._connection.is_child and is_inherited):
+                return original(*args, **kwargs)
+            del os.environ["LOCAL_RANK"]
+            try:
+                return original(*args, **kwargs)
+            finally:
+                os.environ["LOCAL_RANK"] = "0"
+
+        return _nccl2_device
+
     def to_be_started(self, process: Any) -> None:
         """`start` deletes the target."""
         if not process.daemon:

@@ -15,8 +15,8 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import Any
 
-from . import recorder
 from .stacks import drop_catching_frame
+from .torch_api import recorder
 
 Function = Callable[..., Any]
 _MEMORY = 80 << 30

@@ -102,6 +102,10 @@ class Cuda:
     def capture_ended(self, *_: Any) -> None:
         self.capturing = False
 
+    def is_capturing_here(self) -> bool:
+        """Whether what this thread queues now goes into a graph. Other threads may go on as usual meanwhile."""
+        return self.capturing and sys.modules["torch"].cuda.is_current_stream_capturing()
+
     @contextmanager
     def no_capture(self) -> Iterator[bool]:
         """Yields whether CUDA may be called, and holds off a capture that is about to begin."""

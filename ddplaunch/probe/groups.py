@@ -1,4 +1,4 @@
-"""The adapter for torch.distributed's private record of its groups."""
+"""Keeps track of the script's process groups, from torch.distributed's private record of them and from our hooks."""
 
 import inspect
 import math
@@ -6,54 +6,68 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from time import sleep, time_ns
 from typing import Any
 
-from ..protocol.frames import Frame
-from ..protocol.history import History
-from ..protocol.observations import Call, Evidence, NewGroup
-from ..protocol.probe import Joining
-from . import recorder, stacks
+from ..protocol.observations import Evidence, NewGroup
+from ..protocol.probe import Joining, Unprovable
+from . import stacks
 from .connection import Connection
-from .cuda import Cuda
-from .entries import Host, Registered, summarise
 from .history import CallLog
+from .torch_api import recorder
+from .torch_api.backends import Adapter, adapter_for, backends_of, sequence_number
+from .torch_api.entries import Host, Registered
+from .torch_api.recorder import Recorder, Status
 
 _GLOO_CLEAN_UP = 0.05
 _MOST_NEW_GROUPS = 8
+
+
+@dataclass
+class Tracked:
+    """One backend of one group."""
+
+    known: Registered
+    adapter: Adapter
+    is_recorded: bool
 
 
 class Groups:
     def __init__(
         self,
         connection: Connection,
-        cuda: Cuda,
         log: CallLog,
         wake: Callable[[int], None],
         on_handled: Callable[[BaseException | None], None],
     ) -> None:
         """`on_handled` hears when collectives begin, or cease, to be called while an exception is being handled."""
-        self._connection, self._cuda, self._wake, self._on_handled = connection, cuda, wake, on_handled
+        self._connection, self._wake, self._on_handled = connection, wake, on_handled
         self._log, self._last_handled = log, id(None)
         self.forget()
 
     def forget(self) -> None:
-        self.world = 0
-        self._generation = 0
+        self.world = self.generation = 0
+        self.began_ns = 0  # when the default group was made
+        self.added_timeout = 0.0
+        self.has_captured_calls = self.has_destroyed_one = False
         self._store = ""
-        self._began_ns = 0  # when the default group was made
-        self._registered: dict[str, Registered] = {}
+        self._by_name: dict[str, dict[type, Tracked]] = {}  # and by the backend's class
         self._foreign: set[str] = set()  # names
         self._new_groups: list[NewGroup] = []
-        self._before_capture: dict[str, int | None] = {}
-        self._has_left = self._may_have_stale_entries = self._has_gloo = False
-        self._added_timeout, self._joining_timeout = 0.0, math.inf
+        self._counters_before_capture: dict[str, int | None] | None = None  # during a capture
+        self._captured_until_ns = self._failed_at_ns = self._failed_calls = 0
+        self._has_left = self._has_gloo = False
+        self._joining_timeout = math.inf
+        self._told: set[str] = set()
         self._lock = threading.RLock()
 
     @property
     def _c10d(self) -> Any:
         return sys.modules.get("torch.distributed.distributed_c10d")
+
+    # ---- Hooks
 
     def joining(self, rank: int, world: int, timeout: object = None) -> None:
         if self._c10d.is_initialized():  # so this is a meeting with outsiders, such as an inference server
@@ -73,9 +87,9 @@ class Groups:
         recorder.turn_on()
         self.joining(given["group_rank"], given["group_size"], given.get("timeout"))
         with self._lock:  # names and numbers start again
-            self._registered, self._foreign, self._began_ns, self._has_left = {}, set(), time_ns(), False
-            self._store, self._new_groups = _place_of(given["store"]), []
-            self._generation += self.world > 1  # a group of one is a rank's own affair
+            self._by_name, self._foreign, self.began_ns, self._has_left = {}, set(), time_ns(), False
+            self._store, self._new_groups, self._failed_calls = _place_of(given["store"]), [], 0
+            self.generation += self.world > 1  # a group of one is a rank's own affair
 
     def subgroup_asked_for(
         self, ranks: Any = None, *_: Any, use_local_synchronization: bool = False, **__: Any
@@ -87,36 +101,52 @@ class Groups:
             self._new_groups = [*self._new_groups, call][-_MOST_NEW_GROUPS:]
 
     def destroying(self, group: Any = None) -> None:
-        self._register()
-        self._may_have_stale_entries = True
+        self.refresh()
+        self.has_destroyed_one = True
         self._has_left |= group is None or group is self._c10d.GroupMember.WORLD
 
     def extending_timeouts(self, timeout: timedelta) -> None:
-        self._added_timeout += timeout.total_seconds()
+        self.added_timeout += timeout.total_seconds()
 
     def batching(self, group: Any, *_: Any, **__: Any) -> None:
-        """Old torch counts a batch of sends as a collective, on its participants only."""
-        name = self._c10d._world.pg_names.get(group)
-        if name not in self._registered:
-            self._register()
-        if name in self._registered:
-            self._registered[name].comparable = False
+        for each in self._tracked_of(group):
+            each.known.has_batches = True
+            # Older torch counts a batch of sends as a collective, on its participants only.
+            each.known.comparable &= recorder.torch_version() >= (2, 7)
+
+    def simulating(self, group: Any = None, *_: Any, **__: Any) -> None:
+        """A collective that is only simulated takes a number, and ranks need not simulate the same ones."""
+        for each in self._tracked_of(group or self._c10d.GroupMember.WORLD):
+            if each.adapter.kind == "nccl":
+                each.known.comparable = False
+                self.tell_unprovable(Unprovable("simulated", "nccl"), each.known)
+
+    def call_logged(self, *_: Any, **__: Any) -> None:
+        """torch logs each call of torch.distributed that raises. torch 2.4 logs some that succeed, too."""
+        error = sys.exc_info()[1]
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.endswith("c10d_logger.py"):
+            self._failed_at_ns, self._failed_calls = time_ns(), self._failed_calls + 1
 
     def capture_begins(self) -> None:
-        self._register()
-        self._before_capture = {name: known.counter for name, known in self._registered.items()}
-        self._may_have_stale_entries = True
+        self._counters_before_capture = {each.known.name: each.known.counter for each in self._on_nccl()}
 
-    def capture_ends(self, *_: Any, **__: Any) -> None:
-        """A captured collective takes a number once, however often it is replayed. Ranks may capture unequally."""
-        self._register()
-        for name, known in self._registered.items():
-            known.comparable &= known.counter == self._before_capture.get(name)
+    def capture_ends(self) -> None:
+        """A replay leaves no record. One rank may replay what another runs eagerly, so their numbers drift apart."""
+        before, self._counters_before_capture = self._counters_before_capture or {}, None
+        self._captured_until_ns = time_ns()
+        for each in self._on_nccl():
+            known = each.known
+            if known.counter is None or known.counter != before.get(known.name):
+                known.comparable, self.has_captured_calls = False, True
+            if self.has_captured_calls:
+                self.tell_unprovable(Unprovable("captured", "nccl"), known)
 
     def entering_collective(self, _: Any = None, param_name: str = "tensor") -> None:
         """Most collectives call the hooked function, which unlike them can be wrapped without a graph break."""
         if param_name == "tensor":  # so not one of FSDP's many
             self._log.collective_begins()
+        if self._counters_before_capture is not None:  # a send moves no counter
+            self.has_captured_calls = True
         error = sys.exc_info()[1]
         if id(error) != self._last_handled and threading.current_thread() is threading.main_thread():
             self._last_handled = id(error)
@@ -125,109 +155,126 @@ class Groups:
     def let_gloo_finish(self, *_: Any, **__: Any) -> None:
         """gloo's threads need the GIL to let go of the last collective. If the group is freed first, torch joins
         them while holding the GIL, and a job that has done all its work hangs for ever."""
-        self._register()
+        self.refresh()
         if self._has_gloo:
             sleep(_GLOO_CLEAN_UP)
 
-    def _register(self) -> None:
-        """From torch's own list, which has the groups of `split_group` and of device meshes too."""
-        if not self._began_ns:
-            return
-        with self._lock:
-            world, present, moved = self._c10d._world, set(), {}
-            for group, ranks in list(world.pg_group_ranks.items()):
-                if group not in world.pg_names:  # a placeholder for a group that this rank is not in
-                    continue
-                name = str(world.pg_names[group])
-                present.add(name)
-                if name not in self._registered or self._registered[name].is_closed:
-                    self._registered[name] = self._describe(group, name, ranks)
-                known, nccl = self._registered[name], _backend(group, "ProcessGroupNCCL")
-                if nccl and (counter := nccl._get_sequence_number_for_group()) != known.counter:
-                    moved[name] = counter - (known.counter or 0)
-                    known.counter, known.timeout = counter, nccl.options._timeout.total_seconds()
-            are_all_recorded = len(moved) <= 1 or sum(moved.values()) < recorder.size()
-            for name, known in self._registered.items():
-                known.is_closed = name not in present
-                known.moved_last = name in moved and are_all_recorded if moved else known.moved_last
+    # ---- The groups
 
-    def _describe(self, group: Any, name: str, ranks: dict[int, int]) -> Registered:
-        known = Registered(sorted(ranks, key=ranks.__getitem__), is_foreign=name in self._foreign)
-        if gloo := _backend(group, "ProcessGroupGloo"):
-            known.timeout, known.has_gloo, self._has_gloo = gloo.options._timeout.total_seconds(), True, True
-        return known
+    def refresh(self) -> list[Tracked]:
+        """From torch's own list, which has the groups of `split_group` and of device meshes too."""
+        if not self.began_ns:
+            return []
+        with self._lock:
+            world, present = self._c10d._world, set()
+            before = {id(each): each.known.counter for each in self._tracked()}
+            for group, ranks in list(world.pg_group_ranks.items()):
+                if (name := world.pg_names.get(group)) is not None:  # or this rank is not in it
+                    present.add(str(name))
+                    self._refresh_group(group, str(name), ranks)
+            tracked = self._tracked()
+            moves = [(each.known.counter or 0) - (before.get(id(each)) or 0) for each in tracked]
+            are_all_recorded = sum(map(bool, moves)) <= 1 or sum(moves) < recorder.size()
+            for each, move in zip(tracked, moves, strict=True):
+                each.known.is_closed = each.known.name not in present
+                if any(moves):
+                    each.known.moved_last = bool(move) and are_all_recorded
+            return tracked
+
+    def _refresh_group(self, group: Any, name: str, ranks: dict[int, int]) -> None:
+        backends = backends_of(group)
+        if name not in self._by_name or any(each.known.is_closed for each in self._by_name[name].values()):
+            self._by_name[name] = self._track(group, name, sorted(ranks, key=ranks.__getitem__), backends)
+        for backend in backends:
+            if each := self._by_name[name].get(type(backend)):
+                each.adapter.refresh(each.known, backend)
+
+    def _track(self, group: Any, name: str, ranks: list[int], backends: list[Any]) -> dict[type, Tracked]:
+        tracked = {}
+        for backend in backends or [group]:
+            known = Registered(name, ranks, is_foreign=name in self._foreign)
+            adapter = adapter_for(backend, group, name)
+            is_recorded = adapter is not None and adapter.is_recorded(name)
+            if adapter:
+                tracked[type(backend)] = Tracked(known, adapter, is_recorded)
+                known.comparable = is_recorded
+                self._has_gloo |= adapter.kind == "gloo"
+            if not is_recorded and "Fake" not in type(backend).__name__:  # which only pretends to communicate
+                shown = backend.name() if backends else type(group).__name__
+                is_off = adapter is not None and not recorder.size()
+                self.tell_unprovable(Unprovable("recorder_off" if is_off else "backend", shown), known)
+        return tracked
+
+    def _tracked(self) -> list[Tracked]:
+        return [each for backends in self._by_name.values() for each in backends.values()]
+
+    def _tracked_of(self, group: Any) -> list[Tracked]:
+        name = self._c10d._world.pg_names.get(group)
+        if name not in self._by_name:
+            self.refresh()
+        return list(self._by_name.get(name, {}).values())
+
+    def _on_nccl(self) -> list[Tracked]:
+        return [each for each in self.refresh() if each.adapter.kind == "nccl" and not each.known.is_closed]
+
+    def tell_unprovable(self, what: Unprovable, known: Registered) -> None:
+        if what.key not in self._told and self.world > 1 and len(known.ranks) > 1 and not known.is_foreign:
+            self._told.add(what.key)
+            self._connection.send(what)
+
+    # ---- What can be had without reading a recorder's entries
 
     def shortest_timeout(self) -> float:
-        self._register()
-        return (
-            min((known.timeout for known in self._registered.values()), default=math.inf)
-            if self.world > 1
-            else math.inf
-        )
+        timeouts = [each.known.timeout for each in self.refresh()]
+        return min(timeouts, default=math.inf) if self.world > 1 else math.inf
 
     def counter(self) -> int:
         """A number that moves with every collective, send and receive."""
         if not hasattr(self._c10d, "_world"):
             return 0
-        self._register()
-        total = 0
-        for group in list(self._c10d._world.pg_map):
-            try:
-                total += group._get_sequence_number_for_group()
-            except RuntimeError:  # a backend that keeps no count
-                continue
-        statuses = recorder.statuses() if self._began_ns else []
-        return total + sum(map(sum, statuses))
+        begun = sum(sequence_number(group) or 0 for group in list(self._c10d._world.pg_map))
+        statuses = statuses_of(self.refresh()).values()
+        return begun + sum(sum(status) for by_group in statuses for status in (by_group or {}).values())
 
-    def nccl_statuses(self) -> list[tuple[int, int]]:
+    def nccl_statuses(self) -> list[Status]:
         """Of the groups whose latest call was a collective. A receive may be pending while the GPU works."""
-        if not self._began_ns or recorder.waits_on_host():
-            return []
-        backends = (_backend(group, "ProcessGroupNCCL") for group in list(self._c10d._world.pg_map))
-        latest = {nccl._get_sequence_number_for_group() for nccl in backends if nccl}
-        return [(entered, finished) for entered, finished in recorder.statuses(only_nccl=True) if entered in latest]
+        tracked = [] if recorder.waits_on_host() else self._on_nccl()
+        return [
+            status
+            for source, by_group in statuses_of(tracked).items()
+            for status in (by_group or {}).values()
+            if any(
+                each.adapter.recorder == source and each.adapter.ends_in_collective(status, each.known)
+                for each in tracked
+            )
+        ]
 
-    def add_to(
-        self, evidence: Evidence, backward_site: list[Frame], *, all_frames: bool = False
-    ) -> list[recorder.Entry]:
-        """Returns the entries that it has read."""
-        evidence.world, evidence.generation, evidence.has_left = self.world, self._generation, self._has_left
+    def describe(self, evidence: Evidence) -> None:
+        evidence.world, evidence.generation, evidence.has_left = self.world, self.generation, self._has_left
         evidence.store, evidence.new_groups = self._store, self._new_groups
+        groups = [each.known for each in self.refresh() if not each.known.is_closed] if self.world else []
+        timeouts = [known.timeout for known in groups if known.survives_timeouts]
         if evidence.call and evidence.call.kind == "joining":
-            evidence.shortest_timeout = self._joining_timeout
+            timeouts.append(self._joining_timeout)
+        evidence.shortest_timeout = min(timeouts, default=math.inf)
         if self._foreign and evidence.call:  # its number may be one in such a group
             evidence.call.peer = None
-        # Reading NCCL's entries queries CUDA events, which would break a graph capture.
-        with self._cuda.no_capture() as allowed:
-            if not (allowed and self.world and self._began_ns):
-                return []
-            self._register()
-            is_safe = recorder.keeps_events() or not (self._may_have_stale_entries or recorder.waits_on_host())
-            nccl = recorder.nccl_entries(all_frames=all_frames) if is_safe else []
-        others = recorder.other_entries(all_frames=all_frames)
-        entries = [entry for entry in nccl + others if entry["time_created_ns"] >= self._began_ns]
-        host = Host(self.world, _may_be_starting_one(evidence.call), recorder.waits_on_host(), backward_site)
-        evidence.groups = summarise(entries, dict(self._registered), host)
-        open_groups = [known for known in list(self._registered.values()) if not known.is_closed]
-        catchable = [known.timeout for known in open_groups if known.has_gloo or recorder.survives_timeouts()]
-        evidence.shortest_timeout = min([evidence.shortest_timeout, *catchable])
-        evidence.counts_transfers = is_safe and (not nccl or nccl[0]["record_id"] == 0)
-        for group in evidence.groups:
-            group.name = f"{self._generation}.{group.name}"
-            group.timeout += self._added_timeout if recorder.enforces_timeouts() else math.inf
-        return entries
 
-    def history(self, evidence: Evidence, entries: list[recorder.Entry]) -> History:
-        return self._log.history(entries, evidence.groups, self._generation)
+    def host(self) -> Host:
+        return Host(
+            self.world,
+            time_ns(),
+            waits_on_host=recorder.waits_on_host(),
+            captured_until_ns=self._captured_until_ns,
+            failed_at_ns=self._failed_at_ns,
+            failed_calls=self._failed_calls,
+        )
 
 
-def _may_be_starting_one(call: Call | None) -> bool:
-    return call is not None and call.kind in ("collective", "p2p", "inside")
-
-
-def _backend(group: Any, class_name: str) -> Any:
-    backends = (group._get_backend(device) for device in group._device_types)
-    return next((backend for backend in backends if type(backend).__name__ == class_name), None)
+def statuses_of(tracked: list[Tracked]) -> dict[Recorder, dict[int, Status] | None]:
+    """For each recorder that these groups use."""
+    recorders = dict.fromkeys(each.adapter.recorder for each in tracked if each.is_recorded)
+    return {source: source.statuses() for source in recorders}
 
 
 def _place_of(store: Any) -> str:

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import sys
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from time import time_ns
 from types import CodeType, FrameType
@@ -16,8 +16,7 @@ from ..protocol.history import Caller, GroupHistory, History
 from ..protocol.observations import Group
 from . import stacks
 from .connection import Connection
-from .entries import size_of
-from .recorder import Entry
+from .torch_api.entries import Operation
 
 _BEFORE, _AFTER = 500, 50  # calls kept around the first that is unfinished
 _MOST_FRAMES = 10
@@ -47,58 +46,43 @@ class CallLog:
             frame = frame.f_back
         self._calls.append((time_ns(), sites))
 
-    def history(self, entries: Sequence[Entry], groups: Sequence[Group], generation: int) -> History:
-        by_group: dict[tuple[str, str], dict[int, Entry]] = defaultdict(dict)
-        for entry in entries:
-            backend, _, name = entry["profiling_name"].partition(":")
-            if not (entry.get("is_p2p") or name.startswith(("send", "recv"))):
-                # A batch's parts share a number. So does a batch of sends, with the collective before it.
-                by_group[f"{generation}.{entry['process_group'][0]}", backend].setdefault(
-                    entry["collective_seq_id"], entry
-                )
+    def history(self, groups: Sequence[Group], operations: Sequence[Sequence[Operation]]) -> History:
+        """`operations` has those of each group."""
         history, known = History(), dict[object, int]()
         backwards = list(self.backward_times)
         forgotten = int(self._connection.page.values[counters.BACKWARDS]) - len(backwards)
-        lines = self._lines_of(entries)
-        comparable = [group for group in groups if group.comparable and by_group[group.name, group.backend]]
-        for group in sorted(comparable, key=lambda group: _latest(by_group[group.name, group.backend])):
-            own = by_group[group.name, group.backend]
+        lines = self._lines_of([each for own in operations for each in own])
+        by_seq = ({each.seq: each for each in own if each.peer is None} for own in operations)
+        comparable = [(group, own) for group, own in zip(groups, by_seq, strict=True) if group.comparable and own]
+        for group, own in sorted(comparable, key=lambda pair: pair[1][max(pair[1])].time_ns):
             middle = min(group.pending.seq, max(own)) if group.pending else max(own)
             first = min(itertools.takewhile(own.__contains__, range(middle, middle - _BEFORE, -1)), default=middle)
             history.groups.append(told := GroupHistory(group.name, group.backend, group.members, first, [], []))
             for seq in itertools.takewhile(own.__contains__, range(first, middle + _AFTER)):
-                entry = own[seq]
-                places = _places_in(entry) if "frames" in entry else lines.get(id(entry), ())
-                key = entry["profiling_name"], size_of(entry), places, entry.get("thread_name")
+                call = own[seq]
+                places = lines.get(id(call), ()) if call.frames is None else tuple(call.sites)
+                key = call.name, call.size, places, call.is_from_autograd
                 if key not in known:
                     known[key] = len(history.callers)
-                    history.callers.append(_caller(entry, stacks.frames_at(list(places))))
+                    history.callers.append(_caller(call, stacks.frames_at(list(places))))
                 told.calls.append(known[key])
-                told.steps.append(forgotten + bisect.bisect(backwards, entry["time_created_ns"]))
+                told.steps.append(forgotten + bisect.bisect(backwards, call.time_ns))
         return history
 
-    def _lines_of(self, entries: Sequence[Entry]) -> dict[int, tuple[stacks.Site, ...]]:
-        """By the id of the entry that each noted call went on to make."""
-        ordered = sorted(entries, key=lambda entry: entry["time_created_ns"])
-        times, found = [entry["time_created_ns"] for entry in ordered], {}
+    def _lines_of(self, operations: Sequence[Operation]) -> dict[int, tuple[stacks.Site, ...]]:
+        """By the id of the operation that each noted call went on to make."""
+        ordered = sorted(operations, key=lambda operation: operation.time_ns)
+        times, found = [operation.time_ns for operation in ordered], {}
         for time, sites in list(self._calls):
             if (following := bisect.bisect_left(times, time)) < len(times):
                 found[id(ordered[following])] = tuple(stacks.site_of(*site) for site in reversed(sites))
         return found
 
 
-def _latest(entries: dict[int, Entry]) -> int:
-    return int(entries[max(entries)]["time_created_ns"])
-
-
-def _places_in(entry: Entry) -> tuple[stacks.Site, ...]:
-    return tuple((frame["filename"], frame["line"], frame["name"]) for frame in reversed(entry["frames"]))
-
-
-def _caller(entry: Entry, frames: list[Frame]) -> Caller:
+def _caller(call: Operation, frames: list[Frame]) -> Caller:
     caller = caller_at(frames)
-    caller.name, caller.size = entry["profiling_name"].partition(":")[2], size_of(entry)
-    if entry.get("thread_name", "").startswith("pt_autograd") or ("frames" in entry and not frames):
+    caller.name, caller.size = call.name, call.size
+    if call.is_from_autograd or (call.frames is not None and not frames):
         caller.frames, caller.by = [], "backward"  # on a GPU's own thread, whose stack does not reach the script
     return caller
 

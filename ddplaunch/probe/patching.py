@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from . import recorder
 from .connection import Connection, per_step
 from .importhook import ImportHook
 from .stacks import drop_catching_frame
@@ -26,7 +25,6 @@ class Hook:
     failed: Callback | None = None
     replace: Callable[[Callback], Callback] | None = None  # instead of those: from the original to what takes its place
     is_optional: bool = False  # not every torch has it
-    before_torch: tuple[int, int] | None = None
 
     @property
     def target(self) -> str:
@@ -107,8 +105,6 @@ class Patcher:
         *path, name = hook.attribute.split(".")
         owner = functools.reduce(getattr, path, module)
         if hook.is_optional and not hasattr(owner, name):
-            return
-        if hook.before_torch and recorder.torch_version() >= hook.before_torch:
             return
         original = getattr(owner, name)
         patched = hook.replace(original) if hook.replace else _wrap(original, hook, self._connection.safely)

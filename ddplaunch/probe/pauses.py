@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Literal
 
+from .torch_api.recorder import Status
+
 _LONG = 1.0  # by then a GPU whose steps are short has seldom anything left to do
 _STILL = 0.25  # longer than a short step and a round of NCCL's watchdog, which notes what has finished
 _WORTH_A_LOOK = 0.1
 
-Statuses = list[tuple[int, int]]  # for each group, the numbers of the last collective entered and of the last finished
+Statuses = list[Status]  # of each group whose latest call was a collective
 
 
 class Pauses:

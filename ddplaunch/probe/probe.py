@@ -11,7 +11,7 @@ from typing import Any
 from ..protocol import counters
 from ..protocol import probe as messages
 from ..protocol.settings import Settings
-from . import hooks, recorder, stacks
+from . import hooks, stacks
 from .activity import Activity
 from .answers import Answers
 from .batches import Batches
@@ -19,11 +19,13 @@ from .caught import CaughtWatch, OnLookup
 from .checkpoint_guard import CheckpointGuard
 from .children import Children
 from .close_timing import CloseTiming
+from .collectives import Collectives
 from .connection import Connection
 from .cuda import Cuda
 from .ddp import DdpWatch
 from .debugger import Debugger
 from .endings import Endings
+from .graphs import CapturedBackward, Graphs
 from .groups import Groups
 from .history import CallLog
 from .importhook import ImportHook
@@ -72,7 +74,9 @@ class Probe:
         listeners = [self.updates.backward_begins, self.replicas.backward_begins, self.origins.backward_begins]
         self.steps = Steps(connection, self.nan, self.ddp, self.log, self.caught, listeners)
         self.routine = Routine(connection, self.steps, self.updates, self.replicas, self.ddp)
-        self.groups = Groups(connection, self.cuda, self.log, self._wake_child, self.answers.tell_of_handled)
+        self.groups = Groups(connection, self.log, self._wake_child, self.answers.tell_of_handled)
+        self.collectives, self.graphs = Collectives(self.groups, self.cuda), Graphs()
+        self._has_told_of_replays = False
         self.time_samples = TimeSamples(connection, self.timeline, self.timing, self.groups.nccl_statuses)
         self.debugger = Debugger(connection, self.groups.shortest_timeout)
         self.endings = Endings(
@@ -122,8 +126,6 @@ class Probe:
 
     def torch_imported(self, torch: Any) -> None:
         if self.connection.channel:
-            if not recorder.is_tested_version():
-                self.connection.send(messages.UntestedTorch(str(torch.__version__), recorder.TESTED_VERSIONS))
             self.cuda.make_own_device_current(torch)
         self.connection.hide_from_compiler(torch, OnLookup.__get__.__code__, ImportHook.find_spec.__code__)
 
@@ -154,7 +156,8 @@ class Probe:
 
     def forward_begins(self, reducer: Any) -> None:
         self.routine.end()
-        self.steps.forward(reducer)
+        if not self.cuda.is_capturing_here():
+            self.steps.forward(reducer)
 
     def wrapper_called(self, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         if sys.modules["torch"].is_grad_enabled():
@@ -170,6 +173,10 @@ class Probe:
         """Whether it is one that trains."""
         if not self.connection.channel or sys.modules["torch"]._C._current_graph_task_id() != -1:  # dormant, or nested
             return False
+        if self.cuda.is_capturing_here():
+            if kwargs.get("accumulate_grad"):
+                self.graphs.backward_captured(args[0])
+            return False
         if kwargs.get("accumulate_grad"):
             self.routine.end()
         return self.steps.backward(*args, **kwargs)
@@ -179,6 +186,9 @@ class Probe:
         self.ddp.backward_returned(int(self.connection.page.values[counters.BACKWARDS]) - 1)
 
     def optimizer_stepped(self, optimizer: Any) -> None:
+        if self.cuda.is_capturing_here():
+            self.graphs.step_captured(optimizer)
+            return
         self.routine.end()
         self.updates.optimizer_stepped(optimizer)
         if self.batches.is_done:
@@ -217,6 +227,8 @@ class Probe:
 
         def forward_begins(module: Any, args: Any, kwargs: Any) -> None:
             self.routine.end()
+            if self.cuda.is_capturing_here():
+                return
             self.steps.sharded_forward(root)
             if members and self.batches.wants_inputs:
                 self.batches.forward_begins(module, (args, kwargs), members[0])
@@ -226,11 +238,33 @@ class Probe:
         self.samplers.members = members[0] if members else self.samplers.members
         root._root_pre_forward = self.patcher.wrap(root._root_pre_forward, forward_begins)
 
-    # ---- The rest
+    # ---- CUDA graphs
 
     def capture_begins(self, *_: Any, **__: Any) -> None:
-        self.cuda.capture_begins()
-        self.groups.capture_begins()
+        self.routine.end()
+        self._tell_all([self.cuda.capture_begins, self.groups.capture_begins, self.graphs.capture_begins])
+
+    def capture_ends(self, graph: Any, /, *_: Any, **__: Any) -> None:
+        self.connection.safely(self.groups.capture_ends)
+        self.graphs.capture_ends(graph)
+
+    def graph_replayed(self, _: None, graph: Any, /, *__: Any, **___: Any) -> None:
+        self.activity.worked()
+        if self.cuda.capturing or not self.connection.channel:
+            return
+        for captured in self.graphs.captured_in(graph):
+            if isinstance(captured, CapturedBackward):
+                self._backward_replayed(captured.loss)
+            else:
+                self.optimizer_stepped(captured.optimizer())
+
+    def _backward_replayed(self, loss: Any) -> None:
+        self.backward_begins(() if loss is None else (loss,), accumulate_grad=True)
+        if not self._has_told_of_replays:
+            self._has_told_of_replays = True
+            self.connection.send(messages.ReplayedStep(reads_loss=loss is not None))
+
+    # ---- The rest
 
     def hide_own_thread(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -271,6 +305,7 @@ class Probe:
             self.profiler,
             self.debugger,
             self.routine,
+            self.collectives,
         ):
             watcher.forget()
 

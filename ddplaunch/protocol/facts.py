@@ -418,6 +418,10 @@ class SlowAveraging(Fact):
 # ---- Other findings
 
 
+class NoHangLimit(Fact):
+    pass
+
+
 class JobGoesOn(Fact):
     """The finding would be a verdict under stricter flags."""
 
@@ -494,6 +498,14 @@ class NotNeeded(Fact):
     pass
 
 
+class LeftBeforeVerdict(Fact):
+    judge: str  # node 0's host
+
+
+class NoRestartWithout(Fact):
+    hosts: list[str]  # that have finished and left
+
+
 class EarlierAttempt(Fact):
     kind: str
     ranks: list[int]
@@ -506,6 +518,10 @@ class EarlierAttempt(Fact):
 
 class StillGathering(Fact):
     status: str
+
+
+class StayingForOthers(Fact):
+    serves_store: bool
 
 
 class AwaitingSave(Fact):

@@ -124,12 +124,13 @@ class Collective:
 class Group:
     name: str
     backend: str
-    timeout: float
+    timeout: float  # after which torch gives up what is pending now; infinite if it would not
     members: list[int] = field(default_factory=list)  # empty for the whole job
     collectives: list[Collective] = field(default_factory=list)  # the oldest unfinished and the latest
     comparable: bool = True  # equal numbers mean the same collective on every member
     entered: int = 0  # the number of its latest collective
     transfers: list[Collective] = field(default_factory=list)  # the unfinished, and the latest of each kind and peer
+    failed_calls: int = 0  # that raised, where such a call may take a number; the members must have equally many
 
     @property
     def pending(self) -> Collective | None:
@@ -184,6 +185,12 @@ class Awaited:
     frame: Frame | None  # where a thread is, or where a process's function begins
 
 
+STILL = 0.9  # seconds on one instruction, before a rank can be said to wait
+# Whether the flight recorder's entries were read; or were "not_needed", since nothing suggests a wait; or were
+# "put_off" though the rank may well be waiting, since reading them now could harm a healthy job.
+RecorderUse = Literal["read", "not_needed", "put_off"]
+
+
 @dataclass
 class Evidence:
     stacks: list[Stack] = field(default_factory=list)  # the main thread's first
@@ -192,7 +199,8 @@ class Evidence:
     store: str = ""  # where the latest of them met: a port or a file's name
     shortest_timeout: float = math.inf  # among those that the script could catch
     has_left: bool = False  # it has begun to destroy the latest of them
-    groups: list[Group] = field(default_factory=list)  # as far as torch's flight recorder has them
+    recorder: RecorderUse = "read"
+    groups: list[Group] = field(default_factory=list)  # as far as the recorder has them; none unless it was read
     counts_transfers: bool = False  # the recorder still has every send and receive, so their numbers compare
     call: Call | None = None
     in_flight: Ending | None = None

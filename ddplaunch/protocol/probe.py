@@ -9,7 +9,8 @@ from .nan_origin import Origin
 from .observations import Caught, Ending, Evidence, NanEvidence, Observation, Transition, Unused
 from .time_split import HotLine, Profile
 
-Topic = Literal["evidence", "stacks", "locals", "history", "profile"]
+# For "full_evidence" the flight recorder is read whatever that costs, so only a job in trouble is asked for it.
+Topic = Literal["evidence", "full_evidence", "stacks", "locals", "history", "profile"]
 
 
 class Question(Message):
@@ -88,6 +89,7 @@ class EvidenceAnswer(Message):
     evidence: Evidence
     transitions: list[Transition]
     progress: float  # the sum of its counters then
+    topic: Topic = "evidence"
 
 
 class HistoryAnswer(Message):
@@ -109,9 +111,11 @@ class ProfileAnswer(Message):
 # Observations. The supervisor puts them into the rank's view without looking at them.
 
 
-class UntestedTorch(Observation):
-    version: str
-    tested: str
+class Unprovable(Observation):
+    """Some of the job's collectives cannot be read or compared, so a deadlock in them cannot be proven."""
+
+    subject: Literal["backend", "recorder_off", "captured", "simulated", "stale_events"]
+    backend: str
 
 
 class SetTooLate(Observation):
@@ -166,6 +170,12 @@ class ReplacesCheckpoint(Observation):
 
 class CapturedUpdate(Observation):
     pass
+
+
+class ReplayedStep(Observation):
+    """A backward pass runs inside a CUDA graph."""
+
+    reads_loss: bool
 
 
 class LeftTraining(Observation):

@@ -22,7 +22,14 @@ FOR_KNOWN_ERRORS = {
     "invalid_device": (
         "This rank asked for a GPU that it cannot see. Check --nproc against --gpus and CUDA_VISIBLE_DEVICES."
     ),
-    "shared_gpu": ("Two ranks use one GPU. Call torch.cuda.set_device(LOCAL_RANK) first, or pass --set-device."),
+    "shared_gpu": (
+        "Two ranks use one GPU. Check --nproc against the GPUs that they can see. If there are enough, call "
+        "torch.cuda.set_device(LOCAL_RANK) first, or pass --set-device."
+    ),
+    "other_gpu_than_the_groups": (
+        "From torch 2.15 a NCCL group works on one GPU, by default cuda:LOCAL_RANK. Put the tensor there (--set-device "
+        "does that for a plain .cuda()), or name another GPU with init_process_group(device_id=...)."
+    ),
     "illegal_memory_access": (
         "A kernel used a bad address, often in an extension or with a tensor on another GPU. The host runs ahead, so "
         "the traceback may be of a later line; CUDA_LAUNCH_BLOCKING=1 gives the right one."

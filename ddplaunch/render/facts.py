@@ -276,9 +276,15 @@ def _finding(fact: Fact, who: str) -> Words | None:
             return Words(summary, fixes=["If that is not meant, pass --nproc 1 or add DDP."])
         case facts.CrowdedGpu(local_ranks, amount):
             return Words(f"local {name_ranks(local_ranks)} also took {size(amount)} on GPU 0", fixes=[advice.OWN_GPU])
-        case probe.UntestedTorch(version, tested):
-            summary = f"torch {version} is outside the versions that ddplaunch is tested with, {tested}"
-            return Words(summary, ["A hook that does not fit it is left out, with a warning"])
+        case probe.Unprovable():
+            return Words(_unprovable(fact))
+        case facts.NoHangLimit():
+            return Words(fixes=["To have a stuck job stopped, pass --hang-timeout."])
+        case probe.ReplayedStep(reads_loss):
+            seen = "its steps are counted and its loss is read" if reads_loss else "its steps are counted"
+            lost = "where a NaN is born" if reads_loss else "a NaN"
+            unseen = f"Not seen there: {lost}, a skipped backward pass, the model's input, and where the time goes."
+            return Words(f"a backward pass is replayed from a CUDA graph: {seen}", [unseen])
         case probe.SetTooLate(name):
             summary = f"the script sets {name} after the warm start has imported torch._dynamo, which reads it"
             return Words(summary, fixes=["For it to take effect, pass --start cold"])
@@ -298,6 +304,17 @@ def _finding(fact: Fact, who: str) -> Words | None:
             fix = f"The script starts its workers itself, so run it as:  ddplaunch --nproc 1 {script}"
             return Words(f"each rank is spawning a job of its own, {world} workers each", fixes=[fix])
     return None
+
+
+def _unprovable(fact: probe.Unprovable) -> str:
+    on_backend = f"deadlocks on the {fact.backend} backend cannot be proven"
+    return {
+        "backend": f"{on_backend}: ddplaunch cannot read its collectives with this torch",
+        "recorder_off": f"{on_backend}: torch's flight recorder has been given the size 0",
+        "stale_events": f"{on_backend}: without torch's cache of CUDA events, its flight recorder is unsafe to read",
+        "captured": "deadlocks may go unproven: collectives that are replayed from a CUDA graph leave no record",
+        "simulated": "deadlocks may go unproven: the collectives that torch's time estimator simulates shift its count",
+    }[fact.subject]
 
 
 def _outside(fact: Fact, who: str) -> Words | None:
@@ -339,6 +356,13 @@ def _outside(fact: Fact, who: str) -> Words | None:
             return Words("another node wants to join")
         case facts.NotNeeded():
             return Words("the job under this --rdzv-id ended without needing this node")
+        case facts.LeftBeforeVerdict(judge):
+            return Words(
+                "this node's ranks finished, and it left at its --exit-barrier-timeout",
+                details=(f"Other ranks were still running. The job's verdict will be on {judge}.",),
+            )
+        case facts.NoRestartWithout(hosts):
+            return _detail(f"There is no restart without {listing(hosts, 3)}, which had finished and left.")
         case facts.EarlierAttempt(kind, ranks, cause, launcher):
             return _detail(f"Before that, the last attempt had ended in {kind}: {headline(cause, ranks, launcher)}")
     return None
@@ -348,6 +372,9 @@ def _remark(fact: Fact, who: str) -> Words | None:
     match fact:
         case facts.StillGathering(status):
             return Words(status)
+        case facts.StayingForOthers(serves_store):
+            why = "it serves the other nodes' store" if serves_store else "it is node 0, which judges the job"
+            return Words(f"this node's ranks have finished, but it stays past --exit-barrier-timeout: {why}")
         case facts.AwaitingSave(name, has_had_ctrl_c):
             keys = "a second Ctrl-C" if has_had_ctrl_c else "Ctrl-C twice"
             return Words(f"stopping once {name} is written; {keys} will break it")

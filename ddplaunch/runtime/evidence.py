@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..protocol.cluster import EvidenceRequest
 from ..protocol.frames import Frame
-from ..protocol.observations import Fact
+from ..protocol.observations import Fact, RankView
 from . import autopsy
 from .loop import Loop
 from .rank import Rank
@@ -12,15 +12,19 @@ from .rank import Rank
 _ANSWER_WAIT, _HISTORY_WAIT = 0.8, 3.0
 
 
+def _is_known(view: RankView) -> bool:
+    return bool(view.frames and view.evidence and view.evidence.recorder == "read")
+
+
 class EvidenceCollection:
     def __init__(self, loop: Loop, request: EvidenceRequest, ranks: list[Rank], on_done: Callable[[int], None]) -> None:
         self._loop, self._request, self._on_done = loop, request, on_done
         self._suspect = next((rank for rank in ranks if rank.view.rank == request.suspect), None)
-        self._asked = [rank for rank in ranks if rank.is_probed and not (request.final and rank.view.frames)]
+        self._asked = [rank for rank in ranks if rank.is_probed and not (request.final and _is_known(rank.view))]
         self._ranks, self._is_waiting, self._is_looking_closer, self._is_done = ranks, True, False, False
         for rank in self._asked:
             if rank.probe:
-                rank.probe.ask("evidence")
+                rank.probe.ask("full_evidence")
         living = [rank for rank in ranks if rank.view.joined and not (rank.view.stopped or rank.collectives)]
         self._historians = [rank.probe for rank in living if rank.probe and request.explains]
         for probe in self._historians:
@@ -31,7 +35,7 @@ class EvidenceCollection:
 
     @property
     def _silent(self) -> list[Rank]:
-        return [rank for rank in self._asked if rank.probe and rank.probe.owes("evidence")]
+        return [rank for rank in self._asked if rank.probe and rank.probe.owes("full_evidence")]
 
     def check(self) -> None:
         """After a probe has answered or gone."""

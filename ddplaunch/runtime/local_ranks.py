@@ -268,8 +268,8 @@ class LocalRanks:
                 probe.unanswered.discard("history")
                 if self._collection:
                     self._loop.call_soon(self._collection.check)
-            case messages.EvidenceAnswer():
-                probe.unanswered.discard("evidence")
+            case messages.EvidenceAnswer(topic=topic):
+                probe.unanswered.discard(topic)
                 if self._collection:
                     self._loop.call_soon(self._collection.check)
                 if self._is_frozen and (rank.view.evidence or rank.view.stopped):

@@ -100,6 +100,8 @@ def test_the_messages_that_hints_look_for_are_those_of_torch_and_nccl():
         pytest.skip("NCCL was not installed by pip")
     wordings = KNOWN_ERRORS | {needle: needle for needle in FOR_WARNINGS}
     missing = set(wordings.values()) - {"no_torch"}
+    if not (torch / "include/torch/csrc/distributed/c10d/nccl2").exists():
+        missing.remove("other_gpu_than_the_groups")
     wordings = {text.replace("/dev/shm/nccl", "%s"): same for text, same in wordings.items()}
     for path in sorted(files, key=lambda path: path.stat().st_size):
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -27,7 +27,7 @@ struct ncclComm {
   long launched = 0, meetings = 0, splits = 0;
   std::atomic<long> finished{0};
   std::map<int, long> sent, received;  // by peer
-  bool is_connected = false;
+  bool is_connected = false, is_finalized = false;
   std::set<std::pair<bool, int>> connected;  // for sending or not, and the peer
   std::map<int, long> handshakes;            // by peer
   std::atomic<bool> aborted{false};
@@ -277,10 +277,12 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int colour, int key, ncclComm_t* c
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   wait_on_host([&] { return comm->aborted || comm->finished == comm->launched; });
   meet_on_host(comm, "finalize");
+  comm->is_finalized = true;
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t) { return ncclSuccess; }
+// NCCL finalizes a communicator here if its owner has not, as nccl2 has not.
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return comm && !comm->is_finalized ? ncclCommFinalize(comm) : ncclSuccess; }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (comm) comm->aborted = true;  // torch aborts twice, the second time with null
