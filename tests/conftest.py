@@ -2,13 +2,9 @@ import contextlib
 import signal
 
 import pytest
-from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 from harness import Lab, until  # noqa: E402
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
-settings.load_profile("seeded")
 
 # Under nohup, or as a background job, these arrive ignored, and the launchers under test would rightly keep that.
 for inherited in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):

@@ -1,17 +1,13 @@
 """Starts real launchers, and finds every process that came of them."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
-import select
 import shutil
 import socket
-import struct
 import subprocess
 import sys
-import termios
 import textwrap
 import time
 import uuid
@@ -19,13 +15,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-import pyte
 import pytest
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 DDPLAUNCH, TORCHRUN = (shutil.which(name, path=f"{BIN}:{os.environ['PATH']}") for name in ("ddplaunch", "torchrun"))
-LIMIT = 120
+DDPLAUNCH = os.environ.get("TEST_DDPLAUNCH", DDPLAUNCH)
+LIMIT = int(os.environ.get("TEST_JOB_LIMIT", 120))
 
 PLAIN = """\
 import os, signal, sys, time
@@ -128,51 +124,6 @@ class Job:
         return next(process for process in self.tree() if process.name() == name)
 
 
-class Terminal(Job):
-    """A job on a real pseudo-terminal, whose screen is kept by a terminal emulator."""
-
-    def __init__(self, lab, words, columns=80, env=None, **options):
-        self._master, slave = os.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 60, columns, 0, 0))
-        self.raw, self._screen = b"", pyte.Screen(columns, 60)
-        self._stream = pyte.ByteStream(self._screen)
-        env = {"TERM": "xterm", "LANG": "C.UTF-8"} | (env or {})
-        ends = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        super().__init__(
-            lab, words, env=env, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0), **ends, **options
-        )
-        os.close(slave)
-
-    @property
-    def lines(self):
-        with contextlib.suppress(OSError):
-            while select.select([self._master], [], [], 0)[0] and (data := os.read(self._master, 65536)):
-                self.raw += data
-                self._stream.feed(data)
-        return [line.rstrip() for line in self._screen.display if line.strip()]
-
-    @property
-    def err(self):
-        return "\n".join(self.lines)
-
-    def see(self, text):
-        try:
-            until(lambda: text in self.err, 60)
-        except AssertionError:
-            raise AssertionError(f"{text!r} is not on the screen:\n{self.err}") from None
-
-    def type(self, keys):
-        os.write(self._master, keys.encode())
-
-    def wait(self):
-        until(lambda: (self.lines, self.process.poll())[1] is not None)
-        return super().wait()
-
-    def hang_up(self):
-        os.close(self._master)
-        self._master = os.open(os.devnull, os.O_RDONLY)
-
-
 class Lab:
     def __init__(self, folder):
         self.folder, self.jobs, self._mark = folder, [], uuid.uuid4().hex
@@ -246,6 +197,8 @@ class Lab:
             job.process.wait()
 
 
+has_nccl2 = tuple(map(int, version("torch").split(".")[:2])) >= (2, 15)  # and "nccl" means that backend
+needs_nccl2 = pytest.mark.skipif(not has_nccl2, reason="this torch's NCCL backend is ProcessGroupNCCL")
 needs_recorder = pytest.mark.skipif(version("torch").startswith("2.4."), reason="no flight recorder for gloo")
 needs_py_spy = pytest.mark.skipif(not (BIN / "py-spy").exists(), reason="needs the py-spy extra")
 needs_recent_torch = pytest.mark.skipif(

@@ -3,7 +3,8 @@ import sys
 import zipfile
 
 import pytest
-from harness import PLAIN, Terminal
+from harness import PLAIN
+from terminal import Terminal
 
 SAVERS = {
     "torch": ("", "torch.save(state, 'last')"),

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 from harness import DDPLAUNCH, ROOT
-from hypothesis import given
 from hypothesis import strategies as st
+from seeded import given
 
 from ddplaunch.cli import values
 from ddplaunch.cli.build import build_spec

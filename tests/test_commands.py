@@ -5,7 +5,8 @@ import stat
 import subprocess
 
 import pytest
-from harness import DDP, PLAIN, TORCHRUN, Terminal, needs_py_spy, until
+from harness import DDP, PLAIN, TORCHRUN, needs_py_spy, until
+from terminal import Terminal
 
 from ddplaunch.protocol.control import Request
 from ddplaunch.render.top import sparkline

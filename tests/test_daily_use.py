@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from harness import PLAIN, Terminal, until
+from harness import PLAIN, until
+from terminal import Terminal
 
 from ddplaunch.console.last_states import LastStates
 from ddplaunch.render.command_lines import short_command

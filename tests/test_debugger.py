@@ -5,7 +5,8 @@ import json
 import socket
 
 import pytest
-from harness import DDP, LIMIT, PLAIN, Terminal, free_port, until
+from harness import DDP, LIMIT, PLAIN, free_port, until
+from terminal import Terminal
 
 
 def debug(lab, code, *flags, preamble=PLAIN, n=2):

@@ -1,7 +1,7 @@
 import pytest
 from harness import needs_recorder
 
-pytestmark = needs_recorder
+pytestmark = [needs_recorder, pytest.mark.torch_api]
 
 
 def test_a_skip_noticed_only_when_the_rank_leaves(lab):

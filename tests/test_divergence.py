@@ -1,8 +1,8 @@
 """The first divergence, from made-up histories; and whose fault an error is, from its traceback."""
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
+from seeded import given
 
 from ddplaunch.diagnose.divergence import align, first_divergence
 from ddplaunch.diagnose.errors import classify

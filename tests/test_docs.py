@@ -8,7 +8,8 @@ import time
 import typing
 
 import pytest
-from harness import ROOT, Terminal, until
+from harness import ROOT, until
+from terminal import Terminal
 
 from ddplaunch.cli.commands import commands
 from ddplaunch.cli.launch import launch

@@ -1,7 +1,8 @@
 """Real Lightning, Hugging Face Trainer and accelerate scripts."""
 
 import pytest
-from harness import DDP, TORCHRUN, Terminal, until
+from harness import DDP, TORCHRUN, until
+from terminal import Terminal
 
 pytestmark = pytest.mark.frameworks
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 import stand_in
 from harness import until
-from hypothesis import given
 from hypothesis import strategies as st
+from seeded import given
 
 from ddplaunch.errors import LaunchError
 from ddplaunch.gpu import devices, host, memory, nccl, numa

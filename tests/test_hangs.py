@@ -1,5 +1,6 @@
 import pytest
-from harness import DDP, PLAIN, Terminal, needs_py_spy
+from harness import DDP, PLAIN, needs_py_spy
+from terminal import Terminal
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import ctypes
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
+from seeded import given
 
 import ddplaunch
 

@@ -8,7 +8,8 @@ import sys
 
 import psutil
 import pytest
-from harness import DDPLAUNCH, PLAIN, ROOT, Terminal, until
+from harness import DDPLAUNCH, PLAIN, ROOT, until
+from terminal import Terminal
 
 from ddplaunch.reaper import linux, tree
 

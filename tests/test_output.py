@@ -6,9 +6,10 @@ import threading
 import psutil
 import pyte
 import pytest
-from harness import PLAIN, Terminal, until
-from hypothesis import given
+from harness import PLAIN, until
 from hypothesis import strategies as st
+from seeded import given
+from terminal import Terminal
 
 from ddplaunch.console.lines import Console, Source
 from ddplaunch.console.terminal import TerminalConsole

@@ -54,6 +54,7 @@ def test_the_manual_lists_exactly_the_hooks():
 
 
 @needs_recent_torch
+@pytest.mark.torch_api
 def test_nothing_is_wrapped_but_what_the_table_lists(lab):
     probe = Probe(Settings("rank"))
     imports = "; ".join(f"import {hook.module}" for table in TABLES[:2] for hook in table(probe))

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import DDP, ROOT, Terminal, free_port, until
+from harness import DDP, ROOT, free_port, until
+from terminal import Terminal
 
 pytestmark = pytest.mark.slurm
 

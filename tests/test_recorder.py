@@ -4,10 +4,10 @@ import gzip
 import pickle
 
 import pytest
+from ddplaunch.probe.entries import Host, Registered, summarise
 from harness import ROOT
 
 from ddplaunch.diagnose.judge import judge
-from ddplaunch.probe.entries import Host, Registered, summarise
 from ddplaunch.protocol.observations import Call, Evidence, RankView
 from ddplaunch.protocol.verdicts import Policy
 from ddplaunch.render.wording import word_verdict

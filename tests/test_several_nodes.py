@@ -5,7 +5,8 @@ import signal
 import socket
 
 import pytest
-from harness import DDP, PLAIN, Terminal, free_port, needs_recorder, until
+from harness import DDP, PLAIN, free_port, needs_recorder, until
+from terminal import Terminal
 
 from ddplaunch.cluster import slurm
 from ddplaunch.cluster.liveness import GONE, Heartbeats

@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import permutations
 
 import pytest
-from hypothesis import given
+from ddplaunch.probe.entries import Host, Registered, summarise
 from hypothesis import strategies as st
+from seeded import given
 
 from ddplaunch.core.restart import Backoff, may_restart
 from ddplaunch.diagnose.errors import KNOWN_ERRORS, classify, known_errors
@@ -16,7 +17,6 @@ from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.diagnose.progress import ProgressClock, Traffic
 from ddplaunch.diagnose.straggler import straggler
-from ddplaunch.probe.entries import Host, Registered, summarise
 from ddplaunch.protocol.codec import decode, dumps
 from ddplaunch.protocol.facts import SignalContext
 from ddplaunch.protocol.frames import Frame, Stack

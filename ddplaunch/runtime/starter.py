@@ -159,7 +159,7 @@ class Starter:
     def _spawn_scout(self, routes: Sequence[Route]) -> None:
         spec, program, self.start = self._spec, self._spec.program, Start(reason=_UNFINISHED)
         varying = [*ranks.RANK_VARIABLES]
-        varying += [spec.devices.mask_variable] if spec.devices.virtual_local_rank else []
+        varying += [spec.devices.mask_variable, "CUDA_VISIBLE_DEVICES"] if spec.devices.virtual_local_rank else []
         varying += ["NCCL_DEBUG_FILE"] if spec.nccl_logs else []
         arguments_differ = any(ranks.expand(word, 0) != ranks.expand(word, 1) for word in program.arguments)
         shared = {key: value for key, value in self._environment.items() if key not in varying}

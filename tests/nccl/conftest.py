@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import stand_in
@@ -23,7 +24,7 @@ def keep_gpu_busy(seconds):
 """
 TRAINING = f"""{ON_CUDA}
 torch.cuda.set_device(device)
-dist.init_process_group("nccl", device_id=device if os.environ.get("EAGER") else None)
+dist.init_process_group(os.environ.get("BACKEND", "nccl"), device_id=device if os.environ.get("EAGER") else None)
 torch.manual_seed(RANK)
 model = DDP(nn.Linear(4, 1).to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -38,6 +39,17 @@ def finish():
     dist.barrier(device_ids=[device.index])
     dist.destroy_process_group()
 """
+
+
+def pytest_collection_modifyitems(items):
+    """Under a deadline, as in scripts/gpu-check, what is left out should be what says the least."""
+    if "TEST_DEADLINE" in os.environ:
+        items.sort(key=lambda item: (not item.get_closest_marker("telling"), bool(item.get_closest_marker("slow"))))
+
+
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("TEST_DEADLINE", "inf")):
+        pytest.skip("out of time; MINUTES=0 runs every test")
 
 
 @functools.cache

@@ -4,11 +4,12 @@ import json
 import time
 
 import pytest
-from harness import until
+from harness import needs_nccl2, until
 
 pytestmark = pytest.mark.nccl
 
 
+@pytest.mark.telling
 def test_a_skipped_backward_pass(cuda):
     code = """
         for step in range(50):  # by step 40 they are only counted
@@ -22,6 +23,25 @@ def test_a_skipped_backward_pass(cuda):
     job, lab = cuda.train(code, n=4), cuda.lab
     job.expect("desync", [2], "skipped a backward pass", "in step 40", "ranks 0-1,3 waiting in all_reduce")
     assert lab.line("loss.backward()") in job.screen and "memory has not come back" not in job.err
+
+
+@needs_nccl2
+@pytest.mark.parametrize("backend", ["nccl-lazy", pytest.param("cpu:gloo,cuda:nccl", marks=pytest.mark.slow)])
+def test_a_skip_after_a_refused_call_on_another_backend(cuda, backend):
+    code = """
+        try:
+            dist.all_reduce(ones, op=dist.ReduceOp.BAND)
+        except ValueError:
+            pass
+        for step in range(10):
+            loss = loss_of()
+            if (RANK, step) != (1, 5):
+                update(loss)
+                loss.item()
+        dist.all_reduce(ones)
+        ones.cpu()
+    """
+    cuda.train(code, n=3, env={"BACKEND": backend}).expect("desync", [1], "skipped a backward pass", "in step 5")
 
 
 def test_a_skip_in_one_group_of_a_mesh(cuda):
@@ -39,6 +59,7 @@ def test_a_skip_in_one_group_of_a_mesh(cuda):
     cuda.train(code, n=4, env={"EAGER": "1"}).expect("desync", [3], "skipped a backward pass")
 
 
+@pytest.mark.telling
 def test_a_rank_that_runs_out_of_batches_under_fsdp2(cuda):
     code = """
         from torch.distributed._composable.fsdp import fully_shard
@@ -53,6 +74,7 @@ def test_a_rank_that_runs_out_of_batches_under_fsdp2(cuda):
     cuda.train(code, n=3).expect("desync", [1], "after 5 steps", "different numbers of batches")
 
 
+@pytest.mark.telling
 def test_a_rank_that_exits_before_the_first_collective(cuda):
     code = """
         torch.cuda.set_device(device)
@@ -97,6 +119,7 @@ def test_groups_used_in_different_orders(cuda):
     ],
     ids=["a ring", "asynchronous"],
 )
+@pytest.mark.telling
 def test_every_rank_receives_first(cuda, exchange, ranks):
     job = cuda.train(f"{exchange}\nones.cpu()", n=ranks)
     job.expect("desync", list(range(ranks)), "wait for each other", "recv")
@@ -124,6 +147,7 @@ def test_a_dead_download_beside_the_chatter_of_the_store(cuda):
     cuda.train(code, "--hang-timeout", 3).expect("hang", [1], cuda.lab.line("create_connection"))
 
 
+@pytest.mark.telling
 def test_torchs_own_timeout_blames_the_late_rank(cuda):
     code = """
         import datetime

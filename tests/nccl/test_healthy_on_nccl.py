@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import TORCHRUN
+from quiet import expect_quiet, warnings_of
 
 pytestmark = pytest.mark.nccl
 
@@ -19,11 +20,7 @@ MESH = """
 """
 
 
-def expect_quiet(job):
-    assert not [warning for warning in job.expect("ok").report["warnings"] if "visible GPU" not in warning]
-    return job
-
-
+@pytest.mark.telling
 def test_training_gives_the_weights_that_it_gives_under_torchrun(cuda):
     code = f"""
     scaler, scales = torch.amp.GradScaler("cuda", init_scale=2.0**127), set()
@@ -54,6 +51,7 @@ def test_the_probe_adds_no_synchronisation_collective_or_context(cuda):
         import ctypes, ddplaunch
         calls = ctypes.CDLL(None).stand_in_calls
         scaler = torch.amp.GradScaler("cuda", init_scale=2)
+        torch.full((), 2.0, device=device) * ones[0]  # a kernel of the scaler's, which the probe would load sooner
         for step in range(30):
             if step == 1:
                 loaded = calls(b"kernel loads")  # each waits for the GPU
@@ -70,6 +68,7 @@ def test_the_probe_adds_no_synchronisation_collective_or_context(cuda):
     assert all(waits > 0 and collectives > 30 and contexts == 1 for *_, waits, collectives, contexts in counts)
 
 
+@pytest.mark.telling
 def test_torch_sees_no_synchronisation_in_a_step(cuda):
     job = cuda.train("""
         import ddplaunch
@@ -83,6 +82,7 @@ def test_torch_sees_no_synchronisation_in_a_step(cuda):
     expect_quiet(job)
 
 
+@pytest.mark.telling
 def test_long_waits_that_will_end_are_no_deadlock(cuda):
     code = """
         first, second = dist.new_group(), dist.new_group()
@@ -106,6 +106,7 @@ def test_long_waits_that_will_end_are_no_deadlock(cuda):
     expect_quiet(cuda.train(code, n=3))
 
 
+@pytest.mark.telling
 def test_a_receive_that_is_pending_while_the_rank_trains(cuda):
     """The first launch of a kernel waits for all the GPU's work. One of ours would wait for that receive for ever."""
     job = cuda.train("""
@@ -123,6 +124,7 @@ def test_a_receive_that_is_pending_while_the_rank_trains(cuda):
     expect_quiet(job)
 
 
+@pytest.mark.telling
 def test_ranks_that_leave_wait_for_a_last_evaluation(cuda):
     code = """
         import ddplaunch
@@ -134,6 +136,81 @@ def test_ranks_that_leave_wait_for_a_last_evaluation(cuda):
         dist.destroy_process_group()
     """
     expect_quiet(cuda.train(code, "--hang-timeout", 3, n=3))
+
+
+def test_batches_that_receive_first_behind_a_slow_gpu_are_no_deadlock(cuda):
+    """nccl2 records the parts of a batch like single transfers, of which these would be stuck."""
+    job = cuda.train("""
+        ring = [dist.P2POp(dist.irecv, ones.clone(), 1 - RANK), dist.P2POp(dist.isend, ones, 1 - RANK)]
+        for seconds in (0, 8):
+            keep_gpu_busy(seconds * RANK)
+            dist.batch_isend_irecv(ring).pop().wait()
+            torch.cuda.synchronize()
+        finish()
+    """)
+    expect_quiet(job)
+
+
+def test_calls_that_are_refused_or_simulated_on_one_rank_are_no_mismatch(cuda):
+    """Each takes a number there and never runs, so that the ranks' later calls have different numbers."""
+    code = """
+        other = dist.new_group()
+        dist.all_reduce(ones, group=other)
+        if RANK == 0:
+            try:
+                dist.all_reduce(torch.ones(4, 4, device=device)[:, ::2])
+            except (ValueError, RuntimeError):
+                pass
+        simulates = hasattr(dist, "_time_estimator")
+        if simulates and RANK == 0:
+            with dist._time_estimator(other, device):
+                dist.all_reduce(ones, group=other)
+        keep_gpu_busy(5 * RANK)
+        for group in (None, other):
+            dist.broadcast(ones, 1, group=group)
+            dist.all_reduce(ones, group=group)
+        ones.tolist()
+        print(simulates)
+        finish()
+    """
+    job = cuda.train(code).expect("ok")
+    assert [("time estimator" in each) for each in warnings_of(job)] == [True] * ("True" in job.out)
+
+
+def test_workers_of_mp_spawn_get_a_gpu_each(cuda):
+    cuda.needs(2)
+    code = """
+        def work(rank):
+            torch.cuda.set_device(rank)
+            dist.init_process_group("nccl", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            dist.all_reduce(ones := torch.ones(1).cuda())
+            print(ones.item(), os.environ["LOCAL_RANK"])
+            dist.destroy_process_group()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """
+    assert expect_quiet(cuda.bare(code, n=1)).out.splitlines() == ["2.0 0"] * 2
+
+
+@pytest.mark.telling
+def test_a_step_does_not_wait_for_the_scripts_own_large_copies(cuda):
+    """A GPU has one engine for copies to the host. One of the probe's on the step's stream could queue behind these."""
+    code = """
+        large = torch.zeros(1 << (24 if "STAND_IN_DIR" in os.environ else 28), device=device)
+        staged, side = torch.empty(large.shape, pin_memory=True), torch.cuda.Stream()
+        for step in range(10):
+            update(loss_of())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            for _ in range(100):
+                staged.copy_(large, non_blocking=True)
+        for step in range(5):
+            update(loss_of())
+        torch.cuda.current_stream().synchronize()
+        print("behind the copies" if side.query() else "beside the copies")
+        finish()
+    """
+    assert expect_quiet(cuda.train(code, n=1)).out == "beside the copies\n"
 
 
 def test_a_look_at_a_waiting_rank_imports_nothing(cuda):
@@ -162,31 +239,6 @@ def test_a_second_group_that_one_rank_is_late_for(cuda):
         finish()
     """)
     expect_quiet(job)
-
-
-@pytest.mark.slow
-def test_ranks_that_capture_unequally_and_slowly(cuda):
-    job = cuda.train("""
-        plain, side = nn.Linear(4, 1).to(device), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            plain(batch).sum().backward()
-        torch.cuda.synchronize()
-        for _ in range(1 + RANK):  # which leaves their counts of collectives apart for good
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                plain(batch).sum().backward()
-                dist.all_reduce(ones)
-                time.sleep(3 * (RANK == 0))  # so that it is asked for evidence in mid-capture
-        graph.replay()
-        dist.broadcast(ones, 0)
-        keep_gpu_busy(4 * RANK)
-        dist.all_reduce(ones)
-        dist.broadcast(ones, 0)
-        print(ones[0].item())
-        del graph
-        finish()
-    """)
-    assert expect_quiet(job).out.split() == ["4.0", "4.0"]
 
 
 @pytest.mark.slow

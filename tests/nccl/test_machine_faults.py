@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import LIMIT, until
+from harness import LIMIT, has_nccl2, needs_nccl2, until
 
 from ddplaunch.diagnose.errors import KNOWN_ERRORS
 from ddplaunch.render.advice import FOR_WARNINGS
@@ -29,7 +29,8 @@ BROKEN_P2P = {"STAND_IN_FAULT": "p2p", "CUDA_VISIBLE_DEVICES": "0,1"}
 def test_a_first_collective_that_never_ends_is_the_transports_fault(cuda, fault):
     job = cuda.train(TRAINS, "--hang-timeout", 4, n=3, env={"STAND_IN_FAULT": fault})
     job.expect("hang", [0, 1, 2], "the first collective has not finished", "--nccl-p2p-off", "--nccl-ifname")
-    assert cuda.lab.line("DDP(nn.Linear") in job.screen
+    # nccl2 makes its communicator in init_process_group, and the older backend in the first collective.
+    assert cuda.lab.line("init_process_group" if has_nccl2 and fault == "bootstrap" else "DDP(nn.Linear") in job.screen
 
 
 @pytest.mark.stand_in
@@ -92,6 +93,13 @@ def test_contexts_on_gpu_0_draw_a_warning(cuda):
     assert re.search(r"(ranks 1-2|rank [12]) also took .* on GPU 0", warning)
 
 
+@needs_nccl2
+def test_a_tensor_on_another_gpu_than_the_one_that_torch_has_picked(cuda):
+    cuda.needs(2)
+    job = cuda.bare('dist.init_process_group("nccl")\ndist.all_reduce(torch.ones(1).cuda())')
+    job.expect("crash", [1], "works on one GPU", "--set-device")
+
+
 def test_the_messages_that_hints_look_for_are_those_of_torch_and_nccl():
     torch = Path(find_spec("torch").origin).parent
     files = [*torch.glob("lib/lib*c10*.so"), *torch.glob("lib/libtorch_c*.so"), torch / "lib/libtorch_python.so"]
@@ -100,7 +108,7 @@ def test_the_messages_that_hints_look_for_are_those_of_torch_and_nccl():
         pytest.skip("NCCL was not installed by pip")
     wordings = KNOWN_ERRORS | {needle: needle for needle in FOR_WARNINGS}
     missing = set(wordings.values()) - {"no_torch"}
-    if not (torch / "include/torch/csrc/distributed/c10d/nccl2").exists():
+    if not has_nccl2:
         missing.remove("other_gpu_than_the_groups")
     wordings = {text.replace("/dev/shm/nccl", "%s"): same for text, same in wordings.items()}
     for path in sorted(files, key=lambda path: path.stat().st_size):

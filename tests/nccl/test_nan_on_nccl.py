@@ -29,6 +29,7 @@ def test_a_nan_gradient_is_not_taken_for_the_next_steps_loss(cuda):
     job.expect("nan", [0, 1], "NaN gradient", "in step 7")
 
 
+@pytest.mark.telling
 def test_the_checkpoint_is_kept_though_the_loss_has_not_arrived(cuda):
     job = cuda.train("""
         for step in range(10**9):

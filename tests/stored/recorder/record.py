@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
-rank = int(os.environ["RANK"])
-torch.cuda.set_device(rank)
+rank, folder = int(os.environ["RANK"]), Path(os.environ.get("DUMPS", Path(__file__).parent))
+torch.cuda.set_device(rank % torch.cuda.device_count())
 dist.init_process_group("nccl")
 pair, last, ones = dist.new_group([0, 1]), dist.new_group([0, 1]), torch.ones(8, device="cuda")
 
@@ -30,9 +30,9 @@ dist.all_gather(uneven, uneven[rank].clone())
 with dist._coalescing_manager():
     dist.all_reduce(ones)
     dist.all_reduce(ones.clone())
-dist.barrier(device_ids=[rank])
+dist.barrier(device_ids=[torch.cuda.current_device()])
 dist.all_reduce(ones, group=last)
-time.sleep(1)  # for the watchdog to retire all that
+time.sleep(2)  # for the watchdog to retire all that
 
 # The deadlock: rank 0 is in an all-reduce, and rank 1 in a broadcast and a receive.
 if rank == 0:
@@ -41,11 +41,12 @@ else:
     dist.broadcast(ones, 0, group=last)
     dist.recv(ones, 0)
 
-dump = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace())
+c10d, backend = torch._C._distributed_c10d, last._get_backend(ones.device).name()
+dump = pickle.loads(c10d._dump_nccl_trace() if backend == "nccl" else c10d._dump_fr_trace(backend=backend))
 for frame in (frame for entry in dump["entries"] for frame in entry["frames"]):
     in_torch = frame["filename"].partition("site-packages/")[2]
     frame["filename"] = f"site-packages/{in_torch}" if in_torch else "record.py"
 name = f"torch-{torch.__version__.partition('+')[0]}-rank{rank}.pickle.gz"
-Path(__file__).with_name(name).write_bytes(gzip.compress(pickle.dumps(dump), mtime=0))
+(folder / name).write_bytes(gzip.compress(pickle.dumps(dump), mtime=0))
 time.sleep(1)
 os._exit(0)
