@@ -14,8 +14,6 @@ from ddplaunch.protocol.settings import Settings
 TABLES = (
     hooks.watchers,
     hooks.guards,
-    hooks.guards_after_a_nan_save,
-    hooks.guards_after_a_save_to_a_file_object,
     hooks.for_restarts,
     hooks.after_a_save_without_a_load,
     hooks.for_debugging,

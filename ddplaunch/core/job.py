@@ -32,7 +32,6 @@ from dataclasses import dataclass, field, replace
 
 from ..diagnose import judge
 from ..diagnose.findings import find_self_evident
-from ..diagnose.nan import name_nan_files
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
@@ -499,7 +498,6 @@ class Job:
         if verdict.kind not in ("ok", "interrupted"):  # node 0 may not have heard of ours
             own = [fault for fault in self.gpus.latest.faults if fault not in verdict.gpu_faults]
             verdict = replace(verdict, gpu_faults=verdict.gpu_faults + own)
-        verdict = name_nan_files(verdict, self.round.own.views)  # some are saved during the stop
         if self.round.decision == attempt.decision:
             self.round.decision = replace(attempt.decision, verdict=verdict)
         if attempt.decision.next == "restart":

@@ -8,7 +8,8 @@ from ..protocol.verdicts import STALL, Policy, Verdict
 from .crash import add_last_words, blame_cpu, blame_exception_in_flight, judge_failures
 from .desync import prove_deadlock
 from .hang import exceptions_in_flight, judge_hang
-from .nan import is_lost, judge_nan
+from .nan import judge_nan
+from .nan_policy import lost_ranks
 from .places import located
 from .waits import Waits
 
@@ -17,7 +18,7 @@ _WORTH_SHOWING = 5.0
 
 def is_troubled(views: Sequence[RankView], policy: Policy) -> bool:
     """Something has happened that will end the attempt; what remains is to find out why."""
-    return any(view.failed or (policy.stop_on_nan and is_lost(view, policy)) for view in views)
+    return any(view.failed for view in views) or (policy.stop_on_nan and bool(lost_ranks(views, policy)))
 
 
 def judge(views: Sequence[RankView], policy: Policy, waited: float = 0.0, answered: bool = False) -> Verdict | None:

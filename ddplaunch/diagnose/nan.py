@@ -1,4 +1,4 @@
-"""Whether NaN has put a job beyond repair, and where it began."""
+"""Verdicts and findings about NaN: on which rank, and in which step, it began."""
 
 import math
 from collections.abc import Sequence
@@ -8,38 +8,29 @@ from ..protocol import facts
 from ..protocol.observations import Fact, NanEvidence, RankView
 from ..protocol.verdicts import Finding, Policy, Verdict
 from .frames import short_place
-from .nan_origin import last_good_save, origin_of, traced_in, where_born
-
-# Time for a script to notice NaN weights, and to drop them or roll back.
-_UPDATES_ON_NAN, _SECONDS_ON_NAN = 2, 2.0
-
-
-def is_lost(view: RankView, policy: Policy) -> bool:
-    nan = view.nan
-    if nan is None:
-        return False
-    if nan.is_reported or nan.spared_file or nan.streak >= policy.nan_patience:
-        return True
-    trains_on = bool(nan.parameters) and nan.updates_on_nan >= _UPDATES_ON_NAN and not nan.may_recover
-    return trains_on and (nan.seconds_on_nan >= _SECONDS_ON_NAN or view.has_finished(policy.max_steps))
+from .nan_origin import origin_of, traced_in, where_born
+from .nan_policy import UPDATES_ON_NAN, NanState, lost_ranks, nan_states
 
 
 def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     if lost := judge_nan(views, policy):
         said = [*(fact for fact in lost.facts if not isinstance(fact, facts.MayGoOnAfterNan)), facts.JobGoesOn()]
         return [] if policy.stop_on_nan else [Finding("nan", lost.ranks, said, where=lost.where)]
-    found = []
+    found, states = [], nan_states(views, policy)
     for view in views:
+        if view.nan and states[view.rank] is NanState.ONE_OF_SEVERAL:
+            one = facts.OneOfSeveralModels(view.nan.step, short_place(view.nan.frames))
+            found.append(Finding("nan", [view.rank], [one], where=one.at))
         if nan := view.survived_nan:
             at = short_place(nan.frames)
             fact: Fact = facts.HarmlessNan(at) if nan.is_harmless else facts.RecoveredFromNan(nan.step, at)
             found.append(Finding("harmless_nan" if nan.is_harmless else "nan", [view.rank], [fact], where=at))
         traced, has_ended = traced_in(view, 0), view.has_finished(policy.max_steps)
-        if traced and (has_ended or (not view.nan and view.updates > traced.update + _UPDATES_ON_NAN)):
+        if traced and (has_ended or (not view.nan and view.updates > traced.update + UPDATES_ON_NAN)):
             born = facts.NanOrigin(**vars(traced), rank=view.rank)
             found.append(Finding("nan_traced", [view.rank], [born], where=where_born(born)))
     left = {view.rank: view.nan for view in views if view.nan and view.has_finished(policy.max_steps)}
-    poisoned = [(rank, nan) for rank, nan in left.items() if nan.parameters]
+    poisoned = [(rank, nan) for rank, nan in left.items() if states[rank] is NanState.RUINED]
     for rank, nan in sorted(poisoned, key=lambda each: _earliest_first(each[1]))[:1]:
         ended = facts.EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
         found.append(Finding("ended_with_nan", [rank], [ended], where=ended.at))
@@ -56,19 +47,22 @@ def _is_seen_here(nan: NanEvidence) -> bool:
 
 
 def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
-    fatal = next((view.nan for view in views if is_lost(view, policy)), None)
+    lost = lost_ranks(views, policy)
+    fatal = next((view.nan for view in views if view.rank in lost), None)
     if fatal is None:
         return None
     seen = {
         view.rank: nan
         for view in views
-        if (nan := view.nan) and (is_lost(view, policy) or not (nan.cause == "dropped" or nan.is_harmless))
+        if (nan := view.nan) and (view.rank in lost or not (nan.cause == "dropped" or nan.is_harmless))
     }
     first = min(seen.values(), key=_earliest_first)
     ranks = [rank for rank, nan in seen.items() if _earliest_first(nan) == _earliest_first(first)]
     cause = facts.FirstNan(
         first.cause, first.step, short_place(first.frames or fatal.frames), first.losses, first.update
     )
+    if first.began_ruined:
+        return replace(Verdict.of("nan", ranks, cause, facts.BeganRuined()), where=cause.at)
     if not _is_seen_here(first):
         ranks = [view.rank for view in views]
     elif any(nan.is_read_late for nan in seen.values()) and first.step and len(ranks) == len(views) > 1:
@@ -82,25 +76,12 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
     cause.is_placed = bool(origin.located_on) or len(ranks) == 1 or origin.kind == "divergence"
     verdict = Verdict.of("nan", origin.located_on or ranks, cause, origin)
     verdict.where = where_born(origin) or cause.at
-    if parameters := first.parameters or fatal.parameters:
-        verdict.facts.append(facts.NanWeights(parameters))
+    ruined = [nan for view in views if (nan := view.nan) and nan.ruined_from is not None]
+    if parameters := next((nan.parameters for nan in (first, fatal, *ruined) if nan.parameters), []):
+        ruined_from = min((nan.ruined_from or 0 for nan in ruined), default=first.step + 1)
+        verdict.facts.append(facts.NanWeights(parameters, ruined_from))
     if is_patience_spent := fatal.streak >= policy.nan_patience:
         verdict.facts.append(facts.NanStreak(policy.nan_patience))
     if not origin.trend_steps:  # skipping would only hide a divergence
         verdict.facts.append(facts.MayGoOnAfterNan(needs_patience=is_patience_spent and not parameters))
-    if save := last_good_save(views, origin):
-        verdict.facts.append(facts.LastGoodCheckpoint(**vars(save)))
-    if spared := list(dict.fromkeys(nan.spared_file for nan in seen.values() if nan.spared_file)):
-        verdict.facts.append(facts.SparedFiles(spared[:2]))
-    return name_nan_files(verdict, views)
-
-
-def name_nan_files(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
-    """A script that resumes by itself would load the newest."""
-    seen = [(nan.files, nan.unchecked_files) for view in views if (nan := view.nan)]
-    seen[:0] = [(fact.paths, fact.unchecked) for fact in verdict.facts if isinstance(fact, facts.NanFiles)]
-    paths, unchecked = (list(dict.fromkeys(path for each in seen for path in each[part])) for part in (0, 1))
-    if not (paths or unchecked):
-        return verdict
-    others = [fact for fact in verdict.facts if not isinstance(fact, facts.NanFiles)]
-    return replace(verdict, facts=[*others, facts.NanFiles(paths, unchecked)])
+    return verdict

@@ -1,4 +1,4 @@
-"""From what the ranks have found to the one origin of a NaN, and the last checkpoint from before it."""
+"""From what the ranks have found to the one origin of a NaN."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median
 
 from ..protocol import facts
-from ..protocol.nan_origin import GoodSave, Origin
+from ..protocol.nan_origin import Origin
 from ..protocol.observations import NanEvidence, RankView
 from ..protocol.probe import NanTraced
 from .frames import place_of
@@ -71,18 +71,6 @@ def with_trend(origin: facts.NanOrigin, losses: Sequence[float]) -> facts.NanOri
     if culprit and is_modest and not culprit.was_given_it and (culprit.is_risky or origin.is_traced):
         return origin
     return replace(origin, kind="divergence", located_on=[])
-
-
-def last_good_save(views: Sequence[RankView], origin: facts.NanOrigin) -> GoodSave | None:
-    """Weights that had begun to diverge hold no NaN, and are no good either."""
-    seen = [view.nan for view in views if view.nan]
-    spoiled = {path for nan in seen for path in (*nan.files, *nan.unchecked_files)}
-    saves = [save for nan in seen for save in nan.good_saves if save.path not in spoiled]
-    return max(
-        (save for save in saves if save.step <= origin.step - origin.trend_steps),
-        key=lambda save: save.step,
-        default=None,
-    )
 
 
 def where_born(origin: Origin) -> str:

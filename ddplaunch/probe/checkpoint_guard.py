@@ -1,184 +1,312 @@
-"""Under `--on-nan stop`, keeps trained weights that hold NaN off files that exist. It judges what is being saved."""
+"""Keeps what a save, a rename or a removal is about to destroy, and lets it go on.
+
+A NaN gradient shows only in the next loss, a GPU's loss arrives late, and a peer's shard may be bad while ours is not.
+So what is kept stays until a later loss is finite. What is left when the attempt is over, the supervisor settles.
+"""
 
 import contextlib
-import functools
 import os
-import shutil
-import sys
 import threading
-from collections.abc import Callable
-from time import monotonic
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import monotonic, time
+from typing import Literal
 
-from ..protocol.nan_origin import GoodSave
-from .nan_watch import NanWatch
-from .weights import Weights
+from ..keeping import formats, ledger, shelf
+from ..keeping.ledger import Change, Content, Ledger, is_within
+from ..protocol import counters
+from .connection import Connection
+from .history import CallLog
+from .save_checks import SaveChecks
 
-_NAN_EXIT_CODE = 65
-_NOTICEABLE, _SHARE_FOR_CHECKS = 0.02, 0.01
-_MOST_REMEMBERED = 1000
+# How a path loses what it holds. A "save" can be tried again without what we keep; an "overwrite" cannot. An "edit" may
+# change the file in place in a way that we do not see.
+Loss = Literal["save", "overwrite", "rename", "remove", "edit"]
 
-Install = Callable[[], Callable[[], None]]  # returns the call that undoes it
+_LONGEST_HOLD = 30.0  # in a healthy job that takes no further step
+_SIDE_FILE_SIZE = 1 << 20
+_MOST_REMEMBERED = 32
+
+
+@dataclass
+class _Hold:
+    change: Change
+    size: int
+    since: float
+    is_tight: bool  # it is not known that there is room to spare
 
 
 class CheckpointGuard:
-    def __init__(self, nan: NanWatch, weights: Weights, guard_files: Install, guard_opening: Install) -> None:
-        """The one hooks renaming and removing, the other `open`."""
-        self._nan, self._weights = nan, weights
-        self._guard_files, self._guard_opening = guard_files, functools.cache(guard_opening)
-        self._unguard_files: Callable[[], None] | None = None
+    def __init__(self, connection: Connection, checks: SaveChecks, log: CallLog) -> None:
+        self._connection, self._checks, self._log = connection, checks, log
         self.forget()
 
     def forget(self) -> None:
-        self._affordable_at = 0.0
-        self.good_path = ""  # of the save under way, if that holds the trained weights and no NaN
-        self._emptied: tuple[str, BinaryIO] | None = None  # a path, and what it held before the script opened it
-        self._nan_files: set[str] = set()
-        self._written: dict[str, int] = {}  # with the weights' mark at the time
-        self._nan_save: tuple[str, int] | None = None  # the latest save's path and step, if it held NaN
-        self._stand_down()
+        self._ledger, self._holds = Ledger(), list[_Hold]()
+        self._open_saves: list[Change] = []
+        self._lock, self._inside = threading.RLock(), threading.local()
+        self._shelf = shelf.Shelf(self._folder)
 
-    def before_save(self, content: Any, path: str, *, is_open: bool) -> None:
-        """`path` is empty for a save to memory. A file that the script has opened is empty already."""
-        self.good_path = ""
-        if self._is_another_models(path):
+    @property
+    def _folder(self) -> str:
+        return self._connection.settings.kept_folder
+
+    @property
+    def is_at_work(self) -> bool:
+        """On this thread, whose file operations are then our own."""
+        return bool(getattr(self._inside, "depth", 0))
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with self._lock:
+            self._inside.depth = getattr(self._inside, "depth", 0) + 1
+            try:
+                yield
+            except OSError:  # the script's own call meets the same, and raises it as it would without us
+                pass
+            finally:
+                self._inside.depth -= 1
+
+    # ---- What the script is about to do. Call these while `working`.
+
+    def save_begins(self, path: str, content: Content, *, is_shard: bool, loss: Loss | None) -> Change:
+        """`loss` is None if the script has opened the file itself, or if `path` is a folder."""
+        change = self._change_of(path, content, loss)
+        change.is_shard, change.saved_at, change.has_failed = is_shard, 0.0, False
+        self._open_saves.append(change)
+        return change
+
+    def distributed_save_begins(self, folder: str, content: Content) -> Change:
+        change = self.save_begins(folder, content, is_shard=True, loss=None)
+        change.old_metadata = formats.metadata_version(folder)
+        self._write()
+        return change
+
+    def save_ends(self, change: Change, *, has_failed: bool) -> bool:
+        """Whether the save had replaced something, which is now back."""
+        self._open_saves = [each for each in self._open_saves if each is not change]
+        if change.old_metadata is not None:  # it may have failed only after the last rank had written
+            has_failed &= formats.metadata_version(change.path) in ([], change.old_metadata)
+        own = [hold for hold in self._holds if is_within(hold.change.path, change.path)]
+        own = [hold for hold in own if hold.change.step == change.step]
+        change.has_failed, change.saved_at = has_failed, time()
+        for hold in own:
+            hold.since = monotonic()
+            if has_failed:
+                shelf.put_back(hold.change.kept, hold.change.path)
+                self._let_go(hold)
+            elif hold.change.kept.endswith(shelf.BESIDE):
+                self._shelve(hold)
+        if not has_failed:
+            change.old_metadata = None
+        if self._holds or own or change.content != "side":
+            self._write()
+        return has_failed and bool(own)
+
+    def opening(self, path: str, *, is_new: bool, is_named_as_checkpoint: bool) -> None:
+        """For writing, and from its start."""
+        if any(each.path == path for each in self._open_saves):
             return
-        self._written[path] = self._weights.mark()
-        if len(self._written) > _MOST_REMEMBERED:
-            del self._written[next(iter(self._written))]
-        if is_open and path:
-            self._guard_opening()  # in time for the next save
-        if not (is_open and self._emptied and self._emptied[0] == os.path.realpath(path)):
-            self._judge(content, path, overwrites=not is_open and path not in self._nan_files and _holds_data(path))
+        if not self._is_in_trouble():  # whatever is written now must not fail for want of the room that we hold
+            self._release([hold for hold in self._holds if hold.is_tight and not self._is_being_saved(hold.change)])
+        if not is_new:
+            self._replacing(path, "unknown", "overwrite")
+        elif is_named_as_checkpoint or self._latest(path, in_this_step=True):
+            self._change_of(path, "unknown", None)
+            if self._holds or self._ledger.ruined_from is not None:
+                self._write()
+
+    def renaming(self, source: str, target: str) -> None:
+        made = [each for each in self._ledger.changes if is_within(each.path, source) and self._is_recent(each)]
+        made = [each for each in made if each.content != "gone"]
+        if not (made or formats.is_checkpoint(source)):
+            self._replacing(target, "unknown", "rename")
             return
-        (path, former), self._emptied = self._emptied, None
-        with former:
-            if parameters := self._weights.poisoned_in(content, may_be_hand_trained=True):
-                with open(path, "r+b") as file:
-                    shutil.copyfileobj(former, file)
-                self._refuse(path, parameters)
+        is_older = not made and (self._latest(source) is not None or os.lstat(source).st_mtime < self._step_began() - 1)
+        if is_older:
+            self.removing(source)
+        for each in made:
+            moved = self._change_of(target + each.path.removeprefix(source), each.content, "rename")
+            moved.is_shard, moved.saved_at, each.content = each.is_shard, each.saved_at, "gone"
+            if not each.kept:
+                self._ledger.changes.remove(each)
+        if not made:
+            self._change_of(target, "older" if is_older else self._checks.of_weights(source), "rename")
+        self._write()
 
-    def after_save(self, save: GoodSave, *, has_failed: bool) -> None:
-        self._nan.good_saves.written(save, is_good=save.path == self.good_path and not has_failed)
+    def copying(self, source: str, target: str) -> None:
+        if formats.is_checkpoint(source):
+            known = self._latest(source)
+            content = known.content if known and self._is_recent(known) else "older" if known else "unknown"
+            self._change_of(target, "finite" if content == "good" else content, "overwrite")
+            self._write()
 
-    def _is_another_models(self, path: str) -> bool:
-        """A sweep may well replace an earlier trial's file, whatever has become of the present trial."""
-        is_known = bool(path) and path in self._written and self._nan.is_suspicious
-        return is_known and self._weights.is_nan_newer_than(self._written[path])
+    def removing(self, path: str) -> None:
+        self._replacing(path, "gone", "remove")
 
-    def _judge(self, content: Any, path: str, *, overwrites: bool) -> None:
-        began = monotonic()
-        if not self._nan.passes:
+    def editing(self, path: str) -> None:
+        """Only a copy is safe from that, and only a job that is ruined can spare the time for one."""
+        if self._is_ruined() and formats.is_checkpoint(path) and not self._latest(path, in_this_step=True):
+            self._change_of(path, "unknown", "edit")
+            self._write()
+
+    def _replacing(self, path: str, content: Content, loss: Loss) -> None:
+        if known := self._latest(path, in_this_step=True):
+            if content == "gone" or known.content == "gone":
+                known.content = content
+                self._write()
+        elif not os.path.islink(path) and formats.is_checkpoint(path):
+            weights = self._checks.of_weights(path) if not self._open_saves else "unknown"
+            self._change_of(path, content if content == "gone" else weights, loss)
+            self._write()
+        elif self._is_side_file(path):
+            self._change_of(path, "side", "edit")
+            self._write()
+
+    def _is_side_file(self, path: str) -> bool:
+        """Such as `latest`, which a resume reads first. It is written beside or above a checkpoint of this step."""
+        changed = (each.path for each in self._ledger.changes if each.step == self._step and each.content != "side")
+        folders = {
+            folder for each in changed for folder in (os.path.dirname(each), os.path.dirname(os.path.dirname(each)))
+        }
+        is_small_file = os.path.islink(path) or (os.path.isfile(path) and os.path.getsize(path) < _SIDE_FILE_SIZE)
+        return os.path.dirname(path) in folders and is_small_file
+
+    # ---- The ledger
+
+    @property
+    def _step(self) -> int:
+        return self._checks.step
+
+    def _step_began(self) -> float:
+        times = self._log.backward_times
+        return times[-1] / 1e9 if times else time()
+
+    def _latest(self, path: str, *, in_this_step: bool = False) -> Change | None:
+        found = next((each for each in reversed(self._ledger.changes) if each.path == path), None)
+        return found if found and (not in_this_step or found.step == self._step_for(path)) else None
+
+    def _step_for(self, path: str) -> int:
+        """A save in a thread goes on over several steps, and all its files count as of the first."""
+        return next((each.step for each in self._open_saves if is_within(path, each.path)), self._step)
+
+    def _is_being_saved(self, change: Change) -> bool:
+        return any(is_within(change.path, each.path) for each in self._open_saves)
+
+    def _is_recent(self, change: Change) -> bool:
+        """No finite loss has vouched for its step yet, or it was saved a moment ago by a thread."""
+        return change.step > self._checks.finite_until or change.saved_at >= self._step_began()
+
+    def _change_of(self, path: str, content: Content, loss: Loss | None) -> Change:
+        change = self._latest(path, in_this_step=True)
+        if change is None:
+            self.release_what_is_safe()
+            update = int(self._connection.page.values[counters.UPDATES])
+            is_worth_keeping = loss is not None and os.path.lexists(path) and not self._was_written_while_ruined(path)
+            change = Change(path, self._step_for(path), update, step_began=self._step_began())
+            self._ledger.changes.append(change)
+            if loss and is_worth_keeping:
+                self._keep(change, loss, is_side_file=content == "side")
+        change.content = content
+        return change
+
+    def _was_written_while_ruined(self, path: str) -> bool:
+        """Then an earlier version is kept already, and a job that goes on for long must not pile them up."""
+        known = [each for each in self._ledger.changes if is_within(each.path, path) and each.content != "gone"]
+        ruined_from = self._checks.ruined_from
+        is_recent = bool(known) and ruined_from is not None and known[-1].step >= ruined_from
+        return bool(known) and (known[-1].content == "ruined" or (is_recent and known[-1].content == "unknown"))
+
+    def _write(self) -> None:
+        self._ledger.finite_until, self._ledger.ruined_from = self._checks.finite_until, self._checks.ruined_from
+        unneeded = [each for each in self._ledger.changes if not (each.kept or self._is_being_saved(each))]
+        if self._ledger.ruined_from is None:
+            old = {id(each) for each in unneeded[:-_MOST_REMEMBERED]}
+            self._ledger.changes = [each for each in self._ledger.changes if id(each) not in old]
+        with contextlib.suppress(OSError):  # a full home folder must not keep a file from being put back
+            ledger.write(self._folder, self._ledger)
+
+    # ---- Keeping, and letting go
+
+    def _is_ruined(self) -> bool:
+        return self._checks.ruined_from is not None or ledger.is_any_ruined(self._folder)
+
+    def _is_in_trouble(self) -> bool:
+        return self._checks.is_suspicious or (bool(self._holds) and self._is_ruined())
+
+    def _keep(self, change: Change, loss: Loss, *, is_side_file: bool) -> None:
+        path, size, is_ruined = change.path, shelf.size_of(change.path), self._is_ruined()
+        free, writers = shelf.free_bytes(path), self._connection.world or 1
+        has_room = free > 2 * writers * (size + sum(hold.size for hold in self._holds))
+        is_tight = not has_room or (not is_side_file and shelf.may_have_quota(path))
+        nodes = max(writers // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        is_affordable = loss == "rename" or (loss == "save" and free > size * nodes) or (is_ruined and free > size)
+        if is_tight and not is_affordable:
             return
-        if not overwrites and began < self._affordable_at:
-            self._nan.saved(path, holds_nan=None)
-            return
-        parameters = self._weights.poisoned_in(content, may_be_hand_trained=self._nan.is_suspicious)
-        self.good_path = path if not parameters and self._weights.are_all_in(content) else ""
-        # A script that saves something new in every step must not be slowed by looking at a large model.
-        cost = monotonic() - began
-        self._affordable_at = began + cost / _SHARE_FOR_CHECKS if cost > _NOTICEABLE and not parameters else 0.0
-        if parameters and overwrites and not self._holds_nan_already(path):
-            self._refuse(path, parameters)
-        elif parameters:
-            # A new file may be a dump for debugging, so it is written. But a rename or a rotation may follow.
-            self._nan.saw_in_save(parameters)
-            self._nan.saved(path, holds_nan=True)
-            self._nan_files.add(path)
-            self._nan_save = path, self._nan.passes
-            self._unguard_files = self._unguard_files or self._guard_files()
-            if not path:
-                self._guard_opening()
-        else:
-            self._nan_files.discard(path)
-            self._nan.saved(path, holds_nan=False)
-            if self._nan_save and self._weights.is_checkpoint(content):  # and not a scheduler's state, say
-                self._stand_down()
+        if loss != "edit":
+            change.kept = shelf.keep_beside(path) if loss == "save" else self._shelf.keep(path)
+        if change.kept and loss in ("save", "overwrite"):
+            self._write()  # first, since the kept file is about to be the only one
+            if not shelf.renew(path, self._links_to(path)):
+                shelf.discard(change.kept)
+                change.kept = ""
+        if not change.kept and (is_side_file or (is_ruined and free > 2 * size)):
+            change.kept = self._shelf.keep(path, by_copy=True)
+        if change.kept:
+            self._holds.append(_Hold(change, size, monotonic(), is_tight))
 
-    def _holds_nan_already(self, path: str) -> bool:
-        """An earlier run's dump, or its diverged trial."""
-        try:
-            former = sys.modules["torch"].load(path, map_location="cpu", weights_only=True, mmap=True)
-        except Exception:  # not a file that can be read without running code
+    def _links_to(self, path: str) -> int:
+        kept = [each.kept for each in self._ledger.changes if each.kept and os.path.isfile(each.kept)]
+        return sum(os.path.samefile(each, path) for each in kept)
+
+    def _shelve(self, hold: _Hold) -> None:
+        """The new file is whole. Without losses to go by, there is nothing more to wait for."""
+        if self._checks.sees_losses or self._is_ruined():
+            hold.change.kept = self._shelf.take_in(hold.change.kept)
+        if not hold.change.kept or hold.change.kept.endswith(shelf.BESIDE):
+            self._let_go(hold)
+
+    def _let_go(self, hold: _Hold) -> None:
+        if hold.change.kept:
+            shelf.discard(hold.change.kept)
+        hold.change.kept = ""
+        self._holds = [each for each in self._holds if each is not hold]
+
+    def _release(self, holds: list[_Hold]) -> None:
+        for hold in holds:
+            self._let_go(hold)
+        if holds:
+            self._write()
+
+    def release_what_is_safe(self) -> None:
+        """From any thread. It also tells the node's other ranks, by the ledger, when this one is ruined."""
+        ruined_from = self._checks.ruined_from
+        if not self._holds and ruined_from == self._ledger.ruined_from:
+            return
+        with self.working():
+            has_gone_on = ruined_from is not None and self._checks.finite_until != self._ledger.finite_until
+            if has_gone_on or ruined_from != self._ledger.ruined_from:
+                self._write()
+            if not self._is_ruined():
+                self._release([hold for hold in self._holds if self._is_safe_to_release(hold)])
+
+    def _is_safe_to_release(self, hold: _Hold) -> bool:
+        latest = self._latest(hold.change.path)
+        if self._is_being_saved(hold.change) or (latest and latest.content == hold.change.content == "ruined"):
             return False
-        return bool(self._weights.poisoned_in(former, may_be_hand_trained=True))
+        is_long_ago = monotonic() - hold.since > _LONGEST_HOLD and not self._checks.is_suspicious
+        return hold.change.step <= self._checks.finite_until or is_long_ago
 
-    def _stand_down(self) -> None:
-        if self._unguard_files:
-            self._unguard_files()
-        self._unguard_files = self._nan_save = None
-
-    def renaming(self, src: Any = None, dst: Any = None, **_: Any) -> None:
-        source = path_of(src)
-        is_nan = any(path == source or path.startswith(source + os.sep) for path in self._nan_files if source)
-        if is_nan or (self._nan_save and not self._nan_save[0]):
-            self._protect(path_of(dst), _holds_data if is_nan else _is_checkpoint)
-        if is_nan:
-            self._nan_files.add(path_of(dst))
-            self._nan.saved(source, holds_nan=False)
-            self._nan.saved(path_of(dst), holds_nan=True)
-
-    def removing(self, path: Any = None, *_: Any, **__: Any) -> None:
-        """Only beside the new file, where it is a rotation. Anywhere else the script is merely cleaning up."""
-        folder, saved = os.path.dirname(path_of(path)), self._nan_save[0] if self._nan_save else ""
-        if folder in (os.path.dirname(saved), os.path.dirname(os.path.dirname(saved))) or not saved:
-            self._protect(path_of(path), _is_checkpoint)
-        if path_of(path) in self._nan_files:
-            self._nan.saved(path_of(path), holds_nan=False)
-
-    def opening(self, file: Any = None, mode: str = "r", *_: Any, **__: Any) -> None:
-        if not (isinstance(mode, str) and "w" in mode and "b" in mode and self._nan.passes):
-            return
-        path = path_of(file)
-        if self._nan_save and not self._nan_save[0]:
-            self._protect(path, _is_checkpoint)
-        is_at_risk = path not in self._nan_files and _is_checkpoint(path) and not self._is_another_models(path)
-        if is_at_risk and self._weights.look().poisoned and not self._holds_nan_already(path):
-            self._hold_on_to(os.path.realpath(path))
-
-    def _hold_on_to(self, path: str) -> None:
-        """What will be written is not known yet. So the script empties a new file, and we keep the old one open."""
-        if self._emptied:
-            self._emptied[1].close()
-        with contextlib.suppress(OSError):
-            former = open(path, "rb")  # noqa: SIM115
-            os.unlink(path)
-            self._emptied = path, former
-
-    def _protect(self, path: str, is_valuable: Callable[[str], bool]) -> None:
-        if not self._nan_save or self._nan_save[1] != self._nan.passes or not threading.main_thread().is_alive():
-            self._stand_down()
-            return
-        holds_nan = any(saved == path or saved.startswith(path + os.sep) for saved in self._nan_files)
-        is_at_risk = path and not holds_nan and is_valuable(path) and not self._is_another_models(path)
-        # The weights are looked at again, because the script may have rolled back since.
-        if is_at_risk and (parameters := self._weights.look().poisoned) and not self._holds_nan_already(path):
-            self._refuse(path, parameters)
-
-    def _refuse(self, path: str, parameters: list[str]) -> None:
-        self._nan.saw_in_save(parameters, spared_file=path)
-        raise SystemExit(_NAN_EXIT_CODE)
-
-
-def path_of(name: Any) -> str:
-    return os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
-
-
-def _holds_data(path: str) -> bool:
-    if os.path.isdir(path):  # a distributed checkpoint, whose last file this is
-        return os.path.exists(os.path.join(path, ".metadata"))
-    return os.path.isfile(path) and os.path.getsize(path) > 0
-
-
-def _is_checkpoint(path: str) -> bool:
-    """torch's zip format or its older pickle, safetensors, or a folder with one of those."""
-    if os.path.isdir(path):
-        files = [entry.path for entry in os.scandir(path) if entry.is_file()]
-        return _holds_data(path) or any(map(_is_checkpoint, files[:100]))
-    start = b""
-    with contextlib.suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                start = file.read(2048)
-    is_zip = start[:4] == b"PK\x03\x04" and b"data.pkl" in start
-    return is_zip or (start[:1] == b"\x80" and b"torch" in start) or start[8:10] == b'{"'
+    def make_room(self, change: Change, needed: int) -> bool:
+        """After a save has run out of room: gives up all that this node keeps, if the save could then succeed."""
+        kept = [each.kept for other in ledger.read_all(self._folder) for each in other.changes if each.kept]
+        kept = [each for each in {*kept, *(hold.change.kept for hold in self._holds)} if os.path.lexists(each)]
+        written = os.path.getsize(change.path) if os.path.exists(change.path) else 0
+        # Under torchrun the other ranks' files would not be there either, so their room counts even once it is gone.
+        could_fit = needed <= written + sum(map(shelf.size_of, kept)) + shelf.free_bytes(change.path)
+        if not (kept and could_fit) or change.content == "ruined":
+            return False
+        for each in kept:
+            shelf.discard(each)
+        self._release(self._holds)
+        return True

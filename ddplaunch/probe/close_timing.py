@@ -8,7 +8,7 @@ from typing import Any
 
 from ..protocol.time_split import Use
 from .connection import Connection
-from .cuda import Cuda
+from .cuda import Cuda, plain_tensor
 from .device_marks import DeviceMarks
 from .timeline import AFTER_UPDATE, BETWEEN_PASSES, OUTSIDE, START_UP, Timeline
 
@@ -80,7 +80,7 @@ class CloseTiming:
 
     def _time_closely(self, outputs: Any) -> None:
         root: Any = getattr(outputs[0], "grad_fn", None) if outputs else None
-        is_on_gpu = root is not None and outputs[0].is_cuda
+        is_on_gpu = root is not None and plain_tensor(outputs[0]) is not None and outputs[0].is_cuda
         if self.marks and self._timeline.passes > self._last_timed + 1:
             self.marks.follows_unmarked_steps = True
         self._last_timed, self._next_timed = self._timeline.passes, self._next_to_be_timed(is_on_gpu)

@@ -20,6 +20,7 @@ from ..protocol.settings import Settings
 from ..protocol.wire import Channel
 from ..reaper import linux
 
+_FREE_RETRIES, _LONGEST_PAUSE = 8, 10.0  # an error may pass, as when the GPU was full for a moment
 _HIGH_FD = 900  # far from the numbers that a script's own files get, before or after it has closed ours
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -43,7 +44,7 @@ class Connection:
         self._socket_inode = 0
         self._connecting = threading.Lock()
         self._dumps_crashes = False
-        self._broken: set[Callable[..., object]] = set()
+        self._failing: dict[Callable[..., object], tuple[int, float]] = {}  # how often in a row, and when to try again
         self._unreported: list[ProbeDegraded] = []
         self._set_eval_frame: Callable[[Any], Any] = lambda callback: None
 
@@ -114,17 +115,23 @@ class Connection:
 
     @per_step
     def safely(self, hook: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a hook of ours unseen by torch.compile. If it fails it is switched off, and the job goes on."""
-        if self._broken and hook in self._broken:
+        """Run a hook of ours unseen by torch.compile. If it fails the job goes on, and it is tried ever less often."""
+        failures, retry_at = self._failing.get(hook, (0, 0.0)) if self._failing else (0, 0.0)
+        if failures and monotonic() < retry_at:
             return None
         compiler = self._set_eval_frame(None)
         try:
-            return hook(*args, **kwargs)
+            result = hook(*args, **kwargs)
+            if failures:
+                self._failing.pop(hook, None)
+            return result
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
-            self._broken.add(hook)
-            self.degraded(f"{getattr(hook, '__qualname__', hook)}: {error!r}")
+            pause = min(max(failures - _FREE_RETRIES, 0), _LONGEST_PAUSE)
+            self._failing[hook] = failures + 1, monotonic() + pause
+            if not failures:
+                self.degraded(f"{getattr(hook, '__qualname__', hook)}: {error!r}")
             return None
         finally:
             if compiler is not None:

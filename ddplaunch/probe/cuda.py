@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import isfinite
 from time import monotonic, sleep
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 from .connection import Connection, per_step
 
 _SLOTS = 256
+# A signal handler can raise between booking a slot and copying to it. A slot that is this far overtaken stays empty.
+_OVERTAKEN_BY = 16
 _LOOK_WAIT = 5.0
 _NOT_YET = 0x7FC0DEAD  # a NaN that no arithmetic produces
 
@@ -27,6 +29,15 @@ def plain_tensor(value: Any) -> Any:
     if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return None
     return value if (value.is_cpu or value.is_cuda) and not torch._C._len_torch_dispatch_stack() else None
+
+
+def outside_dispatch_modes() -> AbstractContextManager[object]:
+    """A script's `TorchDispatchMode`, such as a counter of FLOPs, must neither see our operations nor change them."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._len_torch_dispatch_stack():
+        return nullcontext()
+    modes_off: AbstractContextManager[object] = torch.utils._python_dispatch._disable_current_modes()
+    return modes_off
 
 
 class Mailbox:
@@ -61,12 +72,16 @@ class Mailbox:
         self._unchecked = slot
         return (slot == self._next or self._bits[slot] == _NOT_YET) and len(self._expected) < _SLOTS // 2
 
+    def _has_arrived(self, position: int) -> bool:
+        return position < len(self._expected) and self._bits[self._expected[position][0]] != _NOT_YET
+
     def deliver(self) -> bool:
         """Hand over, in order, what has arrived. True if nothing is outstanding."""
         with self._lock:
-            while self._expected and self._bits[self._expected[0][0]] != _NOT_YET:
+            while self._expected and (self._has_arrived(0) or self._has_arrived(_OVERTAKEN_BY)):
                 slot, receiver = self._expected.popleft()
-                receiver(self._numbers[slot])
+                if self._bits[slot] != _NOT_YET:
+                    receiver(self._numbers[slot])
                 self._unchecked = (slot + 1) % _SLOTS
             return not self._expected
 

@@ -18,7 +18,7 @@ _SCALER = "torch.amp.grad_scaler"
 _OPTIMIZER = "torch.optim.optimizer"
 
 # The values of --on-nan under which a feature is on. The others always are.
-NAN_FEATURES = {"NaN watch": ("stop", "skip", "warn"), "checkpoint guard": ("stop",), "--on-nan skip": ("skip",)}
+NAN_FEATURES = {"NaN watch": ("stop", "skip", "warn"), "--on-nan skip": ("skip",)}
 
 
 # fmt: off
@@ -61,8 +61,8 @@ def watchers(probe: "Probe") -> list[Hook]:
              replace=partial(step_hooks.run_ddp_forward, probe)),
         Hook(_OPTIMIZER, "Optimizer._optimizer_step_code", "findings", "Counts updates",
              replace=partial(step_hooks.optimizer_step_code, probe)),
-        Hook("torch.nn.modules.module", "Module.load_state_dict", "findings", "Weights loaded on one rank only",
-             before=probe.replicas.state_loaded),
+        Hook("torch.nn.modules.module", "Module.load_state_dict", "findings",
+             "Weights loaded on one rank only, or again for a sweep's next trial", before=probe.state_loaded),
         Hook("torch.utils.data.dataset", "random_split", "findings", "Its line", returned=samplers.split_made),
         Hook(_LOADER, "DataLoader.__init__", "findings", "Its line", returned=samplers.loader_made),
         Hook(_LOADER, "_BaseDataLoaderIter.__init__", "findings", "How the loader shards and shuffles",
@@ -130,8 +130,10 @@ def watchers(probe: "Probe") -> list[Hook]:
 def guards(probe: "Probe") -> list[Hook]:
     """They can change what a call does."""
     saves, skipper = probe.saves, probe.skipper
-    saving = "A stop waits for the write; under `--on-nan stop`, NaN weights do not replace a file"
+    saving = "A stop waits for the write, and the file that it replaces is kept"
     return [
+        Hook("torch.serialization", "save", "saves", "Tries again if it was the kept file that left too little room",
+             replace=saves.again_with_more_room),
         Hook("torch.serialization", "save", "saves", saving,
              before=saves.torch_save_begins, failed=saves.failed, after=saves.torch_save_ends),
         Hook("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "saves", saving,
@@ -150,28 +152,6 @@ def guards(probe: "Probe") -> list[Hook]:
              "Adds a global step hook that drops an update with a bad gradient", after=skipper.optimizer_made),
         Hook(_SCALER, "GradScaler.step", "--on-nan skip", "Mends buffers after a step that the scaler dropped",
              after=skipper.scaler_stepped),
-    ]
-
-
-def guards_after_a_nan_save(probe: "Probe") -> list[Hook]:
-    """In place only from a save of NaN weights until the next step or clean save."""
-    guard, feature = probe.guard, "checkpoint guard"
-    renamed, removed = "It is not renamed over a good checkpoint", "A good checkpoint is not deleted for it"
-    return [
-        Hook("os", "replace", feature, renamed, before=guard.renaming),
-        Hook("os", "rename", feature, renamed, before=guard.renaming),
-        Hook("os", "remove", feature, removed, before=guard.removing),
-        Hook("os", "unlink", feature, removed, before=guard.removing),
-        Hook("shutil", "rmtree", feature, removed, before=guard.removing),
-    ]
-
-
-def guards_after_a_save_to_a_file_object(probe: "Probe") -> list[Hook]:
-    """In place once `torch.save` has been given an open file, or has saved NaN weights to memory."""
-    return [
-        Hook("builtins", "open", "checkpoint guard", "Opening a good checkpoint for NaN weights does not destroy it",
-             before=probe.guard.opening),
-        Hook("pathlib", "Path.open", "checkpoint guard", "The same", before=probe.guard.opening),
     ]
 
 

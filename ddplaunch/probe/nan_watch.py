@@ -15,8 +15,7 @@ from ..protocol.observations import NanCause, NanEvidence
 from ..protocol.probe import NanMetric, NanSeen, NanStatistics
 from . import batches, stacks
 from .connection import Connection
-from .cuda import Cuda
-from .good_saves import GoodSaves
+from .cuda import Cuda, outside_dispatch_modes
 from .nan_origins import NanOrigins
 from .stacks import Site
 from .weights import Look, Weights, has_nan_statistics, nan_spreading_summary
@@ -24,7 +23,7 @@ from .weights import Look, Weights, has_nan_statistics, nan_spreading_summary
 _LONGEST_SUSPICION = 256  # backward passes with finite losses and no update
 _LONGEST_GAP = 50  # backward passes between looks, each of which waits for the GPU
 _CLOSE_LOOKS = 8
-_MOST_OUTPUTS, _MOST_FILES = 4, 100
+_MOST_OUTPUTS = 4
 _MOST_STATISTICS_CHECKS = 3  # each walks the heap
 _LOCK_WAIT = 1.0
 _SHOWN_LOSSES, _KEPT_LOSSES = 5, 200
@@ -39,7 +38,7 @@ class NanWatch:
         origins: NanOrigins,
         on_loss: Callable[[int, float], None],
     ) -> None:
-        self._origins, self.good_saves = origins, GoodSaves()
+        self._origins = origins
         self._connection, self._cuda, self._weights, self._on_loss = connection, cuda, weights, on_loss
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forget()
@@ -54,7 +53,11 @@ class NanWatch:
         self._unexamined: tuple[int, float] | None = None  # the step and value of a loss that is not finite
         self._calls_of_grad = 0  # in a script that trains without backward
         self.is_calm = False  # then a finite loss need only be kept and shown, and that can wait
-        self._optimizers_at_first_step = 0
+        self._sound_until = -1  # the last step whose forward pass, or a look in it, has shown sound weights
+        self._infinite_losses = 0  # in a row
+        self.ruined_from: int | None = (
+            None  # while the weights are not finite: the backward passes that may have done it
+        )
         self._reports_loss = False
         self._warned: set[str] = set()
         self._suspicion: NanEvidence | None = None
@@ -64,7 +67,6 @@ class NanWatch:
         self._version: int | None = None
         self._rate_then = 0.0
         self._has_recovered = False
-        self._doubtful_files: dict[str, int | None] = {}  # None for NaN; else the step of a save that was not checked
 
     def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         if getattr(scaler, "_enabled", False):
@@ -85,20 +87,28 @@ class NanWatch:
         return list(self.recent_losses)
 
     @property
-    def is_suspicious(self) -> bool:
-        return self._suspicion is not None
+    def is_in_doubt(self) -> bool:
+        """A loss or a save has not been finite, and the weights have not yet been seen to be sound."""
+        return self._suspicion is not None and not self._suspicion.is_harmless
+
+    @property
+    def finite_until(self) -> int:
+        """For any thread. The routine reads a CPU's losses without telling us, and ends at one that is not finite."""
+        passes = self.passes
+        return passes - 1 if self.is_calm and self._cuda.mailbox is None else self._sound_until
 
     @property
     def _is_closed(self) -> bool:
         """What is known can no longer be undone."""
-        return bool(self._suspicion and (self._suspicion.is_reported or self._suspicion.spared_file))
+        return bool(self._suspicion and self._suspicion.is_reported)
 
     def _exclusively(self, action: Any, *arguments: Any) -> None:
         """Numbers from a GPU are delivered by whichever thread finds them, under the same lock."""
         if self._connection.settings.on_nan != "ignore" and self._cuda.values_lock.acquire(timeout=_LOCK_WAIT):
             try:
-                self.is_calm = False
-                action(*arguments)
+                self._sound_until, self.is_calm = self.finite_until, False
+                with outside_dispatch_modes():
+                    action(*arguments)
             finally:
                 self._cuda.values_lock.release()
 
@@ -122,7 +132,6 @@ class NanWatch:
     def _read_step(self, outputs: Any, step: int, site: list[Site], may_be_the_loss: bool) -> None:
         """Outputs that are not the one loss may hold NaN where it does no harm, so they only raise a suspicion."""
         if self._weights.has_newcomers:
-            self._optimizers_at_first_step = self._optimizers_at_first_step or self._weights.optimizers_made
             self._weights.note_newcomers()
         if self._origins.has_scaler and self._scalers:  # a flag is cheaper than a weak set, in every step
             for scaler in self._scalers:
@@ -136,12 +145,20 @@ class NanWatch:
         else:
             for output in outputs[:_MOST_OUTPUTS]:
                 self._cuda.read(nan_spreading_summary(output), self._saw_output, step, site)
+        if self._infinite_losses > 1 and self._infinite_losses.bit_count() == 1 and not self._suspicion:
+            self._look_behind_infinite_losses()
         if self._suspicion and step >= self._looked_at + self._gap:
             self._look(step)
         if self._unexamined:
             self._examine(step, loss)
         is_plain = not (self._suspicion or self._origins.has_scaler or self._reports_loss or self._unexamined)
         self.is_calm = is_plain and self._last_finite == self._last_read >= batches.STEPS
+
+    def _look_behind_infinite_losses(self) -> None:
+        """One by itself is healthy, as with CTC. Infinite weights can give one in every step, and never NaN."""
+        if self._can_look() and (parameters := self._weights.poisoned()):
+            evidence = self._suspect_gradient(parameters)
+            evidence.step = max(self._last_read - self._infinite_losses, 0)
 
     def _examine(self, current_step: int, loss: Any = None) -> None:
         """`loss` is the current step's, while its graph is there."""
@@ -169,6 +186,8 @@ class NanWatch:
             if not self._suspicion:
                 self._suspect(self._evidence(step, "loss", stacks.frames_at(site) or stacks.here()))
                 self._publish()
+        elif math.isfinite(value) and not self._suspicion:
+            self._sound_until = step
 
     def _saw_loss(self, step: int, site: list[Site], scaled_loss: float) -> None:
         loss = scaled_loss / (self._scale or 1.0)
@@ -177,7 +196,10 @@ class NanWatch:
         if step < batches.STEPS:
             self._on_loss(step, loss)
         self._last_read = step
-        if not math.isfinite(loss):
+        self._infinite_losses = self._infinite_losses + 1 if math.isinf(loss) else 0
+        if math.isfinite(loss):
+            self._sound_until = step
+        else:
             self._unexamined, self.is_calm = (step, loss), False
             self._saw_output(step, site, loss)
         if math.isnan(loss):
@@ -270,8 +292,10 @@ class NanWatch:
             step,
             min(2 * self._gap or 1, _LONGEST_GAP, self._connection.settings.nan_patience // 2),
         )
-        is_loss_nan, is_updated = self._last_nan == self._last_read, bool(earlier and look.differs_from(earlier))
-        evidence.parameters, evidence.is_harmless = look.poisoned, False
+        is_loss_nan = self._last_nan == self._last_read or bool(self._infinite_losses and look.poisoned)
+        is_updated = bool(earlier and look.differs_from(earlier))
+        evidence.is_harmless = False
+        self._note_weights(evidence, look.poisoned)
         if look.poisoned and not earlier:
             self._place_the_origin(evidence, step)
             evidence.last_poisoned = look.poisoned[-1] if look.spares_the_last else ""
@@ -279,14 +303,26 @@ class NanWatch:
             self._note_training_on_nan(evidence, step, look)
         elif is_loss_nan and not self._poisoned_at and (is_updated or (earlier and look.accumulates_on(earlier))):
             self._streaks["loss"], evidence.step, evidence.is_harmless = 0, step, True
+            self._sound_until = step
         elif not is_loss_nan and (is_updated or self._poisoned_at or step > evidence.step + _LONGEST_SUSPICION):
             self._end_suspicion(evidence, look)
             return
         self._publish()
 
+    def _note_weights(self, evidence: NanEvidence, poisoned: list[str]) -> None:
+        evidence.parameters = poisoned
+        if not poisoned:
+            self.ruined_from = None
+        elif self.ruined_from is None:
+            self.ruined_from = min(self._sound_until + 1, evidence.step + 1, self.passes)
+
     def _place_the_origin(self, evidence: NanEvidence, step: int) -> None:
         follows_infinity = bool(evidence.losses) and math.isinf(evidence.losses[-1])
-        if evidence.cause == "loss" and (step == evidence.step or follows_infinity):  # before this loss had any effect
+        if not evidence.losses and self._weights.began_ruined():
+            evidence.began_ruined = True
+        elif evidence.cause == "loss" and (
+            step == evidence.step or follows_infinity
+        ):  # before this loss had any effect
             evidence.step, evidence.cause = max(evidence.step - 1, 0), "gradient"
         else:
             evidence.is_read_late = evidence.cause == "loss"
@@ -295,15 +331,14 @@ class NanWatch:
         version, now = self._weights.version(), monotonic()
         if version is not None:  # a DTensor's own does not move with a GPU's optimizers
             version += int(self._connection.page.values[counters.UPDATES])
-        if not self._poisoned_at or self._last_finite >= self._poisoned_at[0]:
+        if not self._poisoned_at or self._sound_until >= self._poisoned_at[0]:
             self._poisoned_at, self._version, evidence.updates_on_nan = (step, now), version, 0
             self._rate_then = self._weights.learning_rate()
         elif version is None or version != self._version:
             self._version, evidence.updates_on_nan = version, evidence.updates_on_nan + 1
         evidence.seconds_on_nan, evidence.has_diverged = now - self._poisoned_at[1], True
-        is_one_of_several = self._weights.optimizers_made > self._optimizers_at_first_step or look.spares_an_optimizer
-        is_ramp = self._weights.learning_rate() > self._rate_then
-        evidence.may_recover = is_one_of_several or is_ramp or self._has_recovered
+        evidence.has_sound_model = look.spares_an_optimizer
+        evidence.is_rate_rising = self._weights.learning_rate() > self._rate_then
         self._gap = min((step - self._poisoned_at[0]) // _CLOSE_LOOKS + 1, _LONGEST_GAP)
 
     def _end_suspicion(self, evidence: NanEvidence, look: Look) -> None:
@@ -311,7 +346,7 @@ class NanWatch:
             self._weights.look(abandoning=True)
         evidence.is_over, evidence.has_diverged = True, evidence.has_diverged or bool(look.poisoned)
         self._publish()
-        self._suspicion = None
+        self._suspicion = self.ruined_from = None
         self._has_recovered |= evidence.has_diverged
         self._statistics_checks += 1
         if not evidence.has_diverged and self._statistics_checks <= _MOST_STATISTICS_CHECKS and has_nan_statistics():
@@ -324,26 +359,15 @@ class NanWatch:
         is_unexamined = bool(self._suspicion and self._suspicion.cause == "loss" and not self._last_look)
         first = self._evidence(max(self._step - 1, 0), "gradient", stacks.here())
         evidence = self._suspect(first)
-        evidence.parameters, evidence.has_diverged = parameters, True
+        self._note_weights(evidence, parameters)
+        evidence.has_diverged = True
         evidence.is_read_late |= is_unexamined and self._cuda.mailbox is not None
         return evidence
 
-    def saw_in_save(self, parameters: list[str], spared_file: str = "") -> None:
+    def saw_in_save(self, parameters: list[str]) -> None:
         def note() -> None:
-            evidence = self._suspect_gradient(parameters)
-            evidence.spared_file = evidence.spared_file or spared_file
+            self._suspect_gradient(parameters).is_saved = True
             self._publish()
-
-        self._exclusively(note)
-
-    def saved(self, path: str, *, holds_nan: bool | None) -> None:
-        def note() -> None:
-            self._doubtful_files.pop(path, None)
-            if path and holds_nan is not False:
-                latest = list(self._doubtful_files.items())[-_MOST_FILES:]
-                self._doubtful_files = dict(latest) | {path: None if holds_nan else self.passes}
-            if self._suspicion:
-                self._publish()
 
         self._exclusively(note)
 
@@ -364,20 +388,25 @@ class NanWatch:
                 look = self._weights.look()
                 if not (look.poisoned or look.sums) and self._last_nan == self._last_read:
                     return  # the model went with the function that trained it, and the last look stands
-                self._suspicion.parameters = look.poisoned
+                self._note_weights(self._suspicion, look.poisoned)
                 self._suspicion.has_diverged |= bool(look.poisoned)
-                has_gone_on = self._last_finite > max(self._last_nan, self._suspicion.step)
-                self._suspicion.is_over = has_gone_on or not look.poisoned
+                has_gone_on = self._sound_until > max(self._last_nan, self._suspicion.step)
+                self._suspicion.is_over = has_gone_on or not (look.poisoned or self._is_all_nan(self._suspicion))
                 self._publish()
 
         self._exclusively(note)
+
+    def _is_all_nan(self, evidence: NanEvidence) -> bool:
+        return evidence.cause == "loss" and not evidence.is_harmless and self._streaks.get("loss", 0) >= self.passes
 
     def _publish(self) -> None:
         streak = max(self._streaks.values(), default=0)
         evidence = self._suspicion or self._evidence(max(self._step - streak, 0), "dropped", [])
         evidence.streak = streak
-        evidence.files = [path for path, step in self._doubtful_files.items() if step is None]
-        evidence.unchecked_files = [path for path, step in self._doubtful_files.items() if (step or 0) > evidence.step]
+        evidence.ruined_from, evidence.is_every_loss_nan = self.ruined_from, self._is_all_nan(evidence)
+        evidence.is_loss_finite = self._sound_until >= self._last_read
+        evidence.follows_another_model = self._weights.has_had_other_model
+        evidence.has_started_afresh = self._has_recovered or self._weights.has_new_optimizer
         if (update := self._origins.update_of(evidence.step)) is not None:
             evidence.update = update
         if self._suspicion and not evidence.is_harmless:
@@ -385,5 +414,4 @@ class NanWatch:
                 self._origins.of_step(evidence.step),
                 self._weights.learning_rate(),
             )
-            evidence.good_saves = self.good_saves.still_there()
         self._connection.send(NanSeen(evidence))

@@ -25,6 +25,7 @@ from .cuda import Cuda
 from .ddp import DdpWatch
 from .debugger import Debugger
 from .endings import Endings
+from .file_events import FileEvents
 from .graphs import CapturedBackward, Graphs
 from .groups import Groups
 from .history import CallLog
@@ -40,6 +41,7 @@ from .replicas import Replicas, members_of
 from .resuming import Resuming
 from .routine import Routine
 from .samplers import Samplers
+from .save_checks import SaveChecks
 from .saves import Saves
 from .skip import UpdateSkipper
 from .steps import Steps
@@ -90,14 +92,11 @@ class Probe:
         )
         self.children = Children(connection, self.endings, self._wake_child)
         self.store_client = StoreClient(connection, self.groups.joining)
-        self.guard = CheckpointGuard(
-            self.nan,
-            self.weights,
-            lambda: self.patcher.install(hooks.guards_after_a_nan_save(self)),
-            lambda: self.patcher.install(hooks.guards_after_a_save_to_a_file_object(self)),
-        )
+        checks = SaveChecks(connection, self.cuda, self.weights, self.nan, self.ddp)
+        self.guard = CheckpointGuard(connection, checks, self.log)
+        self.file_events = FileEvents(connection, self.guard)
         self.resuming = Resuming(connection, lambda: self.patcher.install(hooks.after_a_save_without_a_load(self)))
-        self.saves = Saves(connection, self.guard, self.timeline, self.resuming)
+        self.saves = Saves(connection, self.guard, checks, self.file_events, self.timeline, self.resuming)
         self.skipper = UpdateSkipper(connection, self.cuda, self.nan)
 
     def install(self) -> None:
@@ -149,6 +148,9 @@ class Probe:
         )
         self.origins.trace_if_due()
 
+    def state_loaded(self, *args: Any, **kwargs: Any) -> None:
+        self._tell_all([self.replicas.state_loaded, self.weights.state_loaded], *args, **kwargs)
+
     def wrapped(self, result: None, ddp: Any, *_: Any, **__: Any) -> None:
         self.routine.end()
         self._tell_all([self.ddp.wrapped, self.replicas.wrapped], result, ddp)
@@ -179,6 +181,7 @@ class Probe:
             return False
         if kwargs.get("accumulate_grad"):
             self.routine.end()
+        self.file_events.listen()
         return self.steps.backward(*args, **kwargs)
 
     def backward_returned(self) -> None:

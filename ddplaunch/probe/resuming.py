@@ -8,8 +8,8 @@ from typing import Any
 from ..protocol import counters
 from ..protocol.probe import ReadCheckpoint, ReplacesCheckpoint
 from . import stacks
-from .checkpoint_guard import path_of
 from .connection import Connection
+from .file_events import path_of
 
 
 def _path_of(target: Any) -> str:

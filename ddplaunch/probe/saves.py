@@ -1,65 +1,127 @@
-"""Lets a checkpoint write finish before the rank is stopped."""
+"""The hooks on torch's and safetensors' saves: a stop waits for them, and the checkpoint guard hears of them."""
 
 import errno
+import functools
 import io
 import os
 import threading
+from dataclasses import dataclass
 from time import monotonic, sleep
 from typing import Any
 
+from ..keeping.ledger import Change, is_within
 from ..protocol import counters
-from ..protocol.nan_origin import GoodSave
 from ..protocol.observations import FailedSave, SaveCause
 from ..protocol.probe import Saving
 from ..protocol.samples import SavedFiles
 from . import stacks
-from .checkpoint_guard import CheckpointGuard, path_of
-from .connection import Connection
+from .checkpoint_guard import CheckpointGuard, Loss
+from .connection import Connection, per_step
+from .file_events import FileEvents, path_of
+from .patching import Callback
 from .resuming import Resuming
+from .save_checks import SaveChecks
 from .timeline import Timeline
 from .variables import chain_of
+from .weights import storage_bytes_in
 
 _SIGNAL_WAIT = 2.0
 _MOST_FILES = 8
+_MOST_TRIES = 3  # a peer that saves at the same time may take the room that was made
 _CAUSES: dict[int | None, SaveCause] = {errno.ENOSPC: "disk_full", errno.EDQUOT: "quota", errno.EFBIG: "size_limit"}
 
 
+@dataclass
+class _Save:
+    thread: int
+    path: str  # empty for a save to memory
+    state_before: tuple[int, int] | None
+    change: Change | None = None
+    has_failed: bool = False
+
+
 class Saves:
-    def __init__(self, connection: Connection, guard: CheckpointGuard, timeline: Timeline, resuming: Resuming) -> None:
-        self._resuming = resuming
-        self._connection, self._guard, self._timeline = connection, guard, timeline
+    def __init__(
+        self,
+        connection: Connection,
+        guard: CheckpointGuard,
+        checks: SaveChecks,
+        file_events: FileEvents,
+        timeline: Timeline,
+        resuming: Resuming,
+    ) -> None:
+        self._connection, self._guard, self._checks, self._file_events = connection, guard, checks, file_events
+        self._timeline, self._resuming = timeline, resuming
         self.forget()
 
     def forget(self) -> None:
-        self._writes: list[int] = []  # a thread's id for each
+        self._writes: list[_Save] = []
         self._last_path = ""
         self._files = SavedFiles({}, {})
-        self._began: dict[int, tuple[str, tuple[int, int] | None]] = {}  # by thread: the path, and its state before
+
+    @property
+    def _current(self) -> _Save | None:
+        """The innermost on this thread."""
+        return next((each for each in reversed(self._writes) if each.thread == threading.get_ident()), None)
+
+    def again_with_more_room(self, original: Callback) -> Callback:
+        """Without the old file that we keep, the save might have fitted, as it would under torchrun."""
+
+        @per_step
+        @functools.wraps(original)
+        def save(*args: Any, **kwargs: Any) -> Any:
+            try:
+                for _ in range(_MOST_TRIES - 1):
+                    try:
+                        return original(*args, **kwargs)
+                    except Exception as error:
+                        if not self._connection.safely(self._make_room, error, *args, **kwargs):
+                            raise
+                return original(*args, **kwargs)
+            except BaseException as error:
+                stacks.drop_catching_frame(error)
+                del args, kwargs  # an exception keeps this frame, and must not keep them through it
+                raise
+
+        return save
+
+    def _make_room(self, error: Exception, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> bool:
+        save = self._current
+        if not (
+            save and save.change and save.path == path_of(f)
+        ):  # a file that the script has opened cannot start again
+            return False
+        with self._guard.working():
+            is_full = _why_it_failed(error, save.path) in ("disk_full", "quota")
+            return is_full and self._guard.make_room(save.change, storage_bytes_in(obj))
+        return False
 
     def torch_save_begins(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
         if not _is_pickling(obj, f):
-            self._begin(obj, f)
+            self._begin(obj, f, "save")
 
     def torch_save_ends(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
         if not _is_pickling(obj, f):
             self.ends()
 
     def distributed_save_begins(self, state_dict: Any = None, storage_writer: Any = None, *_: Any, **__: Any) -> None:
-        self._begin(state_dict, getattr(storage_writer, "path", None), is_distributed=True)
+        self._file_events.listen()
+        self._begin(state_dict, getattr(storage_writer, "path", None), None)
 
     def safetensors_save_begins(self, tensors: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
-        self._begin(tensors, filename)
+        self._begin(tensors, filename, "overwrite")
 
-    def _begin(self, content: Any, target: Any, *, is_distributed: bool = False) -> None:
+    def _begin(self, content: Any, target: Any, loss: Loss | None) -> None:
+        """`loss` is None for a distributed save, whose target is a folder."""
         if not self._connection.channel:
             return
         name = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
-        path = path_of(name)
-        if self._connection.settings.on_nan == "stop":
-            self._connection.safely(self._guard.before_save, content, path, is_open=name is not target)
+        path, is_nested = path_of(name), self._current is not None
+        is_emptied = bool(path) and name is not target  # so it is too late to leave the file whole
+        is_part = any(each.change and is_within(os.path.realpath(path), each.change.path) for each in self._writes)
         self._connection.safely(self._resuming.saving, path)
-        is_shared_by_design = is_distributed or path == os.devnull or "a" in str(getattr(target, "mode", ""))
-        if path and len(self._files.first_at) < _MOST_FILES and not is_shared_by_design:
+        is_appended = path == os.devnull or "a" in str(getattr(target, "mode", ""))
+        if path and loss and len(self._files.first_at) < _MOST_FILES and not is_appended:
             self._note_file(path)
         if path != self._last_path:
             self._last_path = path
@@ -67,16 +129,27 @@ class Saves:
         # Announce, then look: the supervisor does the reverse, so one of us always sees the other.
         values = self._connection.page.values
         values[counters.SAVING] = len(self._writes) + 1
-        is_emptied = bool(path) and name is not target  # so it is too late to leave the file whole
-        if values[counters.SIGNAL_COMING] and threading.get_ident() not in self._writes and not is_emptied:
+        if values[counters.SIGNAL_COMING] and not (is_nested or is_emptied):
             values[counters.SAVING] = len(self._writes)
             deadline = monotonic() + _SIGNAL_WAIT
             while values[counters.SIGNAL_COMING] and monotonic() < deadline:
                 sleep(0.005)
-        self._began[threading.get_ident()] = path, None if is_emptied else _state_of(path)
-        self._writes.append(threading.get_ident())
+        self._writes.append(save := _Save(threading.get_ident(), path, None if is_emptied else _state_of(path)))
         self._timeline.saving(True)
         values[counters.SAVING] = len(self._writes)
+        if not (is_nested or is_part or is_appended):
+            self._connection.safely(self._tell_guard, save, content, loss, is_emptied=is_emptied)
+
+    def _tell_guard(self, save: _Save, content: Any, loss: Loss | None, *, is_emptied: bool) -> None:
+        path = os.path.realpath(save.path)
+        if not save.path or (loss and os.path.exists(path) and not os.path.isfile(path)):
+            return
+        holds, is_shard = self._checks.of_save(content)
+        with self._guard.working():
+            if loss is None:
+                save.change = self._guard.distributed_save_begins(path, holds)
+            else:
+                save.change = self._guard.save_begins(path, holds, is_shard=is_shard, loss=None if is_emptied else loss)
 
     def _note_file(self, path: str) -> None:
         if path not in self._files.first_at:
@@ -85,25 +158,29 @@ class Saves:
             self._connection.send(self._files)
 
     def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
-        path, before = self._began.pop(threading.get_ident(), ("", None))
-        if _state_of(path) not in (None, before) and threading.get_ident() in self._writes:
-            self._guard.after_save(self._as_of_now(path), has_failed=True)
+        save = self._current
+        if save is None or save.has_failed:
+            return
+        save.has_failed, is_put_back = True, False
+        is_touched = _state_of(save.path) not in (None, save.state_before)
+        with self._guard.working():
+            cause = _why_it_failed(error, save.path) if is_touched else "exception"
+            is_put_back = save.change is not None and self._guard.save_ends(save.change, has_failed=True)
+        if is_touched:
             step = int(self._connection.page.values[counters.BACKWARDS])
-            self._connection.send(FailedSave(path, _why_it_failed(error, path), step))
+            self._connection.send(FailedSave(save.path, cause, step, is_put_back))
 
     def ends(self, *_: Any, **__: Any) -> None:
-        if threading.get_ident() in self._writes:
-            self._writes.remove(threading.get_ident())
-            self._timeline.saving(False)
-            values = self._connection.page.values
-            values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._writes)
-            values[counters.OWN_WORK] += 1
-            if path := self._began.pop(threading.get_ident(), ("", None))[0]:
-                self._guard.after_save(self._as_of_now(path), has_failed=False)
-
-    def _as_of_now(self, path: str) -> GoodSave:
+        if (save := self._current) is None:
+            return
+        if save.change and not save.has_failed:
+            with self._guard.working():
+                self._connection.safely(self._guard.save_ends, save.change, has_failed=False)
+        self._writes = [each for each in self._writes if each is not save]
+        self._timeline.saving(False)
         values = self._connection.page.values
-        return GoodSave(path, int(values[counters.BACKWARDS]), int(values[counters.UPDATES]))
+        values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._writes)
+        values[counters.OWN_WORK] += 1
 
 
 def _is_pickling(content: Any, target: Any) -> bool:

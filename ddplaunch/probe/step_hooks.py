@@ -140,11 +140,12 @@ def run_ddp_forward(probe: "Probe", original: Callback) -> Callback:
 def run_backward(probe: "Probe", original: Callback) -> Callback:
     routine, safely, timeline, nan, log = probe.routine, probe.connection.safely, probe.timeline, probe.nan, probe.log
     timing, tensor_class = probe.timing, sys.modules["torch"].Tensor
+    dispatch_modes = sys.modules["torch"]._C._len_torch_dispatch_stack
 
     @per_step
     def count(outputs: Any) -> None:
         values, loss, number, is_on_gpu = routine.values, outputs[0], None, False
-        if nan.is_calm and type(loss) is tensor_class:
+        if nan.is_calm and type(loss) is tensor_class and not dispatch_modes():
             try:
                 number = loss.tolist() if loss.is_cpu and not loss.ndim else None  # tolist skips the dispatcher
                 is_on_gpu = number is None and loss.is_cuda

@@ -90,6 +90,7 @@ class ProbeThread:
             received = channel.receive() if is_called else []
             for task in (probe.cuda.deliver, probe.time_samples.publish, self.count_collectives, self._look):
                 connection.safely(task)
+            connection.safely(probe.guard.release_what_is_safe)
             for message in received:
                 if isinstance(message, messages.DebuggerTurn):
                     probe.debugger.hear(may_prompt=message.may_prompt)

@@ -29,8 +29,8 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in _groups_of(optimizer) for parameter in group["params"]]
 
 
-def nan_spreading_summary(parameter: Any) -> Any:
-    """One number, on the tensor's device, that is NaN if any of it is. None where there is nothing to look at."""
+def _readable(parameter: Any) -> Any:
+    """Its values on this rank, if they are floats and can be read safely."""
     torch, tensor = sys.modules["torch"], plain_tensor(parameter)
     if tensor is None or tensor.layout != torch.strided or tensor.is_nested or not tensor.is_floating_point():
         return None
@@ -39,13 +39,27 @@ def nan_spreading_summary(parameter: Any) -> Any:
         return None
     if not tensor.numel() or tensor.element_size() < 2 or not tensor.untyped_storage().size():
         return None
-    return tensor.detach().max()  # unlike isnan, this needs no copy
+    return tensor.detach()
 
 
-def _holds_nan(parameter: Any) -> Any:
-    """A flag on the parameter's device, or False."""
-    summary = nan_spreading_summary(parameter)
-    return False if summary is None else summary.isnan()
+def nan_spreading_summary(value: Any) -> Any:
+    """One number, on the tensor's device, that is NaN if any of it is. None where there is nothing to look at."""
+    tensor = _readable(value)
+    return None if tensor is None else tensor.amax()
+
+
+def _is_not_finite(parameter: Any) -> Any:
+    """A flag on the parameter's device. None where there is nothing to look at."""
+    tensor = _readable(parameter)
+    if tensor is None:
+        return None
+    low, high = tensor.amin(), tensor.amax()  # unlike isfinite, these need no copy
+    return (low * 0 + high * 0).isnan()
+
+
+def bytes_of(tensor: Any) -> int:
+    local = getattr(tensor, "_local_tensor", tensor)
+    return int(local.numel() * local.element_size())
 
 
 def any_is_set(flags: Iterable[Any]) -> bool:
@@ -71,13 +85,20 @@ def _to_host(numbers: list[Any]) -> list[float]:
     return [values[id(number)] for number in numbers]
 
 
-def _with_nan(tensors: Iterable[Any]) -> list[Any]:
-    pairs = [(tensor, summary) for tensor in tensors if (summary := nan_spreading_summary(tensor)) is not None]
-    values = _to_host([summary for _, summary in pairs])
-    return [tensor for (tensor, _), value in zip(pairs, values, strict=True) if math.isnan(value)]
+def not_finite(tensors: Iterable[Any]) -> list[Any]:
+    pairs = [(tensor, flag) for tensor in tensors if (flag := _is_not_finite(tensor)) is not None]
+    flags = _to_host([flag for _, flag in pairs])
+    return [tensor for (tensor, _), flag in zip(pairs, flags, strict=True) if flag]
 
 
-def _tensors_in(content: Any, depth: int = _DEEPEST_SAVE) -> Iterator[Any]:
+def storage_bytes_in(content: Any) -> int:
+    """The least that a file of it takes."""
+    local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors_in(content))
+    dense = [each for each in local if each.layout == sys.modules["torch"].strided and not each.is_nested]
+    return sum({each.untyped_storage()._cdata: each.untyped_storage().nbytes() for each in dense}.values())
+
+
+def tensors_in(content: Any, depth: int = _DEEPEST_SAVE) -> Iterator[Any]:
     torch = sys.modules["torch"]
     if isinstance(content, torch.Tensor):
         yield content
@@ -85,14 +106,14 @@ def _tensors_in(content: Any, depth: int = _DEEPEST_SAVE) -> Iterator[Any]:
         yield from torch.nn.Module.parameters(content)
     elif depth and isinstance(content, dict | list | tuple):
         for item in itertools.islice(content.values() if isinstance(content, dict) else content, _WIDEST_SAVE):
-            yield from _tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1)
     elif depth and dataclasses.is_dataclass(content):
-        yield from _tensors_in(getattr(content, "__dict__", None), depth - 1)
+        yield from tensors_in(getattr(content, "__dict__", None), depth - 1)
 
 
 @dataclasses.dataclass
 class Look:
-    poisoned: list[str]  # the names of the parameters that training has turned to NaN
+    poisoned: list[str]  # the names of the parameters that training has turned to NaN or infinity
     sums: dict[int, float]  # of the others, by id
     gradient: float  # the sum of those that have accumulated
     spares_an_optimizer: bool
@@ -111,16 +132,29 @@ class Weights:
         self._nan_from_the_start: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by id; flags on their devices
         self._abandoned: set[int] = set()
         self._names: dict[int, str] = {}
-        self._first_marked: dict[int, tuple[weakref.ref[Any], int]] = {}
-        self._marks = self._marked_optimizers = 0
+        self._outline: tuple[int, set[Any], int] | None = None  # of the optimizers made by then: shapes, and bytes
+        self._has_trained = self._is_reloaded = False
+        self.has_had_other_model = self.has_new_optimizer = False
         self._surveys_left = _MOST_SURVEYS
         self.optimizers_made = 0
         self.has_newcomers = True
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+        if self._has_trained and not self.has_had_other_model:
+            first = [group["params"][0] for group in _groups_of(optimizer) if group["params"]]
+            is_same_model = any(self._flag_at_start(each) is not None for each in first) and not self._is_reloaded
+            self.has_new_optimizer, self.has_had_other_model = True, not is_same_model
         self._optimizers[id(optimizer)] = optimizer
         self.optimizers_made += 1
         self.has_newcomers = self._surveys_left > 0
+
+    def state_loaded(self, *_: Any, **__: Any) -> None:
+        """Weights that are loaded again, and get a new optimizer, are a sweep's next trial."""
+        self._is_reloaded = self._has_trained
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._optimizers)
 
     def optimizers(self) -> list[Any]:
         return list(self._optimizers.values())
@@ -141,23 +175,32 @@ class Weights:
 
     def note_newcomers(self) -> None:
         """Remember, without waiting, which parameters hold NaN before they are first trained: placeholders may."""
-        self._surveys_left, self.has_newcomers = self._surveys_left - 1, False
+        self._surveys_left, self.has_newcomers, self._has_trained = self._surveys_left - 1, False, True
         for parameter in self._trained():
             if self._flag_at_start(parameter) is None:
-                self._nan_from_the_start[id(parameter)] = weakref.ref(parameter), _holds_nan(parameter)
+                flag = _is_not_finite(parameter)
+                self._nan_from_the_start[id(parameter)] = weakref.ref(parameter), False if flag is None else flag
 
     def _flag_at_start(self, parameter: Any) -> Any:
         reference, flag = self._nan_from_the_start.get(id(parameter), (None, None))
         return flag if reference and reference() is parameter else None
 
     def _poisoned(self, parameters: list[Any]) -> list[Any]:
-        return [parameter for parameter in _with_nan(parameters) if not self._flag_at_start(parameter)]
+        """A placeholder may hold NaN from the start. A model that holds nothing else was loaded from a ruined file."""
+        hit = not_finite(parameters)
+        is_all = len(hit) == sum(_readable(each) is not None for each in parameters)
+        return [parameter for parameter in hit if is_all or not self._flag_at_start(parameter)]
+
+    def began_ruined(self) -> bool:
+        return all(self._flag_at_start(each) for each in self._trained() if _readable(each) is not None)
+
+    def poisoned(self) -> list[str]:
+        return self._names_of([each for each in self._poisoned(self._trained()) if id(each) not in self._abandoned])
 
     def swapping(self, t1: Any, t2: Any) -> None:
         """torch refuses to swap a tensor that has a weak reference."""
-        for known in (self._nan_from_the_start, self._first_marked):
-            known.pop(id(t1), None)
-            known.pop(id(t2), None)
+        for tensor in (t1, t2):
+            self._nan_from_the_start.pop(id(tensor), None)
 
     def version(self) -> int | None:
         """Moves with each update. None where it would not: with a fused optimizer, or none."""
@@ -175,40 +218,37 @@ class Weights:
         trained = self._trained()
         hit = {id(parameter): parameter for parameter in self._poisoned(trained)}
         self._abandoned = set(hit) if abandoning else self._abandoned & hit.keys()
-        others = [each for each in trained if id(each) not in hit and nan_spreading_summary(each) is not None]
+        others = [each for each in trained if id(each) not in hit and _readable(each) is not None]
         sums = dict(zip(map(id, others), _to_host(list(map(_sum, others))), strict=True))
         gradients = [each.grad for each in others if each.is_leaf and each.grad is not None]
-        gradient = sum(_to_host([_sum(each) for each in gradients if nan_spreading_summary(each) is not None]))
+        gradient = sum(_to_host([_sum(each) for each in gradients if _readable(each) is not None]))
         optimizers = list(self._optimizers.values())
-        is_one_spared = any(hit.keys().isdisjoint(map(id, parameters_of(each))) for each in optimizers)
+        held = [{id(each) for each in parameters_of(optimizer)} for optimizer in optimizers]
+        is_one_spared = any(own.isdisjoint(hit) and not own.isdisjoint(sums) for own in held)
         names = self._names_of([each for key, each in hit.items() if key not in self._abandoned])
         is_in_order = len(optimizers) == 1 and len(_groups_of(optimizers[0])) == 1
         return Look(names, sums, gradient, is_one_spared, is_in_order and bool(trained) and id(trained[-1]) not in hit)
 
-    def mark(self) -> int:
-        """A moment, to tell the parameters that are trained by now from those of a later model."""
-        self._marks += 1
-        if self._optimizers and self._marked_optimizers != self.optimizers_made:
-            self._marked_optimizers, known = self.optimizers_made, self._first_marked
-            self._first_marked = {id(each): (weakref.ref(each), self._mark_of(each, known)) for each in self._trained()}
-        return self._marks if self._optimizers else sys.maxsize
+    def _shapes_and_size(self) -> tuple[set[Any], int]:
+        """Worked out once, since a distributed save or a cache of features may save in every step."""
+        if self._outline is None or self._outline[0] != self.optimizers_made or not self._outline[1]:
+            parameters = [each for optimizer in self.optimizers() for each in parameters_of(optimizer)]
+            parameters = [each for each in parameters if not sys.modules["torch"].nn.parameter.is_lazy(each)]
+            self._outline = self.optimizers_made, {each.shape for each in parameters}, sum(map(bytes_of, parameters))
+        return self._outline[1:]
 
-    def _mark_of(self, parameter: Any, known: dict[int, tuple[weakref.ref[Any], int]]) -> int:
-        reference, mark = known.get(id(parameter), (None, 0))
-        return mark if reference and reference() is parameter else self._marks
+    def size(self) -> int:
+        return self._shapes_and_size()[1]
 
-    def is_nan_newer_than(self, mark: int) -> bool:
-        self.mark()
-        hit = self._poisoned(self._trained()) if self._optimizers else []
-        return bool(hit) and all(self._mark_of(each, self._first_marked) > mark for each in hit)
-
-    def is_checkpoint(self, content: Any) -> bool:
-        shapes = {parameter.shape for parameter in self._trained()}
-        return any(tensor.shape in shapes for tensor in _tensors_in(content))
+    def may_be_among(self, tensors: list[Any]) -> bool:
+        """By their shapes, or by their size where the optimizer holds flat copies."""
+        shapes, size = self._shapes_and_size()
+        has_shape = any(tensor.shape in shapes for tensor in tensors)
+        return bool(tensors) and (has_shape or sum(map(bytes_of, tensors)) >= size // 4)
 
     def are_all_in(self, content: Any) -> bool:
         """Whether it holds the shapes of all that one optimizer trains, and is more than that optimizer's state."""
-        shapes = {tensor.shape for tensor in _tensors_in(content) if not tensor.is_nested}
+        shapes = {tensor.shape for tensor in tensors_in(content) if not tensor.is_nested}
         is_optimizers = isinstance(content, dict) and "param_groups" in content
         trained = (parameters_of(optimizer) for optimizer in self.optimizers())
         return not is_optimizers and any({each.shape for each in some} <= shapes for some in trained)
@@ -217,7 +257,7 @@ class Weights:
         """The poisoned parameters of which `content` holds a copy. A NaN metric or a batch of data is none."""
         if not (self._optimizers or may_be_hand_trained):
             return []
-        saved = _with_nan(tensor for tensor in _tensors_in(content) if not tensor.is_nested)
+        saved = not_finite(tensor for tensor in tensors_in(content) if not tensor.is_nested)
         shapes = {tensor.shape for tensor in saved}
         hit = self._poisoned(self._trained()) if saved else []
         # The old FSDP trains flat shards, and saves the shapes that they came from.
@@ -242,4 +282,4 @@ class Weights:
 def has_nan_statistics() -> bool:
     """Whether a batch norm's running statistics hold NaN, which spoils evaluation and leaves training alone."""
     buffers = (item for module in live_modules() for item in module._buffers.items())
-    return bool(_with_nan(value for name, value in buffers if name in ("running_mean", "running_var")))
+    return bool(not_finite(value for name, value in buffers if name in ("running_mean", "running_var")))

@@ -291,10 +291,14 @@ class NanOrigin(Fact, Origin):
     learning_rate: float = 0.0
 
 
-class LastGoodCheckpoint(Fact):
+class LastCheckpoint(Fact):
     path: str
     step: int  # backward passes begun by then
     update: int
+
+
+class LastGoodCheckpoint(LastCheckpoint):
+    """Its weights were seen to be finite, and are from before any divergence."""
 
 
 class Counted(Fact):
@@ -307,6 +311,11 @@ class Counted(Fact):
 
 class NanWeights(Fact):
     parameters: list[str]
+    ruined_from: int = 0  # saves after this many backward passes may hold them
+
+
+class BeganRuined(Fact):
+    pass
 
 
 class NanStreak(Fact):
@@ -317,13 +326,21 @@ class MayGoOnAfterNan(Fact):
     needs_patience: bool
 
 
-class SparedFiles(Fact):
-    paths: list[str]
+class FilesPutBack(Fact):
+    paths: list[str]  # they hold what they held before
+    set_aside: list[str]  # the new names of what was written since
+    cut_short: list[str]  # among `paths`
 
 
-class NanFiles(Fact):
-    paths: list[str]
-    unchecked: list[str]  # saved since the NaN
+class FilesKept(Fact):
+    places: dict[str, str]  # for each path, where its earlier version is
+
+
+class OneOfSeveralModels(Fact):
+    """It is lost to NaN, and the job is not stopped for that."""
+
+    step: int
+    at: str
 
 
 class HarmlessNan(Fact):

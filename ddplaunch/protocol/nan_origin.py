@@ -51,13 +51,6 @@ class BadSample:
 
 
 @dataclass
-class GoodSave:
-    path: str
-    step: int  # backward passes begun by then
-    update: int
-
-
-@dataclass
 class Origin:
     kind: Literal["sample", "forward", "backward", "weights", "divergence", "unknown"]
     step: int

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from .codec import Message
 from .frames import Frame, Stack
 from .history import History
-from .nan_origin import GoodSave, Origin
+from .nan_origin import Origin
 from .time_split import TimeSplit
 
 
@@ -51,9 +51,10 @@ SaveCause = Literal["disk_full", "quota", "size_limit", "exception", "killed", "
 
 
 class FailedSave(Observation):
-    subject: str  # the file, which is incomplete
+    subject: str  # the file
     cause: SaveCause
     step: int = 0
+    is_put_back: bool = False  # it is as it was before the save; otherwise it is incomplete
 
 
 @dataclass
@@ -224,15 +225,21 @@ class NanEvidence:
     frames: list[Frame] = field(default_factory=list)
     is_read_late: bool = False  # from a GPU, once the weights could no longer tell which came first
     streak: int = 0  # steps in a row without a finite update
-    parameters: list[str] = field(default_factory=list)  # that held NaN at the last look
+    parameters: list[str] = field(default_factory=list)  # that were not finite at the last look
     has_diverged: bool = False  # some did at any look
     updates_on_nan: int = 0  # made to those since, under a NaN loss
     seconds_on_nan: float = 0.0
-    may_recover: bool = False  # the script looks like a sweep or a learning-rate finder, or has recovered before
+    ruined_from: int | None = None  # saves after this many backward passes may hold those weights
+    began_ruined: bool = False  # none of them was finite before the first step
+    is_saved: bool = False  # they have gone into a checkpoint
+    is_loss_finite: bool = False  # the latest
+    is_every_loss_nan: bool = False  # since the script began
+    follows_another_model: bool = False  # that this process has trained
+    has_sound_model: bool = False  # under another optimizer
+    is_rate_rising: bool = False  # as in a learning-rate finder
+    has_started_afresh: bool = False  # the script has recovered before, or has replaced its optimizer
+    may_be_followed: bool = False  # its process has ended, and the script that started it may start another
     is_reported: bool = False  # by the script itself
-    spared_file: str = ""  # which the checkpoint guard kept from being replaced
-    files: list[str] = field(default_factory=list)  # that it has saved such weights to
-    unchecked_files: list[str] = field(default_factory=list)  # saved since, when there was no time to look
     is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
     is_over: bool = False  # the loss is finite again
     update: int | None = None  # the number of updates before `step`
@@ -240,7 +247,6 @@ class NanEvidence:
     trend: list[float] = field(default_factory=list)  # more of the losses before it
     learning_rate: float = 0.0
     last_poisoned: str = ""  # the parameter nearest to the loss, if those after it were spared
-    good_saves: list[GoodSave] = field(default_factory=list)
 
 
 @dataclass

@@ -27,6 +27,7 @@ class Settings:
     cpu: bool = False
     terminal: str = ""  # under --debug
     debugpy_port: int = 0
+    kept_folder: str = ""  # for the ledgers of kept checkpoints
     may_restart: bool = False
     earlier_saves: list[str] = field(default_factory=list)  # paths, of earlier attempts
     job_began: float = 0.0  # these two by the wall clock

@@ -93,7 +93,6 @@ OWN_GROUP_FOR_SAVES = (
     '  saving = dist.new_group(backend="gloo")\n  dcp.async_save(state, checkpoint_id=path, process_group=saving)'
 )
 END_HELPERS = "Tell it to finish before the script ends, or start it with daemon=True."
-MOVE_NAN_FILES = "Move those files away before you resume: a script that resumes by itself loads the newest."
 SKIP_TOGETHER = (
     "Ranks must skip a batch together (or drop the check, and pass --on-nan skip):\n"
     "  if not ddplaunch.all_finite(loss): continue    # or any_rank(flag)"

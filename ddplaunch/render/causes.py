@@ -38,8 +38,10 @@ def words_for_cause(fact: Fact, who: str) -> Words | None:
             )
         case BadData():
             return _bad_data(fact)
-        case FailedSave(path, cause):
+        case FailedSave(path, cause, _, is_put_back):
             why, fix = advice.FOR_FAILED_SAVES[cause]
+            if is_put_back:
+                return Words(f"{path} could not be saved, and is as it was before: {why}", is_a_detail_too=True)
             state = "may be incomplete" if cause == "killed" else "is incomplete"
             return Words(f"{path} {state}: {why}", fixes=[fix] if fix else [], is_a_detail_too=True)
     return None

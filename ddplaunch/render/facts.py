@@ -212,26 +212,32 @@ def _nan(fact: Fact, who: str) -> Words | None:
             return _first_nan(fact, who)
         case facts.NanOrigin():
             return words_for_origin(fact)._replace(summary=f"{who} met NaN in {name_step(fact.step, fact.update)}")
-        case facts.LastGoodCheckpoint(path, step, update):
+        case facts.LastCheckpoint(path, step, update):
             when = (
                 count(step, "step") if step == update else f"{count(update, 'update')} ({count(step, 'backward pass')})"
             )
-            return _detail(f"The last good checkpoint is {path}, saved after {when}.")
+            which = "last good" if isinstance(fact, facts.LastGoodCheckpoint) else "last"
+            return _detail(f"The {which} checkpoint is {path}{f', saved after {when}' if step else ''}.")
         case facts.Counted(rank, updates, backwards):
             made = f"Rank {rank} had made {count(updates, 'update')} in {count(backwards, 'backward pass')}"
             return _detail(f"{made} since this attempt's start. A step here is a backward pass.")
         case facts.NanWeights(parameters):
-            return _detail(f"The weights now hold NaN: {listing(parameters)}")
+            return _detail(f"The weights now hold NaN or infinity: {listing(parameters)}")
+        case facts.BeganRuined():
+            before = "The weights were not finite even before the first step."
+            return Words("", [before], ["If the script has resumed, give it an earlier checkpoint."])
         case facts.NanStreak(steps):
             return _detail(f"{count(steps, 'step')} in a row had a NaN loss or were dropped.")
         case facts.MayGoOnAfterNan(needs_patience):
             return Words(fixes=[advice.MORE_PATIENCE if needs_patience else advice.GO_ON_AFTER_NAN])
-        case facts.SparedFiles(paths):
-            return _detail(*(f"{path} was kept as it was, not overwritten with NaN." for path in paths))
-        case facts.NanFiles(paths, unchecked):
-            lines = [f"Saved with NaN in the weights: {listing(paths, 12)}"] * bool(paths)
-            lines += [f"Saved since the NaN, and not checked: {listing(unchecked, 12)}"] * bool(unchecked)
-            return Words("", lines, [advice.MOVE_NAN_FILES])
+        case facts.FilesPutBack():
+            return _detail(*_put_back(fact))
+        case facts.FilesKept(places):
+            kept = (f"The earlier version of {path} is kept as {place}." for path, place in list(places.items())[:12])
+            return _detail(*kept)
+        case facts.OneOfSeveralModels(step, at):
+            lost = f"{who} has lost a model to NaN in step {step}{at_place(at)}"
+            return Words(f"{lost}; the job is not stopped, since it trains other models too")
         case facts.HarmlessNan(at):
             summary = f"{who}'s loss is NaN{at_place(at)}, but the weights are finite and still changing"
             return Words(summary, ["A mean over an empty mask does that"])
@@ -242,6 +248,17 @@ def _nan(fact: Fact, who: str) -> Words | None:
             turned = f"{who}'s weights turned NaN in step {step}{at_place(at)}"
             return Words(f"{turned}, and its script ended with them: {listing(parameters)}")
     return None
+
+
+def _put_back(fact: facts.FilesPutBack) -> list[str]:
+    lines = []
+    if fact.cut_short:
+        lines.append(f"The save to {listing(fact.cut_short, 12)} was cut short.")
+    if fact.paths:
+        lines.append(f"Put back as before that {'save' if fact.cut_short else 'NaN'}: {listing(fact.paths, 12)}")
+    if fact.set_aside:
+        lines.append(f"Written since, and renamed so that no resume picks it: {listing(fact.set_aside, 12)}")
+    return lines
 
 
 def _first_nan(fact: facts.FirstNan, who: str) -> Words:
@@ -289,7 +306,7 @@ def _finding(fact: Fact, who: str) -> Words | None:
             summary = f"the script sets {name} after the warm start has imported torch._dynamo, which reads it"
             return Words(summary, fixes=["For it to take effect, pass --start cold"])
         case probe.ProbeDegraded(_, what):
-            return Words(f"part of the probe is off, and the job goes on: {what}")
+            return Words(f"part of the probe is off until it works again, and the job goes on: {what}")
         case probe.NanMetric(name, step):
             return Words(f"{who} reported NaN for {name!r} in step {step}")
         case probe.NanStatistics(step):

@@ -73,7 +73,9 @@ class LocalRanks:
         scratch: str,
         store_socket: socket.socket | None,
         saves: SavedPaths,
+        kept_folder: str,
     ) -> None:
+        self._kept_folder = kept_folder
         self._saves, self._earlier_saves, self._began = saves, list(saves.paths), time.time()
         self._turns = DebugTurns(loop, output)
         self._spec, self._placement, self.attempt = spec, placement, placement.attempt
@@ -150,6 +152,7 @@ class LocalRanks:
             self._saves.job_began,
             self._began,
         )
+        settings.kept_folder = self._kept_folder
         settings.store_port = placement.master_port
         settings.store_host = placement.master_addr if self._store.is_serving else ""
         on_change = functools.partial(self._on_change, started, self._starter.is_warm and not cold)

@@ -121,7 +121,7 @@ class Rank:
         view.ending, view.evidence, view.ended_at = ending, None, ending.at
         view.raised = self._has_raised() and not ending.may_be_handled
         if view.nan and not self._is_the_script:
-            view.nan = replace(view.nan, may_recover=True)
+            view.nan = replace(view.nan, may_be_followed=True)
         self.stacks = [Stack("main", ending.frames)] if ending.frames else self.stacks
 
     def keep(self, observation: Observation) -> None:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 
 from .. import debug_log
 from ..core import commands as do
@@ -29,6 +30,7 @@ from ..runs import records
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
 from .answers import Answers
+from .checkpoints import Checkpoints, outcome_of
 from .conclusion import Conclusion
 from .control import Control
 from .gpu_watch import GpuWatch
@@ -93,6 +95,7 @@ class Supervisor:
         self._output = Output(spec, self._loop)
         self._conclusion = Conclusion(spec, self._output)
         self._scratch = make_scratch()
+        self._checkpoints = Checkpoints(self._output, self._scratch)
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
         self._agent = AgentClient(self._loop, self._keeper, self._hear_aside) if spec.rendezvous.backend else None
@@ -163,10 +166,15 @@ class Supervisor:
         if output.record:
             self._journal = Journal(output.record.folder, self._job, output.relay.keep)
         threading.Thread(target=records.prune, daemon=True).start()
+        self._loop.in_thread(self._checkpoints.warnings_about_earlier_runs, self._warn_of_each)
         if self._spec.cpu:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
         for warning in self._spec.warnings:
             output.warn(warning, warning)
+
+    def _warn_of_each(self, warnings: list[str] | None) -> None:
+        for warning in warnings or []:
+            self._output.warn(warning, warning)
 
     def _judged_ranks(self) -> list[Rank]:
         return self._attempt[0].ranks if self._attempt else []
@@ -243,7 +251,9 @@ class Supervisor:
             case do.AnnounceRestart():
                 self._announce(command)
             case do.WriteReport():
-                self._conclusion.write(command, self._starter.start)
+                self._conclusion.write(
+                    replace(command, verdict=self._checkpoints.add_to(command.verdict)), self._starter.start
+                )
             case do.AwaitOutput():
                 output.relay.tell_when_written()
 
@@ -294,6 +304,7 @@ class Supervisor:
             self._scratch,
             self._lone_node.store_socket,
             self._saves,
+            self._checkpoints.folder,
         )
         self._attempt = ranks, SaveWatch(self._loop, ranks)
         self._gpus.watch(lambda: [child.pid for child in ranks.children])
@@ -304,6 +315,11 @@ class Supervisor:
         ranks.close()
         self._gpus.end_attempt([child.pid for child in ranks.children])
         self._conclusion.note_attempt(ranks)
+        views, placement = [rank.view for rank in ranks.all_ranks], self._placement
+        has_several_nodes = placement is not None and len(placement.members) > 1
+        self._checkpoints.settle(
+            outcome_of(verdict, views, self._job.rules.policy, has_several_nodes=has_several_nodes)
+        )
         output.log_event("attempt_ended", attempt=ranks.attempt, verdict=verdict.kind)
         if self._spec.nccl_logs:
             logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]
@@ -323,7 +339,7 @@ class Supervisor:
             self._attempt[0].set_suspended(suspended)
 
     def _announce(self, restart: do.AnnounceRestart) -> None:
-        self._output.show_verdict(restart.decision.verdict, self._conclusion.seconds)
+        self._output.show_verdict(self._checkpoints.add_to(restart.decision.verdict), self._conclusion.seconds)
         if restart.decision.next == "restart":
             delay = f" in {restart.delay:g}s" if restart.delay else ""
             self._output.say(f"restart {restart.restarts} of {self._spec.max_restarts}{delay}")

@@ -1,0 +1,101 @@
+"""Settles the checkpoints that the ranks have kept, and finds those that a killed run has left."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..diagnose.nan_policy import NanState, nan_states
+from ..keeping.plan import Outcome
+from ..keeping.settle import Settled, left_behind, settle
+from ..protocol import facts
+from ..protocol.observations import Fact, FailedSave, RankView
+from ..protocol.verdicts import Finding, Policy, Verdict
+from ..render.facts import words_for
+from ..runs.records import DamagedRecord, RunRecord, runs_folder
+from .output import Output
+
+_LONGEST_SETTLING = 10.0  # a file system may hang
+
+
+def outcome_of(verdict: Verdict, views: Sequence[RankView], policy: Policy, *, has_several_nodes: bool) -> Outcome:
+    is_sweep = NanState.ONE_OF_SEVERAL in nan_states(views, policy).values()
+    outcome = Outcome("stopped", minds_nan=policy.stop_on_nan and not is_sweep, has_several_nodes=has_several_nodes)
+    if verdict.kind == "ok" and not isinstance(verdict.facts[0], facts.StepsDone):
+        return replace(outcome, ending="finished")
+    if verdict.kind != "nan":
+        return outcome
+    outcome = replace(outcome, ending="nan", minds_nan=True)
+    for fact in verdict.facts:
+        if isinstance(fact, facts.NanWeights):
+            outcome = replace(outcome, ruined_from=fact.ruined_from)
+        elif isinstance(fact, facts.NanOrigin) and fact.trend_steps:
+            outcome = replace(outcome, sound_until=fact.step - fact.trend_steps)
+    return outcome
+
+
+def left_by(run_id: str) -> list[str]:
+    """Sentences on what a run has kept, if all its processes were killed before they could put it back."""
+    try:
+        state = RunRecord.load(runs_folder() / run_id).state
+    except DamagedRecord:
+        state = "lost"
+    places = {}
+    if state != "running":
+        with contextlib.suppress(OSError):
+            places = left_behind(str(runs_folder().with_name("kept") / run_id), is_over=state != "elsewhere")
+    return list(words_for(facts.FilesKept(places), []).details)
+
+
+class Checkpoints:
+    def __init__(self, output: Output, scratch: str) -> None:
+        self._output, self._scratch = output, scratch
+        self._settled = Settled()
+
+    @property
+    def folder(self) -> str:
+        """Apart from the run's record, which is pruned in time."""
+        record = self._output.record
+        return (
+            str(runs_folder().with_name("kept") / record.info.run_id) if record else os.path.join(self._scratch, "kept")
+        )
+
+    def warnings_about_earlier_runs(self) -> list[str]:
+        runs = sorted(folder.name for folder in runs_folder().with_name("kept").glob("*/"))
+        left = {run: left_by(run) for run in runs}
+        return [f"run {run} was killed around a save. {' '.join(lines)}" for run, lines in left.items() if lines]
+
+    def settle(self, outcome: Outcome) -> None:
+        """Before the next attempt, which may resume from these files."""
+        results: list[Settled] = []
+
+        def work() -> None:
+            with self._output.shielded("putting checkpoints back"):
+                results.append(settle(self.folder, outcome))
+
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        thread.join(_LONGEST_SETTLING)
+        if not results:
+            text = f"the checkpoints that were kept may not all be back; the files in {self.folder} say where they are"
+            self._output.warn(text, text)
+        settled = results[0] if results else Settled()
+        self._settled = replace(settled, last=settled.last or self._settled.last)
+        self._correct_warnings()
+
+    def add_to(self, verdict: Verdict) -> Verdict:
+        """What was done after the last attempt. Each node says that of its own files."""
+        last = [self._settled.last] if self._settled.last and verdict.kind != "ok" else []
+        told = [fact for fact in verdict.facts if not self._is_mended(fact)]
+        return replace(verdict, facts=[*told, *self._settled.facts, *last])
+
+    def _is_mended(self, fact: Fact) -> bool:
+        return isinstance(fact, FailedSave) and os.path.realpath(fact.subject) in self._settled.put_back
+
+    def _correct_warnings(self) -> None:
+        """A file that was called incomplete during the stop may be back by now."""
+        for finding in list(self._output.findings.values()):
+            if (failed := finding.facts.get(FailedSave.tag)) and self._is_mended(told := FailedSave(**failed)):
+                mended = Finding(FailedSave.tag, finding.ranks, [replace(told, is_put_back=True)], told.subject)
+                self._output.show_finding(mended, is_last_screen_next=True)
