@@ -9,9 +9,10 @@ import random
 import pytest
 from harness import ROOT
 
+from ddplaunch.diagnose.findings import findings
 from ddplaunch.diagnose.judge import judge
 from ddplaunch.probe.collectives import Budget
-from ddplaunch.probe.torch_api.backends import Dump, Gloo, LegacyNccl, Nccl2
+from ddplaunch.probe.torch_api.backends import Dump, Gloo, LegacyNccl, Nccl2, number_apart
 from ddplaunch.probe.torch_api.entries import Host, Registered
 from ddplaunch.probe.torch_api.recorder import Recorder, Status
 from ddplaunch.protocol.observations import Call, Evidence, RankView
@@ -113,14 +114,28 @@ def test_on_nccl2_a_job_is_stopped_only_once_its_watchdog_has_timed_out():
 def test_a_call_that_the_backend_refused_is_no_wait_and_no_mismatch(adapter):
     first, second = (entries_of("2.16.0", rank) for rank in (0, 1))
     now = first[-1]["time_created_ns"] + 1
-    refused = Host(world=2, now_ns=now, failed_at_ns=now, failed_calls=1)
-    ours, theirs = groups_of(adapter, first, refused), groups_of(adapter, second, Host(world=2, now_ns=now))
+    ours = groups_of(adapter, first, Host(world=2, now_ns=now), failed_at_ns=now, failed_calls=1)
+    theirs = groups_of(adapter, second, Host(world=2, now_ns=now))
     assert ours[2].pending is None and theirs[2].pending
     assert judge([waiting(0, ours), waiting(1, theirs)], Policy()) is None
+    assert "unprovable" in [each.kind for each in findings([waiting(0, ours), waiting(1, theirs)], Policy())]
 
     unseen = copy.deepcopy(first)  # as if a caller in C++ had been refused, and the script had gone on
     unseen[0] |= {"retired": False, "state": "scheduled"}
     assert groups_of(adapter, unseen, Host(world=2, now_ns=now))[0].pending is None
+
+
+@pytest.mark.parametrize("lost", [(0, 0), (7, 0), (0, 3), (7, 3)])
+def test_two_backends_that_share_one_count_get_their_own_numbers(lost):
+    order, rings = random.Random(0).choices([0, 1], k=40), ([], [])
+    for shared, backend in enumerate(order, 1):
+        entry = {"process_group": ["0"], "pg_id": 0, "is_p2p": False, "time_created_ns": shared}
+        rings[backend].append(entry | {"collective_seq_id": shared, "record_id": len(rings[backend])})
+    dumps = [Dump(ring[first:], None) for ring, first in zip(rings, lost, strict=True)]
+    assert number_apart("0", *dumps) == (not all(lost))
+    assert all(lost) or all(
+        each["collective_seq_id"] == each["record_id"] + 1 for dump in dumps for each in dump.entries
+    )
 
 
 @pytest.mark.parametrize("recorder", ["not_needed", "put_off"])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..protocol import facts, probe
-from ..protocol.observations import Fact, FailedSave, RankView
+from ..protocol.observations import Fact, FailedSave, Observation, RankView
 from ..protocol.samples import Learning, Replica, SavedFiles
 from ..protocol.time_split import mean_of
 from ..protocol.verdicts import MISTAKES, WASTES, Finding, Policy, Verdict
@@ -16,6 +16,7 @@ from .hang import find_stall
 from .nan import find_nan
 from .replicas import check_replicas
 from .time_use import find_memory_growth, find_slowness
+from .waits import Waits
 
 _TRAINING = 10  # backward passes
 _SELF_EVIDENT = (
@@ -30,11 +31,24 @@ def find_self_evident(views: Sequence[RankView], policy: Policy) -> list[Finding
     for view in views:
         for observation in view.observations:
             if isinstance(observation, _SELF_EVIDENT) and observation.key not in found:
-                said: list[Fact] = [observation]
-                if isinstance(observation, probe.Unprovable) and policy.hang_timeout is None:
-                    said.append(facts.NoHangLimit())
-                found[observation.key] = Finding(observation.tag, [view.rank], said, observation.key)
+                found[observation.key] = _as_finding(observation, [view.rank], policy)
     return list(found.values())
+
+
+def _as_finding(observation: Observation, ranks: list[int], policy: Policy) -> Finding:
+    said: list[Fact] = [observation]
+    if isinstance(observation, probe.Unprovable) and policy.hang_timeout is None:
+        said.append(facts.NoHangLimit())
+    return Finding(observation.tag, ranks, said, observation.key)
+
+
+def find_shifted_counts(views: Sequence[RankView], policy: Policy) -> list[Finding]:
+    """Only while a rank waits: a job that gets on without a proof has lost nothing."""
+    if not any(group.failed_calls for view in views for group in view.groups):
+        return []
+    waits = Waits(views)
+    shifted = waits.shifted[:1] if waits.waiting else []
+    return [_as_finding(probe.Unprovable("refused", ""), sorted(members), policy) for members in shifted]
 
 
 def find_loners(views: Sequence[RankView], policy: Policy) -> list[Finding]:
@@ -101,6 +115,7 @@ DETECTORS: list[Detector] = [
     find_nan,
     find_loners,
     find_stall,
+    find_shifted_counts,
     find_left_training,
     find_failed_saves,
     find_fresh_start,

@@ -93,7 +93,8 @@ class Waits:
         self._absent: dict[tuple[GroupKey, int], Ranks] = {}
         self._held_up: dict[tuple[GroupKey, int], Ranks] = {}
         self._incomparable = {group_key(group) for view in views for group in view.groups if not group.comparable}
-        self._incomparable |= {key for key, members in self.groups.items() if self._have_failed_unequally(members)}
+        self.shifted = [members for members in self.groups.values() if self._have_failed_unequally(members)]
+        self._incomparable |= {group_key(group) for members in self.shifted for group in members.values()}
         self._not_joined: Ranks = frozenset(view.rank for view in views if not view.joined)
 
     def _have_failed_unequally(self, members: Mapping[int, Group]) -> bool:

@@ -54,6 +54,7 @@ class Answers:
         evidence = Evidence(
             stacks=stacks.all_stacks(threads, self._thread.main_thread),
             call=stacks.blocking_call(main),
+            shortest_timeout=stacks.timeout_of_call(main),
             in_flight=in_flight,
             still=self._probe.activity.still(now),
             busy=self._probe.activity.is_busy(now),

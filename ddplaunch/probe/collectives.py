@@ -4,6 +4,7 @@ Reading holds the GIL for up to seconds, so in a job that may be healthy it is d
 once for each wait, and within a budget.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from time import monotonic, thread_time
@@ -15,7 +16,7 @@ from ..protocol.probe import Unprovable
 from .cuda import Cuda
 from .groups import Groups, Tracked, statuses_of
 from .torch_api import recorder
-from .torch_api.backends import Dump
+from .torch_api.backends import Dump, number_apart
 from .torch_api.entries import Host, Operation
 from .torch_api.recorder import Recorder, Status
 
@@ -78,7 +79,7 @@ class Collectives:
         if occasion in ("stall", "trouble"):
             self._last, self._last_state = replace(reading, operations=[]), state
         evidence.groups = reading.groups
-        evidence.counts_transfers = reading.has_all_transfers and not host.captured_until_ns
+        evidence.counts_transfers = reading.has_all_transfers and not self._groups.has_captured_calls
         return reading
 
     def _read_if_harmless(
@@ -103,12 +104,18 @@ class Collectives:
             return reading
 
     def _read(self, tracked: list[Tracked], statuses: Statuses, host: Host, occasion: Occasion) -> Reading:
-        dumps = {}
-        for source, by_group in statuses.items():
-            entries = source.entries(with_frames=occasion == "history")
-            dumps[source] = Dump(
-                [each for each in entries if each["time_created_ns"] >= self._groups.began_ns], by_group
-            )
+        dumps = {
+            source: Dump(source.entries(with_frames=occasion == "history"), by_group, self._groups.began_ns)
+            for source, by_group in statuses.items()
+        }
+        hooked = [each for each in tracked if each.adapter.is_hooked and each.adapter.recorder in dumps]
+        for first, second in itertools.pairwise(hooked):
+            name = first.known.name
+            if name == second.known.name and not number_apart(
+                name, *(dumps[e.adapter.recorder] for e in (first, second))
+            ):
+                first.known.comparable = second.known.comparable = False
+                self._groups.tell_unprovable(Unprovable("two_backends", "nccl"), first.known)
         reading = Reading(has_all_transfers=True)
         frames: dict[Recorder, dict[int, list[recorder.Entry]]] = {}
         for each in tracked:
@@ -118,7 +125,7 @@ class Collectives:
             if adapter.kind == "gloo" and not operations:
                 continue
             if adapter.kind == "nccl":
-                reading.has_all_transfers &= source in dumps and all(e["record_id"] == 0 for e in dump.entries[:1])
+                reading.has_all_transfers &= source in dumps and dump.has_lost_none
                 unfinished = [operation for operation in operations if not (operation.finished or known.is_closed)]
                 for operation in unfinished if occasion in ("stall", "trouble") else []:
                     if source not in frames:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import opcode
 import os
 import sys
 import threading
@@ -57,7 +58,7 @@ class Groups:
         self._foreign: set[str] = set()  # names
         self._new_groups: list[NewGroup] = []
         self._counters_before_capture: dict[str, int | None] | None = None  # during a capture
-        self._captured_until_ns = self._failed_at_ns = self._failed_calls = 0
+        self._captured_until_ns = 0
         self._has_left = self._has_gloo = False
         self._joining_timeout = math.inf
         self._told: set[str] = set()
@@ -88,7 +89,7 @@ class Groups:
         self.joining(given["group_rank"], given["group_size"], given.get("timeout"))
         with self._lock:  # names and numbers start again
             self._by_name, self._foreign, self.began_ns, self._has_left = {}, set(), time_ns(), False
-            self._store, self._new_groups, self._failed_calls = _place_of(given["store"]), [], 0
+            self._store, self._new_groups = _place_of(given["store"]), []
             self.generation += self.world > 1  # a group of one is a rank's own affair
 
     def subgroup_asked_for(
@@ -122,10 +123,18 @@ class Groups:
                 self.tell_unprovable(Unprovable("simulated", "nccl"), each.known)
 
     def call_logged(self, *_: Any, **__: Any) -> None:
-        """torch logs each call of torch.distributed that raises. torch 2.4 logs some that succeed, too."""
-        error = sys.exc_info()[1]
-        if error and error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.endswith("c10d_logger.py"):
-            self._failed_at_ns, self._failed_calls = time_ns(), self._failed_calls + 1
+        """torch logs each call of torch.distributed that raises. One that its Python has refused took no number."""
+        raised_at = sys.exc_info()[2]
+        if raised_at is None or not raised_at.tb_frame.f_code.co_filename.endswith("c10d_logger.py"):
+            return  # torch 2.4 also logs calls that succeed
+        while raised_at.tb_next:
+            raised_at = raised_at.tb_next
+        frame = raised_at.tb_frame
+        is_native = frame.f_code.co_code[raised_at.tb_lasti] != opcode.opmap["RAISE_VARARGS"]
+        if is_native and frame.f_code.co_filename.endswith("distributed_c10d.py"):
+            for each in self._tracked_of(stacks.variables_of(frame).get("group") or self._c10d.GroupMember.WORLD):
+                each.known.failed_calls += 1
+                each.known.failed_at_ns = time_ns()
 
     def capture_begins(self) -> None:
         self._counters_before_capture = {each.known.name: each.known.counter for each in self._on_nccl()}
@@ -199,6 +208,8 @@ class Groups:
                 tracked[type(backend)] = Tracked(known, adapter, is_recorded)
                 known.comparable = is_recorded
                 self._has_gloo |= adapter.kind == "gloo"
+            if adapter and adapter.queries_events and recorder.waits_on_host():
+                self.tell_unprovable(Unprovable("blocking", "nccl"), known)
             if not is_recorded and "Fake" not in type(backend).__name__:  # which only pretends to communicate
                 shown = backend.name() if backends else type(group).__name__
                 is_off = adapter is not None and not recorder.size()
@@ -256,7 +267,7 @@ class Groups:
         timeouts = [known.timeout for known in groups if known.survives_timeouts]
         if evidence.call and evidence.call.kind == "joining":
             timeouts.append(self._joining_timeout)
-        evidence.shortest_timeout = min(timeouts, default=math.inf)
+        evidence.shortest_timeout = min([evidence.shortest_timeout, *timeouts])
         if self._foreign and evidence.call:  # its number may be one in such a group
             evidence.call.peer = None
 
@@ -266,8 +277,6 @@ class Groups:
             time_ns(),
             waits_on_host=recorder.waits_on_host(),
             captured_until_ns=self._captured_until_ns,
-            failed_at_ns=self._failed_at_ns,
-            failed_calls=self._failed_calls,
         )
 
 

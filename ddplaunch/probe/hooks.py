@@ -42,6 +42,8 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=children.to_be_started),
         Hook("multiprocessing.spawn", "get_preparation_data", "workers",
              "Adds a pickled call that loads a dormant probe in a spawned child", replace=children.add_probe_to),
+        Hook("os", "putenv", "workers", "Whether a worker has set a `LOCAL_RANK` of its own",
+             before=children.variable_set),
         Hook("torch", "", "start-up", "Once it is imported: carries out `--set-device`",
              after=probe.torch_imported),
         Hook("torch.version", "", "start-up", "As torch begins to load, the launcher starts the store",

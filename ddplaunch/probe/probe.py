@@ -113,6 +113,7 @@ class Probe:
 
     def start(self) -> None:
         self.connection.is_child = self.connection.settings.role == "child"
+        self.children.has_own_local_rank = False  # a warm start has just given the rank its variables
         if not self.connection.is_child:
             self._wake(self.connection.settings.rank)
             self.endings.note_stack(stacks.positions(stacks.walk(sys._getframe())))

@@ -4,6 +4,7 @@ import gc
 import inspect
 import itertools
 import linecache
+import math
 import operator
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections import Counter
+from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
@@ -63,7 +65,9 @@ class Position(NamedTuple):
     code: CodeType
     line: int
     instruction: int
-    detail: object  # a send's peer, a socket's descriptor, a lock's file, or the script's top frame
+    detail: (
+        object  # a send's peer, a barrier's timeout, a socket's descriptor, a lock's file, or the script's top frame
+    )
 
     @property
     def file(self) -> str:
@@ -78,6 +82,8 @@ def _detail(frame: FrameType) -> object:
     name, path = frame.f_code.co_name, frame.f_code.co_filename
     if name in ("send", "recv") and path.endswith(_C10D):
         return frame.f_locals.get("src", frame.f_locals.get("dst"))
+    if name == "barrier" and path.endswith(_C10D):
+        return frame.f_locals.get("timeout")
     if (os.path.basename(path), name) in _SOCKET_READS and path.startswith(STANDARD_LIBRARY):
         reader = frame.f_locals.get("self")
         connection: Any = getattr(reader, "_sock", reader)
@@ -213,6 +219,10 @@ def socket_being_read(stack: list[Position]) -> int | None:
 
 def awaited_lock_file(stack: list[Position]) -> str:
     return next((position.detail for position in stack if isinstance(position.detail, str)), "")
+
+
+def timeout_of_call(stack: list[Position]) -> float:
+    return next((at.detail.total_seconds() for at in stack if isinstance(at.detail, timedelta)), math.inf)
 
 
 def blocking_call(stack: list[Position]) -> Call | None:

@@ -114,7 +114,9 @@ class ProfileAnswer(Message):
 class Unprovable(Observation):
     """Some of the job's collectives cannot be read or compared, so a deadlock in them cannot be proven."""
 
-    subject: Literal["backend", "recorder_off", "captured", "simulated", "stale_events"]
+    subject: Literal[
+        "backend", "recorder_off", "captured", "simulated", "stale_events", "blocking", "two_backends", "refused"
+    ]
     backend: str
 
 

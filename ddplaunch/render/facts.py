@@ -330,6 +330,9 @@ def _unprovable(fact: probe.Unprovable) -> str:
         "recorder_off": f"{on_backend}: torch's flight recorder has been given the size 0",
         "stale_events": f"{on_backend}: without torch's cache of CUDA events, its flight recorder is unsafe to read",
         "captured": "deadlocks may go unproven: collectives that are replayed from a CUDA graph leave no record",
+        "blocking": "deadlocks may go unproven: with TORCH_NCCL_BLOCKING_WAIT, torch does not note what has finished",
+        "two_backends": "deadlocks may go unproven: torch counts one group's calls on gloo and on NCCL together",
+        "refused": "deadlocks may go unproven: a call that torch refused on some ranks only has shifted their count",
         "simulated": "deadlocks may go unproven: the collectives that torch's time estimator simulates shift its count",
     }[fact.subject]
 

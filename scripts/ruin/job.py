@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import torch
+import torch._dynamo  # which an optimizer imports; here the warm start does that once for all rounds
 import torch.distributed as dist
 from savers import ON_ALL_RANKS, SAVERS
 

@@ -44,6 +44,22 @@ def test_a_skip_after_a_refused_call_on_another_backend(cuda, backend):
     cuda.train(code, n=3, env={"BACKEND": backend}).expect("desync", [1], "skipped a backward pass", "in step 5")
 
 
+@needs_nccl2
+def test_a_circle_in_blocking_mode_in_a_second_round_after_a_caught_error(cuda):
+    code = """
+        finish()
+        dist.init_process_group("nccl", init_method=f"file://{os.getcwd()}/store", rank=RANK, world_size=WORLD)
+        model, other = DDP(model.module), dist.new_group()
+        try:
+            RANK or dist.all_reduce([ones])
+        except TypeError:
+            pass
+        update(loss_of())
+        dist.recv(ones, 1 - RANK, group=other)
+    """
+    cuda.train(code, env={"TORCH_NCCL_BLOCKING_WAIT": "1"}).expect("desync", [0, 1], "waiting in recv")
+
+
 def test_a_skip_in_one_group_of_a_mesh(cuda):
     code = """
         from torch.distributed.device_mesh import init_device_mesh

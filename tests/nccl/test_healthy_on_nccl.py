@@ -174,22 +174,41 @@ def test_calls_that_are_refused_or_simulated_on_one_rank_are_no_mismatch(cuda):
         finish()
     """
     job = cuda.train(code).expect("ok")
-    assert [("time estimator" in each) for each in warnings_of(job)] == [True] * ("True" in job.out)
+    assert all("deadlocks may go unproven" in each for each in warnings_of(job))
+    assert ("time estimator" in " ".join(warnings_of(job))) == ("True" in job.out)
 
 
-def test_workers_of_mp_spawn_get_a_gpu_each(cuda):
-    cuda.needs(2)
+def test_ranks_may_interleave_one_groups_calls_on_gloo_and_on_nccl_differently(cuda):
     code = """
-        def work(rank):
-            torch.cuda.set_device(rank)
-            dist.init_process_group("nccl", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        dist.all_reduce(ones)
+        keep_gpu_busy(5 * RANK)
+        RANK and dist.all_reduce(torch.ones(1))
+        dist.broadcast(ones, 1)
+        RANK or dist.all_reduce(torch.ones(1))
+        dist.all_reduce(ones)
+        ones.tolist()
+        finish()
+    """
+    expect_quiet(cuda.train(code, env={"BACKEND": "cpu:gloo,cuda:nccl"}))
+
+
+@pytest.mark.parametrize("sets_its_own", [False, True])
+def test_workers_of_mp_spawn_get_a_gpu_each(cuda, sets_its_own):
+    cuda.needs(2)
+    code = f"""
+        def work(gpu):
+            if {sets_its_own}:
+                os.environ["LOCAL_RANK"] = str(gpu)
+            rank = 1 - gpu if {sets_its_own} else gpu
+            dist.init_process_group("nccl", init_method=f"file://{{os.getcwd()}}/store", rank=rank, world_size=2)
+            torch.cuda.set_device(gpu)
             dist.all_reduce(ones := torch.ones(1).cuda())
             print(ones.item(), os.environ["LOCAL_RANK"])
             dist.destroy_process_group()
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
     """
-    assert expect_quiet(cuda.bare(code, n=1)).out.splitlines() == ["2.0 0"] * 2
+    assert sorted(expect_quiet(cuda.bare(code, n=1)).out.splitlines()) == ["2.0 0", f"2.0 {int(sets_its_own)}"]
 
 
 @pytest.mark.telling

@@ -18,6 +18,7 @@ import math
 import re
 import sys
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,16 +35,38 @@ _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 class Dump:
     """One reading of a recorder."""
 
-    def __init__(self, entries: list[Entry], statuses: dict[int, Status] | None) -> None:
-        self.entries, self.statuses = entries, statuses
+    def __init__(self, entries: list[Entry], statuses: dict[int, Status] | None, since_ns: int = 0) -> None:
+        """Entries from before `since_ns` are of an earlier default group."""
+        self.entries = [entry for entry in entries if entry["time_created_ns"] >= since_ns]
+        self.statuses = statuses
+        self.has_lost_none = len(self.entries) < len(entries) or not entries or entries[0]["record_id"] == 0
         self._by_group: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
+        for entry in self.entries:
             self._by_group[entry["process_group"][0]].append(entry)
 
     def entries_of(self, group_name: str) -> list[Entry]:
         own = self._by_group[group_name]
         # A group that was destroyed and made again can have the same name.
         return [entry for entry in own if entry["pg_id"] == own[-1]["pg_id"]]
+
+
+def number_apart(group_name: str, first: Dump, second: Dump) -> bool:
+    """torch's hook counts the collectives of a group's two backends together, though ranks may interleave them freely.
+
+    Gives each backend's entries numbers of their own. False if both recorders have lost entries, so that it cannot.
+    """
+    if not (first.has_lost_none or second.has_lost_none):
+        return False
+    shared = {
+        dump: sorted(entry["collective_seq_id"] for entry in dump.entries_of(group_name) if not entry["is_p2p"])
+        for dump in (first, second)
+    }
+    for dump, other in ((first, second), (second, first)):
+        for entry in dump.entries_of(group_name):
+            seq = entry["collective_seq_id"]
+            own = bisect(shared[dump], seq) if dump.has_lost_none else seq - bisect(shared[other], seq)
+            entry["collective_seq_id"] = own
+    return True
 
 
 @dataclass(frozen=True)
@@ -53,6 +76,7 @@ class Adapter(ABC):
     kind: ClassVar[str]  # "gloo" or "nccl", which is all that a verdict needs to know
     queries_events: ClassVar[bool] = False  # reading its entries calls CUDA
     recorder: Recorder
+    is_hooked: bool = False  # torch's hook records it, and not the backend itself
 
     def is_recorded(self, group_name: str) -> bool:
         return self.recorder.exists() and group_name in self.recorder.group_names()
@@ -66,7 +90,9 @@ class Adapter(ABC):
         """The group's, oldest first."""
 
     def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
-        return summarise(self.kind, operations, known, host)
+        group = summarise(self.kind, operations, known, host)
+        group.failed_calls = known.failed_calls if self.is_hooked else 0
+        return group
 
     def ends_in_collective(self, status: Status, known: Registered) -> bool:
         """Whether `status` is this group's, and the last operation in it is known to be no send or receive."""
@@ -90,14 +116,14 @@ def _operation(entry: Entry, *, finished: bool) -> Operation:
     )
 
 
-def _from_hook(entries: Sequence[Entry], host: Host) -> list[Operation]:
+def _from_hook(entries: Sequence[Entry], known: Registered) -> list[Operation]:
     """torch's hook retires only what has succeeded. A call that the backend refused must not look like a wait."""
     finished = (entry["collective_seq_id"] for entry in entries if entry["retired"] and not entry["is_p2p"])
     finished_seq = max(finished, default=0)
     operations = []
     for entry in entries:
         is_overtaken = not entry["is_p2p"] and entry["collective_seq_id"] < finished_seq
-        may_have_failed = entry["time_created_ns"] < host.failed_at_ns
+        may_have_failed = entry["time_created_ns"] < known.failed_at_ns
         operations.append(_operation(entry, finished=entry["retired"] or is_overtaken or may_have_failed))
     return operations
 
@@ -105,7 +131,6 @@ def _from_hook(entries: Sequence[Entry], host: Host) -> list[Operation]:
 @dataclass(frozen=True)
 class Gloo(Adapter):
     kind = "gloo"
-    is_hooked: bool = False
 
     def is_recorded(self, group_name: str) -> bool:
         # Up to torch 2.15 gloo lists itself in the recorder before it has been given its name.
@@ -119,15 +144,10 @@ class Gloo(Adapter):
         entries = [entry for entry in dump.entries_of(known.name) if not entry["is_p2p"]]
         if not self.is_hooked:
             return [_operation(entry, finished=entry["retired"] or entry["state"] == "completed") for entry in entries]
-        operations = _from_hook(entries, host)
+        operations = _from_hook(entries, known)
         for operation in operations:
             operation.finished |= (host.now_ns - operation.time_ns) / 1e9 > known.timeout  # gloo has given it up
         return operations
-
-    def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
-        group = super().group(operations, dump, known, host)
-        group.failed_calls = host.failed_calls if self.is_hooked else 0
-        return group
 
 
 @dataclass(frozen=True)
@@ -216,6 +236,7 @@ class Nccl2(Adapter):
     """`ProcessGroupNCCL2`, which "nccl" means from torch 2.15, and `ProcessGroupNCCLLazy`, which wraps it."""
 
     kind = "nccl"
+    is_hooked: bool = True
     # The legacy backend's names, where the two differ for one call of NCCL's.
     _NAMES: ClassVar[dict[str, str]] = {"barrier": "all_reduce_barrier", "all_to_all_single": "all_to_all"}
 
@@ -229,13 +250,15 @@ class Nccl2(Adapter):
 
     def operations(self, dump: Dump, known: Registered, host: Host) -> list[Operation]:
         entries = dump.entries_of(known.name)
-        operations = _from_hook(entries, host)
+        operations = _from_hook(entries, known)
         for entry, operation in zip(entries, operations, strict=True):
             operation.name = self._NAMES.get(operation.name, operation.name)
             if found := _TRANSFER.match(operation.name):
                 operation.name, operation.peer, operation.is_batched = found[1], int(found[2]), None
                 operation.size = size_of(entry, "input" if found[1] == "send" else "output")
             operation.finished |= known.has_failed and known.survives_timeouts  # the script goes on without the group
+            # Without a watchdog, what nobody waits for on the host is retired only by its group's next call.
+            operation.finished |= host.waits_on_host and host.is_in_call and entry is not dump.entries[-1]
         if operations and host.is_in_call and entries[-1] is dump.entries[-1]:
             operations[-1].in_set_up = self._connects(operations, entries)
         return operations
@@ -250,7 +273,6 @@ class Nccl2(Adapter):
 
     def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
         group = super().group(operations, dump, known, host)
-        group.failed_calls = host.failed_calls
         if not operations:  # those of other groups have pushed them out of the recorder
             group.entered = known.counter or 0
         # The watchdog says when it has timed out, which no entry does. It does not cover NCCL's set-up.
@@ -279,8 +301,9 @@ def backends_of(group: Any) -> list[Any]:
 def adapter_for(backend: Any, group: Any, group_name: str) -> Adapter | None:
     class_name = type(backend).__name__
     if class_name == "ProcessGroupGloo":
-        hooked = getattr(sys.modules["torch.distributed.distributed_c10d"]._world, "pg_flight_recorder_hooks", ())
-        return Gloo(Recorder("_dump_fr_trace"), is_hooked=group in hooked)
+        c10d = sys.modules["torch.distributed.distributed_c10d"]
+        has_hook = group in getattr(c10d._world, "pg_flight_recorder_hooks", ())
+        return Gloo(Recorder("_dump_fr_trace"), is_hooked=has_hook and "gloo" not in c10d._FR_SELF_RECORDING_BACKENDS)
     if not class_name.startswith("ProcessGroupNCCL"):
         return None
     nccl2 = Nccl2(Recorder("_dump_fr_trace", backend.name()))

@@ -48,6 +48,8 @@ class Registered:
     timeout: float = math.inf
     survives_timeouts: bool = False  # a timeout raises in the script
     has_failed: bool = False  # its watchdog has seen a timeout or an error
+    failed_calls: int = 0  # that have raised in the backend
+    failed_at_ns: int = 0  # the last of them
     comparable: bool = True
     has_batches: bool = False
     is_foreign: bool = False  # its other members are no ranks of this job, whatever their numbers
@@ -63,8 +65,6 @@ class Host:
     is_in_call: bool = False  # the main thread is in code that could be starting a collective
     waits_on_host: bool = False
     captured_until_ns: int = 0  # when the last capture of a CUDA graph ended
-    failed_at_ns: int = 0  # when a call of torch.distributed last raised
-    failed_calls: int = 0
     backward_site: list[Frame] = field(default_factory=list)  # if the script has only one
 
 
