@@ -48,20 +48,13 @@ def test_imports_are_made_ahead_while_all_ranks_would_do_the_same(lab, head, fil
     assert "'log'" not in head or lab.read("log") == "x" * 4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("later", "is_ahead"),
-    [("os.environ['MASTER_PORT'] = '1'", True), ("os.environ['TORCHDYNAMO_VERBOSE'] = '1'", False)],
-)
-def test_torchs_compiler_is_imported_ahead_unless_the_script_configures_it(lab, later, is_ahead):
-    lab.write(f"""
+def test_torchs_compiler_is_imported_where_the_script_gets_to_it(lab):
+    lab.write("""
         import os, sys, torch.optim
-        {later}
-        assert "torch._dynamo" not in sys.modules
-        print(torch._dynamo.config.verbose)
+        print(any(name.startswith("torch._dynamo") for name in sys.modules))
     """)
     job = lab.start("--start", "auto", "train.py").expect("ok")
-    assert ("torch._dynamo" in job.report["start"]["preloaded"]) == is_ahead and job.out == f"{not is_ahead}\n"
+    assert job.report["start"]["preloaded"] == ["torch"] and job.out == "False\n"
 
 
 PORTRAIT = """

@@ -20,7 +20,7 @@ from .waits import Waits
 
 _TRAINING = 10  # backward passes
 _SELF_EVIDENT = (
-    *(probe.Unprovable, probe.ReplayedStep, probe.SetTooLate, probe.ProbeDegraded),
+    *(probe.Unprovable, probe.ReplayedStep, probe.ProbeDegraded),
     *(probe.NanMetric, probe.NanStatistics, probe.CapturedUpdate, probe.NestedJob),
 )
 

@@ -63,7 +63,6 @@ def _serve_store(listener: int) -> None:
 
 
 def _send_scout(settings: Settings) -> None:
-    from ..protocol.probe import SetTooLate
     from ..protocol.template import Orders
     from ..warmstart.freezer import Freezer
     from ..warmstart.randomness import Randomness
@@ -89,8 +88,6 @@ def _send_scout(settings: Settings) -> None:
         _take_rank(request, orders.arguments_differ)
         retell_the_rank()
         template.await_adoption(request)
-        if template.late_import:
-            template.late_import.on_difference = lambda name: dormant.connection.send(SetTooLate(name))
         dormant.connection.settings = request.settings
         _try_to_watch(dormant.start)
 

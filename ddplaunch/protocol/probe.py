@@ -120,10 +120,6 @@ class Unprovable(Observation):
     backend: str
 
 
-class SetTooLate(Observation):
-    subject: str  # the variable
-
-
 class ProbeDegraded(Observation):
     subject: str  # the part
     what: str

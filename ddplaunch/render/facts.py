@@ -302,9 +302,6 @@ def _finding(fact: Fact, who: str) -> Words | None:
             lost = "where a NaN is born" if reads_loss else "a NaN"
             unseen = f"Not seen there: {lost}, a skipped backward pass, the model's input, and where the time goes."
             return Words(f"a backward pass is replayed from a CUDA graph: {seen}", [unseen])
-        case probe.SetTooLate(name):
-            summary = f"the script sets {name} after the warm start has imported torch._dynamo, which reads it"
-            return Words(summary, fixes=["For it to take effect, pass --start cold"])
         case probe.ProbeDegraded(_, what):
             return Words(f"part of the probe is off until it works again, and the job goes on: {what}")
         case probe.NanMetric(name, step):

@@ -19,7 +19,7 @@ def fork() -> int:
         return os.fork()
 
 
-def mark_output() -> None:
+def _mark_output() -> None:
     for fd in (1, 2):
         os.write(fd, OUTPUT_MARK)
 
@@ -39,7 +39,7 @@ class Backups:
 
     def make(self) -> bool:
         """Replace the backup. Returns False at once; and True in the backup, when it takes over."""
-        mark_output()
+        _mark_output()
         original, (sleeping_end, alarm_fd) = os.getpid(), os.pipe()
         if (pid := fork()) == 0:
             for fd in filter(None, (alarm_fd, self.alarm_fd)):
@@ -51,11 +51,11 @@ class Backups:
                 time.sleep(0.002)
             return True
         os.close(sleeping_end)
-        self.discard()
+        self._discard()
         self.pid, self.alarm_fd = pid, alarm_fd
         return False
 
-    def discard(self) -> None:
+    def _discard(self) -> None:
         if self.pid:
             os.kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)

@@ -1,4 +1,4 @@
-"""A quick reading of the script's own files, for what the script may do after the scout has stopped."""
+"""A quick reading of the script's own files, for what the script imports after the scout has stopped."""
 
 import functools
 import os
@@ -12,46 +12,39 @@ from ..origins import is_installed, is_user_file
 _MOST_FILES, _MOST_TEXT = 400, 4 << 20
 
 _IMPORT = re.compile(r"\b(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?import[ \t]+(\([^)]*\)|(?:[\w., \t*]|\\\n)+)")
-_NAMED_VARIABLE = re.compile(r"""environ(?:\[|\.setdefault\(|\.pop\()\s*["'](\w+)["']\s*[\],)]""")
-_ONLY_READS = re.compile(r"environ\.(?:get|copy)\(|in os\.environ")
-_OUT_OF_SIGHT = re.compile(
-    r"\b(environb?|putenv|unsetenv|\w*dotenv|import_module|__import__|run_path|exec_module)\b|\bexec\("
-)
-_COMPILER_USERS = ("optim", "DistributedDataParallel", "compile", "Trainer", "fully_shard", "_dynamo")
+_COMPUTED_IMPORT = re.compile(r"\b(import_module|__import__|run_path|exec_module)\b|\bexec\(")
 
 
 @dataclass
 class Survey:
     files: list[str] = field(default_factory=list)
     libraries: set[str] = field(default_factory=set)  # the installed packages that they import, anywhere
-    variables: set[str] = field(default_factory=set)  # that they may set
-    uses_compiler: bool = False  # or what imports it
     uses_gc: bool = False
-    doubt: str = ""  # why they may set other variables too
+    is_partial: bool = False  # they may import more than could be read
 
 
 def survey(target: str, *, is_module: bool) -> Survey:
     result, text_left = Survey(), _MOST_TEXT
     queue = [*_files_of(target), *_files_of(f"{target}.__main__")] if is_module else [(os.path.abspath(target), "")]
-    if not queue:
-        result.doubt = f"{target} is an installed module"
+    result.is_partial = not queue  # an installed module
     seen, located = set(), set()
     for path, package in queue:
         if path in seen:
             continue
         seen.add(path)
         if len(seen) > _MOST_FILES or text_left <= 0:
-            result.doubt = "the script has too many files to read ahead"
+            result.is_partial = True
             break
         result.files.append(path)
         try:
             with open(path, errors="replace") as file:
                 text = file.read(text_left)
         except OSError:
-            result.doubt = f"{path} cannot be read"
+            result.is_partial = True
             continue
         text_left -= len(text)
-        _note_uses(result, text, os.path.basename(path))
+        if "import_" in text or "exec" in text or "run_path" in text:  # much quicker than the pattern
+            result.is_partial |= bool(_COMPUTED_IMPORT.search(text))
         for module in _imported_by(text, package):
             if module not in located:
                 located.add(module)
@@ -61,14 +54,6 @@ def survey(target: str, *, is_module: bool) -> Survey:
     return result
 
 
-def _note_uses(result: Survey, text: str, name: str) -> None:
-    result.uses_compiler |= any(word in text for word in _COMPILER_USERS)
-    if "env" in text or "import_" in text or "exec" in text or "run_path" in text:  # much quicker than the patterns
-        result.variables.update(_NAMED_VARIABLE.findall(text))
-        if found := _OUT_OF_SIGHT.search(_ONLY_READS.sub("", _NAMED_VARIABLE.sub("", text))):
-            result.doubt = f"{name} may set any variable, through {found[0].rstrip('(')}"
-
-
 def _note_library(result: Survey, module: str, *, may_extend_path: bool) -> None:
     if "." in module or module in sys.stdlib_module_names or module == "ddplaunch":
         return
@@ -76,7 +61,7 @@ def _note_library(result: Survey, module: str, *, may_extend_path: bool) -> None
     if spec and is_installed(_place(spec)):
         result.libraries.add(module)
     elif spec is None and may_extend_path:
-        result.doubt = f"{module} is not on the path yet"
+        result.is_partial = True
 
 
 def _imported_by(text: str, package: str) -> list[str]:

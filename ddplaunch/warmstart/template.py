@@ -11,10 +11,9 @@ from ..origins import is_user_module
 from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Fork, Orders, Outcome, fingerprint
 from ..protocol.wire import Channel, close_all
 from ..reaper import linux
-from . import late_import, safety
-from .backups import Backups, fork, mark_output
+from . import safety
+from .backups import Backups, fork
 from .freezer import Freezer
-from .late_import import LateImport
 from .randomness import Randomness
 from .survey import Survey, survey
 
@@ -32,13 +31,12 @@ class Template:
         self._freezer = freezer
         self._channel, self._orders = channel, orders
         self._keeper, self._own_name = os.getppid(), _process_name()
-        self.late_import: LateImport | None = None
         linux.set_name(TEMPLATE_NAME)
 
     def serve(self, backups: Backups, libraries: list[str]) -> Fork:
         """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
         found = survey(self._orders.target, is_module=self._orders.is_module)
-        outcome = self._complete(backups, libraries, found)
+        outcome = _outcome(backups.reason, libraries, found)
         self._randomness.stop_watching()
         if _process_name() != TEMPLATE_NAME:  # torch 2.4 renames its importer
             self._own_name = _process_name()
@@ -69,29 +67,15 @@ class Template:
         """Until then a fault of ours is harmless: the rank is started cold instead."""
         _await_adoption(request.fds[0], self._keeper)
 
-    def _complete(self, backups: Backups, libraries: list[str], found: Survey) -> Outcome:
-        paths = [
-            *found.files,
-            *(str(module.__file__) for module in list(sys.modules.values()) if is_user_module(module)),
-        ]
-        outcome = Outcome(list(libraries), "torch" in sys.modules, sources={path: fingerprint(path) for path in paths})
-        if found.libraries - sys.modules.keys() or (found.doubt and not libraries):
-            outcome.limit = backups.reason or "the script imports its libraries later"
-        elif not libraries:
-            outcome.limit = "the script imports no library"
-        if found.uses_compiler and "torch" in sys.modules and late_import.NAME not in sys.modules:
-            if doubt := late_import.why_not(found):
-                outcome.limit = outcome.limit or doubt
-                return outcome
-            backups.reason = f"{late_import.NAME} crashed while it was imported"
-            if backups.make():
-                outcome.limit = backups.reason
-                return outcome
-            self.late_import = LateImport(backups, {*found.variables, *self._orders.rank_variables})
-            backups.discard()
-            mark_output()
-            outcome.libraries.append(late_import.NAME)
-        return outcome
+
+def _outcome(why_scout_ended: str, libraries: list[str], found: Survey) -> Outcome:
+    paths = [*found.files, *(str(module.__file__) for module in list(sys.modules.values()) if is_user_module(module))]
+    outcome = Outcome(list(libraries), "torch" in sys.modules, sources={path: fingerprint(path) for path in paths})
+    if found.libraries - sys.modules.keys() or (found.is_partial and not libraries):
+        outcome.limit = why_scout_ended or "the script imports its libraries later"
+    elif not libraries:
+        outcome.limit = "the script imports no library"
+    return outcome
 
 
 def _process_name() -> str:
