@@ -21,7 +21,7 @@ def test_a_record_whose_removal_was_cut_off_is_not_taken_for_a_damaged_one(lab):
     state = lab.folder / "state/ddplaunch"
     for number in range(3):
         shutil.copytree(next((ROOT / "tests/stored/format_1/ddplaunch/runs").iterdir()), state / f"runs/{number}")
-    prune = "import os, shutil; from ddplaunch.runs import records; records.KEPT_RUNS = 1; {}; records.prune()"
+    prune = "import os, shutil; from ddplaunch.runs import pruning; pruning.KEPT_RUNS = 1; {}; pruning.prune()"
     lab.run("-c", prune.format("os.rmdir = lambda *_, **__: os._exit(1)"), launcher=[sys.executable])
     assert lab.run("ps").err == "" and len(list(state.glob("runs/*"))) == 1
     lab.run("-c", prune.format("pass"), launcher=[sys.executable])

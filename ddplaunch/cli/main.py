@@ -1,7 +1,6 @@
 """The entry point: picks the command, and turns errors into one line and an exit code."""
 
 import contextlib
-import io
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ from typing import NoReturn
 import click
 
 from ..errors import USAGE, LaunchError
+from . import streams
 from .launch import COMMANDS, COMPLETION_VARIABLE, launch
 
 
@@ -52,8 +52,7 @@ def _run(words: list[str]) -> int:
         message, code = str(error), error.exit_code
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
-    with contextlib.suppress(OSError):
-        click.echo(f"ddplaunch: error: {message}", err=True)
+    click.echo(f"ddplaunch: error: {message}", err=True)
     return code
 
 
@@ -65,10 +64,9 @@ def main() -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it arrives ignored, the kernel discards exit codes
     if os.getpid() == 1:  # which gets no signal that it has no handler for
         signal.signal(signal.SIGTERM, lambda signum, _: os._exit(128 + signum))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # past runs hold whatever their users typed
+    streams.guard()
     code = _run(sys.argv[1:])
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError):
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, LaunchError):  # each line was flushed, so a failure has been told
             stream.flush()
     os._exit(code)  # a thread may be stuck writing to a reader that has stalled

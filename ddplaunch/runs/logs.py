@@ -6,11 +6,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .records import RunRecord
+from .records import DamagedRecord, RunRecord
 
 
 def _numbers(folder: Path, pattern: str) -> list[int]:
-    return sorted(int(found[1]) for path in folder.glob("*") if (found := re.fullmatch(pattern, path.name)))
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise DamagedRecord(f"{folder} cannot be read: {error.strerror}") from None
+    return sorted(int(found[1]) for name in names if (found := re.fullmatch(pattern, name)))
 
 
 def attempts_of(record: RunRecord) -> list[int]:
@@ -30,6 +36,8 @@ class LogReader:
     def _pieces(self) -> Iterator[bytes]:
         """A log that is full is renamed, so what is new may begin in the older file."""
         for path in (self._path.with_suffix(".log.1"), self._path):
+            if path.exists() and not path.is_file():  # to open a pipe would block
+                raise DamagedRecord(f"{path} is damaged (it is not a file)")
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 inode = os.fstat(file.fileno()).st_ino
                 is_known = self._position is not None and self._position[0] == inode
@@ -39,7 +47,10 @@ class LogReader:
                     self._position = inode, file.tell()
 
     def read(self, *, only_whole_lines: bool = False) -> bytes:
-        data = self._unfinished + b"".join(self._pieces())
+        try:
+            data = self._unfinished + b"".join(self._pieces())
+        except OSError as error:
+            raise DamagedRecord(f"{self._path} cannot be read: {error.strerror}") from None
         end = data.rfind(b"\n") + 1 if only_whole_lines else len(data)
         self._unfinished = data[end:]
         return data[:end]

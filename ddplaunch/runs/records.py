@@ -6,7 +6,7 @@ import os
 import shutil
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from ..console.writer import LogFile
 from ..errors import LaunchError
 from ..protocol.codec import decode
 from ..reaper import linux
+from .validation import fault_in
 
 FORMAT = 1
-KEPT_RUNS, KEPT_BYTES = 100, 1 << 30
 _LOG_BYTES_FOR_A_NODE, _LEAST_LOG_BYTES = 32 << 20, 64 << 10
 
 
@@ -65,21 +65,31 @@ def write_json(path: str | Path, value: object) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type) -> dict[str, Any]:
+    """The JSON form of a `kind`, with every field checked."""
+    if not os.path.isfile(path):  # to open a pipe would block
+        raise DamagedRecord(f"{path} is damaged (it is missing, or not a file)")
     try:
-        data = json.loads(path.read_text())
-        if data["format"] > FORMAT:
-            raise DamagedRecord(f"{path} has format {data['format']}, from a newer ddplaunch")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedRecord(f"{path} is damaged ({type(error).__name__})") from None
-    return dict(data)
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DamagedRecord(f"{path} cannot be read: {error.strerror}") from None
+    except RecursionError:
+        raise DamagedRecord(f"{path} is damaged (it is nested too deeply)") from None
+    except ValueError:
+        raise DamagedRecord(f"{path} is damaged (it is cut short, or not JSON)") from None
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+        raise DamagedRecord(f"{path} is damaged (it names no format)")
+    if data["format"] > FORMAT:
+        raise DamagedRecord(f"{path} has format {data['format']}, from a newer ddplaunch")
+    if fault := fault_in(kind, data):
+        raise DamagedRecord(f"{path} is damaged ({fault})")
+    return data
 
 
 @dataclass
 class RunRecord:
     folder: Path
     info: RunInfo
-    _report: dict[str, Any] | None = field(default=None, repr=False)
 
     @classmethod
     def create(cls, command: list[str], socket_path: str, name: str = "") -> "RunRecord":
@@ -102,32 +112,49 @@ class RunRecord:
 
     @classmethod
     def load(cls, folder: Path) -> "RunRecord":
-        try:
-            info = decode(RunInfo, _read_json(folder / "run.json"))
-            info.started, info.pid, info.command = float(info.started), int(info.pid), list(map(str, info.command))
-            info.name, info.cwd = str(info.name), str(info.cwd)
-        except (TypeError, ValueError):
-            raise DamagedRecord(f"{folder / 'run.json'} is damaged (a field is missing or wrong)") from None
-        return cls(folder, info)
+        return cls(folder, decode(RunInfo, read_json(folder / "run.json", RunInfo)))
 
     @property
-    def report(self) -> dict[str, Any] | None:
-        if self._report is None and (self.folder / "report.json").exists():
-            self._report = _read_json(self.folder / "report.json")
-        return self._report
+    def report_path(self) -> Path:
+        return self.folder / "report.json"
 
     @property
     def state(self) -> str:
         """ "finished", "running", "lost" (its launcher was killed), or "elsewhere" (only its own host can tell)."""
-        if (self.folder / "report.json").exists():
+        is_alive = self.has_live_launcher  # asked first, or a run that ends just now could pass for lost
+        if os.path.exists(self.report_path):
             return "finished"
         if self.info.machine != this_machine():
             same_host_rebooted = self.info.host == socket.gethostname() and self.info.started < time.time() - _uptime()
             return "lost" if same_host_rebooted else "elsewhere"
+        return "running" if is_alive else "lost"
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in ("finished", "lost")
+
+    @property
+    def has_live_launcher(self) -> bool:
+        """On this machine."""
+        if self.info.machine != this_machine():
+            return False
         if not linux.has_proc():
-            return "running" if os.path.exists(self.info.socket) else "lost"
+            return os.path.exists(self.info.socket)
         process = linux.describe(self.info.pid)
-        return "running" if process and process.started == self.info.process_start and process.state != "Z" else "lost"
+        return bool(process and process.started == self.info.process_start and process.state != "Z")
+
+    @property
+    def ended(self) -> float:
+        """When its report was written; without one, its last sign of life."""
+        with contextlib.suppress(OSError):
+            return self.report_path.stat().st_mtime
+        times = [self.info.started]
+        with contextlib.suppress(OSError):
+            times += [file.stat().st_mtime for file in self.growing_files()]
+        return max(times)
+
+    def growing_files(self) -> list[Path]:
+        return [*self.folder.glob("*/rank*.log*"), *self.folder.glob("journal*")]
 
     def log_path(self, attempt: int, rank: int) -> Path:
         return self.folder / f"attempt_{attempt}" / f"rank{rank}.log"
@@ -144,27 +171,17 @@ def _uptime() -> float:
 
 
 def load_all() -> tuple[list[RunRecord], list[str]]:
-    """The records, newest first, and a sentence for each that had to be skipped."""
+    """The records, the last to start first, and a sentence for each that had to be skipped."""
+    try:
+        folders = [folder for folder in runs_folder().iterdir() if os.path.isdir(folder)]
+    except (FileNotFoundError, NotADirectoryError):
+        return [], []
+    except OSError as error:
+        return [], [f"{runs_folder()} cannot be read: {error.strerror}"]
     records, problems = [], []
-    for folder in runs_folder().glob("*/"):
+    for folder in folders:
         try:
             records.append(RunRecord.load(folder))
         except DamagedRecord as problem:
             problems.append(str(problem))
     return sorted(records, key=lambda record: -record.info.started), problems
-
-
-def prune() -> None:
-    """Keep the newest runs, up to a number and a size. Only a run that is known to be over is ever removed."""
-    total, trash = 0, runs_folder().with_name("trash")
-    with contextlib.suppress(OSError):
-        over = [record for record in load_all()[0] if record.state in ("finished", "lost")]
-        for position, record in enumerate(over):
-            if total <= KEPT_BYTES and position < KEPT_RUNS:
-                files = [*record.folder.glob("*/rank*.log*"), *record.folder.glob("journal*")]
-                total += sum(file.stat().st_size for file in files)
-            if position and (total > KEPT_BYTES or position >= KEPT_RUNS):
-                # Moved first: this may be cut off, and half a record would pass for a damaged one.
-                trash.mkdir(mode=0o700, exist_ok=True)
-                record.folder.rename(trash / record.folder.name)
-    shutil.rmtree(trash, ignore_errors=True)

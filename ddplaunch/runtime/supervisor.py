@@ -26,7 +26,7 @@ from ..protocol.verdicts import Finding, Policy, Verdict
 from ..render.facts import words_for
 from ..render.last_screen import one_line, render_warning
 from ..render.wording import word_finding, word_verdict
-from ..runs import records
+from ..runs import pruning
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
 from .answers import Answers
@@ -165,7 +165,7 @@ class Supervisor:
             self._refuse(error)
         if output.record:
             self._journal = Journal(output.record.folder, self._job, output.relay.keep)
-        threading.Thread(target=records.prune, daemon=True).start()
+        threading.Thread(target=pruning.prune, daemon=True).start()
         self._loop.in_thread(self._checkpoints.warnings_about_earlier_runs, self._warn_of_each)
         if self._spec.cpu:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")

@@ -1,5 +1,6 @@
 """Finding a run by its id, and asking it questions while it runs."""
 
+import os
 import select
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ...protocol.wire import Channel
 from ...reaper import linux
 from ...render.command_lines import short_command
 from ...render.last_screen import render
-from ...runs.records import DamagedRecord, RunRecord, load_all
+from ...runs.records import DamagedRecord, RunRecord, load_all, read_json, runs_folder
 from ...runs.report import Report
 
 NOT_THERE = 1
@@ -31,6 +32,13 @@ def all_records() -> list[RunRecord]:
     for problem in problems:
         say_skipped(problem)
     return records
+
+
+def by_end(records: Sequence[RunRecord]) -> list[RunRecord]:
+    """Those that run, the last to start first; then the others, the last to end first."""
+    live = [record for record in records if record.state == "running"]
+    others = [record for record in records if record not in live]
+    return live + sorted(others, key=lambda record: record.ended, reverse=True)
 
 
 def command_of(record: RunRecord, beside: Sequence[RunRecord], width: int) -> str:
@@ -49,6 +57,8 @@ def find(word: str) -> RunRecord:
     matches = [record for record in records if record.info.run_id == prefix]
     matches = matches or [record for record in named if record.state == "running"] or named[:1]
     matches = matches or [record for record in records if record.info.run_id.startswith(prefix)]
+    if not matches and prefix.isalnum() and os.path.isdir(runs_folder() / prefix):
+        return RunRecord.load(runs_folder() / prefix)  # which says how it is damaged
     if not matches:
         raise LaunchError(
             f"no run has an id that starts with {word!r}, or that name; `ddplaunch ps` lists them", NOT_THERE
@@ -59,7 +69,7 @@ def find(word: str) -> RunRecord:
 
 
 def latest(*, finished: bool) -> RunRecord:
-    records = all_records()
+    records = by_end(all_records())
     for record in records:
         try:
             if not finished or record.state == "lost" or load_report(record):
@@ -67,7 +77,7 @@ def latest(*, finished: bool) -> RunRecord:
         except DamagedRecord as problem:
             say_skipped(problem)
     if not records:
-        raise LaunchError("there are no runs yet", NOT_THERE)
+        raise LaunchError("there are no runs yet" if not load_all()[1] else "no run's record can be read", NOT_THERE)
     return records[0]
 
 
@@ -90,20 +100,22 @@ def running(prefix: str | None) -> RunRecord:
 
 
 def load_report(record: RunRecord) -> Report | None:
+    if not os.path.exists(record.report_path):
+        return None
+    data = read_json(record.report_path, Report)
     try:
-        report = decode(Report, record.report) if record.report else None
-        if report:
-            render(report)  # the surest check of its fields
-        return report
-    except (TypeError, ValueError, AttributeError):
-        raise DamagedRecord(f"{record.folder / 'report.json'} is damaged (a field is missing or wrong)") from None
+        report = decode(Report, data)
+        render(report)  # values of the right types may still make no sense together
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise DamagedRecord(f"{record.report_path} is damaged (its values do not fit together)") from None
+    return report
 
 
 def ask(record: RunRecord, request: Request, timeout: float) -> Answer | None:
     """None if the launcher does not answer: it is overloaded, or has just ended."""
     try:
         channel = Channel.connect(record.info.socket, timeout, untagged=Answer)
-    except OSError:
+    except (OSError, ValueError):  # a damaged record may name a path that no socket can have
         return None
     try:
         channel.send(request)

@@ -9,7 +9,7 @@ from ...render.last_screen import render
 from ...render.stack_groups import group_stacks, render_stacks
 from ...render.tables import describe_run
 from ...runs.logs import LogReader
-from ...runs.records import RunRecord
+from ...runs.records import RunRecord, read_json
 from ...runs.report import Report
 from ...words import number_ranges
 from .. import values
@@ -33,15 +33,17 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
     if rank is not None:
         _print_log(record, rank, attempt, as_json)
         return
+    state = record.state  # before the report is looked for, since the run may end at any moment
     final = jobs.load_report(record)
     if final is None:
         why = {
             "running": "is still running",
+            "finished": "has just been pruned",
             "lost": "lost its launcher",
             "elsewhere": f"has not ended on {record.info.host}",
         }
         raise LaunchError(
-            f"run {record.info.run_id} {why[record.state]}, so it has no report; try `ddplaunch logs`", jobs.NOT_THERE
+            f"run {record.info.run_id} {why[state]}, so it has no report; try `ddplaunch logs`", jobs.NOT_THERE
         )
     if attempt is not None and attempt not in [last.attempt for last in final.attempts[-1:]]:
         if with_stacks:
@@ -49,7 +51,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
         _print_earlier_attempt(final, attempt, as_json)
         return
     if as_json:
-        print_json(record.report)
+        print_json(read_json(record.report_path, Report))
         return
     click.echo(render(final, screen.columns(), screen.wants_colour(1), footer=False))
     click.echo("\n" + describe_run(record.info, final))

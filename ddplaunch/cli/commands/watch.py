@@ -24,15 +24,15 @@ _RECENT, _ROWS_IN_A_PIPE = 10, 72
 @click.option("--failed", is_flag=True, help="Only runs that ended badly, or lost their launcher.")
 def ps(everything: bool, failed: bool, as_json: bool) -> None:
     rows, over = [], 0
-    for record in jobs.all_records():
+    for record in jobs.by_end(jobs.all_records()):
         state = record.state
         try:
             if failed and not _has_failed(record):
                 continue
-            over += state != "running"
-            if state == "running" or everything or over <= _RECENT:
+            if state == "running" or everything or over < _RECENT:
                 status = jobs.status_of(record) if state == "running" else None
                 rows.append(tables.job_row(record, status, jobs.load_report(record)))
+            over += state != "running"
         except DamagedRecord as problem:
             jobs.say_skipped(problem)
     rows.sort(key=lambda row: row.state in ("finished", "lost"))
