@@ -105,6 +105,8 @@ def _with_smoke(flags: Mapping[str, Any]) -> Mapping[str, Any]:
             "strict": True,
             "max_steps": flags["max_steps"] or 20,
             "nproc": flags["nproc"] or 2,
+            # Forked ranks share a hash seed, which would hide a model whose layout follows a set's order.
+            "start": "cold" if flags["start"] == "auto" else flags["start"],
         }
     if flags["cpu"]:  # the rest of a command for GPUs may stay as it is
         nproc = 2 if flags["nproc"] in ("gpu", "auto") else flags["nproc"] or len(flags["gpus"] or ()) or None
