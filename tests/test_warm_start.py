@@ -138,16 +138,69 @@ def test_an_unsafe_import_is_left_to_the_ranks(lab, library, why):
     assert why in lab.run("--dry-run", *words, env=env).out and not list(lab.folder.glob("lock*"))
 
 
-def test_a_librarys_generators_differ_between_ranks_unless_it_has_seeded_them(lab):
-    library = """
-        import random, numpy.random as numpy
-        numpy.seed(0)
-        free, seeded = [random.Random(), numpy.default_rng()], [random.Random(1), numpy.default_rng(1), numpy]
-    """
-    lab.write("import dice\nprint([[each.random() for each in kind] for kind in (dice.free, dice.seeded)])")
+def draws_of_two_ranks(lab, library, draw):
+    lab.write(f"import first, dice\nprint([{draw} for each in dice.generators])")
     job = lab.start("--nproc", 2, "--start", "auto", "train.py", env=with_libraries(lab, dice=library)).expect("ok")
-    (free, seeded), (other_free, other_seeded) = map(json.loads, job.out.splitlines())
-    assert job.report["start"]["mode"] == "warm" and seeded == other_seeded and not set(free) & set(other_free)
+    return job.report["start"]["preloaded"], *map(json.loads, job.out.splitlines())
+
+
+DICE = "import copy, os, random, secrets, uuid, numpy.random as np\n"
+
+
+def test_generators_that_took_entropy_take_it_afresh_in_each_rank(lab):
+    generators = "random, random.Random(), np, np.default_rng(), np.RandomState(), np.Generator(np.Philox())"
+    preloaded, first, second = draws_of_two_ranks(lab, f"{DICE}generators = {generators}", "each.random()")
+    assert preloaded == ["first", "dice"] and not set(first) & set(second)
+
+
+def test_seeded_generators_are_kept_whatever_their_seed(lab):
+    library = f"""{DICE}
+big = 0x87351080E25CB0FAD77A44A3BE03B491
+generators = [random.Random(big), np.default_rng(1), np.default_rng(big), np.RandomState(7), np.default_rng([big, 1])]
+generators += [np.default_rng(child) for child in np.SeedSequence(big).spawn(2)]
+generators[2].random()
+"""
+    preloaded, first, second = draws_of_two_ranks(lab, library, "each.random()")
+    cold = {}
+    exec(library, cold)
+    assert preloaded == ["first", "dice"] and first == second == [each.random() for each in cold["generators"]]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_fixed"),
+    [
+        ("np.seed(); dice = np", False),
+        ("np.seed(os.getpid()); dice = np", False),
+        ("dice = np.RandomState(0); dice.seed()", False),
+        ("dice = np.default_rng(secrets.randbits(128))", False),
+        ("dice = random.Random(uuid.uuid4().int)", False),
+        ("dice = np.default_rng(np.SeedSequence().spawn(1)[0])", False),
+        ("dice = np.Generator(np.PCG64(1).jumped())", True),
+        ("dice = copy.deepcopy(random.Random(1))", True),
+        ("np.set_state(np.RandomState(1).get_state()); dice = np", True),
+    ],
+)
+def test_an_import_whose_randomness_cannot_be_redone_is_left_to_the_ranks(lab, code, is_fixed):
+    preloaded, first, second = draws_of_two_ranks(lab, f"{DICE}{code}\ngenerators = [dice]", "each.random()")
+    assert preloaded == ["first"] and (first == second) == is_fixed
+
+
+@pytest.mark.parametrize(
+    ("code", "is_fixed"),
+    [
+        ("generators = [torch.manual_seed(2**40)]", True),
+        pytest.param("own = torch.Generator(); own.seed(); generators = [own]", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_library_may_seed_torch(lab, code, is_fixed):
+    _, first, second = draws_of_two_ranks(lab, f"import torch\n{code}", "each.initial_seed()")
+    assert (first == second) == is_fixed
+
+
+def test_a_smoke_test_gives_each_rank_its_own_hash_seed(lab):
+    lab.write("import first\nprint(hash('word'))")
+    job = lab.run("--smoke", "train.py", env=with_libraries(lab) | {"PYTHONHASHSEED": "random"})
+    assert len(set(job.out.split())) == 2
 
 
 def test_a_rank_that_raises_still_flushes_the_file_that_it_left_open(lab):

@@ -74,7 +74,7 @@ def _send_scout(settings: Settings) -> None:
     channel = Channel.from_fd(SERVICE_FD)
     orders = channel.receive(wait=True)[0]
     assert isinstance(orders, Orders)
-    randomness = Randomness()
+    randomness = Randomness(dormant.patcher.imports.after)
     template = Template(channel, orders, randomness, freezer)
 
     def serve(backups: "Backups", libraries: list[str]) -> None:

@@ -1,50 +1,112 @@
-"""What an import has drawn from the system's entropy, each rank must draw afresh. What it has seeded must stay."""
+"""A generator that was seen to take the system's entropy takes it afresh in each rank. No other is touched.
 
-import gc
+Where that would not give what a cold start gives, there is an objection, and each rank makes the import itself.
+"""
+
 import os
 import random
 import sys
 import weakref
+from collections.abc import Callable, Iterable
+from types import FrameType, ModuleType
 from typing import Any
 
-_SMALLEST_ENTROPY = 1 << 32  # people choose smaller seeds
+from .numpy_generators import NumpyGenerators
+from .torch_generators import TorchGenerators
+
+AfterImport = Callable[[str, Callable[[ModuleType], object]], None]
+
+_GO_BETWEENS = ("random", "secrets", "uuid")
+# What these draw as they are imported, ranks may share: names of attributes, a session's id, a key for their children.
+_HARMLESS_DRAWERS = ("torch", "transformers", "multiprocessing", "multiprocess")
 
 
 class Randomness:
-    def __init__(self) -> None:
-        """Watches Python's generators, which keep no trace of how they were seeded."""
-        self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
-        self._bit_generators: list[Any] = []
-        self.is_seeded = False  # the global one, which Python reseeds in every fork
-        self._originals = original, original_global = random.Random.seed, random.seed
+    def __init__(self, after_import: AfterImport) -> None:
+        self._unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
+        self._numpy, self._torch = NumpyGenerators(), TorchGenerators()
+        self._objection = ""
+        self._is_watching = True
+        self._originals: list[tuple[object, str, object]] = []
+        self._watch_python()
+        self._watch_entropy()
+        after_import("numpy.random.bit_generator", self._watch_numpy)
+        after_import("numpy.random", self._note_numpy)
+        after_import("torch", self._note_torch)
+
+    def _replace(self, owner: object, name: str, replacement: object) -> None:
+        self._originals.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, replacement)
+
+    def _watch_python(self) -> None:
+        """Its generators keep no trace of how they were seeded. Python itself reseeds the global one in every fork."""
+        original_seed, original_setstate = random.Random.seed, random.Random.setstate
+        global_generator = random._inst
 
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            self._unseeded.add(generator) if a is None else self._unseeded.discard(generator)
-            original(generator, a, version)
+            if a is None:
+                self._unseeded[id(generator)] = generator
+            elif generator is global_generator:
+                self._objection = "seeds Python's random numbers"
+            else:
+                self._unseeded.pop(id(generator), None)
+            original_seed(generator, a, version)
 
-        def seed_global(a: Any = None, version: int = 2) -> None:
-            self.is_seeded = a is not None
-            original_global(a, version)
+        def setstate(generator: random.Random, state: Any) -> None:
+            self._objection = "sets the state of a random generator"  # which may or may not come from entropy
+            original_setstate(generator, state)
 
-        random.Random.seed, random.seed = seed, seed_global  # type: ignore[method-assign,assignment]
+        self._replace(random.Random, "seed", seed)
+        self._replace(random.Random, "setstate", setstate)
+        self._replace(random, "seed", global_generator.seed)
+        self._replace(random, "setstate", global_generator.setstate)
+
+    def _watch_entropy(self) -> None:
+        original = os.urandom
+
+        def urandom(size: int, /) -> bytes:
+            drawer = _module_behind(sys._getframe(1))
+            if drawer != NumpyGenerators.__module__ and drawer.partition(".")[0] not in _HARMLESS_DRAWERS:
+                self._objection = f"takes entropy in {drawer}, which each rank must do itself"
+            return original(size)
+
+        self._replace(os, "urandom", urandom)
+        self._replace(random, "_urandom", urandom)
+
+    def _watch_numpy(self, module: ModuleType) -> None:
+        if self._is_watching and hasattr(module, "randbits"):  # without it, NumPy's draws raise an objection
+            self._replace(module, "randbits", self._numpy.recording(module.randbits))
+
+    def _note_numpy(self, module: ModuleType) -> None:
+        if self._is_watching:
+            self._numpy.note_import(module)
+
+    def _note_torch(self, module: ModuleType) -> None:
+        if self._is_watching:
+            self._torch.note_import(module)
+
+    def is_numpy_used(self) -> bool:
+        return self._numpy.is_used()
+
+    def objection(self, new_modules: Iterable[object]) -> str:
+        """After an import: why ranks that are forked now would not draw as in a cold start; empty if they would."""
+        return self._objection or self._numpy.objection() or self._torch.objection(new_modules)
 
     def stop_watching(self) -> None:
-        random.Random.seed, random.seed = self._originals  # type: ignore[method-assign]
-        if numpy_random := sys.modules.get("numpy.random"):
-            kinds = set(numpy_random.BitGenerator.__subclasses__())
-            self._bit_generators = [each for each in gc.get_objects() if type(each) in kinds and _is_unseeded(each)]
+        self._is_watching = False
+        for owner, name, original in self._originals:
+            setattr(owner, name, original)
 
     def reseed(self) -> None:
-        for generator in self._unseeded:
-            generator.seed()
-        for bits in self._bit_generators:
-            bits.__init__()
-        if (torch := sys.modules.get("torch")) and torch.default_generator.initial_seed() >= _SMALLEST_ENTROPY:
-            torch.default_generator.seed()
+        for generator in list(self._unseeded.values()):
+            random.Random.seed(generator)
+        self._numpy.reseed()
+        self._torch.reseed()
         if processes := sys.modules.get("multiprocessing.process"):
             processes.current_process().authkey = os.urandom(32)
 
 
-def _is_unseeded(bits: Any) -> bool:
-    entropy = getattr(bits._seed_seq, "entropy", None)
-    return isinstance(entropy, int) and entropy >= _SMALLEST_ENTROPY
+def _module_behind(frame: FrameType) -> str:
+    while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))

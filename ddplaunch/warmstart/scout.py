@@ -49,7 +49,6 @@ class Scout:
         self._has_begun = self._may_use_remembered_rank = False
         self._unwatched: FrameType | None = None  # until it returns
         self._seconds_left = _OWN_CODE_SECONDS
-        self._numpy_state: object = None
 
     def begin(self) -> None:
         """Returns, so that the interpreter runs the script as it always does."""
@@ -130,7 +129,7 @@ class Scout:
         origin = _origin_of(package)
         if is_user_file(origin):
             return
-        if self._numpy_state != _numpy_state():  # its functions are not seen as calls
+        if self._randomness.is_numpy_used():  # its functions are not seen as calls
             self._give_up("comes after a use of NumPy's random numbers")
         if self._may_use_remembered_rank and sys.modules.keys() & safety.REMEMBER_THE_RANK.keys():
             self._give_up("may come after a use of rank_zero_only.rank")
@@ -146,7 +145,7 @@ class Scout:
             self._libraries += [package] * is_new
             if self._back_up():
                 return
-        self._importing, self._numpy_state = "", _numpy_state()
+        self._importing = ""
         self._watch()
 
     def _import(self, name: str, frame: FrameType) -> None:
@@ -165,9 +164,10 @@ class Scout:
                 self._give_up(f"failed to import ({type(error).__name__})")
         if self._read_in_import:
             self._give_up(f"reads {self._read_in_import} while it is imported")
-        if self._randomness.is_seeded:
-            self._give_up("seeds Python's random numbers")
-        for new in sys.modules.keys() - earlier:
+        new_modules = {new: sys.modules[new] for new in sys.modules.keys() - earlier}
+        if objection := self._randomness.objection(new_modules.values()):
+            self._give_up(objection)
+        for new in new_modules:
             if "." not in new and (path := _origin_of(new)).startswith(own_folder) and is_user_file(path):
                 self._give_up(f"imports {new}, and the script has a module of that name")
         if sys.getprofile() or sys.gettrace():
@@ -187,11 +187,6 @@ def _origin_of(package: str) -> str:
 def _has_import_hook() -> bool:
     hooks: list[Any] = [builtins.__import__, *(getattr(finder, "find_spec", None) for finder in sys.meta_path)]
     return any(is_user_file(hook.__code__.co_filename) for hook in hooks if hasattr(hook, "__code__"))
-
-
-def _numpy_state() -> object:
-    random = sys.modules.get("numpy.random")
-    return random and [part.tobytes() if hasattr(part, "tobytes") else part for part in random.get_state()]
 
 
 class _TrappedList(list[str]):
