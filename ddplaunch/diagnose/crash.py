@@ -1,6 +1,7 @@
 """Of the ranks that failed, which one is the cause, and which only lost a peer."""
 
 import math
+import re
 import signal
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ SETTLE, SETTLE_FOR_EXIT = 1.5, 5.0
 _SCHEDULER_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGQUIT)
 _SCHEDULER_DELAY = 0.3
 _TAIL_LINES = 12
+_PRINT_CALL = re.compile(r"""print\(\s*(f?["'](?P<literal>[^"'{%\\]*))?""")
 
 
 def _last_lines(view: RankView, lines: int) -> list[str]:
@@ -193,4 +195,5 @@ def add_last_words(verdict: Verdict, view: RankView, ending: Ending | None) -> N
 
 
 def _was_shown(text: str, view: RankView) -> bool:
-    return text.partition("<")[0].strip()[:60] in view.tail if not text.startswith("<") else bool(view.tail)
+    source = _PRINT_CALL.match(text)
+    return bool(view.tail) and (source["literal"] or "" if source else text).strip()[:60] in view.tail

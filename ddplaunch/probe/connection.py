@@ -106,7 +106,7 @@ class Connection:
     def degraded(self, what: str) -> None:
         """Call it while the fault is being handled."""
         debug_log.swallowed(what)
-        message = ProbeDegraded(what[:40], what[:500])
+        message = ProbeDegraded(what.partition(": ")[0][:40], what[:500])
         if self.channel and self._owns_socket(self.channel):
             self.send(message)
         else:

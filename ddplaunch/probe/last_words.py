@@ -1,4 +1,4 @@
-"""What a rank whose `print` is muted said just before it left, worked out from that line and its variables."""
+"""The calls of `print` that a muted rank made just before it left. Of their variables, only numbers are read."""
 
 import ast
 import builtins
@@ -15,7 +15,6 @@ from .stacks import LiveStack, variables_of
 
 _PRINT = builtins.print
 _MOST_LINES = 5
-_UNKNOWN = object()
 
 
 def muted_lines(stack: LiveStack) -> list[MutedLine]:
@@ -26,16 +25,16 @@ def muted_lines(stack: LiveStack) -> list[MutedLine]:
         path, variables = frame.f_code.co_filename, {**frame.f_globals, **variables_of(frame)}
         if variables.get("print", builtins.print) is _PRINT and getattr(sys.stdout, "name", "") != os.devnull:
             continue
-        for call in _prints_just_before(path, line):
-            text = " ".join(_text(argument, variables) for argument in call.args)
-            lines.append(MutedLine(f"{os.path.basename(path)}:{call.lineno}", text[:300]))
+        source = "".join(linecache.getlines(path))
+        for call in _prints_just_before(source, line):
+            lines.append(MutedLine(f"{os.path.basename(path)}:{call.lineno}", text_of(call, source, variables)[:300]))
     return lines[-_MOST_LINES:]
 
 
-def _prints_just_before(path: str, line: int) -> list[ast.Call]:
+def _prints_just_before(source: str, line: int) -> list[ast.Call]:
     """Those in the run of plain calls that leads up to the line. They have certainly run, with the values of now."""
     try:
-        tree = ast.parse("".join(linecache.getlines(path)))
+        tree = ast.parse(source)
     except SyntaxError:  # edited since
         return []
     found: list[ast.Call] = []
@@ -50,52 +49,38 @@ def _prints_just_before(path: str, line: int) -> list[ast.Call]:
     return [call for call in found if isinstance(call.func, ast.Name) and call.func.id == "print"]
 
 
-def _text(node: ast.expr, variables: Mapping[str, Any], specification: str = "") -> str:
-    value = _value(node, variables)
+def text_of(call: ast.Call, source: str, variables: Mapping[str, Any]) -> str:
+    """What it printed, if that takes only literals and numbers. Otherwise its source, and the numbers in it."""
+    names = (node.id for node in ast.walk(call) if isinstance(node, ast.Name))
+    numbers = {name: number for name in names if (number := _number(variables.get(name))) is not None}
     try:
-        return f"<{ast.unparse(node)}>" if value is _UNKNOWN else format(value, specification)
-    except (TypeError, ValueError):
-        return str(value)
+        return " ".join(str(_value(argument, numbers)) for argument in call.args)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        code = " ".join((ast.get_source_segment(source, call) or "").split())
+        known = ", ".join(f"{name} = {number}" for name, number in numbers.items())
+        return f"{code}  # {known}" if known else code
 
 
-def _value(node: ast.expr, variables: Mapping[str, Any]) -> Any:
+def _value(node: ast.expr, numbers: Mapping[str, float]) -> Any:
     match node:
         case ast.Constant(value=value):
             return value
+        case ast.Name(id=name) | ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="item")):
+            return numbers[name]
         case ast.JoinedStr(values=parts):
-            return "".join(_text(part, variables) for part in parts)
+            return "".join(_value(part, numbers) for part in parts)
         case ast.FormattedValue(value=inner, format_spec=specification):
-            return _text(inner, variables, _text(specification, variables) if specification else "")
-        case ast.Name(id=name):
-            return _plain(variables.get(name, _UNKNOWN))
-        case ast.Call(func=ast.Attribute(value=tensor, attr="item"), args=[]):
-            return _value(tensor, variables)
-        case ast.Call(func=ast.Attribute(value=ast.Constant(value=str(template)), attr="format"), keywords=[]):
-            return _filled(lambda values: template.format(*values), node.args, variables)
-        case ast.BinOp(left=ast.Constant(value=str(template)), op=ast.Mod(), right=right):
-            return _filled(template.__mod__, right.elts if isinstance(right, ast.Tuple) else [right], variables)
-    return _UNKNOWN
+            return format(_value(inner, numbers), _value(specification, numbers) if specification else "")
+        case ast.Call(func=ast.Attribute(value=ast.Constant(value=str(template)), attr="format"), args=arguments):
+            return template.format(*(_value(argument, numbers) for argument in arguments))
+    raise ValueError("only the script could work this out")
 
 
-def _filled(fill: Any, nodes: list[ast.expr], variables: Mapping[str, Any]) -> Any:
-    values = [_value(node, variables) for node in nodes]
-    shown = [
-        f"<{ast.unparse(node)}>" if value is _UNKNOWN else value for node, value in zip(nodes, values, strict=True)
-    ]
-    try:
-        return fill(tuple(shown))
-    except (TypeError, ValueError, LookupError, AttributeError):
-        return _UNKNOWN
-
-
-def _plain(value: Any) -> Any:
-    """A value that can be shown without waiting for a GPU."""
-    if type(value) in (str, int, float, bool, type(None)):
-        return value
-    if type(value) is dict and len(value) <= 20:
-        items = {key: _UNKNOWN if type(item) is dict else _plain(item) for key, item in value.items()}
-        return {key: "<...>" if item is _UNKNOWN else item for key, item in items.items()}
+def _number(value: Any) -> Any:
+    """None for anything else, and for one that would take a wait for a GPU."""
     tensor = plain_tensor(value) if "torch" in type(value).__module__ else None
     if tensor is not None and tensor.is_cpu and tensor.numel() == 1:
         return tensor.item()
-    return value if type(value).__module__ == "numpy" and not getattr(value, "ndim", 1) else _UNKNOWN
+    numpy = sys.modules.get("numpy")
+    is_numpys = numpy is not None and issubclass(type(value), numpy.number)
+    return value if is_numpys or type(value) in (int, float, bool) else None

@@ -3,6 +3,8 @@
 import inspect
 import math
 import traceback
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from ..origins import is_user_file
@@ -24,8 +26,9 @@ def non_finite_values(stack: stacks.LiveStack, cuda: Cuda, *, wait: bool) -> lis
             found.setdefault(name, NonFinite(name, float(value)))
 
     own_frames = [frame for frame, _ in stack if is_user_file(frame.f_code.co_filename)]
+    literals = {text for code in {frame.f_code for frame in own_frames} for text in _literals_in(code)}
     for frame in own_frames[:-3:-1]:
-        for name, value in _named_values(stacks.variables_of(frame)):
+        for name, value in _named_values(stacks.variables_of(frame), literals):
             tensor = plain_tensor(value) if "torch" in type(value).__module__ else None
             if issubclass(type(value), float) or type(value).__name__ in ("float32", "float16"):
                 keep(name, value)
@@ -45,11 +48,21 @@ def _has_nan(tensor: Any) -> bool:
     return bool(tensor.numel() and tensor.untyped_storage().size() and tensor.detach().float().isnan().any())
 
 
-def _named_values(variables: dict[str, Any]) -> list[tuple[str, Any]]:
+def _literals_in(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple):
+        for inner in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _literals_in(inner)
+
+
+def _named_values(variables: dict[str, Any], literals: set[str]) -> list[tuple[str, Any]]:
+    """A dictionary's key is named only if it stands in the source. Any other is the script's data."""
     pairs = list(variables.items())
     for name, value in variables.items():
         if type(value) is dict and len(value) <= 50 and not name.startswith("__"):
-            pairs += [(f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str)]
+            items = ((key, item) for key, item in value.items() if type(key) is str)
+            pairs += [(f"{name}[{repr(key) if key in literals else '...'}]", item) for key, item in items]
         elif name == "self":
             attributes = inspect.getattr_static(value, "__dict__", None) and vars(value)
             pairs += [(f"self.{key}", item) for key, item in list((attributes or {}).items())[:_MOST_ATTRIBUTES]]
