@@ -5,6 +5,8 @@ import os
 import time
 import traceback
 
+from .masking import mask_text
+
 _path = ""
 
 
@@ -18,4 +20,4 @@ def swallowed(what: str) -> None:
     if _path:
         entry = f"{time.strftime('%F %T')} pid {os.getpid()}: {what}\n{traceback.format_exc()}\n"
         with contextlib.suppress(OSError), open(_path, "a", errors="replace") as file:
-            file.write(entry)
+            file.write(mask_text(entry))

@@ -58,7 +58,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     if flags["restart_args"] and not flags["max_restarts"] and rendezvous.min_nodes == rendezvous.max_nodes:
         warnings.append("--restart-args has no effect without --max-restarts")
     if flags["notify"] and not shutil.which(flags["notify"][0]):
-        warnings.append(f"--notify will fail: the program {flags['notify'][0]!r} was not found")
+        warnings.append("--notify will fail: its program was not found")
     return JobSpec(
         program=program,
         nproc=nproc,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from ..masking import mask_command
 from . import linux
 
 # Only a launcher sets all of these, and its ranks' descendants inherit them.
@@ -63,7 +64,7 @@ def find() -> list[Leftover]:
                     process.create_time(),
                     environment.get("RANK", ""),
                     process.memory_info().rss,
-                    process.cmdline(),
+                    mask_command(process.cmdline()),
                 )
                 orphans.append((_job_of(environment), Leftover(process.pid, *details)))
     # A daemon that a live job has started is an orphan too.

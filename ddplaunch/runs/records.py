@@ -12,6 +12,7 @@ from typing import Any
 
 from ..console.writer import LogFile
 from ..errors import LaunchError
+from ..masking import mask_command
 from ..protocol.codec import decode
 from ..reaper import linux
 
@@ -72,6 +73,8 @@ def _read_json(path: Path) -> dict[str, Any]:
             raise DamagedRecord(f"{path} has format {data['format']}, from a newer ddplaunch")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedRecord(f"{path} is damaged ({type(error).__name__})") from None
+    if isinstance(data.get("command"), list):  # an earlier release stored it whole
+        data["command"] = mask_command(list(map(str, data["command"])))
     return dict(data)
 
 

@@ -6,6 +6,7 @@ import time
 
 from ..core.commands import PastAttempt, WriteReport
 from ..job.spec import JobSpec
+from ..masking import mask_command
 from ..protocol.time_split import TimeSplit, mean_of
 from ..protocol.verdicts import WASTES
 from ..render.last_screen import render
@@ -53,7 +54,7 @@ class Conclusion:
             verdict,
             run_id=output.record.info.run_id if output.record else "",
             host=output.host,
-            command=["ddplaunch", *sys.argv[1:]],
+            command=["ddplaunch", *mask_command(sys.argv[1:])],
             started=self._started,
             seconds=round(self.seconds, 3),
             attempts=[AttemptReport(past.number, past.seconds, word_verdict(past.verdict)) for past in attempts],

@@ -12,6 +12,7 @@ from ..core.commands import Sweep
 from ..core.rules import Timings
 from ..job import ranks
 from ..job.spec import STDERR, STDOUT, JobSpec
+from ..masking import mask_command, mask_text
 from ..protocol.cluster import Member, Placement
 from ..runs.report import Start
 from .keeper_client import KeeperClient
@@ -60,5 +61,5 @@ def describe(spec: JobSpec) -> str:
         cpus = f", on CPUs {','.join(map(str, spec.devices.cpus[local_rank]))}" if spec.devices.cpus else ""
         lines.append(f"# rank {variables['RANK']}{cpus}")
         lines.append(" ".join(f"{key}={shlex.quote(value)}" for key, value in variables.items()))
-        lines.append(shlex.join(ranks.command(spec.program, local_rank)))
-    return "\n".join(lines)
+        lines.append(shlex.join(mask_command(ranks.command(spec.program, local_rank))))
+    return mask_text("\n".join(lines))

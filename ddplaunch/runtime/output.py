@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from .. import debug_log
 from ..console.layout import Layout, Route
 from ..job.spec import STDERR, STDOUT, JobSpec
+from ..masking import mask_command, mask_text
 from ..protocol.verdicts import Finding, Verdict
 from ..render.last_screen import render_remark, render_verdict, render_warning
 from ..render.wording import word_finding, word_places, word_verdict
@@ -34,7 +35,7 @@ class Output:
 
     def open_record(self, scratch: str, socket_path: str) -> None:
         try:
-            self.record = RunRecord.create(["ddplaunch", *sys.argv[1:]], socket_path, self._name)
+            self.record = RunRecord.create(["ddplaunch", *mask_command(sys.argv[1:])], socket_path, self._name)
         except OSError as error:
             self.warn("record", f"this run leaves no record, and `ddplaunch ps` will not list it: {error}")
         self.layout.create(str(self.record.folder) if self.record else scratch)
@@ -57,12 +58,15 @@ class Output:
     def warn(self, key: str, text: str, places: Sequence[PlaceReport] = ()) -> None:
         """Once for each key."""
         if key not in self.warnings:
-            self.warnings[key] = text
+            self.warnings[key] = text = mask_text(text)
             if len(self.warnings) > _MOST_WARNINGS:
                 oldest = next(iter(self.warnings))
                 del self.warnings[oldest]
                 self.findings.pop(oldest, None)
             self.relay.say(render_warning(text, list(places), self.relay.own_width, self.relay.own_colour))
+
+    def warn_off_the_record(self, text: str) -> None:
+        self.relay.say(render_warning(text, [], self.relay.own_width, self.relay.own_colour))
 
     def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> bool:
         """False if it has been said before."""

@@ -20,6 +20,7 @@ from ..console.terminal import TerminalConsole
 from ..console.writer import Descriptor, LogFile, Target, Writer
 from ..core.events import OutputWritten, StopAsked
 from ..job.spec import MOST_RANKS, STDERR, STDOUT, Logs
+from ..masking import mask_output
 from ..render.advice import FOR_WARNINGS
 from ..render.screen import wants_colour
 from .loop import Loop
@@ -149,7 +150,7 @@ class Relay:
                 sink.carried_ranks = True
                 self._show(sink, source, data, at_once=transcript is self._speaker)
             if kept and (finished := last_states.feed(data)):
-                self.keep(kept, finished)
+                self.keep(kept, mask_output(finished))
             if file:
                 self._asked_files.write(file, data)
             if filtered:
@@ -221,7 +222,7 @@ class Relay:
             stream.flush()
             if stream in self._last_states:
                 last_states, kept = self._last_states.pop(stream)
-                self.keep(kept, last_states.close())
+                self.keep(kept, mask_output(last_states.close()))
             self._show(sink, self._sources.pop(stream, Source()), b"")
             stream.close_rank_end()
             self._loop.unwatch(stream.fd)

@@ -37,6 +37,7 @@ from .keeper_client import KeeperClient
 from .local_ranks import LocalRanks, SavedPaths
 from .lone_node import LoneNode
 from .loop import Loop
+from .masked_events import masked
 from .notifier import Event, Notifier
 from .output import Output
 from .rank import Rank
@@ -138,7 +139,7 @@ class Supervisor:
             event,
             report,
             one_line(report, event),
-            lambda text: self._loop.call_soon(lambda: self._output.warn(text, text)),
+            lambda text: self._loop.call_soon(lambda: self._output.warn_off_the_record(text)),  # may quote the command
         )
 
     def _notify_of_end(self, report: Report) -> None:
@@ -195,6 +196,8 @@ class Supervisor:
 
     def _handle(self, event: Message) -> list[Message]:
         now, phase = time.monotonic(), self._job.phase
+        with self._output.shielded("masking secrets"):
+            event = masked(event)
         if self._journal:
             with self._output.shielded("keeping the journal"):
                 self._journal.note(event, now)
