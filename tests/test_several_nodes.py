@@ -35,7 +35,8 @@ def c10d(lab, port, nnodes, *flags, is_host=0):
 def agree(jobs, *expected, **options):
     for job in jobs:
         job.expect(*expected, **options)
-    assert all(job.verdict == jobs[0].verdict for job in jobs)
+    for key in ("kind", "ranks", "summary", "exit_code", "hints", "victims", "hosts", "where"):
+        assert all(job.verdict[key] == jobs[0].verdict[key] for job in jobs)
     return jobs[0].verdict
 
 

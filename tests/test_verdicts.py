@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import permutations
 
 import pytest
-from ddplaunch.probe.entries import Host, Registered, summarise
 from hypothesis import strategies as st
 from seeded import given
 
@@ -17,6 +16,8 @@ from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.diagnose.progress import ProgressClock, Traffic
 from ddplaunch.diagnose.straggler import straggler
+from ddplaunch.probe.torch_api.entries import Host, Registered, summarise
+from ddplaunch.protocol.cluster import NodeView
 from ddplaunch.protocol.codec import decode, dumps
 from ddplaunch.protocol.facts import SignalContext
 from ddplaunch.protocol.frames import Frame, Stack
@@ -27,6 +28,7 @@ from ddplaunch.render.facts import words_for
 from ddplaunch.render.last_screen import render
 from ddplaunch.render.wording import word_finding, word_places, word_verdict
 from ddplaunch.runs.report import Report
+from ddplaunch.runtime.withheld import Withheld
 from ddplaunch.words import number_ranges
 
 pytestmark = pytest.mark.fast
@@ -71,8 +73,12 @@ def pending(seq=8, name="all_reduce", numel=10, **more):
 
 
 def outcome(views, policy=AUTO, waited=10.0):
-    verdict = judge(views, policy, waited, answered=True)
-    return verdict and (verdict.kind, verdict.ranks)
+    """It must be the same between nodes, where the views have no text."""
+    without_text = Withheld().withhold(NodeView([], list(views))).details
+    verdicts = (judge(each, policy, waited, answered=True) for each in (views, without_text))
+    alone, shared = (verdict and (verdict.kind, verdict.ranks) for verdict in verdicts)
+    assert shared == alone
+    return alone
 
 
 def test_nccl_mismatch_behind_a_host_that_ran_ahead():

@@ -1,6 +1,6 @@
 """Carries a question from any node to all, and their answers back; and node 0's warnings to the others.
 
-Answers pass as text. To decode those of a large job would keep this process from its heartbeat.
+Answers come back as text. To decode those of a large job would keep this process from its heartbeat.
 """
 
 import itertools
@@ -32,7 +32,8 @@ class Inquiries:
         self._store.add("notices", 1)
 
     def reply(self, reply: cluster.Reply) -> None:
-        self._store.set(f"{reply.box}/{self._shared.node}", f"{reply.number} {reply.answer}")
+        answer = dumps(reply.answer) if reply.answer else ""
+        self._store.set(f"{reply.box}/{self._shared.node}", f"{reply.number} {answer}")
         self._store.add(f"{reply.box}/count", 1)
 
     def news(self, notices: int) -> list[Message]:

@@ -1,7 +1,6 @@
 """Of the ranks that failed, which one is the cause, and which only lost a peer."""
 
 import math
-import re
 import signal
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,37 +11,22 @@ from ..protocol.verdicts import Verdict
 from ..words import signal_name
 from .caught import caught_before_crash
 from .desync import find_mismatch, left_early, mismatch_from_error
-from .errors import classify, known_errors, needs_a_gpu, was_ended_by_watchdog
 from .frames import short_place
 from .hang import describe_hang, is_transport_fault, past_group_timeout
 from .nan_origin import traced_in, with_trend
+from .readings import error_of, exception_type, handled_error_of, has_met_watchdog, last_lines, swallowed_lines
 from .waits import Waits, first_pending
 
 # How long after the first failure to wait for its cause to show; longer for a rank that is already on its way out.
 SETTLE, SETTLE_FOR_EXIT = 1.5, 5.0
 _SCHEDULER_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGQUIT)
 _SCHEDULER_DELAY = 0.3
-_TAIL_LINES = 12
-_PRINT_CALL = re.compile(r"""print\(\s*(f?["'](?P<literal>[^"'{%\\]*))?""")
-
-
-def _last_lines(view: RankView, lines: int) -> list[str]:
-    return [line.rpartition("\r")[2] for line in view.tail.rstrip().replace("\r\n", "\n").split("\n")[-lines:] if line]
-
-
-def _error_text(view: RankView) -> str:
-    if was_ended_by_watchdog(view.tail):
-        return view.tail
-    if view.ending and view.ending.traceback:
-        return view.ending.traceback
-    is_abort = view.exit_code == -signal.SIGABRT
-    return view.tail if is_abort else "" if (view.exit_code or 0) < 0 else "\n".join(_last_lines(view, _TAIL_LINES))
 
 
 def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> Verdict | None:
     """None while it is too early to tell. `answered` says that the living ranks have been asked for evidence."""
     failed = sorted((view for view in views if view.failed), key=lambda view: view.order)
-    kinds = {view.rank: classify(_error_text(view)) for view in failed}
+    kinds = {view.rank: error_of(view).kind for view in failed}
     cause = next((view for view in failed if kinds[view.rank] != "gone"), None)
     leaving = [view for view in views if view.alive and view.ending and not view.failed]
     if cause and kinds[cause.rank] == "own":
@@ -70,7 +54,7 @@ def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> 
 
 def _is_being_aborted(view: RankView) -> bool:
     """It waited too, but no longer looks it: its watchdog ends the collective a moment before the process."""
-    return view.alive and not view.failed and not first_pending(view) and was_ended_by_watchdog(view.tail)
+    return view.alive and not view.failed and not first_pending(view) and has_met_watchdog(view)
 
 
 def _never_entered(waits: Waits, view: RankView) -> set[int]:
@@ -110,11 +94,13 @@ def _lost_a_peer(views: Sequence[RankView], first: RankView, *, settled: bool) -
 
 def blame_exception_in_flight(verdict: Verdict, views: Sequence[RankView], *, lone: bool = False) -> Verdict:
     """A rank whose clean-up blocks never gets to print the exception that started it all."""
-    handling: dict[str, list[tuple[RankView, Ending]]] = defaultdict(list)
+    handling: dict[object, list[tuple[RankView, Ending]]] = defaultdict(list)
     for view in views:
         error = view.evidence and view.evidence.in_flight
-        if error and classify(error.traceback) == "own":
-            handling[error.headline].append((view, error))
+        if error and handled_error_of(view).kind == "own":
+            # Between nodes the messages cannot be compared, so the type and the line stand in.
+            alike = (exception_type(error.headline), short_place(error.frames)) if view.reading else error.headline
+            handling[alike].append((view, error))
     rarest = min(handling.values(), key=len, default=[])
     if not rarest or (len(rarest) == len(views) and not lone):  # shared by all: the script runs inside a handler
         return verdict
@@ -133,7 +119,7 @@ def _place_of(ending: Ending) -> str:
 
 def _what_ended(ending: Ending | None, code: int) -> Fact:
     if ending and ending.how == "raised":
-        return facts.Raised(ending.headline.partition(":")[0], _place_of(ending))
+        return facts.Raised(exception_type(ending.headline), _place_of(ending))
     return facts.ExitedWithCode(code, short_place(ending.frames) if ending else "")
 
 
@@ -148,7 +134,7 @@ def crash(view: RankView) -> Verdict:
         verdict = Verdict("crash", [view.rank], [_what_ended(ending, code)], max(code, 1))
     if view.signal_context:
         verdict.facts.append(view.signal_context)
-    names, caught = known_errors(_error_text(view)), caught_before_crash(view)
+    names, caught = error_of(view).names, caught_before_crash(view)
     is_a_result = caught is not None and "unused_parameters" in names  # of a backward pass that was cut short
     if names and not is_a_result:
         verdict.facts.append(facts.KnownErrors(names))
@@ -163,13 +149,16 @@ def crash(view: RankView) -> Verdict:
         verdict.where, verdict.traceback = caught.at, ""
     elif caught and view.raised:
         verdict.facts.append(caught)
-    if not (verdict.traceback or is_a_result) and (lines := _last_lines(view, _TAIL_LINES)):
+    if not (verdict.traceback or is_a_result) and (lines := last_lines(view)):
         verdict.facts.append(facts.LastOutput(lines))
     return verdict
 
 
-def blame_cpu(verdict: Verdict) -> Verdict:
-    if needs_a_gpu(verdict.traceback):
+def blame_cpu(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
+    guilty = next(view for view in views if view.rank == verdict.ranks[0])
+    is_in_flight = any(isinstance(fact, facts.CleanUpBlocked) for fact in verdict.facts)
+    error = handled_error_of(guilty) if is_in_flight else error_of(guilty)
+    if verdict.traceback and error.needs_a_gpu:
         verdict.facts = [verdict.facts[0], facts.BeyondCpu(verdict.where)]
     return verdict
 
@@ -190,10 +179,5 @@ def add_last_words(verdict: Verdict, view: RankView, ending: Ending | None) -> N
     if origin := ending.nan_origin:
         origin = (origin.kind != "sample" and traced_in(view, origin.update)) or origin
         verdict.facts.append(with_trend(facts.NanOrigin(**vars(origin), rank=view.rank), ending.losses))
-    if swallowed := [line for line in ending.muted if line.text.strip() and not _was_shown(line.text, view)]:
+    if swallowed := swallowed_lines(view, ending):
         verdict.facts.append(facts.MutedOutput(swallowed))
-
-
-def _was_shown(text: str, view: RankView) -> bool:
-    source = _PRINT_CALL.match(text)
-    return bool(view.tail) and (source["literal"] or "" if source else text).strip()[:60] in view.tail

@@ -1,7 +1,8 @@
 """Reads the error messages of torch, NCCL and gloo."""
 
 import re
-from typing import Literal
+
+from ..protocol.observations import ErrorKind
 
 # Literal text, and its name in render/advice.py. To explain another message, add a row to both.
 KNOWN_ERRORS = {
@@ -69,14 +70,8 @@ def known_errors(text: str) -> list[str]:
     return list(dict.fromkeys(name for needle, name in KNOWN_ERRORS.items() if needle in text))
 
 
-Kind = Literal["own", "mismatch", "timeout", "gone"]
-
-
-def classify(error_text: str) -> Kind:
-    """Whose fault an error is: "own", or torch telling of a "mismatch", a "timeout" or a peer that is "gone".
-
-    Source lines and paths do not count, nor do the words of an exception that is not torch's.
-    """
+def classify(error_text: str) -> ErrorKind:
+    """Source lines and paths do not count, nor do the words of an exception that is not torch's."""
     if was_ended_by_watchdog(error_text):
         return "timeout"
     text = _RANK_PREFIX.sub("", error_text.replace("\r\n", "\n"))
@@ -101,7 +96,7 @@ def _is_of_another_type(line: str) -> bool:
     return name.isidentifier() and name.endswith("Error") and not _TORCHS_TYPES.fullmatch(name)
 
 
-def _kind_of(message: str) -> Kind:
+def _kind_of(message: str) -> ErrorKind:
     if _MISMATCH.search(message):
         return "mismatch"
     if not _FROM_TORCH.search(message):

@@ -24,7 +24,7 @@ def judge(views: Sequence[RankView], policy: Policy, waited: float = 0.0, answer
     """`waited` is the time since trouble began; `answered`, whether every rank has been asked for evidence since."""
     verdict = _judge(views, policy, waited, answered)
     if verdict and verdict.kind == "crash" and policy.is_on_cpu:
-        return blame_cpu(verdict)
+        return blame_cpu(verdict, views)
     if verdict and verdict.kind == "desync":
         first = next(view for view in views if view.rank == verdict.ranks[0])
         if first.ending and not first.failed:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..protocol.observations import AT_ONCE, STILL, Collective, Group, RankView
 from ..protocol.verdicts import STALL
+from .readings import calls_sleep
 
 GroupKey = tuple[str, str, int]
 Ranks = frozenset[int]
@@ -59,7 +60,7 @@ def is_unread(view: RankView) -> bool:
 
 def _is_asleep(view: RankView) -> bool:
     """In a wait of Python's, and so not in one for the GPU."""
-    return any("sleep(" in top.code or not (top.user or "-packages/" in top.file) for top in view.frames[-1:])
+    return calls_sleep(view) or any(not (top.user or "-packages/" in top.file) for top in view.frames[-1:])
 
 
 def is_waiting(view: RankView) -> bool:

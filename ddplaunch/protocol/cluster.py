@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Message
-from .control import Request
+from .control import Answer, Request
 from .observations import GpuFault, RankSummary, RankView
 from .verdicts import Finding, Verdict
 
@@ -136,12 +136,12 @@ class Inquiry(Message):
 class Reply(Message):
     box: str
     number: int
-    answer: str  # as JSON
+    answer: Answer | None  # None if it is too large
 
 
 class Replies(Message):
     number: int
-    answers: list[str]  # by node; empty for one that gave none
+    answers: list[str]  # as JSON, by node; empty for one that gave none
 
 
 class Announcement(Message):

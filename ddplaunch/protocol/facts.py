@@ -79,6 +79,10 @@ class LastOutput(Fact):
     lines: list[str]
 
 
+class TracebackElsewhere(Fact):
+    host: str
+
+
 class CaughtException(Fact):
     rank: int
     headline: str  # empty if only the `except` is known

@@ -252,6 +252,27 @@ class GpuFault:
     number: int  # the Xid, the count of errors, or NVML's recovery action
 
 
+# Whose fault an error is: the rank's "own", or torch tells of a "mismatch", a "timeout" or a peer that is "gone".
+ErrorKind = Literal["own", "mismatch", "timeout", "gone"]
+
+
+@dataclass
+class ErrorReading:
+    kind: ErrorKind
+    names: list[str]  # of the known errors in it
+    needs_a_gpu: bool
+
+
+@dataclass
+class Reading:
+    """What a rank's own node has read from its text, which node 0 does not get."""
+
+    error: ErrorReading
+    handled_error: ErrorReading
+    has_met_watchdog: bool
+    calls_sleep: bool
+
+
 @dataclass
 class RankSummary:
     """The small part of a view, which even a healthy node sends. Times are ages, so that hosts compare."""
@@ -298,6 +319,7 @@ class RankView(RankSummary):
     nan: NanEvidence | None = None  # while it lasts
     survived_nan: NanEvidence | None = None  # the first that is worth a warning
     gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
+    reading: Reading | None = None  # if its text has been withheld
 
     def observed(self, kind: type[Seen]) -> list[Seen]:
         return [each for each in self.observations if isinstance(each, kind)]

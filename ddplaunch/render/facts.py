@@ -77,6 +77,8 @@ def _crash(fact: Fact, who: str) -> Words | None:
         case facts.MutedOutput():
             swallowed = (f"  {line.place}  {line.text}".rstrip() for line in fact.lines)
             return _detail("Printing is muted on this rank. The last lines that it swallowed:", *swallowed)
+        case facts.TracebackElsewhere(host):
+            return _detail(f"The traceback is on {host}: on its last screen, and in `ddplaunch report` there.")
         case facts.LastOutput(lines):
             return _detail("Its last output:", *(f"  {line}" for line in lines))
     return None

@@ -5,19 +5,20 @@ import socket
 from collections.abc import Callable
 
 from ..core.events import AgentDied
-from ..protocol.cluster import Announcement, Inquiry, Replies
+from ..protocol.cluster import Announcement, Inquiry, Join, Placement, Replies
 from ..protocol.codec import Message
 from ..protocol.wire import Channel
 from ..reaper.services import own_command
 from .keeper_client import Child, KeeperClient
 from .loop import Loop
+from .output import Output
 
 Aside = Inquiry | Replies | Announcement
 
 
 class AgentClient:
-    def __init__(self, loop: Loop, keeper: KeeperClient, on_aside: Callable[[Aside], None]) -> None:
-        self._loop, self._on_aside = loop, on_aside
+    def __init__(self, loop: Loop, keeper: KeeperClient, output: Output, on_aside: Callable[[Aside], None]) -> None:
+        self._loop, self._output, self._on_aside = loop, output, on_aside
         ours, theirs = socket.socketpair()
         with theirs:
             command = own_command("ddplaunch.cluster.agent")
@@ -26,6 +27,8 @@ class AgentClient:
         self._read = loop.listen(self._channel, self._hear, lambda: None)
 
     def _hear(self, message: Message) -> None:
+        if isinstance(message, Placement):
+            self._output.withheld.host = message.members[message.node_rank].host
         self._on_aside(message) if isinstance(message, Aside) else self._loop.post(message)
 
     def _on_change(self, child: Child) -> None:
@@ -35,5 +38,9 @@ class AgentClient:
             self._loop.post(AgentDied())
 
     def tell(self, message: Message) -> None:
-        if not self._channel.closed:
-            self._channel.send(message, wait=False)
+        """The only way to the store, so free text stops here. A `Join` has the agent's own settings."""
+        if self._channel.closed:
+            return
+        with self._output.shielded("telling the other nodes"):
+            safe = message if isinstance(message, Join) else self._output.withheld.withhold(message)
+            self._channel.send(safe, wait=False)

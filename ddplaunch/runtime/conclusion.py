@@ -49,6 +49,7 @@ class Conclusion:
 
     def so_far(self, verdict: VerdictReport, attempts: list[PastAttempt]) -> Report:
         output = self._output
+        attempts = output.withheld.restore(attempts)
         return Report(
             verdict.exit_code,
             verdict,
@@ -68,6 +69,7 @@ class Conclusion:
 
     def write(self, end: WriteReport, start: Start) -> None:
         output, relay, record = self._output, self._output.relay, self._output.record
+        end = output.withheld.restore(end)
         for loss in relay.losses():
             output.warn(loss, loss)
         for finding in output.findings.values():

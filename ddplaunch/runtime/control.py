@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..core.events import StopAsked
 from ..core.job import Job
 from ..protocol.cluster import Inquiry, Replies, Reply
-from ..protocol.codec import Message, dumps
+from ..protocol.codec import Message, dumps, loads
 from ..protocol.control import Answer, NodeAnswer, Request
 from ..protocol.wire import Channel, close_all
 from .answers import Answers, patience_for
@@ -69,7 +69,7 @@ class Control:
             for each in answer.profiles:
                 each.profile = each.profile.commonest(10)
             text = dumps(answer)
-        self._tell_agent(Reply(inquiry.box, inquiry.number, text if len(text) <= room else ""))
+        self._tell_agent(Reply(inquiry.box, inquiry.number, answer if len(text) <= room else None))
 
     def _conclude(self, replies: Replies) -> None:
         if replies.number not in self._inquirers:
@@ -78,6 +78,8 @@ class Control:
         if not (placement and any(replies.answers)):  # the store is out of reach, and this node can speak for itself
             self._answers.give(request, lambda answer: channel.send(answer, wait=False))
             return
+        if own := replies.answers[placement.node_rank]:
+            replies.answers[placement.node_rank] = dumps(self._output.withheld.restore(loads(Answer, own)))
         nodes = [
             NodeAnswer(list(placement.ranks_of(node)), node != placement.node_rank, text)
             for node, text in enumerate(replies.answers)

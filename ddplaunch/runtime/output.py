@@ -19,6 +19,7 @@ from ..runs.records import RunRecord
 from ..runs.report import FindingReport, PlaceReport
 from .loop import Loop
 from .relay import Relay
+from .withheld import Withheld
 
 _MOST_WARNINGS = 200
 
@@ -29,6 +30,7 @@ class Output:
         self.host = socket.gethostname()
         self.relay = Relay(loop, spec.logs, self.warn)
         self.layout = Layout(spec)
+        self.withheld = Withheld()
         self.record: RunRecord | None = None
         self.warnings: dict[str, str] = {}
         self.findings: dict[str, FindingReport] = {}
@@ -74,6 +76,7 @@ class Output:
         is_new = key not in self.warnings
         if is_new or is_last_screen_next:  # by then more ranks may have it
             with self.shielded("wording a finding"):
+                finding = self.withheld.restore(finding)
                 self.findings[key], text = word_finding(finding)
                 if is_last_screen_next:
                     self.warnings[key] = text
@@ -82,6 +85,7 @@ class Output:
         return is_new
 
     def show_verdict(self, verdict: Verdict, seconds: float) -> None:
+        verdict = self.withheld.restore(verdict)
         blocks = render_verdict(word_verdict(verdict), seconds, self.relay.own_width, self.relay.own_colour)
         self.relay.say("\n".join(line for block in blocks for line in block))
 

@@ -96,7 +96,9 @@ class Supervisor:
         self._scratch = make_scratch()
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
-        self._agent = AgentClient(self._loop, self._keeper, self._hear_aside) if spec.rendezvous.backend else None
+        self._agent = (
+            AgentClient(self._loop, self._keeper, self._output, self._hear_aside) if spec.rendezvous.backend else None
+        )
         self._lone_node = LoneNode(spec)
         self._gpus = GpuWatch(spec, self._loop, self._output)
         self._journal: Journal | None = None
@@ -333,5 +335,5 @@ class Supervisor:
         else:
             self._output.say("the nodes are gathering again")
         if self._is_to_notify(restart.decision.verdict):
-            self._notify("restart", word_verdict(restart.decision.verdict))
+            self._notify("restart", word_verdict(self._output.withheld.restore(restart.decision.verdict)))
         gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself

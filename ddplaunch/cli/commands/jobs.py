@@ -10,6 +10,7 @@ import click
 from ...errors import LaunchError
 from ...protocol.codec import decode, loads
 from ...protocol.control import Answer, RankProfile, RankStacks, RankStatus, Request, Status
+from ...protocol.source_lines import SourceLines
 from ...protocol.time_split import Profile
 from ...protocol.wire import Channel
 from ...reaper import linux
@@ -117,6 +118,7 @@ def ask(record: RunRecord, request: Request, timeout: float) -> Answer | None:
 
 
 def _put_together(whole: Answer) -> Answer:
+    lines = SourceLines()
     for node in whole.nodes:
         silent = Answer(
             Status("", ranks=[RankStatus(rank, 0, doing=_SILENT) for rank in node.ranks]),
@@ -124,11 +126,13 @@ def _put_together(whole: Answer) -> Answer:
             [RankProfile(rank, Profile(), _SILENT) for rank in node.ranks],
         )
         part = loads(Answer, node.answer) if node.answer else silent
+        if not node.is_remote:
+            lines.learn(part)
         whole.ranks += part.ranks
         whole.profiles += part.profiles
         if whole.status and part.status:
             whole.status.ranks += (replace(rank, is_remote=node.is_remote) for rank in part.status.ranks)
-    return whole
+    return lines.put_into(whole)
 
 
 def suspended_launcher(record: RunRecord) -> linux.Process | None:
