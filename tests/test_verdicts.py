@@ -16,7 +16,9 @@ from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.diagnose.progress import ProgressClock, Traffic
 from ddplaunch.diagnose.straggler import straggler
-from ddplaunch.probe.torch_api.entries import Host, Registered, summarise
+from ddplaunch.probe.torch_api.backends import Dump, LegacyNccl
+from ddplaunch.probe.torch_api.entries import Host, Registered
+from ddplaunch.probe.torch_api.recorder import Recorder
 from ddplaunch.protocol.cluster import NodeView
 from ddplaunch.protocol.codec import decode, dumps
 from ddplaunch.protocol.facts import SignalContext
@@ -50,6 +52,7 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
         "input_dtypes": ["Float"],
         "state": state,
         "retired": False,  # the watchdog has not been round yet
+        "time_created_ns": 0,
         "pg_id": int(group),
         "p2p_seq_id": 0,
         "timeout_ms": 600_000,
@@ -61,8 +64,10 @@ def nccl_rank(rank, *entries, done=7, world=2, quiet=5.0, busy=True, call=None, 
     """By default it spins in `loss.item()`, with no frame of torch.distributed on its stack."""
     recorded = [entry(seq) for seq in range(1, done + 1)] + list(entries)
     recorded = [each | {"record_id": number} for number, each in enumerate(recorded)]
-    registered = {"0": Registered(list(range(world))), "1": Registered([0, 1])}
-    groups = summarise(recorded, registered, Host(world))
+    adapter, dump, host = LegacyNccl(Recorder("")), Dump(recorded, None), Host(world)
+    registered = [Registered("0", list(range(world)), timeout=600), Registered("1", [0, 1], timeout=600)]
+    used = [each for each in registered if dump.entries_of(each.name)]
+    groups = [adapter.group(adapter.operations(dump, each, host), dump, each, host) for each in used]
     stack = Stack("main", [Frame("/a/train.py", 90 + rank % 2, "main", "print(loss.item())", True)])
     evidence = Evidence([stack], world, groups=groups, counts_transfers=True, call=call, still=quiet, busy=busy)
     return RankView(rank, **{"quiet": quiet, "joined": True, "backwards": done, "evidence": evidence} | fields)

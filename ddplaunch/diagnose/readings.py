@@ -13,7 +13,6 @@ from .errors import classify, known_errors, needs_a_gpu, was_ended_by_watchdog
 
 _TAIL_LINES = 12
 _PRINT_CALL = re.compile(r"""print\(\s*(f?["'](?P<literal>[^"'{%\\]*))?""")
-_TYPE = re.compile(r"[\w.<>]+(?=:|\n|$)")
 
 
 def last_lines(view: RankView) -> list[str]:
@@ -22,9 +21,7 @@ def last_lines(view: RankView) -> list[str]:
 
 
 def exception_type(headline: str) -> str:
-    """An error file may have any text for a headline."""
-    found = _TYPE.match(headline)
-    return found[0] if found else "an error"
+    return headline.partition("\n")[0].partition(":")[0]
 
 
 def _error_text(view: RankView) -> str:

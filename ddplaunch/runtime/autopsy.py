@@ -24,6 +24,7 @@ from .rank import Rank
 
 _DUMP_START = re.compile(r"(Stack|(Current thread|Thread) \w+.*) \(most recent call first\):")
 _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_BEGINS_WITH_TYPE = re.compile(r"[\w.]+:")
 _DUMP_WAIT = 0.5
 _MOST_LOADER_WORKERS = 16
 
@@ -79,7 +80,9 @@ def read_error_file(path: str, code: int) -> Ending | None:
             message = json.loads(file.read(1 << 20))["message"]
         if isinstance(message, str):
             return Ending("exit", code, headline=message)
-        return Ending("raised", code, str(message["message"]), str(message["extraInfo"]["py_callstack"]))
+        text = str(message["message"])
+        headline = text if _BEGINS_WITH_TYPE.match(text) else f"an error: {text}"  # the type goes to other nodes
+        return Ending("raised", code, headline, str(message["extraInfo"]["py_callstack"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -18,7 +18,7 @@ from ..protocol.source_lines import SourceLines
 from ..protocol.texts import Value, map_own_texts, map_records
 from ..protocol.verdicts import Verdict
 
-_TICKET = re.compile(r"(?P<type>[\w.<>]+: |an error: )?\[shown only on (?P<host>[^\n\]]*) #(?P<key>[0-9a-f]{12})\]")
+_TICKET = re.compile(r"(?P<type>[^:\n]*: )?\[shown only on (?P<host>[^\n\]]*) #(?P<key>[0-9a-f]{12})\]")
 _MOST_TEXTS = 10_000
 
 
