@@ -30,7 +30,12 @@ _TAKES_NEXT_WORD = re.compile(r"-[\w.-]+|\w+[._][\w.]+")  # the latter as in yac
 _NAME_INSIDE = re.compile(r"""(?<![\w.-])(?<!//)(?:(-[\w.-]+)\s+(?!--)|([\w.-]+)\\?["']?\s*[=:]\s*)""")
 _NEXT_SETTING = r""",\s*["']?[\w.-]+["']?\s*[=:]|&[\w.-]+="""
 _VALUE_INSIDE = re.compile(rf"""\\?"(.*?)\\?"|'(.*?)'|(?:Bearer |Basic )?(\S+?)(?={_NEXT_SETTING}|\}}*(?:\s|$))""")
-_WHOLE_SETTING = re.compile(rf"(-[\w.-]+)=(.+)|\+*([\w.-]+)=(.+?)(?={_NEXT_SETTING}|\s+\+*[\w.-]+=|\s+--|$)", re.DOTALL)
+_WHOLE_SETTING = re.compile(
+    r"(--notify)=(.+)"
+    r"|(-[\w.-]+)=(.+?)(?=\s--|$)"
+    rf"|\+*([\w.-]+)=(.+?)(?={_NEXT_SETTING}|\s\+*[\w.-]+=|\s--|$)",
+    re.DOTALL,
+)
 _URL_PASSWORD = re.compile(r"""://[^\s/:@\[]*:(?!\d+/)((?:(?!://)[^\s"']){1,500})@|https?://([^\s/:@"']+)@""")
 _URL_PARAMETER = re.compile(r"""[?&]([\w.-]+)=([^\s&"')]+)""")
 
@@ -65,7 +70,7 @@ def _in_urls(text: str) -> Iterator[_Span]:
 def _in_word(word: str) -> Iterator[_Span]:
     """A word may hold settings, JSON or a whole command."""
     if whole := _WHOLE_SETTING.match(word):
-        name = whole[1] or whole[3]
+        name = whole[1] or whole[3] or whole[5]
         if name == "--notify" or is_secret_name(name):
             yield _last_group(whole, name)
     for found in _NAME_INSIDE.finditer(word):

@@ -36,7 +36,7 @@ def test_names():
         "t.py --db postgres://me:§@host:5432/db --repo https://§@host/x --data 'https://host:80/a@b?n=1&token=§&m=2'",
         "t.py --cache redis://:§@host --repo https://x-access-token:§@host/x ssh://git@host/x",
         "--restart-args '--resume last.pt --hf-token § --lr 3' --restart-args=--token=§ t.py",
-        "--restart-args '--token=§' --restart-args 'a=1 wandb.key=§ b=2' --restart-args=\"--password '§' -x\" t.py",
+        "--restart-args '--token=§ --lr 3' --restart-args 'a=1 wandb.key=§ b=2' --restart-args=\"--password '§' -x\" t.py",
         "--rdzv-conf timeout=5,password=§,is_host=1 --rdzv-conf=token=§,timeout=5 --nccl NET_TOKEN=§ t.py",
         "--notify § --notify=§ --nproc 2 get_token.py data",
         """t.py --config '{"lr": 3, "api_key": "§"}' 'hub={token:§}' --header 'Authorization: Bearer §'""",
@@ -48,7 +48,14 @@ def test_commands(command, secret):
 
 
 def test_a_value_goes_whole():
-    words = ["--password", "a b", "--password=a b,c=d", "db.password=a b", "x://me:a@b/c@host", "--notify=curl -d x y"]
+    words = [
+        "--password",
+        "a b",
+        "--password=a b,c=d",
+        "db.password=a b",
+        "x://me:a@b/c@host",
+        "--notify=curl --data x y",
+    ]
     assert mask_command(words) == [
         "--password",
         "***",

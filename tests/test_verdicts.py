@@ -52,7 +52,6 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
         "input_dtypes": ["Float"],
         "state": state,
         "retired": False,  # the watchdog has not been round yet
-        "time_created_ns": 0,
         "pg_id": int(group),
         "p2p_seq_id": 0,
         "timeout_ms": 600_000,
@@ -63,7 +62,7 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
 def nccl_rank(rank, *entries, done=7, world=2, quiet=5.0, busy=True, call=None, **fields):
     """By default it spins in `loss.item()`, with no frame of torch.distributed on its stack."""
     recorded = [entry(seq) for seq in range(1, done + 1)] + list(entries)
-    recorded = [each | {"record_id": number} for number, each in enumerate(recorded)]
+    recorded = [each | {"record_id": number, "time_created_ns": number} for number, each in enumerate(recorded)]
     adapter, dump, host = LegacyNccl(Recorder("")), Dump(recorded, None), Host(world)
     registered = [Registered("0", list(range(world)), timeout=600), Registered("1", [0, 1], timeout=600)]
     used = [each for each in registered if dump.entries_of(each.name)]
