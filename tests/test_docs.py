@@ -18,6 +18,10 @@ from ddplaunch.protocol.verdicts import EXIT_CODES, MISTAKES, WASTES, Kind
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [block for page in PAGES for block in re.findall(r"```console\n(.*?)```", page.read_text(), re.DOTALL)]
 # Other programs' flags that the manual mentions.
+MASKING_EXAMPLES = {
+    *("--api-key", "--hf_token", "--db-pass", "--password-file"),
+    *("--max-tokens", "--tokenizer", "--key-dim", "--eos-token", "--sort-key"),
+}
 FOREIGN_FLAGS = {
     "--signal",
     "--pty",
@@ -126,4 +130,4 @@ def test_links_and_flags_exist(page):
     ours = {
         flag for command in (launch, *commands.commands.values()) for param in command.params for flag in param.opts
     }
-    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= ours | FOREIGN_FLAGS
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= ours | FOREIGN_FLAGS | MASKING_EXAMPLES
