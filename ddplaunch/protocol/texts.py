@@ -21,7 +21,7 @@ NAMING_FIELDS = frozenset(
         *("tensor", "wrapping", "sides", "dtype", "part", "module", "before", "after", "operation", "rivals"),
         *("exception", "signal"),
         # Files
-        *("path", "paths", "files", "unchecked", "unchecked_files", "spared_file", "first_at", "lock_file"),
+        *("path", "paths", "set_aside", "cut_short", "places", "first_at", "lock_file"),
         # Our own words
         *("kind", "subject", "checked", "awaited", "state", "doing", "note", "source"),
     }
