@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import permutations
 
 import pytest
-from ddplaunch.probe.entries import Host, Registered, summarise
 from hypothesis import strategies as st
 from seeded import given
 
@@ -17,6 +16,10 @@ from ddplaunch.diagnose.judge import judge
 from ddplaunch.diagnose.places import located
 from ddplaunch.diagnose.progress import ProgressClock, Traffic
 from ddplaunch.diagnose.straggler import straggler
+from ddplaunch.probe.torch_api.backends import Dump, LegacyNccl
+from ddplaunch.probe.torch_api.entries import Host, Registered
+from ddplaunch.probe.torch_api.recorder import Recorder
+from ddplaunch.protocol.cluster import NodeView
 from ddplaunch.protocol.codec import decode, dumps
 from ddplaunch.protocol.facts import SignalContext
 from ddplaunch.protocol.frames import Frame, Stack
@@ -27,6 +30,7 @@ from ddplaunch.render.facts import words_for
 from ddplaunch.render.last_screen import render
 from ddplaunch.render.wording import word_finding, word_places, word_verdict
 from ddplaunch.runs.report import Report
+from ddplaunch.runtime.withheld import Withheld
 from ddplaunch.words import number_ranges
 
 pytestmark = pytest.mark.fast
@@ -58,9 +62,11 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
 def nccl_rank(rank, *entries, done=7, world=2, quiet=5.0, busy=True, call=None, **fields):
     """By default it spins in `loss.item()`, with no frame of torch.distributed on its stack."""
     recorded = [entry(seq) for seq in range(1, done + 1)] + list(entries)
-    recorded = [each | {"record_id": number} for number, each in enumerate(recorded)]
-    registered = {"0": Registered(list(range(world))), "1": Registered([0, 1])}
-    groups = summarise(recorded, registered, Host(world))
+    recorded = [each | {"record_id": number, "time_created_ns": number} for number, each in enumerate(recorded)]
+    adapter, dump, host = LegacyNccl(Recorder("")), Dump(recorded, None), Host(world)
+    registered = [Registered("0", list(range(world)), timeout=600), Registered("1", [0, 1], timeout=600)]
+    used = [each for each in registered if dump.entries_of(each.name)]
+    groups = [adapter.group(adapter.operations(dump, each, host), dump, each, host) for each in used]
     stack = Stack("main", [Frame("/a/train.py", 90 + rank % 2, "main", "print(loss.item())", True)])
     evidence = Evidence([stack], world, groups=groups, counts_transfers=True, call=call, still=quiet, busy=busy)
     return RankView(rank, **{"quiet": quiet, "joined": True, "backwards": done, "evidence": evidence} | fields)
@@ -71,8 +77,12 @@ def pending(seq=8, name="all_reduce", numel=10, **more):
 
 
 def outcome(views, policy=AUTO, waited=10.0):
-    verdict = judge(views, policy, waited, answered=True)
-    return verdict and (verdict.kind, verdict.ranks)
+    """It must be the same between nodes, where the views have no text."""
+    without_text = Withheld().withhold(NodeView([], list(views))).details
+    verdicts = (judge(each, policy, waited, answered=True) for each in (views, without_text))
+    alone, shared = (verdict and (verdict.kind, verdict.ranks) for verdict in verdicts)
+    assert shared == alone
+    return alone
 
 
 def test_nccl_mismatch_behind_a_host_that_ran_ahead():

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..console.writer import LogFile
 from ..errors import LaunchError
+from ..masking import mask_command
 from ..protocol.codec import decode
 from ..reaper import linux
 from .validation import fault_in
@@ -83,6 +84,8 @@ def read_json(path: Path, kind: type) -> dict[str, Any]:
         raise DamagedRecord(f"{path} has format {data['format']}, from a newer ddplaunch")
     if fault := fault_in(kind, data):
         raise DamagedRecord(f"{path} is damaged ({fault})")
+    if "command" in data:  # an earlier release stored it whole
+        data["command"] = mask_command(data["command"])
     return data
 
 

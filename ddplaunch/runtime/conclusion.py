@@ -6,6 +6,7 @@ import time
 
 from ..core.commands import PastAttempt, WriteReport
 from ..job.spec import JobSpec
+from ..masking import mask_command
 from ..protocol.time_split import TimeSplit, mean_of
 from ..protocol.verdicts import WASTES
 from ..render.last_screen import render
@@ -48,12 +49,13 @@ class Conclusion:
 
     def so_far(self, verdict: VerdictReport, attempts: list[PastAttempt]) -> Report:
         output = self._output
+        attempts = output.withheld.restore(attempts)
         return Report(
             verdict.exit_code,
             verdict,
             run_id=output.record.info.run_id if output.record else "",
             host=output.host,
-            command=["ddplaunch", *sys.argv[1:]],
+            command=["ddplaunch", *mask_command(sys.argv[1:])],
             started=self._started,
             seconds=round(self.seconds, 3),
             attempts=[AttemptReport(past.number, past.seconds, word_verdict(past.verdict)) for past in attempts],
@@ -67,6 +69,7 @@ class Conclusion:
 
     def write(self, end: WriteReport, start: Start) -> None:
         output, relay, record = self._output, self._output.relay, self._output.record
+        end = output.withheld.restore(end)
         for loss in relay.losses():
             output.warn(loss, loss)
         for finding in output.findings.values():

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from .. import debug_log
 from ..console.layout import Layout, Route
 from ..job.spec import STDERR, STDOUT, JobSpec
+from ..masking import mask_command, mask_text
 from ..protocol.verdicts import Finding, Verdict
 from ..render.last_screen import render_remark, render_verdict, render_warning
 from ..render.wording import word_finding, word_places, word_verdict
@@ -18,6 +19,7 @@ from ..runs.records import RunRecord
 from ..runs.report import FindingReport, PlaceReport
 from .loop import Loop
 from .relay import Relay
+from .withheld import Withheld
 
 _MOST_WARNINGS = 200
 
@@ -28,13 +30,14 @@ class Output:
         self.host = socket.gethostname()
         self.relay = Relay(loop, spec.logs, self.warn)
         self.layout = Layout(spec)
+        self.withheld = Withheld()
         self.record: RunRecord | None = None
         self.warnings: dict[str, str] = {}
         self.findings: dict[str, FindingReport] = {}
 
     def open_record(self, scratch: str, socket_path: str) -> None:
         try:
-            self.record = RunRecord.create(["ddplaunch", *sys.argv[1:]], socket_path, self._name)
+            self.record = RunRecord.create(["ddplaunch", *mask_command(sys.argv[1:])], socket_path, self._name)
         except OSError as error:
             self.warn("record", f"this run leaves no record, and `ddplaunch ps` will not list it: {error}")
         self.layout.create(str(self.record.folder) if self.record else scratch)
@@ -57,12 +60,15 @@ class Output:
     def warn(self, key: str, text: str, places: Sequence[PlaceReport] = ()) -> None:
         """Once for each key."""
         if key not in self.warnings:
-            self.warnings[key] = text
+            self.warnings[key] = text = mask_text(text)
             if len(self.warnings) > _MOST_WARNINGS:
                 oldest = next(iter(self.warnings))
                 del self.warnings[oldest]
                 self.findings.pop(oldest, None)
             self.relay.say(render_warning(text, list(places), self.relay.own_width, self.relay.own_colour))
+
+    def warn_off_the_record(self, text: str) -> None:
+        self.relay.say(render_warning(text, [], self.relay.own_width, self.relay.own_colour))
 
     def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> bool:
         """False if it has been said before."""
@@ -70,6 +76,7 @@ class Output:
         is_new = key not in self.warnings
         if is_new or is_last_screen_next:  # by then more ranks may have it
             with self.shielded("wording a finding"):
+                finding = self.withheld.restore(finding)
                 self.findings[key], text = word_finding(finding)
                 if is_last_screen_next:
                     self.warnings[key] = text
@@ -78,6 +85,7 @@ class Output:
         return is_new
 
     def show_verdict(self, verdict: Verdict, seconds: float) -> None:
+        verdict = self.withheld.restore(verdict)
         blocks = render_verdict(word_verdict(verdict), seconds, self.relay.own_width, self.relay.own_colour)
         self.relay.say("\n".join(line for block in blocks for line in block))
 

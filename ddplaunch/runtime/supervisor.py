@@ -39,6 +39,7 @@ from .keeper_client import KeeperClient
 from .local_ranks import LocalRanks, SavedPaths
 from .lone_node import LoneNode
 from .loop import Loop
+from .masked_events import masked
 from .notifier import Event, Notifier
 from .output import Output
 from .rank import Rank
@@ -98,7 +99,9 @@ class Supervisor:
         self._checkpoints = Checkpoints(self._output, self._scratch)
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
-        self._agent = AgentClient(self._loop, self._keeper, self._hear_aside) if spec.rendezvous.backend else None
+        self._agent = (
+            AgentClient(self._loop, self._keeper, self._output, self._hear_aside) if spec.rendezvous.backend else None
+        )
         self._lone_node = LoneNode(spec)
         self._gpus = GpuWatch(spec, self._loop, self._output)
         self._journal: Journal | None = None
@@ -141,7 +144,7 @@ class Supervisor:
             event,
             report,
             one_line(report, event),
-            lambda text: self._loop.call_soon(lambda: self._output.warn(text, text)),
+            lambda text: self._loop.call_soon(lambda: self._output.warn_off_the_record(text)),  # may quote the command
         )
 
     def _notify_of_end(self, report: Report) -> None:
@@ -203,6 +206,8 @@ class Supervisor:
 
     def _handle(self, event: Message) -> list[Message]:
         now, phase = time.monotonic(), self._job.phase
+        with self._output.shielded("masking secrets"):
+            event = masked(event)
         if self._journal:
             with self._output.shielded("keeping the journal"):
                 self._journal.note(event, now)
@@ -346,5 +351,5 @@ class Supervisor:
         else:
             self._output.say("the nodes are gathering again")
         if self._is_to_notify(restart.decision.verdict):
-            self._notify("restart", word_verdict(restart.decision.verdict))
+            self._notify("restart", word_verdict(self._output.withheld.restore(restart.decision.verdict)))
         gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself

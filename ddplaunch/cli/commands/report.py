@@ -11,6 +11,7 @@ from ...render.tables import describe_run
 from ...runs.logs import LogReader
 from ...runs.records import RunRecord, read_json
 from ...runs.report import Report
+from ...runtime.checkpoints import left_by
 from ...words import number_ranges
 from .. import values
 from . import jobs
@@ -42,9 +43,8 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
             "lost": "lost its launcher",
             "elsewhere": f"has not ended on {record.info.host}",
         }
-        raise LaunchError(
-            f"run {record.info.run_id} {why[state]}, so it has no report; try `ddplaunch logs`", jobs.NOT_THERE
-        )
+        text = f"run {record.info.run_id} {why[state]}, so it has no report; try `ddplaunch logs`"
+        raise LaunchError("\n".join([text, *left_by(record.info.run_id)]), jobs.NOT_THERE)
     if attempt is not None and attempt not in [last.attempt for last in final.attempts[-1:]]:
         if with_stacks:
             raise click.UsageError("stacks are kept for the last attempt only; an earlier verdict has each rank's line")
