@@ -1,3 +1,5 @@
+"""A stop waits for a checkpoint that is being written."""
+
 import signal
 import sys
 import zipfile
@@ -7,97 +9,12 @@ from harness import PLAIN
 from terminal import Terminal
 
 SAVERS = {
-    "torch": ("", "torch.save(state, 'last')"),
     "rename": ("", "torch.save(state, 'new'); os.replace('new', 'last')"),
-    "buffer": ("import io", "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())"),
-    "open file": ("", "file = open('last', 'wb'); torch.save(state, file); file.close()"),
-    "pathlib": ("import pathlib", "file = pathlib.Path('last').open('wb'); torch.save(state, file); file.close()"),
-    "rotation": ("", "torch.save(state, 'new'); step and os.remove('last'); os.rename('new', 'last')"),
-    "safetensors": ("from safetensors.torch import save_file", "save_file(state, 'last')"),
     "distributed": ("import torch.distributed.checkpoint as dcp", "dcp.save(state, checkpoint_id='last')"),
 }
 
 
 @pytest.mark.parametrize("saver", SAVERS)
-def test_nan_weights_never_replace_a_checkpoint(lab, saver):
-    imports, save = SAVERS[saver]
-    job = lab.ddp(
-        f"""
-        {imports}
-        for step in range(10**9):
-            loss = loss_of()
-            update(loss + (loss * 0).sqrt() if step == 2 else loss)
-            state = model.state_dict()
-            {save}
-            os.system("rm -rf good; cp -r last good") if step == 1 else None
-    """,
-        n=1,
-    )
-    job.expect("nan", [0], "was kept as it was")
-    assert lab.run("-r", "good", "last", launcher=["diff"]).code == 0
-
-
-def test_a_forked_worker_is_guarded_in_a_module_that_its_parent_imported(lab):
-    lab.write("import torch\ndef save(state): torch.save(state, open('last', 'wb'))", "saving.py")
-    lab.write("""
-        import shutil, torch, torch.distributed as dist, saving
-        def work(rank):
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            model = torch.nn.Linear(2, 1)
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            saving.save(model.state_dict())
-            shutil.copy("last", "good")
-            (model(torch.ones(2)).sum() * 0).sqrt().backward()
-            optimizer.step()
-            saving.save(model.state_dict())
-        torch.multiprocessing.start_processes(work, start_method="fork")
-    """)
-    job = lab.start("--nproc", 1, "train.py").expect("nan", [0])
-    assert (lab.folder / "last").read_bytes() == (lab.folder / "good").read_bytes()
-    assert "was kept as it was" in " ".join(job.err.split())
-
-
-def test_a_checkpoint_is_guarded_after_a_roll_back_and_a_later_optimizer(lab):
-    job = lab.ddp(
-        """
-        import copy
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        good = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
-        update(loss_of(torch.nan))
-        torch.save("the batch", "dump")
-        model.load_state_dict(good[0]), optimizer.load_state_dict(good[1])
-        torch.save(model.state_dict(), "last")
-        later = torch.optim.SGD(nn.Linear(1, 1).parameters())
-        update(loss_of())
-        torch.save(model.state_dict(), "last")
-        os.system("cp last good")
-        update((loss_of() * 0).sqrt())
-        torch.save(model.state_dict(), "last")
-    """,
-        n=1,
-    )
-    job.expect("nan", [0], "was kept as it was")
-    assert (lab.folder / "last").read_bytes() == (lab.folder / "good").read_bytes()
-
-
-def test_what_is_saved_counts_and_a_dump_to_a_new_file_is_written(lab):
-    code = """
-        best = {name: value.clone() for name, value in model.state_dict().items()}
-        for scale in (1, torch.nan):
-            update(loss_of(scale))
-            torch.save(best | {"loss": loss_of(scale)}, "best")
-            with open("opened", "wb") as file:
-                torch.save(best, file)
-        torch.save(model.state_dict(), "first")
-        os.system("mv first dump")  # as from an earlier run
-        torch.save(model.state_dict(), "dump")
-        assert torch.load("opened")["module.weight"].equal(best["module.weight"])
-    """
-    assert "its script ended with them: weight, bias" in " ".join(lab.ddp(code, n=1).expect("ok").err.split())
-    assert lab.run("-c", "import zipfile; assert not zipfile.ZipFile('dump').testzip()", launcher=["python"]).code == 0
-
-
-@pytest.mark.parametrize("saver", ["rename", "distributed"])
 def test_a_write_under_way_finishes(lab, saver):
     imports, save = SAVERS[saver]
     job = lab.ddp(f"""

@@ -272,12 +272,11 @@ def test_nan_is_traced_to_the_rank_whose_loss_it_was():
         (ON_NAN | {"seconds_on_nan": 0.5}, False, False, None),
         (ON_NAN | {"seconds_on_nan": 0.5}, True, True, None),
         (ON_NAN | {"updates_on_nan": 1}, True, False, "ended with them"),
-        (ON_NAN | {"may_recover": True}, False, False, None),
-        (ON_NAN | {"may_recover": True}, True, False, "ended with them"),
-        (ON_NAN | {"may_recover": True, "streak": 100}, False, True, None),
+        (ON_NAN | {"is_rate_rising": True}, False, False, None),
+        (ON_NAN | {"is_rate_rising": True}, True, False, "ended with them"),
+        (ON_NAN | {"has_sound_model": True}, False, False, "trains other models too"),
         ({"streak": 99}, True, False, None),
         ({"is_reported": True}, False, True, None),
-        ({"spared_file": "last.pt"}, False, True, None),
     ],
 )
 def test_nan_stops_only_a_job_that_is_lost(seen, has_ended, stops, warning):

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..protocol.observations import NanEvidence, RankView
 from ..protocol.verdicts import Policy
@@ -9,6 +10,8 @@ from ..protocol.verdicts import Policy
 # Time for a script to notice NaN weights, and to drop them or roll back.
 UPDATES_ON_NAN, _SECONDS_ON_NAN = 2, 2.0
 _ENOUGH_TO_TELL = 4  # steps in which a NaN loss beside sound gradients would have shown itself
+_LONGEST_TRIAL = 10  # times the steps of all earlier models; after more, those were a prelude, such as a rate finder
+_SLOW_START = 30.0  # by which a rank that trains a model of its own may lag
 
 
 class NanState(enum.Enum):
@@ -19,26 +22,55 @@ class NanState(enum.Enum):
     LOST = "the job's model is lost"
 
 
+@dataclass(frozen=True)
+class _Peers:
+    sound_until: float  # the last step in which some rank was sound
+    is_any_starting: bool
+    is_saved: bool  # some rank has saved ruined weights
+
+
 def nan_states(views: Sequence[RankView], policy: Policy) -> dict[int, NanState]:
-    sound = [view for view in views if view.nan is None and view.backwards]
+    peers = _peers(views, policy)
+    return {view.rank: _state(view, policy, peers) for view in views}
+
+
+def is_sweep(views: Sequence[RankView], policy: Policy) -> bool:
+    """Whether a lost model is known to be one trial. One beside an idle optimizer may still be the job's only one."""
+    peers = _peers(views, policy)
+    several = (view.nan for view in views if view.nan and _state(view, policy, peers) is NanState.ONE_OF_SEVERAL)
+    return any(_is_a_trial(nan, peers) for nan in several)
+
+
+def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:
+    sound = [view for view in views if view.nan is None]
     # A rank that averages its gradients with a ruined one sees the NaN only a step later.
-    sound_until = max((view.backwards - 1 if view.forwards else float("inf") for view in sound), default=-1)
-    is_saved = any(view.nan.is_saved for view in views if view.nan)
-    return {view.rank: _state(view, policy, sound_until, is_saved=is_saved) for view in views}
+    steps = (view.backwards - 1 if view.forwards else float("inf") for view in sound if view.backwards)
+    untrained = (view for view in sound if view.alive and not view.backwards)
+    return _Peers(
+        sound_until=max(steps, default=-1),
+        is_any_starting=any(not view.has_finished(policy.max_steps) for view in untrained),
+        is_saved=any(view.nan.is_saved for view in views if view.nan),
+    )
 
 
-def _state(view: RankView, policy: Policy, others_sound_until: float, *, is_saved: bool) -> NanState:
+def _is_a_trial(nan: NanEvidence, peers: _Peers) -> bool:
+    is_like_earlier_models = nan.model_began > 0 and nan.step - nan.model_began < _LONGEST_TRIAL * nan.model_began
+    return is_like_earlier_models or peers.sound_until > nan.step + 1
+
+
+def _state(view: RankView, policy: Policy, peers: _Peers) -> NanState:
     nan = view.nan
     if nan is None:
         return NanState.SOUND
     if nan.is_reported:
         return NanState.LOST
     has_finished = view.has_finished(policy.max_steps)
-    is_beyond_repair = _is_beyond_repair(nan, policy, has_finished=has_finished, is_saved=is_saved)
-    has_others = nan.follows_another_model or nan.has_sound_model or others_sound_until > nan.step + 1
+    is_beyond_repair = _is_beyond_repair(nan, policy, has_finished=has_finished, is_saved=peers.is_saved)
+    has_others = nan.has_sound_model or _is_a_trial(nan, peers)
     if has_others and (is_beyond_repair or (nan.parameters and has_finished)):
         return NanState.ONE_OF_SEVERAL
-    if is_beyond_repair:
+    may_be_joined = peers.is_any_starting and not view.forwards and (has_finished or nan.seconds_on_nan < _SLOW_START)
+    if is_beyond_repair and not (nan.parameters and may_be_joined):
         return NanState.LOST
     return NanState.RUINED if nan.parameters else NanState.IN_DOUBT
 
@@ -47,6 +79,8 @@ def _is_beyond_repair(nan: NanEvidence, policy: Policy, *, has_finished: bool, i
     if nan.streak >= policy.nan_patience:
         return True
     if has_finished and nan.is_every_loss_nan and nan.streak >= _ENOUGH_TO_TELL:
+        return True
+    if has_finished and nan.parameters and nan.has_replaced_checkpoint:
         return True
     if not nan.parameters or nan.is_loss_finite:
         return False

@@ -39,6 +39,11 @@ def _may_be_spoilt(changes: Sequence[Change], outcome: Outcome) -> bool:
     return "unknown" in contents or ("gone" in contents and "finite" not in contents)
 
 
+def is_good_alone(change: Change) -> bool:
+    """Such as a copy of the best weights so far, saved in the same step as ruined ones."""
+    return change.content == "good" and not change.is_shard
+
+
 def _ruined_steps(ledgers: Sequence[Ledger], by_step: dict[int, list[Change]], outcome: Outcome) -> set[int]:
     """One bad shard or file spoils all that the node's ranks wrote in that step."""
     known = [each for each in (outcome.ruined_from, *(ledger.ruined_from for ledger in ledgers)) if each is not None]
@@ -82,7 +87,7 @@ def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str]
             cut += _cut_changes([each for each in own if last_step_of[each.path] == step], cut_paths)
     result = Plan()
     for change in changes:
-        if change.step in ruined_steps:
+        if change.step in ruined_steps and not (change.kept and is_good_alone(change)):
             first = result.ruined.setdefault(change.path, change)
             if change.kept and not first.kept and first.step == change.step:  # another rank got there first
                 result.ruined[change.path] = change

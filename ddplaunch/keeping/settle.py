@@ -11,7 +11,7 @@ from ..protocol import facts
 from ..protocol.observations import Fact
 from . import formats, ledger, shelf
 from .ledger import Change, is_within
-from .plan import Outcome, Plan, last_checkpoints, plan
+from .plan import Outcome, Plan, is_good_alone, last_checkpoints, plan
 
 _CLOCK_TICK = 0.02  # a file's time comes from a coarse clock
 _CLOSED_WITHIN = 2.0  # a file that the script has opened is written to once more after its save
@@ -138,7 +138,8 @@ def _new_and_ruined(change: Change, decided: Plan) -> str:
         is_one_step = len({each.step for each in decided.ruined.values() if is_within(each.path, unit)}) == 1
         is_numbered = any(map(str.isdigit, os.path.basename(unit)))
         is_needed = any(is_within(path, unit) for path in needed if path != change.path)
-        if not is_needed and (unit == change.path or (is_all_new and is_one_step and is_numbered)):
+        is_ruined = not is_good_alone(change) if unit == change.path else is_all_new and is_one_step and is_numbered
+        if is_ruined and not is_needed:
             return unit
     return ""
 

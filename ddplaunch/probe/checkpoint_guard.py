@@ -146,7 +146,9 @@ class CheckpointGuard:
 
     def editing(self, path: str) -> None:
         """Only a copy is safe from that, and only a job that is ruined can spare the time for one."""
-        if self._is_ruined() and formats.is_checkpoint(path) and not self._latest(path, in_this_step=True):
+        if self._latest(path, in_this_step=True) or not formats.is_checkpoint(path):
+            return
+        if self._is_ruined() or self._checks.of_weights(path) == "ruined":
             self._change_of(path, "unknown", "edit")
             self._write()
 
@@ -254,6 +256,8 @@ class CheckpointGuard:
             change.kept = self._shelf.keep(path, by_copy=True)
         if change.kept:
             self._holds.append(_Hold(change, size, monotonic(), is_tight))
+        if not is_side_file:
+            self._checks.note_replaced()
 
     def _links_to(self, path: str) -> int:
         kept = [each.kept for each in self._ledger.changes if each.kept and os.path.isfile(each.kept)]

@@ -371,6 +371,14 @@ class NanWatch:
 
         self._exclusively(note)
 
+    def saw_checkpoint_replaced(self) -> None:
+        def note() -> None:
+            if self._suspicion and not self._suspicion.has_replaced_checkpoint:
+                self._suspicion.has_replaced_checkpoint = True
+                self._publish()
+
+        self._exclusively(note)
+
     def passed_without_backward(self, forward_passes: int) -> None:
         """With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us."""
 
@@ -386,7 +394,8 @@ class NanWatch:
         def note() -> None:
             if self._suspicion and not self._is_closed and self._can_look():
                 look = self._weights.look()
-                if not (look.poisoned or look.sums) and self._last_nan == self._last_read:
+                is_still_bad = self._last_nan == self._last_read or bool(self._suspicion.parameters)
+                if not (look.poisoned or look.sums) and is_still_bad:
                     return  # the model went with the function that trained it, and the last look stands
                 self._note_weights(self._suspicion, look.poisoned)
                 self._suspicion.has_diverged |= bool(look.poisoned)
@@ -405,7 +414,7 @@ class NanWatch:
         evidence.streak = streak
         evidence.ruined_from, evidence.is_every_loss_nan = self.ruined_from, self._is_all_nan(evidence)
         evidence.is_loss_finite = self._sound_until >= self._last_read
-        evidence.follows_another_model = self._weights.has_had_other_model
+        evidence.model_began = 0 if self._weights.is_first_model_hit else self._weights.latest_model_began
         evidence.has_started_afresh = self._has_recovered or self._weights.has_new_optimizer
         if (update := self._origins.update_of(evidence.step)) is not None:
             evidence.update = update

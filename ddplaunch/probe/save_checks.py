@@ -49,6 +49,10 @@ class SaveChecks:
     def _may_use_gpu(self) -> bool:
         return threading.current_thread() is threading.main_thread() and not self._cuda.capturing
 
+    def note_replaced(self) -> None:
+        if self.ruined_from is not None:
+            self._nan.saw_checkpoint_replaced()
+
     def of_save(self, content: Any) -> tuple[Content, bool]:
         """What a save holds, and whether that is only this rank's shard."""
         tensors = [each for each in tensors_in(content) if not each.is_nested]

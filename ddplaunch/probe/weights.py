@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .cuda import plain_tensor
@@ -127,23 +127,29 @@ class Look:
 
 
 class Weights:
-    def __init__(self) -> None:
+    def __init__(self, passes: Callable[[], int]) -> None:
+        self._passes = passes
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._nan_from_the_start: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by id; flags on their devices
         self._abandoned: set[int] = set()
         self._names: dict[int, str] = {}
         self._outline: tuple[int, set[Any], int] | None = None  # of the optimizers made by then: shapes, and bytes
         self._has_trained = self._is_reloaded = False
-        self.has_had_other_model = self.has_new_optimizer = False
+        self._first_model: set[int] = set()  # its parameters' ids
+        self.latest_model_began = 0  # after that many backward passes
+        self.has_new_optimizer = self.is_first_model_hit = False
         self._surveys_left = _MOST_SURVEYS
         self.optimizers_made = 0
         self.has_newcomers = True
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
-        if self._has_trained and not self.has_had_other_model:
+        if self._has_trained:
             first = [group["params"][0] for group in _groups_of(optimizer) if group["params"]]
-            is_same_model = any(self._flag_at_start(each) is not None for each in first) and not self._is_reloaded
-            self.has_new_optimizer, self.has_had_other_model = True, not is_same_model
+            if self._is_reloaded:
+                self._first_model -= set(map(id, parameters_of(optimizer)))
+            if not any(map(self._is_of_first_model, first)):
+                self.latest_model_began = self._passes()
+            self.has_new_optimizer, self._is_reloaded = True, False
         self._optimizers[id(optimizer)] = optimizer
         self.optimizers_made += 1
         self.has_newcomers = self._surveys_left > 0
@@ -175,15 +181,23 @@ class Weights:
 
     def note_newcomers(self) -> None:
         """Remember, without waiting, which parameters hold NaN before they are first trained: placeholders may."""
+        is_first_model = not self._has_trained
         self._surveys_left, self.has_newcomers, self._has_trained = self._surveys_left - 1, False, True
         for parameter in self._trained():
             if self._flag_at_start(parameter) is None:
+                if is_first_model:
+                    self._first_model.add(id(parameter))
+                else:
+                    self._first_model.discard(id(parameter))  # the id of one that has been freed
                 flag = _is_not_finite(parameter)
                 self._nan_from_the_start[id(parameter)] = weakref.ref(parameter), False if flag is None else flag
 
     def _flag_at_start(self, parameter: Any) -> Any:
         reference, flag = self._nan_from_the_start.get(id(parameter), (None, None))
         return flag if reference and reference() is parameter else None
+
+    def _is_of_first_model(self, parameter: Any) -> bool:
+        return id(parameter) in self._first_model and self._flag_at_start(parameter) is not None
 
     def _poisoned(self, parameters: list[Any]) -> list[Any]:
         """A placeholder may hold NaN from the start. A model that holds nothing else was loaded from a ruined file."""
@@ -195,7 +209,9 @@ class Weights:
         return all(self._flag_at_start(each) for each in self._trained() if _readable(each) is not None)
 
     def poisoned(self) -> list[str]:
-        return self._names_of([each for each in self._poisoned(self._trained()) if id(each) not in self._abandoned])
+        return self._note_poisoned(
+            [each for each in self._poisoned(self._trained()) if id(each) not in self._abandoned]
+        )
 
     def swapping(self, t1: Any, t2: Any) -> None:
         """torch refuses to swap a tensor that has a weak reference."""
@@ -225,7 +241,7 @@ class Weights:
         optimizers = list(self._optimizers.values())
         held = [{id(each) for each in parameters_of(optimizer)} for optimizer in optimizers]
         is_one_spared = any(own.isdisjoint(hit) and not own.isdisjoint(sums) for own in held)
-        names = self._names_of([each for key, each in hit.items() if key not in self._abandoned])
+        names = self._note_poisoned([each for key, each in hit.items() if key not in self._abandoned])
         is_in_order = len(optimizers) == 1 and len(_groups_of(optimizers[0])) == 1
         return Look(names, sums, gradient, is_one_spared, is_in_order and bool(trained) and id(trained[-1]) not in hit)
 
@@ -265,10 +281,13 @@ class Weights:
         if hit and not is_copied:  # the optimizer may hold flat master weights
             own = (each for module in live_modules() for each in module._parameters.values() if each is not None)
             is_copied = bool(self._poisoned([each for each in own if each.shape in shapes]))
-        return self._names_of(hit) if is_copied else []
+        return self._note_poisoned(hit) if is_copied else []
 
-    def _names_of(self, parameters: list[Any]) -> list[str]:
+    def _note_poisoned(self, parameters: list[Any]) -> list[str]:
+        """Returns their names."""
         wanted = {id(parameter): parameter for parameter in parameters}
+        if wanted:
+            self.is_first_model_hit = any(map(self._is_of_first_model, parameters))
         if wanted.keys() - self._names.keys():
             names: dict[int, str] = {}
             for module in live_modules():

@@ -232,9 +232,10 @@ class NanEvidence:
     ruined_from: int | None = None  # saves after this many backward passes may hold those weights
     began_ruined: bool = False  # none of them was finite before the first step
     is_saved: bool = False  # they have gone into a checkpoint
+    has_replaced_checkpoint: bool = False
     is_loss_finite: bool = False  # the latest
     is_every_loss_nan: bool = False  # since the script began
-    follows_another_model: bool = False  # that this process has trained
+    model_began: int = 0  # after that many steps, in which this process trained other models
     has_sound_model: bool = False  # under another optimizer
     is_rate_rising: bool = False  # as in a learning-rate finder
     has_started_afresh: bool = False  # the script has recovered before, or has replaced its optimizer

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..diagnose.nan_policy import NanState, nan_states
+from ..diagnose.nan_policy import is_sweep
 from ..keeping.plan import Outcome
 from ..keeping.settle import Settled, left_behind, settle
 from ..protocol import facts
@@ -20,8 +20,8 @@ _LONGEST_SETTLING = 10.0  # a file system may hang
 
 
 def outcome_of(verdict: Verdict, views: Sequence[RankView], policy: Policy, *, has_several_nodes: bool) -> Outcome:
-    is_sweep = NanState.ONE_OF_SEVERAL in nan_states(views, policy).values()
-    outcome = Outcome("stopped", minds_nan=policy.stop_on_nan and not is_sweep, has_several_nodes=has_several_nodes)
+    minds_nan = policy.stop_on_nan and not is_sweep(views, policy)
+    outcome = Outcome("stopped", minds_nan=minds_nan, has_several_nodes=has_several_nodes)
     if verdict.kind == "ok" and not isinstance(verdict.facts[0], facts.StepsDone):
         return replace(outcome, ending="finished")
     if verdict.kind != "nan":

@@ -1,6 +1,9 @@
 """A loss on a GPU is read without waiting, so it arrives a step late or more."""
 
+import sys
+
 import pytest
+from harness import ROOT
 
 pytestmark = pytest.mark.nccl
 
@@ -37,10 +40,18 @@ def test_the_checkpoint_is_kept_though_the_loss_has_not_arrived(cuda):
             update(loss_of(torch.nan if (RANK, step) == (1, 3) else 1))
             RANK or torch.save(model.state_dict(), "last.pt")
     """)
-    job.expect("nan", [1], "in step 3", "last.pt was kept")
+    job.expect("nan", [1], "in step 3", "Put back as before that NaN")
     import torch
 
     assert torch.load(cuda.lab.folder / "last.pt", map_location="cpu")["module.weight"].isfinite().all()
+
+
+@pytest.mark.slow
+def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):
+    script, tests = ROOT / "scripts/ruin/main.py", ROOT / "tests"
+    flags = ["--rounds", 4, "--backend", "nccl", "--savers", "in_place", "pickled", "rotated", "distributed"]
+    job = lab.run(script, *flags, launcher=[sys.executable], env={"PYTHONPATH": f"{tests}:{ROOT}"})
+    assert job.code == 0 and "4 of 4 rounds left a sound checkpoint" in job.out, job.out + job.err
 
 
 def test_a_scaler_that_drops_every_step_runs_out_of_patience(cuda):
