@@ -73,11 +73,23 @@ def test_sigkill_to_both_at_once(lab, imports):
     lab.await_ready()
     keeper = job.named("ddp-keeper")
     scratch = keeper.cmdline()[-1]
-    keeper.suspend()
-    job.process.kill()
+    job.process.send_signal(signal.SIGSTOP)
     keeper.kill()
+    job.process.kill()
     until(lambda: not lab.processes())
     shutil.rmtree(scratch)
+
+
+@pytest.mark.fast
+def test_sigkill_to_the_supervisor_of_a_frozen_keeper(lab):
+    job = lab.plain(STUBBORN)
+    lab.await_ready()
+    keeper = job.named("ddp-keeper")
+    job.process.send_signal(signal.SIGSTOP)  # or it might continue the keeper itself
+    keeper.suspend()
+    until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+    job.process.kill()
+    until(lambda: not lab.processes())
 
 
 @pytest.mark.fast

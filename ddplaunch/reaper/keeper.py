@@ -190,6 +190,7 @@ def main() -> None:
         signal.signal(signum, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     linux.become_subreaper()
+    linux.continue_when_parent_dies()
     linux.set_name("ddp-keeper")
     keeper = Keeper(Channel.from_fd(int(sys.argv[1])))
     try:

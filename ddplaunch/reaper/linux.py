@@ -55,6 +55,11 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def continue_when_parent_dies() -> None:
+    """A process that a signal has stopped could not notice that death, and nobody would be left to wake it."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def set_name(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode())
 
