@@ -192,8 +192,9 @@ class Node:
                 self._observe()
             case do.TellAgent(message):
                 self.agent.tell(message)
-            case do.Gather(attempt, restarts):
+            case do.Gather(attempt, restarts, is_leaving):
                 member = cluster.Member(f"n{self.number}", world.rules.nproc, "", attempt, restarts)
+                member.is_leaving = is_leaving
                 member.hosts_store = world.rules.has_agent and self.number == world.store_node
                 self.agent.join(member) if world.rules.has_agent else self.send(cluster.Placement([member], 0, "", 0))
             case do.PrepareTemplate():

@@ -123,17 +123,49 @@ def test_all_nodes_restart_together_however_long_one_takes_to_stop():
     assert [node.verdict.kind for node in world.nodes] == ["ok"] * 3
 
 
-@pytest.mark.parametrize("blow", ["kill", "freeze", "terminate"])
+@pytest.mark.parametrize("blow", ["kill", "freeze"])
 @pytest.mark.parametrize("phase", [Phase.TERMINATING, Phase.LEAVING, Phase.BACKING_OFF])
 @pytest.mark.parametrize("struck", [0, 1])
 def test_a_node_that_drops_out_before_a_restart_is_noticed(blow, phase, struck):
     world = World(nodes=2, nproc=1, fates=rank_1_crashes(others=Fate(1000)), max_restarts=1)
     victim, other = world.nodes[struck], world.nodes[1 - struck]
-    blows = {"kill": victim.kill, "freeze": victim.freeze, "terminate": lambda: victim.signal(signal.SIGTERM)}
+    blows = {"kill": victim.kill, "freeze": victim.freeze}
     victim.on(Phase.SWEEPING if (struck, phase) == (1, Phase.TERMINATING) else phase, blows[blow])
     world.run()
-    assert other.verdict.kind in ("node_lost", "interrupted") and other.ended_at < 1.5 + 17
+    assert other.verdict.kind == "node_lost" and other.ended_at < 1.5 + 17
     assert other.reports[0].attempts[0].verdict.kind == "crash"
+
+
+@pytest.mark.parametrize("phase", [Phase.AWAITING_SAVES, Phase.SWEEPING, Phase.LEAVING, Phase.BACKING_OFF])
+@pytest.mark.parametrize("struck", [0, 1])
+@pytest.mark.parametrize("saves_for", [0, 60])
+def test_a_signal_between_attempts_interrupts_every_node(phase, struck, saves_for):
+    world = World(nodes=3, nproc=1, fates=rank_1_crashes(others=Fate(1000, saves_for=saves_for)), max_restarts=1)
+    world.nodes[struck].on(phase, lambda: world.nodes[struck].handle(events.Signalled(signal.SIGTERM)))
+    for node in world.run().nodes:
+        assert (node.verdict.exit_code, node.verdict.launcher) == (143, f"n{struck}")
+        assert len(node.said(do.StartRanks)) == 1 or phase is Phase.BACKING_OFF
+        assert node.ended_at < saves_for + 3
+
+
+@pytest.mark.parametrize(("signals", "ended_by"), [([signal.SIGTERM], 20), ([signal.SIGINT] * 2, 8.1)])
+def test_a_node_that_is_stopped_between_attempts_does_not_wait_long_for_one_that_is_gone(signals, ended_by):
+    world = finishing_at(Fate(1, 1), Fate(1000, saves_for=60), max_restarts=1)
+    survivor = world.nodes[0]
+    world.at(2, world.nodes[1].kill)
+    for number, signum in enumerate(signals):
+        world.at(3 + 5 * number, lambda signum=signum: survivor.signal(signum))
+    world.run()
+    assert survivor.verdict.kind == "interrupted" and survivor.ended_at < ended_by
+    assert survivor.said(do.Say) == [do.Say(facts.StayingToTell(has_had_ctrl_c=signal.SIGINT in signals))]
+
+
+def test_a_node_that_an_elastic_job_can_do_without_just_leaves_between_attempts():
+    world = World(nodes=2, nproc=1, fates=rank_1_crashes(), max_restarts=1, min_nodes=1)
+    leaver = world.nodes[1]
+    leaver.on(Phase.SWEEPING, lambda: leaver.handle(events.Signalled(signal.SIGTERM)))
+    world.run()
+    assert leaver.verdict.kind == "interrupted" and len(leaver.said(do.Gather)) == 1
 
 
 def test_a_signal_to_one_node_ends_all_at_once():

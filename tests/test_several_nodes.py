@@ -186,27 +186,54 @@ def test_a_lost_node_ends_the_job(lab, victim, how):
     until(lambda: not lab.processes())
 
 
-@pytest.mark.parametrize(
-    ("victim", "signum"),
-    [(1, signal.SIGSTOP), pytest.param(0, signal.SIGTERM, marks=pytest.mark.slow)],
-    ids=["frozen", "terminated"],
-)
-def test_a_node_that_drops_out_before_a_restart_is_noticed(lab, victim, signum):
+def signal_before_a_restart(lab, victim, signum, start):
+    """The victim's launcher first."""
     code = f"""
         signal.signal(signal.SIGTERM, lambda *_: (open("stopping", "w").close(), wait_for("go"), sys.exit()))
         ready(); wait_for(f"ready{{1 - RANK}}")
-        time.sleep(1000) if RANK == {victim} else {{}}["label"]
+        time.sleep(1000) if os.environ["NODE"] == "{victim}" else {{}}["label"]
     """
     lab.write(code, preamble=PLAIN)
-    jobs = static(lab, [1, 1], "--max-restarts", 1)
+    port, jobs = free_port(), []
+    for node in range(2):
+        lab.env["NODE"] = str(node)
+        jobs.append(start(lab, port, node))
     until((lab.folder / "stopping").exists)
-    lost = jobs.pop(victim)
-    lost.process.send_signal(signum)
+    jobs[victim].process.send_signal(signum)
     lab.touch("go")
-    until(lambda: jobs[0].process.poll() is not None, 45)
-    jobs[0].expect("node_lost", None, "the last attempt had ended in crash", "KeyError")
+    return jobs[victim], jobs[1 - victim]
+
+
+def restarting_static(lab, port, node):
+    meeting = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port, "--node-rank", node]
+    return lab.start(*meeting, "--max-restarts", 1, "train.py")
+
+
+def restarting_c10d(lab, port, node):
+    return c10d(lab, port, 2, "--max-restarts", 1, is_host=int(node == 0))
+
+
+def test_a_node_that_freezes_before_a_restart_is_noticed(lab):
+    lost, other = signal_before_a_restart(lab, 1, signal.SIGSTOP, restarting_static)
+    until(lambda: other.process.poll() is not None, 45)
+    other.expect("node_lost", None, "the last attempt had ended in crash", "KeyError")
     lost.process.kill()
     until(lambda: not lab.processes())
+
+
+@pytest.mark.parametrize(
+    ("victim", "start"),
+    [
+        (1, restarting_static),
+        pytest.param(0, restarting_static, marks=pytest.mark.slow),
+        pytest.param(0, restarting_c10d, marks=pytest.mark.slow),
+        pytest.param(1, restarting_c10d, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_between_attempts_interrupts_both_nodes(lab, victim, start):
+    for job in signal_before_a_restart(lab, victim, signal.SIGTERM, start):
+        job.expect("interrupted", [], "received SIGTERM", "the last attempt had ended in crash", code=143)
+        assert len(job.report["attempts"]) == 1
 
 
 def test_a_few_seconds_of_silence_stop_nothing(lab):

@@ -14,6 +14,7 @@ class Gather(Message):
 
     attempt: int
     restarts: int
+    is_leaving: bool = False
 
 
 class TellAgent(Message):

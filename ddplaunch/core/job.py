@@ -40,6 +40,7 @@ from ..protocol.observations import Fact, SaveCause
 from ..protocol.verdicts import Verdict
 from . import commands as do
 from . import events
+from .farewell import Farewell
 from .gpus import GpuChecks
 from .judging import Judging
 from .restart import Backoff, may_restart
@@ -123,6 +124,7 @@ class Job:
     swept: events.Swept | None = None
     is_sweep_hurried: bool = False
     restart: do.AnnounceRestart | None = None
+    farewell: Farewell | None = None
     backoff: Backoff = field(default_factory=Backoff)
     # For the report
     past: list[do.PastAttempt] = field(default_factory=list)
@@ -162,7 +164,7 @@ class Job:
                 return Phase.LEAVING
             case Phase.GATHERING if self.round.placement:
                 return Phase.STARTING
-            case Phase.STARTING if self.is_template_settled and not (self.gpus.is_pending or self.has_withdrawn):
+            case Phase.STARTING if self._may_start():
                 return Phase.RUNNING
             case Phase.RUNNING | Phase.DIAGNOSING if decision:
                 have_ended = decision.verdict.kind == "ok" and not isinstance(
@@ -298,6 +300,8 @@ class Job:
         self.ticked_at = self.now
         self.round.tick(self.now, self.rules, self.out)
         self.gpus.tick(self.now)
+        if self.farewell and self._owes_farewell:
+            self.farewell.mention_if_long(self.now, self.rules, self.out, has_had_ctrl_c=self.first_ctrl_c is not None)
         if self.now >= self.look_at:
             self.look_at = self.now + self._look_every()
             if self.phase is Phase.RELEASING_GPUS:
@@ -345,10 +349,15 @@ class Job:
             is_elastic = rules.min_nodes < rules.max_nodes
             self.round.gather_by = self.now + (timings.elastic_regathering if is_elastic else timings.lost)
         self.has_withdrawn = False
-        self.out.append(do.Gather(attempt, restarts))
+        self.out.append(do.Gather(attempt, restarts, is_leaving=self._owes_farewell))
+
+    def _may_start(self) -> bool:
+        is_called_off = self.has_withdrawn or self.round.has_leaver
+        return self.is_template_settled and not (self.gpus.is_pending or is_called_off)
 
     def _start_ranks(self) -> None:
         assert self.round.placement
+        self.farewell = None
         self.attempt = Attempt(self.round.placement.attempt, self.now, [RankPhase.STARTING] * self.rules.nproc)
         self.out += [do.StartRanks(self.round.placement), do.Look()]
 
@@ -396,6 +405,21 @@ class Job:
     def _must_stop(self) -> bool:
         return self.stop is not None or self.keeper_exit is not None or self.has_killed_keeper
 
+    @property
+    def _owes_farewell(self) -> bool:
+        can_stay = not (self._must_hurry or self.has_killed_keeper)
+        return can_stay and self.stop is not None and self.farewell is not None and self.farewell.is_owed(self.stop)
+
+    @property
+    def _must_leave(self) -> bool:
+        return self._must_stop and not self._owes_farewell
+
+    def _awaits_farewell_gathering(self) -> bool:
+        is_gathering = self.round.is_open and not self.round.placement
+        if not (self.farewell and self._owes_farewell and is_gathering):
+            return False
+        return self.farewell.may_await_gathering(self.now, self.rules)
+
     def _outside_verdict(self) -> Verdict:
         if self.stop:
             return judge.interrupted(self.stop, self.round.own.views if self.phase in WATCHING else [])
@@ -405,6 +429,8 @@ class Job:
     def _withdraw_if_must(self) -> None:
         failure = self.attempt.start_failure if self.attempt and not self.attempt.is_frozen else None
         if self.round.decision or self.has_withdrawn or not (self._must_stop or failure):
+            return
+        if self._awaits_farewell_gathering():
             return
         self.has_withdrawn = True
         verdict = Verdict.of("crash", [], failure) if failure and not self._must_stop else self._outside_verdict()
@@ -517,28 +543,33 @@ class Job:
         if not (shared.is_open and shared.placement):
             shared.is_open = False
             return
+        goes_on = shared.decision.next != "end" and not self.survivors
+        self.farewell = Farewell(is_needed=not shared.can_go_on_without_us(self.rules)) if goes_on else None
         patience = self.rules.shutdown_timeout + 5
-        restarts = shared.decision.next == "restart" and not (self._must_stop or self.survivors)
+        restarts = shared.decision.next == "restart" and not (self._must_leave or self.survivors)
         leave = cluster.Leave(patience, shared.decision.lost, shared.decision.next == "end", restarts)
         self.out.append(do.TellAgent(leave))
         if not restarts:  # otherwise all stay until the last has stopped its ranks, or has fallen silent
             shared.has_left, self.limit = True, self.now + patience + 5
 
     def _may_leave(self) -> bool:
-        return not self.round.is_open or (self.is_urgent if self.round.has_left else self._must_stop)
+        return not self.round.is_open or (self.is_urgent if self.round.has_left else self._must_leave)
 
     def _end_round(self) -> None:
         decision, placement = self.round.decision, self.round.placement
         assert decision
         self.round.is_open = False
-        if placement and decision.next != "end" and not (self._must_stop or self.survivors):
+        if placement and decision.next != "end" and not (self._must_leave or self.survivors):
             is_restart = decision.next == "restart"
             restarts = placement.restarts + is_restart
-            self.restart = do.AnnounceRestart(decision, restarts, self.backoff.delay if is_restart else 0.0)
+            delay = self.backoff.delay if is_restart else 0.0
+            self.restart = None if self.stop else do.AnnounceRestart(decision, restarts, delay)
             # At once, so that the other nodes can tell our waiting from our absence.
             self._gather(placement.attempt + 1, restarts, is_restart=is_restart)
             return
-        is_cut_short = decision.next != "end" and self._must_stop and not self.has_killed_keeper
+        was_to_go_on = decision.next != "end" or self.farewell is not None
+        is_cut_short = was_to_go_on and self._must_stop and not self.has_killed_keeper
+        self.farewell = None
         self.verdict = self._outside_verdict() if is_cut_short else decision.verdict
         last = self.past[-1].verdict if self.past else self.verdict
         if last.exit_code and last.facts[0] != self.verdict.facts[0]:

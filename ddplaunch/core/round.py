@@ -181,6 +181,14 @@ class Round:
         remaining = len(self.placement.members) - len({*nodes, *self.released})
         return remaining >= rules.min_nodes and self.placement.store_node not in nodes
 
+    @property
+    def has_leaver(self) -> bool:
+        return self.placement is not None and any(member.is_leaving for member in self.placement.members)
+
+    def can_go_on_without_us(self, rules: Rules) -> bool:
+        assert self.placement
+        return self._can_go_on_without([self.placement.node_rank], rules)
+
     def _lost(self, nodes: list[int], cause: Fact) -> Verdict:
         placement = self.placement
         ranks = [rank for node in nodes for rank in placement.ranks_of(node)] if placement else []

@@ -42,6 +42,7 @@ class Timings:
     not_running: float = SUSPECT_AFTER  # a gap this long between our own ticks
     lost: float = LOST_AFTER
     withdrawal: float = 1.5
+    farewell: float = 10.0  # for the gathering at which a node that was stopped between attempts tells the others
     gathering_status: float = 1.0  # nodes that arrive together need no commentary
     elastic_regathering: float = 60.0  # torch first waits out a lost node's keep-alive, and then calls for latecomers
     silent_agent: float = 900.0  # before the nodes have gathered, since it begins by importing torch

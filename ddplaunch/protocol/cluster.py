@@ -39,6 +39,7 @@ class Member:
     hosts_store: bool = False
     address: str = ""  # with `port`, of the ranks' store; from node 0 of a dynamic rendezvous
     port: int = 0
+    is_leaving: bool = False  # it was stopped between attempts, and has come only to say so
 
 
 class Placement(Message):

@@ -524,6 +524,10 @@ class StayingForOthers(Fact):
     serves_store: bool
 
 
+class StayingToTell(Fact):
+    has_had_ctrl_c: bool
+
+
 class AwaitingSave(Fact):
     name: str
     has_had_ctrl_c: bool

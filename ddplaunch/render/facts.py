@@ -375,6 +375,9 @@ def _remark(fact: Fact, who: str) -> Words | None:
         case facts.StayingForOthers(serves_store):
             why = "it serves the other nodes' store" if serves_store else "it is node 0, which judges the job"
             return Words(f"this node's ranks have finished, but it stays past --exit-barrier-timeout: {why}")
+        case facts.StayingToTell(has_had_ctrl_c):
+            keys = "Ctrl-C again" if has_had_ctrl_c else "Ctrl-C twice"
+            return Words(f"waiting for the other nodes, to tell them that the job is stopped; {keys} leaves now")
         case facts.AwaitingSave(name, has_had_ctrl_c):
             keys = "a second Ctrl-C" if has_had_ctrl_c else "Ctrl-C twice"
             return Words(f"stopping once {name} is written; {keys} will break it")

@@ -208,8 +208,9 @@ class Supervisor:
         match command:
             case do.RanksCommand() if self._attempt:
                 self._obey_for_ranks(command, *self._attempt)
-            case do.Gather(attempt, restarts):
-                self._gather(Member(output.host, self._spec.nproc, self._spec.role, attempt, restarts))
+            case do.Gather(attempt, restarts, is_leaving):
+                spec = self._spec
+                self._gather(Member(output.host, spec.nproc, spec.role, attempt, restarts, is_leaving=is_leaving))
             case do.TellAgent(message):
                 self._tell_agent(message)
             case do.PrepareTemplate():
