@@ -1,5 +1,7 @@
 """Scripts that start their own workers."""
 
+import sys
+
 import pytest
 from harness import free_port, needs_recorder
 
@@ -51,6 +53,52 @@ def test_a_parent_may_survive_its_workers(lab):
         "outer.py",
     )
     assert lab.start("outer.py").expect("ok").out == "smaller\n"
+
+
+# The time that a parent has to react to a worker's failure, made short.
+IMPATIENT = [
+    sys.executable,
+    "-c",
+    "from ddplaunch.runtime import workers; workers._PARENT_REACTS_WITHIN = 0; from ddplaunch.cli.main import main; main()",
+]
+POOL = """
+    import torch, torch.distributed as dist, torch.multiprocessing as mp
+    def trial(number):
+        {join}
+        if number == 1:
+            raise MemoryError("too large")
+        wait_for("failed")
+        {then}
+    first, second = mp.start_processes(trial, nprocs=2, join=False, start_method="fork").processes
+    second.join()
+    open("failed", "w").close()
+    first.join()
+    {parent}
+"""
+ALONE = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+TOGETHER = "dist.init_process_group('gloo', init_method='file://' + os.path.abspath('meet'), rank=number, world_size=2)"
+
+
+@pytest.mark.parametrize("join", [ALONE, pytest.param(TOGETHER + "; dist.barrier()", marks=pytest.mark.slow)])
+def test_a_parent_may_tolerate_a_failed_trial(lab, join):
+    code = POOL.format(join=join, then="time.sleep(1)", parent="print(first.exitcode, second.exitcode)")
+    assert lab.plain(code, n=1, launcher=IMPATIENT).expect("ok").out == "0 1\n"
+
+
+def test_a_tolerated_trial_is_not_blamed_for_its_parents_own_error(lab):
+    job = lab.plain(POOL.format(join=ALONE, then="pass", parent="{}['best']"), n=1, launcher=IMPATIENT)
+    job.expect("crash", [0], f"raised KeyError at {lab.line('best')}")
+
+
+def test_a_failed_worker_ends_the_job_if_another_waits_for_it(lab):
+    job = lab.plain(POOL.format(join="pass", then=TOGETHER, parent="pass"), n=1, launcher=IMPATIENT)
+    job.expect("crash", [1], "rank 1 raised MemoryError", "too large")
+
+
+@pytest.mark.slow
+def test_a_trial_that_hangs_beside_a_failed_one_is_found(lab):
+    code = POOL.format(join=ALONE, then="time.sleep(1000)", parent="pass")
+    lab.plain(code, "--hang-timeout", 3, n=1).expect("hang", [0], lab.line("sleep(1000)"))
 
 
 def test_under_several_ranks_we_say_what_to_run(lab):

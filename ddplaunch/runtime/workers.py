@@ -5,11 +5,12 @@ import signal
 import time
 from dataclasses import replace
 
+from ..core.workers import is_missed, may_have_failed_parent
 from ..protocol.observations import RankView
 from . import autopsy
 from .rank import Rank
 
-# mp.spawn ends the other workers at once when one fails. If they are still there after this, nobody will.
+# mp.spawn ends the other workers at once when one fails. If they still wait for it after this, nobody will.
 _PARENT_REACTS_WITHIN = 5.0
 _KILLED_WORKER = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
 
@@ -48,8 +49,20 @@ class Workers:
         workers = self.candidates
         if not any(worker.view.joined for worker in workers):
             return []
-        matter = any(worker.view.failed for worker in workers) if parent.failed else bool(self.living)
-        return workers if matter else []
+        if parent.failed:
+            return workers if any(worker.view.failed for worker in workers) else []
+        return [worker for worker in workers if not self._is_tolerated(worker)] if self.living else []
+
+    def _is_tolerated(self, worker: Rank) -> bool:
+        """It has gone without finishing, and the others do without it."""
+        return not worker.is_probed and worker.view.alive and not self._is_missed(worker)
+
+    def _is_missed(self, worker: Rank) -> bool:
+        return is_missed(worker.view, [other.view for other in self.living])
+
+    def _has_failed_the_job(self, worker: Rank, ended_at: float, parent: RankView) -> bool:
+        is_overdue = time.monotonic() - ended_at > _PARENT_REACTS_WITHIN
+        return may_have_failed_parent(worker.view, parent) or (is_overdue and self._is_missed(worker))
 
     def settle(self, parent: RankView, oom_kills_before: int | None) -> None:
         """Piece together the exit codes of those that have gone."""
@@ -63,7 +76,7 @@ class Workers:
             elif killed and int(killed[1]) == index and killed[2] in signal.Signals.__members__:
                 view.exit_code = -signal.Signals[killed[2]]
                 autopsy.examine_death(worker, "", oom_kills_before)
-            elif ending and (parent.failed or time.monotonic() - ending.at > _PARENT_REACTS_WITHIN):
+            elif ending and self._has_failed_the_job(worker, ending.at, parent):
                 view.exit_code = ending.code
                 view.ending = replace(ending, how="raised") if ending.traceback else ending
             view.paused = False
