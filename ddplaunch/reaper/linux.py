@@ -182,9 +182,14 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
     return files
 
 
+def position_and_flags(pid: int, fd: int) -> tuple[int, int]:
+    info = read_text(f"/proc/{pid}/fdinfo/{fd}")
+    return int(_field(info, "pos:") or "0"), int(_field(info, "flags:") or "0", 8)
+
+
 def rewritten_at(pid: int, fd: int) -> float | None:
     """When its file last changed, if that descriptor is for writing, and not for appending."""
-    flags = int(_field(read_text(f"/proc/{pid}/fdinfo/{fd}"), "flags:") or "0", 8)
+    _, flags = position_and_flags(pid, fd)
     with contextlib.suppress(OSError):
         if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
             return os.stat(f"/proc/{pid}/fd/{fd}").st_mtime

@@ -2,21 +2,17 @@
 
 import math
 import os
-import re
 import time
 
-from ..core.events import OpenWrite, Save, StopStatus, WriteKind
+from ..core.events import OpenWrite, Save, StopStatus
 from ..protocol import counters
 from ..reaper import linux, tree
-from .local_ranks import LocalRanks
+from .file_kinds import kind_of
+from .local_ranks import LocalRanks, SavedPaths
 from .loop import Loop
 from .rank import Rank
+from .save_growth import SaveGrowth, Writer
 
-_KINDS: dict[WriteKind, re.Pattern[str]] = {
-    "checkpoint": re.compile(r"\.(pt|pth|ckpt|safetensors|distcp)(\.\w+)?$"),
-    "dump": re.compile(r"\.(pkl|pickle|npz|npy)(\.\w+)?$"),
-    "perhaps_a_stream": re.compile(r"\.(bin|h5|tar)(\.\w+)?$"),
-}
 _FRESH = 3.0  # a file that has not changed for this long is merely being kept open
 _LOOK_AT_FILES_EVERY = 0.1
 _QUIET_EXIT = 2.0  # a rank that is on its way out is left to it until it has been idle this long
@@ -25,8 +21,9 @@ Files = tuple[list[OpenWrite], dict[str, list[int]]]
 
 
 class SaveWatch:
-    def __init__(self, loop: Loop, ranks: LocalRanks) -> None:
-        self._loop, self._ranks = loop, ranks
+    def __init__(self, loop: Loop, ranks: LocalRanks, saved: SavedPaths) -> None:
+        self._loop, self._ranks, self._saved = loop, ranks, saved
+        self._growth = SaveGrowth()
         self._files: Files | None = None
         self._look_at_files_at = 0.0
         self._is_signal_announced = False
@@ -34,11 +31,23 @@ class SaveWatch:
 
     def look(self) -> None:
         if time.monotonic() >= self._look_at_files_at:
-            self._look_at_files_at = math.inf
             pids = [child.pid for child in self._ranks.children if child.pid and not child.is_over]
-            writers = self._writers()
-            self._loop.in_thread(lambda: _look_at_files(pids, writers), self._take_files)  # a file system may hang
+            writers = {
+                name: Writer(rank.probe.pid, rank.saved_path, rank.transcript.size)
+                for name, rank in self._writers().items()
+                if rank.probe
+            }
+            saved_paths = set(self._saved.paths)
+            self._look_at_files_at = math.inf
+            self._loop.in_thread(lambda: self._look_at_files(pids, writers, saved_paths), self._take_files)
         self._tell()
+
+    def _look_at_files(self, rank_pids: list[int], writers: dict[str, Writer], saved_paths: set[str]) -> Files:
+        """In a thread, since a file system may hang."""
+        pids = [pid for rank in rank_pids for pid in (rank, *(process.pid for process in tree.descendants(rank)))]
+        writes = [write for pid in pids for write in _open_writes(pid)]
+        sizes = {write.path: [_size(write.path)] for write in writes}
+        return writes, sizes | {name: self._growth.measure(writer, saved_paths) for name, writer in writers.items()}
 
     def _take_files(self, files: Files | None) -> None:
         self._files, self._look_at_files_at = files or ([], {}), time.monotonic() + _LOOK_AT_FILES_EVERY
@@ -93,20 +102,10 @@ def _is_leaving(rank: Rank) -> bool:
     return rank.clock.quiet < _QUIET_EXIT
 
 
-def _look_at_files(rank_pids: list[int], writers: dict[str, Rank]) -> Files:
-    pids = [pid for rank in rank_pids for pid in (rank, *(process.pid for process in tree.descendants(rank)))]
-    writes = [write for pid in pids for write in _open_writes(pid)]
-    sizes = {write.path: [_size(write.path)] for write in writes}
-    for name, rank in writers.items():
-        io = linux.io(rank.probe.pid) if rank.probe else None  # some savers fill a temporary file, or a folder
-        sizes[name] = [_size(rank.saved_path), io.written >> 16 if io else 0]
-    return writes, sizes
-
-
 def _open_writes(pid: int) -> list[OpenWrite]:
     found = []
     for fd, path in linux.open_files(pid).items():
-        kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(path)), None)
+        kind = kind_of(path)
         if kind and (changed := linux.rewritten_at(pid, fd)) is not None and time.time() - changed < _FRESH:
             found.append(OpenWrite(pid, fd, path, kind))
     return found

@@ -296,7 +296,7 @@ class Supervisor:
             self._lone_node.store_socket,
             self._saves,
         )
-        self._attempt = ranks, SaveWatch(self._loop, ranks)
+        self._attempt = ranks, SaveWatch(self._loop, ranks, self._saves)
         self._gpus.watch(lambda: [child.pid for child in ranks.children])
         ranks.start()
 

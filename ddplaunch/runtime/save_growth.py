@@ -1,0 +1,83 @@
+"""Measures the saves that probes have announced. A save grows with its own files, whatever else its process writes."""
+
+import contextlib
+import os
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..core.bulk import BulkMeter
+from ..reaper import descriptors, linux
+from .file_kinds import is_log, is_temporary, kind_of
+
+
+@dataclass
+class Writer:
+    pid: int
+    path: str  # empty for a save to memory, or to a stream
+    printed: int  # bytes of its rank's output
+
+
+@dataclass
+class _Stream:
+    written: int
+    at: float
+    meter: BulkMeter = field(default_factory=BulkMeter)
+    bursts: int = 0
+
+
+class SaveGrowth:
+    """For one thread at a time, and not the loop's: a file system may hang."""
+
+    def __init__(self) -> None:
+        self._streams: dict[int, _Stream] = {}
+
+    def measure(self, writer: Writer, saved_paths: Collection[str]) -> list[int]:
+        """Numbers that change while the save grows. Another thread of the rank may be saving to one of those paths."""
+        written = [file for file in descriptors.regular_files(writer.pid) if file.is_written]
+        own = _files_at(writer.path) | {file.path for file in written if _stands_in_for(file.path, writer.path)}
+        others = {file.path for file in written if file.path in saved_paths}
+        logged = writer.printed + sum(file.position for file in written if is_log(file.path))
+        return [*_state_of(own | others), 0 if own else self._bursts(writer.pid, logged)]
+
+    def _bursts(self, pid: int, logged: int) -> int:
+        """A save to a pipe or an object store has no file, and shows only in the bulk of what its process writes."""
+        io, now = linux.io(pid) or linux.Io(), time.monotonic()
+        written = io.written - logged
+        stream = self._streams.setdefault(pid, _Stream(written, now))
+        if stream.meter.is_bulk(written - stream.written, now - stream.at):
+            stream.bursts += 1
+        stream.written, stream.at = written, now
+        return stream.bursts
+
+
+def _files_at(path: str) -> set[str]:
+    """A checkpoint's folder counts with all ranks' shards, since each rank waits for the slowest."""
+    if os.path.isfile(path):
+        return {path}
+    with contextlib.suppress(OSError):
+        return {os.path.join(path, name) for name in os.listdir(path) if kind_of(name) or is_temporary(name)}
+    return set()
+
+
+def _stands_in_for(path: str, target: str) -> bool:
+    """It will be renamed to the target, or lies in the target's folder."""
+    if not target or is_log(path):
+        return False
+    folder, name = os.path.split(os.path.realpath(target))
+    if path.startswith(os.path.join(folder, name, "")):
+        return bool(kind_of(path)) or is_temporary(path)
+    is_beside = os.path.dirname(path) in (folder, os.path.realpath(os.path.dirname(target)))
+    is_named_after = os.path.basename(path).lstrip(".").startswith(f"{name}.")
+    return is_beside and (is_named_after or is_temporary(path))
+
+
+def _state_of(paths: Collection[str]) -> list[int]:
+    """More than the size, since a saver may set that first, and then fill the file."""
+    size = blocks = changed_at = 0
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            size, blocks = size + status.st_size, blocks + status.st_blocks
+            changed_at = max(changed_at, status.st_mtime_ns)
+    return [size, blocks, changed_at]
