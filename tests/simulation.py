@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ddplaunch.core import commands as do
 from ddplaunch.core import events
@@ -90,6 +90,7 @@ class Node:
         self.template_takes, self.gpus_answer, self.gpus_held_until = 0.1, True, 0.0
         self.commands, self.history, self.reports, self.ended_at = [], [], [], None
         self.processes, self.placement, self.answered, self.stop_began = {}, None, 0, math.inf
+        self.leftovers, self._looked_at = lambda seconds: [], None  # by the time since the ranks ended
         self.agent, self._told = Agent(self), None
         self._triggers, self._held, self._last_delivery, self._is_announced = defaultdict(list), [], 0.0, False
 
@@ -215,6 +216,8 @@ class Node:
             case do.LookAtSaves():
                 self.stop_began = min(self.stop_began, world.now)
                 self._tell_of_saves()
+            case do.LookAtLeftovers():
+                self._tell_of_leftovers()
             case do.AnnounceSignal(is_coming):
                 self._is_announced = is_coming
                 self._tell_of_saves()
@@ -289,6 +292,15 @@ class Node:
         status = events.StopStatus(self.placement.attempt, saves, writes=[], is_signal_announced=self._is_announced)
         status.sizes = {save.name: [int(lasted * 10)] for save in saves}
         self.send(status)
+
+    def _tell_of_leftovers(self):
+        """Their `moved` is given as bytes a second."""
+        now = self.world.now
+        self.stop_began = min(self.stop_began, now)
+        elapsed, self._looked_at = now - (self._looked_at or now), now
+        if (leftovers := self.leftovers(now - self.stop_began)) is not None:
+            seen = [replace(each, moved=int(each.moved * elapsed)) for each in leftovers]
+            self.send(events.LeftoversSeen(self.placement.attempt, seen))
 
     def _sweep(self):
         for process in self.living.values():

@@ -30,7 +30,8 @@ STUBBORN = """
 @pytest.mark.fast
 def test_after_success(lab):
     lab.touch("go")
-    assert lab.plain(STUBBORN).expect("ok").report["helpers"] == 2
+    report = lab.plain(STUBBORN).expect("ok", [], "Ended 2 processes that the script left behind").report
+    assert report["helpers"] == len(report["ended"]) == 2
 
 
 @pytest.mark.fast

@@ -17,7 +17,9 @@ from ddplaunch.protocol.codec import Message, dumps, loads
 from ddplaunch.protocol.verdicts import Policy
 
 # Short, so that a history takes few ticks.
-TIMINGS = Timings(look_in_trouble=0.25, evidence=5, lost=3, sweep=2, gpu_release_before_restart=1, silent_agent=30)
+TIMINGS = Timings(
+    look_in_trouble=0.25, evidence=5, lost=3, sweep=2, gpu_release_before_restart=1, silent_agent=30, idle_leftover=0.5
+)
 LIMIT = 90
 
 
@@ -67,6 +69,8 @@ def random_world(seed):
     for node in world.nodes:
         node.template_takes, node.gpus_answer = dice.uniform(0, 0.5), dice.random() > 0.1
         node.gpus_held_until = dice.choices([0, 3], [9, 1])[0]
+        if dice.random() < 0.1:
+            node.leftovers = lambda seconds: [events.Leftover(1, "upload", 10**6 * (seconds < 0.5))]
     for _ in range(dice.choice([0, 1, 1, 2, 3])):
         node = dice.choice(world.nodes)
         blow = dice.choice(blows(node, dice))

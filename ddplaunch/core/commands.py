@@ -1,11 +1,11 @@
 """What the core has the runtime do, besides the messages to the agent. None of them waits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..protocol.cluster import Decision, EvidenceRequest, Placement
 from ..protocol.codec import Message
-from ..protocol.observations import Fact, SaveCause
+from ..protocol.observations import EndedProcess, Fact, SaveCause
 from ..protocol.verdicts import Finding, Verdict
 
 
@@ -57,6 +57,10 @@ class Freeze(RanksCommand):
 
 class LookAtSaves(RanksCommand):
     """Answered by `StopStatus`, if that has changed."""
+
+
+class LookAtLeftovers(RanksCommand):
+    """Answered by `LeftoversSeen`, unless the last look is still under way."""
 
 
 class AnnounceSignal(RanksCommand):
@@ -139,6 +143,7 @@ class WriteReport(Message):
     attempts: list[PastAttempt]
     helpers: int
     survivors: list[str]
+    ended: list[EndedProcess] = field(default_factory=list)
 
 
 class AwaitOutput(Message):

@@ -86,6 +86,21 @@ class StopStatus(AttemptEvent):
     has_workers: bool = False
 
 
+@dataclass
+class Leftover:
+    """A process that the script has left behind, since the last look at it."""
+
+    pid: int
+    name: str
+    moved: int = 0  # bytes, through files, pipes and sockets
+    is_at_work: bool = False  # however little it has moved: it got on in a checkpoint, or is in one long write
+    may_go_on: bool = False  # it computes, or holds a file or a connection in mid-transfer
+
+
+class LeftoversSeen(AttemptEvent):
+    leftovers: list[Leftover]
+
+
 class Swept(Message):
     number: int
     helpers: int = 0

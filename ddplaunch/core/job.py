@@ -10,9 +10,10 @@ phase; `_enter` does what a phase begins with. So a stop, a lost node or a dead 
         ^   |        |           |           |
         |   |        |           +-----+-----+  a decision
         |   |        |                 v
-        |   |        |    [AWAITING_SAVES -> TERMINATING ->] SWEEPING      (not if all have ended)
-        |   |        |                                          |
-        |   +--------+-------------> LEAVING <------------------+
+        |   |        |    AWAITING_SAVES -> TERMINATING ---+
+        |   |        |    or AWAITING_LEFTOVERS -----------+-> SWEEPING
+        |   |        |       (if all have ended well)             |
+        |   +--------+-------------> LEAVING <--------------------+
         |     a decision                v
         +------ BACKING_OFF <---- RELEASING_GPUS ----> CLOSING -> REPORTING -> DONE
 
@@ -21,7 +22,8 @@ are pending alike, and there is no `Attempt`.
 
 Limits run out only on a `Tick`, which follows all that had arrived. So a launcher that was itself suspended does not
 take an unread answer for a missing one. The waits without a limit of their own are those that the user wants: for a
-template that is working, a save that grows, nodes that are alive, and the reader of our output.
+template that is working, a save that grows, a leftover that moves data, nodes that are alive, and the reader of our
+output.
 
 The state is plain data. The journal stores it with the events that follow, and replays them through this file.
 """
@@ -36,13 +38,14 @@ from ..diagnose.nan import name_nan_files
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
-from ..protocol.observations import Fact, SaveCause
+from ..protocol.observations import EndedProcess, Fact, SaveCause
 from ..protocol.verdicts import Verdict
 from . import commands as do
 from . import events
 from .farewell import Farewell
 from .gpus import GpuChecks
 from .judging import Judging
+from .leftovers import LeftoverWait
 from .restart import Backoff, may_restart
 from .round import Round
 from .rules import NEVER, Rules
@@ -60,6 +63,7 @@ class Phase(str, enum.Enum):
     DIAGNOSING = "diagnosing"
     AWAITING_SAVES = "awaiting saves"
     TERMINATING = "terminating"
+    AWAITING_LEFTOVERS = "awaiting leftovers"
     SWEEPING = "sweeping"
     LEAVING = "leaving"  # the round, once the other nodes no longer need us
     RELEASING_GPUS = "releasing GPUs"  # their memory can outlast its process, and the next attempt would run out
@@ -93,6 +97,7 @@ class Attempt:
     is_frozen: bool = False
     decision: Decision | None = None  # as it first was
     saves: SaveWait | None = None
+    leftovers: LeftoverWait | None = None
     signum: int = 0
     is_signal_announced: bool = True
     has_mentioned_wait: bool = False
@@ -129,6 +134,7 @@ class Job:
     # For the report
     past: list[do.PastAttempt] = field(default_factory=list)
     helpers: int = 0
+    ended: list[EndedProcess] = field(default_factory=list)
     survivors: list[str] = field(default_factory=list)
     verdict: Verdict | None = None
     is_output_written: bool = False
@@ -170,7 +176,7 @@ class Job:
                 have_ended = decision.verdict.kind == "ok" and not isinstance(
                     decision.verdict.facts[0], facts.StepsDone
                 )
-                return Phase.SWEEPING if have_ended else Phase.AWAITING_SAVES
+                return Phase.AWAITING_LEFTOVERS if have_ended else Phase.AWAITING_SAVES
             case Phase.RUNNING if self._current.judging.is_busy:
                 return Phase.DIAGNOSING
             case Phase.DIAGNOSING if not self._current.judging.is_busy:
@@ -178,6 +184,8 @@ class Job:
             case Phase.AWAITING_SAVES if self._may_signal():
                 return Phase.TERMINATING
             case Phase.TERMINATING if self._is_done_waiting_for_ranks():
+                return Phase.SWEEPING
+            case Phase.AWAITING_LEFTOVERS if self._is_done_waiting_for_leftovers():
                 return Phase.SWEEPING
             case Phase.SWEEPING if self._is_swept():
                 self._end_attempt()
@@ -212,6 +220,9 @@ class Job:
                 self._begin_save_wait()
             case Phase.TERMINATING:
                 self._signal_ranks()
+            case Phase.AWAITING_LEFTOVERS:
+                self._begin_stop()
+                self._begin_leftover_wait()
             case Phase.SWEEPING:
                 self._sweep_attempt()
             case Phase.LEAVING:
@@ -227,7 +238,7 @@ class Job:
                 self._sweep(do.Sweep(self.sweeps + 1, "all"))
             case Phase.REPORTING:
                 if self.verdict:
-                    self.out.append(do.WriteReport(self.verdict, self.past, self.helpers, self.survivors))
+                    self.out.append(do.WriteReport(self.verdict, self.past, self.helpers, self.survivors, self.ended))
                 self.out.append(do.AwaitOutput())
                 # Like any program in a pipeline we wait for a slow reader, unless we have been told to go.
                 self.limit = now + timings.output_after_signal if self.stop or not self.verdict else NEVER
@@ -251,6 +262,8 @@ class Job:
                 self.round.see(view)
                 self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
                 self._watch()
+            case events.LeftoversSeen(_, leftovers) if attempt.leftovers:
+                attempt.leftovers.see(leftovers, self.now)
             case events.StopStatus() if attempt.saves:
                 is_deadlock = attempt.decision is not None and attempt.decision.verdict.kind == "desync"
                 can_finish = not is_deadlock or not all(save.is_blocked for save in event.saves)
@@ -307,6 +320,8 @@ class Job:
             if self.phase is Phase.RELEASING_GPUS:
                 self.gpus.ask(self.now, self.rules, self.out)
                 self.look_at = self.now + _SLOW_LOOK
+            elif self.phase is Phase.AWAITING_LEFTOVERS:
+                self.out.append(do.LookAtLeftovers())
             else:
                 self.out.append(do.Look() if self.phase in WATCHING else do.LookAtSaves())
 
@@ -489,14 +504,24 @@ class Job:
             self.out.append(do.Say(facts.AwaitingExit(max(saves.deadline - now, 0), saves.has_had_ctrl_c)))
         return False
 
+    def _begin_leftover_wait(self) -> None:
+        self._current.leftovers = LeftoverWait(self.now)
+        self.look_at = self.now + self._look_every()
+        self.out.append(do.LookAtLeftovers())
+
+    def _is_done_waiting_for_leftovers(self) -> bool:
+        leftovers = self._current.leftovers
+        assert leftovers
+        return self._must_stop or leftovers.is_over(self.now, self.rules, self.out)
+
     def _sweep_attempt(self) -> None:
+        patience = 0.0
         if saves := self._current.saves:
             cause: SaveCause = "ctrl_c" if self.is_urgent else "killed" if self._must_hurry else "shutdown_timeout"
             self.out.append(do.WarnOfCutSaves(saves.dumps_are_saves, cause))
             patience = max(saves.deadline - self.now, 0.0) if self.rules.ranks_are_groups else 0.0
-        else:
-            self._begin_stop()
-            patience = self.rules.timings.helpers_after_success
+        elif leftovers := self._current.leftovers:
+            self.ended = leftovers.remaining(self.rules)
         self._sweep(do.Sweep(self.sweeps + 1, "attempt", patience))
 
     def _sweep(self, sweep: do.Sweep) -> None:

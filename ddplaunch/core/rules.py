@@ -27,9 +27,12 @@ class Timings:
     signal_arrives: float = 0.1
     mention_save: float = 0.3
     mention_wait: float = 1.5
-    helpers_after_success: float = 1.0
     sweep: float = 15.0  # the keeper itself gives up on a process after 10 s
     output_after_signal: float = 1.0
+    # What a successful script leaves behind
+    mention_leftovers: float = 1.0
+    idle_leftover: float = 5.0
+    pausing_leftover: float = 30.0
     # GPUs
     first_gpu_answer: float = 10.0
     gpu_answer: float = 2.0

@@ -538,5 +538,9 @@ class AwaitingExit(Fact):
     has_had_ctrl_c: bool
 
 
+class AwaitingLeftovers(Fact):
+    names: list[str]
+
+
 class MemoryHeld(Fact):
     sizes: dict[str, int]  # by GPU

@@ -253,6 +253,15 @@ class GpuFault:
 
 
 @dataclass
+class EndedProcess:
+    """One that a successful script had left behind."""
+
+    pid: int
+    name: str
+    was_busy: bool  # still reading or writing
+
+
+@dataclass
 class RankSummary:
     """The small part of a view, which even a healthy node sends. Times are ages, so that hosts compare."""
 

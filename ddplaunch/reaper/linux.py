@@ -104,6 +104,16 @@ def is_main_thread_running(pid: int) -> bool:
     return read_text(f"/proc/{pid}/task/{pid}/stat").rpartition(") ")[2][:1] == "R"
 
 
+def is_in_disk_wait(pid: int) -> bool:
+    """With any of its threads."""
+    states = (read_text(f"/proc/{pid}/task/{thread}/stat").rpartition(") ")[2][:1] for thread in threads(pid))
+    return "D" in states
+
+
+def command_line(pid: int) -> list[str]:
+    return read_text(f"/proc/{pid}/cmdline").split("\0")
+
+
 def has_terminal(pid: int) -> bool:
     """Whether it has a controlling terminal."""
     return read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[4:5] not in ([], ["0"])
@@ -168,9 +178,9 @@ def main_thread_cpu_seconds(with_threads_named: str) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def cpu_seconds(pid: int) -> float:
-    """With that of the children that it has reaped."""
-    ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11:15]
+def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
+    """Of its children, only those count that it has reaped."""
+    ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11 : 15 if with_children else 13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 

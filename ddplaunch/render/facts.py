@@ -384,6 +384,9 @@ def _remark(fact: Fact, who: str) -> Words | None:
         case facts.AwaitingExit(seconds, has_had_ctrl_c):
             keys = "Ctrl-C again" if has_had_ctrl_c else "Ctrl-C twice"
             return Words(f"waiting up to {seconds:.0f}s for the ranks to exit; {keys} kills them now")
+        case facts.AwaitingLeftovers(names):
+            left = f"what the script left behind ({listing(names)})"
+            return Words(f"the ranks have finished; waiting for {left} while it reads or writes; Ctrl-C ends it now")
         case facts.MemoryHeld(sizes):
             where = ", ".join(f"{size(amount)} on GPU {gpu}" for gpu, amount in sizes.items())
             return Words(f"the job's processes are gone, but memory has not come back: {where}")

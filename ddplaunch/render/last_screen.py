@@ -6,6 +6,7 @@ import textwrap
 import click
 
 from ..durations import format_duration
+from ..protocol.observations import EndedProcess
 from ..protocol.verdicts import MISTAKES, WASTES
 from ..runs.report import FindingReport, PlaceReport, Report, TimeReport, VerdictReport
 from ..words import count, listing, name_ranks
@@ -18,6 +19,7 @@ _TRACEBACK_HEAD, _TRACEBACK_TAIL = 5, 20
 _LONGEST_LINE = 400
 _PIPE_WIDTH = 120
 _MOST_FINDINGS = 6
+_MOST_PROCESSES = 16
 _WORTH_TIMING = 1.0
 _HELD = {
     "replicas_differ": "replicas identical",
@@ -101,6 +103,15 @@ def _time_line(time: TimeReport) -> str:
     return f"Time: {split_in_words(time.shares)}. {rate_in_words(time.updates_per_second)} updates{samples} a second."
 
 
+def _ended_lines(ended: list[EndedProcess]) -> list[str]:
+    lines = []
+    for was_busy, state in ((True, "still reading or writing"), (False, "not seen to move data any more")):
+        if names := [f"{each.name} (pid {each.pid})" for each in ended if each.was_busy == was_busy]:
+            what = f"{count(len(names), 'process')} that the script left behind"
+            lines.append(f"Ended {what}, {state}: {listing(names, _MOST_PROCESSES)}.")
+    return lines
+
+
 def one_line(report: Report, event: str) -> str:
     verdict, who = report.verdict, report.name or f"run {report.run_id}"
     what = {"stall": "stalled", "restart": f"restarts, {verdict.kind}"}.get(event, verdict.kind)
@@ -139,6 +150,7 @@ def render(report: Report, width: int = 0, colour: bool = False, *, footer: bool
     if len(report.attempts) > 1:
         earlier = listing([attempt.verdict.kind for attempt in report.attempts[:-1]])
         notes.append(f"Earlier attempts, from attempt {report.attempts[0].attempt} on, ended in: {earlier}.")
+    notes += _ended_lines(report.ended)
     if report.survivors:
         notes.append(f"These could not be killed, and may be stuck in a driver: {listing(report.survivors, 8)}.")
     elif report.exit_code and report.ranks:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..protocol.frames import Frame, Stack
-from ..protocol.observations import GpuFault
+from ..protocol.observations import EndedProcess, GpuFault
 from .records import FORMAT
 
 
@@ -115,3 +115,4 @@ class Report:
     checked: list[str] = field(default_factory=list)
     time: TimeReport | None = None
     name: str = ""
+    ended: list[EndedProcess] = field(default_factory=list)

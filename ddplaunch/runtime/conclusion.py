@@ -82,6 +82,7 @@ class Conclusion:
             end.helpers,
             end.survivors,
         )
+        report.ended = end.ended
         report.checked, report.time = end.verdict.checked, self._time(end.verdict.time) or report.time
         self._store(self._spec.report_path, report)
         self._store(str(record.folder / "report.json") if record else None, report)

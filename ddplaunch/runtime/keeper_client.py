@@ -115,6 +115,10 @@ class KeeperClient:
         """`pids` are signalled only if they are the keeper's descendants."""
         self._send(messages.SignalChildren(_names(children), list(signals), groups, list(pids)))
 
+    def strays(self) -> list[linux.Process]:
+        """The keeper's descendants that neither we have started, nor a living child of ours."""
+        return tree.descendants(self.pid, spare=[child.pid for child in self._children.values()])
+
     def sweep(self, sweep: Sweep, spare: Iterable[Child] = (), await_groups: Iterable[Child] = ()) -> None:
         self._sweep, self._is_closing = sweep, sweep.scope == "all"
         if self.is_dead:

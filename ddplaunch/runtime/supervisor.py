@@ -34,6 +34,7 @@ from .control import Control
 from .gpu_watch import GpuWatch
 from .journal import Journal
 from .keeper_client import KeeperClient
+from .leftover_watch import LeftoverWatch
 from .local_ranks import LocalRanks, SavedPaths
 from .lone_node import LoneNode
 from .loop import Loop
@@ -99,7 +100,7 @@ class Supervisor:
         self._lone_node = LoneNode(spec)
         self._gpus = GpuWatch(spec, self._loop, self._output)
         self._journal: Journal | None = None
-        self._attempt: tuple[LocalRanks, SaveWatch] | None = None
+        self._attempt: tuple[LocalRanks, SaveWatch, LeftoverWatch] | None = None
         self._placement: Placement | None = None  # the latest that ranks were started in
         self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
         self._socket_path = os.path.join(self._scratch, "socket")
@@ -248,7 +249,9 @@ class Supervisor:
             case do.AwaitOutput():
                 output.relay.tell_when_written()
 
-    def _obey_for_ranks(self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch) -> None:
+    def _obey_for_ranks(
+        self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch, leftovers: LeftoverWatch
+    ) -> None:
         match command:
             case do.StartCold(local_rank):
                 ranks.launch(local_rank, cold=True)
@@ -261,6 +264,9 @@ class Supervisor:
             case do.LookAtSaves():
                 with self._output.shielded("watching checkpoints"):
                     saves.look()
+            case do.LookAtLeftovers():
+                with self._output.shielded("watching what the script left behind"):
+                    leftovers.look()
             case do.AnnounceSignal(is_coming):
                 saves.announce_signal(is_coming)
             case do.SignalRanks(local_ranks, signum):
@@ -296,7 +302,8 @@ class Supervisor:
             self._lone_node.store_socket,
             self._saves,
         )
-        self._attempt = ranks, SaveWatch(self._loop, ranks, self._saves)
+        leftovers = LeftoverWatch(self._loop, self._keeper, placement.attempt)
+        self._attempt = ranks, SaveWatch(self._loop, ranks, self._saves), leftovers
         self._gpus.watch(lambda: [child.pid for child in ranks.children])
         ranks.start()
 
