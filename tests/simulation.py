@@ -55,6 +55,7 @@ class World:
         """`fates(attempt, rank)` gives a `Fate`. `noise` is the chance that a message comes again, or again late."""
         self.random, self.noise, self.fates = random.Random(seed), noise, fates or (lambda *_: Fate())
         self.rules = Rules(nproc, has_agent=nodes > 1, max_nodes=nodes, **{"min_nodes": nodes} | rules)
+        self.expects_faults = False
         self.store_node = 0  # as the placement has it; node 0 plays the store all the same
         self.now, self.stores, self._agenda, self._order = 0.0, defaultdict(Store), [], itertools.count()
         self.nodes = [Node(self, number) for number in range(nodes)]
@@ -237,7 +238,7 @@ class Node:
                 self.reports.append(command)
             case do.AwaitOutput():
                 self.send(events.OutputWritten())
-            case do.ShowFault(error):
+            case do.ShowFault(error) if not world.expects_faults:
                 raise error
 
     @property

@@ -256,3 +256,25 @@ def test_a_newcomer_does_not_disturb_a_job_from_which_a_finished_node_has_left()
     world = finishing_at(100, 1, exit_barrier_timeout=5, min_nodes=1)
     world.at(50, lambda: world.nodes[0].send(cluster.Newcomer()))
     assert causes(world.run().nodes[0]) == [facts.AllFinished] and not world.nodes[0].said(do.SignalRanks)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "diagnose.judge.is_troubled",
+        "diagnose.judge.interrupted",
+        "core.judging.needs_histories",
+        "core.judging.located",
+        "core.judging.counted",
+        "core.job.find_self_evident",
+        "core.job.name_nan_files",
+    ],
+)
+def test_a_fault_in_diagnosing_changes_no_outcome(monkeypatch, broken):
+    monkeypatch.setattr(f"ddplaunch.{broken}", None)
+    fates = [Fate(1, 7), Fate(1, None), TRAINS]
+    world, node = alone(lambda attempt, _: fates[attempt], max_restarts=2, policy=Policy(hang_timeout=5))
+    world.expects_faults = True
+    world.at(50, lambda: node.signal(signal.SIGTERM))
+    world.run()
+    assert [each.verdict.exit_code for each in node.reports[0].attempts] == [7, 124, 143] and node.said(do.ShowFault)

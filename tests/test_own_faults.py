@@ -3,12 +3,15 @@
 import contextlib
 import shutil
 import sys
+import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 from harness import PLAIN, ROOT, until
 
 from ddplaunch.reaper.services import own_command
+from ddplaunch.runtime.memory_watch import MemoryWatch
 
 
 def test_helpers_run_this_copy_of_the_package(lab):
@@ -91,3 +94,27 @@ def test_a_start_that_fails_half_way_does_not_wait_for_ranks_that_never_ran(lab)
     )
     job = lab.plain("time.sleep(1000)", "--shutdown-timeout", "off", launcher=[sys.executable, "-c", second_fails])
     job.expect("crash", [], "a rank could not be started", code=1)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    ["render.wording.words_for", "render.last_screen.describe_faults", "runtime.conclusion.mean_of"],
+)
+def test_a_fault_in_wording_costs_neither_the_restart_nor_the_report(lab, broken):
+    module, _, name = f"ddplaunch.{broken}".rpartition(".")
+    launcher = f"import {module}; {module}.{name} = None; from ddplaunch.cli.main import main; main()"
+    code = "print('attempt'); sys.exit(7) if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1' else {}['label']"
+    job = lab.plain(code, "--max-restarts", 1, n=1, launcher=[sys.executable, "-c", launcher])
+    job.expect("crash", [0], code=7)
+    assert job.out == "attempt\n" * 2 and "ddplaunch has a fault in" in job.err and "ddplaunch: crash" in job.err
+
+
+@pytest.mark.fast
+def test_the_memory_watch_goes_on_after_a_measurement_has_failed():
+    loop = Mock(**{"in_thread.side_effect": lambda measure, take: take(None)})
+    watch = MemoryWatch(loop, Mock(shielded=lambda _: lambda function: function), tell=Mock())
+    rank = Mock(view=Mock(ending=None))
+    for step in (10, 20):
+        rank.steps = step
+        watch.look_if_due([rank], time.monotonic() + step)
+    assert loop.in_thread.call_count == 2

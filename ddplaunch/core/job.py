@@ -50,6 +50,7 @@ from .restart import Backoff, may_restart
 from .round import Round
 from .rules import NEVER, Rules
 from .saves import SaveWait
+from .shield import Shield
 
 _STOP_SIGNAL_OF = {"stop_command": signal.SIGTERM, "closed_output": signal.SIGPIPE}
 _QUICK_LOOK, _SLOW_LOOK = 0.01, 0.1
@@ -260,7 +261,8 @@ class Job:
                 attempt.start_failure = attempt.start_failure or cause
             case events.Observed(_, view):
                 self.round.see(view)
-                self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
+                with Shield(self.out):
+                    self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
                 self._watch()
             case events.LeftoversSeen(_, leftovers) if attempt.leftovers:
                 attempt.leftovers.see(leftovers, self.now)
@@ -437,7 +439,9 @@ class Job:
 
     def _outside_verdict(self) -> Verdict:
         if self.stop:
-            return judge.interrupted(self.stop, self.round.own.views if self.phase in WATCHING else [])
+            with Shield(self.out):
+                return judge.interrupted(self.stop, self.round.own.views if self.phase in WATCHING else [])
+            return Verdict("interrupted", [], [self.stop], 128 + self.stop.signum)
         code = -signal.SIGKILL if self.keeper_exit is None else self.keeper_exit
         return Verdict("crash", [], [facts.KeeperExited(code)], 128 - code if code < 0 else code or 1)
 
@@ -550,7 +554,8 @@ class Job:
         if verdict.kind not in ("ok", "interrupted"):  # node 0 may not have heard of ours
             own = [fault for fault in self.gpus.latest.faults if fault not in verdict.gpu_faults]
             verdict = replace(verdict, gpu_faults=verdict.gpu_faults + own)
-        verdict = name_nan_files(verdict, self.round.own.views)  # some are saved during the stop
+        with Shield(self.out):
+            verdict = name_nan_files(verdict, self.round.own.views)  # some are saved during the stop
         if self.round.decision == attempt.decision:
             self.round.decision = replace(attempt.decision, verdict=verdict)
         if attempt.decision.next == "restart":

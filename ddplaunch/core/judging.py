@@ -11,8 +11,9 @@ from ..protocol.cluster import EvidenceRequest
 from ..protocol.codec import Message
 from ..protocol.observations import RankView
 from ..protocol.verdicts import Verdict
-from .commands import ShowFault, ShowFinding
+from .commands import ShowFinding
 from .rules import Rules
+from .shield import Shield
 
 
 @dataclass
@@ -39,7 +40,10 @@ class Judging:
             return self._conclude(self.pending_verdict, views, out) if is_over else None
         if any(view.is_held for view in views):  # the verdict will be the same once the debugger is left
             return None
-        if not judge.is_troubled(views, rules.policy):  # perhaps no longer: a script can recover from NaN
+        is_troubled = any(view.failed for view in views)
+        with Shield(out):
+            is_troubled = judge.is_troubled(views, rules.policy)
+        if not is_troubled:  # perhaps no longer: a script can recover from NaN
             self.trouble_since = self.trouble_request = None
         elif self.trouble_since is None:
             self.trouble_since = now
@@ -47,35 +51,34 @@ class Judging:
         found = self._judge(views, now, has_evidence, rules, out)
         if not self._is_confirmed(found, is_answered, now, rules):
             return None
-        if found and (found.kind == "hang" or needs_histories(found)):
+        explains = False
+        with Shield(out):
+            explains = found is not None and needs_histories(found)
+        if found and (found.kind == "hang" or explains):
             self.pending_verdict, suspect = found, found.ranks[0] if found.kind == "hang" else None
-            self._ask(now, final=True, suspect=suspect, explains=needs_histories(found))
+            self._ask(now, final=True, suspect=suspect, explains=explains)
         elif found:
-            return counted(located(found, views, everyone=False), views)
+            return _placed(found, views, out, everyone=False)
         elif self.trouble_since is not None and self.trouble_request is None:
             self._ask(now)
             self.trouble_request = self.request.number
         return None
 
     def _conclude(self, verdict: Verdict, views: Sequence[RankView], out: list[Message]) -> Verdict:
-        try:
+        with Shield(out):
             verdict = explain(verdict, views)
-        except Exception as error:
-            out.append(ShowFault(error))
-        return counted(located(verdict, views, everyone=verdict.kind != "crash"), views)
+        return _placed(verdict, views, out, everyone=verdict.kind != "crash")
 
     def _judge(
         self, views: Sequence[RankView], now: float, has_evidence: bool, rules: Rules, out: list[Message]
     ) -> Verdict | None:
         found, waited = judge.by_exit_codes(views), 0.0 if self.trouble_since is None else now - self.trouble_since
-        try:
+        with Shield(out):
             found = judge.judge(views, rules.policy, waited, has_evidence)
             if found is None or found.kind == "ok":
                 seen = findings(views, rules.policy)
                 found = with_findings(found, seen, views, rules.policy)
                 out += (ShowFinding(each) for each in seen if not (found and each in found.mistakes))
-        except Exception as error:
-            out.append(ShowFault(error))
         return found
 
     def _is_confirmed(self, found: Verdict | None, is_answered: bool, now: float, rules: Rules) -> bool:
@@ -97,3 +100,10 @@ class Judging:
 
     def _ask(self, now: float, *, final: bool = False, suspect: int | None = None, explains: bool = False) -> None:
         self.request, self.requested_at = EvidenceRequest(self.request.number + 1, final, suspect, explains), now
+
+
+def _placed(verdict: Verdict, views: Sequence[RankView], out: list[Message], *, everyone: bool) -> Verdict:
+    with Shield(out):
+        verdict = located(verdict, views, everyone=everyone)
+        verdict = counted(verdict, views)
+    return verdict

@@ -5,11 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from .. import debug_log
 from ..protocol.codec import dumps
 from ..protocol.facts import CaughtException, JobGoesOn
 from ..protocol.observations import Fact
 from ..protocol.verdicts import Activity, Finding, Place, Verdict
 from ..runs.report import FindingReport, PlaceReport, VerdictReport
+from ..words import name_ranks
 from .facts import headline, words_for
 from .words import Words
 
@@ -70,6 +72,28 @@ def word_verdict(verdict: Verdict) -> VerdictReport:
         gpu_faults=verdict.gpu_faults,
         facts=_as_data(verdict.facts),
     )
+
+
+def word_verdict_safely(verdict: Verdict) -> VerdictReport:
+    """A fault in wording leaves the bare verdict, with a line that says so."""
+    try:
+        return word_verdict(verdict)
+    except Exception as error:
+        debug_log.swallowed("wording a verdict")
+        cause = verdict.facts[0].tag.replace("_", " ")
+        return VerdictReport(
+            verdict.kind,
+            verdict.ranks,
+            f"{name_ranks(verdict.ranks)}: {cause}" if verdict.ranks else cause,
+            verdict.exit_code,
+            details=[f"ddplaunch has a fault in wording this verdict: {error!r}"],
+            traceback=verdict.traceback,
+            victims=verdict.victims,
+            hosts=verdict.hosts,
+            where=verdict.where,
+            gpu_faults=verdict.gpu_faults,
+            facts=_as_data(verdict.facts),
+        )
 
 
 def word_finding(finding: Finding) -> tuple[FindingReport, str]:

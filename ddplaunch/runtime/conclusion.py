@@ -9,7 +9,7 @@ from ..job.spec import JobSpec
 from ..protocol.time_split import TimeSplit, mean_of
 from ..protocol.verdicts import WASTES
 from ..render.last_screen import render
-from ..render.wording import word_verdict
+from ..render.wording import word_verdict_safely
 from ..runs import records
 from ..runs.report import AttemptReport, RankReport, RankTimeReport, Report, Start, TimeReport, VerdictReport
 from .local_ranks import LocalRanks
@@ -56,7 +56,7 @@ class Conclusion:
             command=["ddplaunch", *sys.argv[1:]],
             started=self._started,
             seconds=round(self.seconds, 3),
-            attempts=[AttemptReport(past.number, past.seconds, word_verdict(past.verdict)) for past in attempts],
+            attempts=[AttemptReport(past.number, past.seconds, word_verdict_safely(past.verdict)) for past in attempts],
             ranks=self._ranks,
             dropped_steps=self._dropped_steps,
             warnings=list(output.warnings.values()),
@@ -75,7 +75,7 @@ class Conclusion:
         for mistake in end.verdict.mistakes:
             output.show_finding(mistake, is_last_screen_next=True)
         self.exit_code = end.verdict.exit_code or int(bool(end.survivors))
-        self.report = report = self.so_far(word_verdict(end.verdict), end.attempts)
+        self.report = report = self.so_far(word_verdict_safely(end.verdict), end.attempts)
         report.exit_code, report.start, report.helpers, report.survivors = (
             self.exit_code,
             start,

@@ -190,7 +190,9 @@ class LocalRanks:
         output.log_event("rank_exited", rank=rank.view.rank, exit_code=code)
         rank.note_exit(code, started.child.exited_at)
         if code and not self._is_frozen:
-            autopsy.examine_death(rank, output.layout.error_file(self.attempt, started.local_rank), self._oom_kills)
+            with output.shielded("examining a rank's death"):
+                error_file = output.layout.error_file(self.attempt, started.local_rank)
+                autopsy.examine_death(rank, error_file, self._oom_kills)
         self._loop.post(events.RankExited(self.attempt, started.local_rank))
 
     def _on_store_death(self, process: Child) -> None:
@@ -336,9 +338,10 @@ class LocalRanks:
 
     def _tell(self) -> None:
         self._has_news = False
-        self.workers.settle(self.started[0].rank.view, self._oom_kills)
-        for rank in self.all_ranks:
-            rank.read_last_output()
+        with self._output.shielded("watching the ranks"):
+            self.workers.settle(self.started[0].rank.view, self._oom_kills)
+            for rank in self.all_ranks:
+                rank.read_last_output()
         views = [rank.view for rank in self.ranks]
         is_of_note = self._answered or any(map(_is_of_note, views))
         details = [replace(view, **_NO_SUMMARY) for view in views] if is_of_note else []

@@ -100,7 +100,11 @@ class Loop:
                 debug_log.swallowed("working in a thread")
             self.call_soon(lambda: then(result))
 
-        threading.Thread(target=run, daemon=True).start()
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        except RuntimeError:  # the job has used up the threads that we may have, for now
+            debug_log.swallowed("starting a thread")
+            self.call_soon(lambda: then(None))
 
     def post(self, event: Message) -> None:
         self._events.append(event)

@@ -42,8 +42,8 @@ class MemoryWatch:
             return
         if ranks != self._ranks:
             self._ranks, self._began, self._looks = ranks, now, deque(maxlen=_KEPT)
-        self._steps, self._due = steps, float("inf")
         pids, is_first_epoch = [rank.view.pid for rank in ranks], any(rank.epochs == 1 for rank in ranks)
+        self._steps, self._due = steps, float("inf")
 
         def measure() -> _Look:
             began = time.thread_time()
@@ -54,7 +54,8 @@ class MemoryWatch:
         self._loop.in_thread(measure, self._output.shielded("watching memory")(self._take))
 
     def _take(self, look: _Look | None) -> None:
-        if look is None:
+        if look is None:  # the measurement has failed, and the next may not
+            self._due = time.monotonic() + _SHORTEST_GAP
             return
         gap = min(max((look.at - self._began) / 60, _SHORTEST_GAP), _LONGEST_GAP)
         self._due = look.at + max(gap, look.cost / (_FIRST_SHARE if len(self._looks) < _FIRST_LOOKS else _SHARE))

@@ -13,7 +13,7 @@ from ..console.layout import Layout, Route
 from ..job.spec import STDERR, STDOUT, JobSpec
 from ..protocol.verdicts import Finding, Verdict
 from ..render.last_screen import render_remark, render_verdict, render_warning
-from ..render.wording import word_finding, word_places, word_verdict
+from ..render.wording import word_finding, word_places, word_verdict_safely
 from ..runs.records import RunRecord
 from ..runs.report import FindingReport, PlaceReport
 from .loop import Loop
@@ -78,7 +78,7 @@ class Output:
         return is_new
 
     def show_verdict(self, verdict: Verdict, seconds: float) -> None:
-        blocks = render_verdict(word_verdict(verdict), seconds, self.relay.own_width, self.relay.own_colour)
+        blocks = render_verdict(word_verdict_safely(verdict), seconds, self.relay.own_width, self.relay.own_colour)
         self.relay.say("\n".join(line for block in blocks for line in block))
 
     @contextlib.contextmanager

@@ -24,7 +24,7 @@ from ..protocol.observations import FailedSave
 from ..protocol.verdicts import Finding, Policy, Verdict
 from ..render.facts import words_for
 from ..render.last_screen import one_line, render_warning
-from ..render.wording import word_finding, word_verdict
+from ..render.wording import word_finding, word_verdict_safely
 from ..runs import records
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
@@ -34,6 +34,7 @@ from .control import Control
 from .gpu_watch import GpuWatch
 from .journal import Journal
 from .keeper_client import KeeperClient
+from .last_resort import conclude_barely
 from .leftover_watch import LeftoverWatch
 from .local_ranks import LocalRanks, SavedPaths
 from .lone_node import LoneNode
@@ -152,7 +153,10 @@ class Supervisor:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
             if self._is_to_notify(self._job.verdict):
-                self._notifier.send("end", report, one_line(report, "end"), warn)
+                line = f"{report.verdict.kind}: {report.verdict.summary}"
+                with self._output.shielded("wording"):
+                    line = one_line(report, "end")
+                self._notifier.send("end", report, line, warn)
             self._notifier.wait()
 
     def _open(self) -> None:
@@ -232,6 +236,20 @@ class Supervisor:
                 self._set_suspended(False)
             case do.OutliveReader():
                 output.relay.outlive_reader()
+            case do.Say() | do.Warn() | do.ShowFinding() | do.AnnounceRestart():
+                with output.shielded("wording"):
+                    self._show(command)
+            case do.ShowFault(error):
+                with output.shielded("judging"):
+                    raise error
+            case do.WriteReport():
+                self._conclude(command)
+            case do.AwaitOutput():
+                output.relay.tell_when_written()
+
+    def _show(self, command: Message) -> None:
+        output = self._output
+        match command:
             case do.Say(fact):
                 output.say(words_for(fact, []).summary)
             case do.Warn(fact):
@@ -239,15 +257,16 @@ class Supervisor:
             case do.ShowFinding(finding):
                 if output.show_finding(finding) and finding.kind == "stall":
                     self._tell_of_stall(finding)
-            case do.ShowFault(error):
-                with output.shielded("judging"):
-                    raise error
             case do.AnnounceRestart():
                 self._announce(command)
-            case do.WriteReport():
-                self._conclusion.write(command, self._starter.start)
-            case do.AwaitOutput():
-                output.relay.tell_when_written()
+
+    def _conclude(self, end: do.WriteReport) -> None:
+        conclusion = self._conclusion
+        with self._output.shielded("writing the report"):
+            conclusion.write(end, self._starter.start)
+            return
+        conclusion.report = conclude_barely(end, conclusion.report, self._spec.report_path, self._output)
+        conclusion.exit_code = conclusion.report.exit_code
 
     def _obey_for_ranks(
         self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch, leftovers: LeftoverWatch
@@ -274,8 +293,9 @@ class Supervisor:
             case do.PassOn(signum):
                 ranks.pass_on(signum)
             case do.WarnOfCutSaves(dumps_are_saves, cause):
-                for name in saves.unfinished(dumps_are_saves):
-                    self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
+                with self._output.shielded("watching checkpoints"):
+                    for name in saves.unfinished(dumps_are_saves):
+                        self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
 
     def _gather(self, member: Member) -> None:
         self._starter.begin_attempt(member.attempt)
@@ -311,12 +331,14 @@ class Supervisor:
         output, self._attempt = self._output, None
         ranks.close()
         self._gpus.end_attempt([child.pid for child in ranks.children])
-        self._conclusion.note_attempt(ranks)
+        with output.shielded("writing the report"):
+            self._conclusion.note_attempt(ranks)
         output.log_event("attempt_ended", attempt=ranks.attempt, verdict=verdict.kind)
         if self._spec.nccl_logs:
             logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]
-            for line in nccl_warnings(logs):
-                output.warn(line, line)
+            with output.shielded("reading NCCL's logs"):
+                for line in nccl_warnings(logs):
+                    output.warn(line, line)
 
     def _sweep(self, sweep: do.Sweep) -> None:
         if sweep.scope == "all":
@@ -338,5 +360,5 @@ class Supervisor:
         else:
             self._output.say("the nodes are gathering again")
         if self._is_to_notify(restart.decision.verdict):
-            self._notify("restart", word_verdict(restart.decision.verdict))
+            self._notify("restart", word_verdict_safely(restart.decision.verdict))
         gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself
