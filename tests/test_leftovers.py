@@ -119,9 +119,10 @@ def leave_behind(lab, code):
         ("file = open('copy', 'wb', 0)", "file.write(bytes(50_000))"),
         ("open('data', 'wb').write(bytes(2_000_000)); file = open('data', 'rb', 0)", "file.read(50_000)"),
         ("open('last.pt', 'wb').write(bytes(400)); file = open('last.pt', 'rb', 0)", "file.read(10)"),
+        ("pass", "os.system('head -c 1000000 /dev/zero >> copy')"),
         ("pipe = os.popen('cat > /dev/null', 'w')", "pipe.write('x' * 50_000)"),
     ],
-    ids=["writes", "reads", "crawls through a checkpoint", "fills a pipe"],
+    ids=["writes", "reads", "crawls through a checkpoint", "runs brief commands", "fills a pipe"],
 )
 def test_a_leftover_that_moves_data_finishes(lab, opening, step):
     job = leave_behind(lab, SLOWLY.format(opening, step)).expect("ok")
@@ -151,10 +152,11 @@ def test_a_leftover_that_only_chatters_is_ended_and_named(lab):
         while True:
             print("alive", file=open("heartbeat", "a"))
             [open("/proc/meminfo").read() for _ in range(5)]
+            os.system("head -c 5000 /dev/zero | wc -c")
             time.sleep(0.05)
     """
     job = leave_behind(lab, code).expect("ok", [], "not seen to move data any more: python helper.py (pid")
-    assert [(each["name"], each["was_busy"]) for each in job.report["ended"]] == [("python helper.py", False)]
+    assert ("python helper.py", False) in [(each["name"], each["was_busy"]) for each in job.report["ended"]]
 
 
 def test_ctrl_c_ends_an_upload_and_says_so(lab):

@@ -169,6 +169,11 @@ def io(pid: int, *, thread: int | None = None) -> Io | None:
     return Io(int(_field(text, "rchar:")) + int(_field(text, "read_bytes:")), int(_field(text, "wchar:")))
 
 
+def written_to_disk(pid: int) -> int:
+    """In whole pages, with what its reaped children wrote."""
+    return int(_field(read_text(f"/proc/{pid}/io"), "\nwrite_bytes:") or "0")
+
+
 def main_thread_cpu_seconds(with_threads_named: str) -> float:
     ticks = 0
     for thread in threads(os.getpid()):

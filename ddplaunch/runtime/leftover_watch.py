@@ -42,8 +42,9 @@ class LeftoverWatch:
 
 @dataclass
 class _Sample:
-    read: dict[int, int]  # by thread: a process's own count takes in each command that it has run
-    written: int
+    threads: dict[int, linux.Io]
+    written: int  # unlike the threads' counts, these two take in each command that it has run
+    written_to_disk: int
     files: list[OpenFile]
     sockets: set[int]
     is_in_disk_wait: bool
@@ -51,10 +52,10 @@ class _Sample:
     @classmethod
     def of(cls, process: linux.Process) -> "_Sample":
         pid = process.pid
-        read = {thread: io.read for thread in map(int, linux.threads(pid)) if (io := linux.io(pid, thread=thread))}
+        threads = {thread: io for thread in map(int, linux.threads(pid)) if (io := linux.io(pid, thread=thread))}
         files = [file for file in descriptors.regular_files(pid) if not is_log(file.path)]
-        written = (linux.io(pid) or linux.Io()).written
-        return cls(read, written, files, descriptors.socket_inodes(pid), linux.is_in_disk_wait(pid))
+        written, to_disk = (linux.io(pid) or linux.Io()).written, linux.written_to_disk(pid)
+        return cls(threads, written, to_disk, files, descriptors.socket_inodes(pid), linux.is_in_disk_wait(pid))
 
     @property
     def checkpoints(self) -> set[tuple[str, int]]:
@@ -83,7 +84,7 @@ class _Gauge:
 
     def _compare(self, process: linux.Process, sample: _Sample, sockets: dict[int, SocketCount] | None) -> Leftover:
         before = self._samples.get(process.pid, sample)
-        moved = sample.written - before.written + _bytes_read(before, sample) + self._bytes_carried(sample, sockets)
+        moved = _bytes_written(before, sample) + _bytes_read(before, sample) + self._bytes_carried(sample, sockets)
         is_in_one_call = self._is_in_long_call(process.pid, sample.is_in_disk_wait and not moved)
         return Leftover(
             process.pid,
@@ -127,9 +128,17 @@ class _Gauge:
         return seconds - seconds_then >= _COMPUTING * (now - then)
 
 
+def _bytes_written(before: _Sample, sample: _Sample) -> int:
+    """What brief commands pipe to each other counts for little: a monitor may run `ps | grep` in a loop."""
+    own = sum(io.written - before.threads.get(thread, linux.Io()).written for thread, io in sample.threads.items())
+    with_commands = sample.written - before.written
+    to_disk = min(sample.written_to_disk - before.written_to_disk, with_commands)
+    return max(own, to_disk, int(with_commands * _POLLING_WEIGHT))
+
+
 def _bytes_read(before: _Sample, sample: _Sample) -> int:
     """With no file open they count for little: a monitor reads a good deal of /proc."""
-    read = sum(count - before.read.get(thread, 0) for thread, count in sample.read.items())
+    read = sum(io.read - before.threads.get(thread, linux.Io()).read for thread, io in sample.threads.items())
     has_file = any(file.size >= _SIZEABLE and not file.is_written for file in (*before.files, *sample.files))
     return read if has_file else int(read * _POLLING_WEIGHT)
 
