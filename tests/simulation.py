@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ddplaunch.core import commands as do
 from ddplaunch.core import events
@@ -55,6 +55,7 @@ class World:
         """`fates(attempt, rank)` gives a `Fate`. `noise` is the chance that a message comes again, or again late."""
         self.random, self.noise, self.fates = random.Random(seed), noise, fates or (lambda *_: Fate())
         self.rules = Rules(nproc, has_agent=nodes > 1, max_nodes=nodes, **{"min_nodes": nodes} | rules)
+        self.expects_faults = False
         self.store_node = 0  # as the placement has it; node 0 plays the store all the same
         self.now, self.stores, self._agenda, self._order = 0.0, defaultdict(Store), [], itertools.count()
         self.nodes = [Node(self, number) for number in range(nodes)]
@@ -90,6 +91,7 @@ class Node:
         self.template_takes, self.gpus_answer, self.gpus_held_until = 0.1, True, 0.0
         self.commands, self.history, self.reports, self.ended_at = [], [], [], None
         self.processes, self.placement, self.answered, self.stop_began = {}, None, 0, math.inf
+        self.leftovers, self._looked_at = lambda seconds: [], None  # by the time since the ranks ended
         self.agent, self._told = Agent(self), None
         self._triggers, self._held, self._last_delivery, self._is_announced = defaultdict(list), [], 0.0, False
 
@@ -192,8 +194,9 @@ class Node:
                 self._observe()
             case do.TellAgent(message):
                 self.agent.tell(message)
-            case do.Gather(attempt, restarts):
+            case do.Gather(attempt, restarts, is_leaving):
                 member = cluster.Member(f"n{self.number}", world.rules.nproc, "", attempt, restarts)
+                member.is_leaving = is_leaving
                 member.hosts_store = world.rules.has_agent and self.number == world.store_node
                 self.agent.join(member) if world.rules.has_agent else self.send(cluster.Placement([member], 0, "", 0))
             case do.PrepareTemplate():
@@ -214,6 +217,8 @@ class Node:
             case do.LookAtSaves():
                 self.stop_began = min(self.stop_began, world.now)
                 self._tell_of_saves()
+            case do.LookAtLeftovers():
+                self._tell_of_leftovers()
             case do.AnnounceSignal(is_coming):
                 self._is_announced = is_coming
                 self._tell_of_saves()
@@ -233,7 +238,7 @@ class Node:
                 self.reports.append(command)
             case do.AwaitOutput():
                 self.send(events.OutputWritten())
-            case do.ShowFault(error):
+            case do.ShowFault(error) if not world.expects_faults:
                 raise error
 
     @property
@@ -288,6 +293,15 @@ class Node:
         status = events.StopStatus(self.placement.attempt, saves, writes=[], is_signal_announced=self._is_announced)
         status.sizes = {save.name: [int(lasted * 10)] for save in saves}
         self.send(status)
+
+    def _tell_of_leftovers(self):
+        """Their `moved` is given as bytes a second."""
+        now = self.world.now
+        self.stop_began = min(self.stop_began, now)
+        elapsed, self._looked_at = now - (self._looked_at or now), now
+        if (leftovers := self.leftovers(now - self.stop_began)) is not None:
+            seen = [replace(each, moved=int(each.moved * elapsed)) for each in leftovers]
+            self.send(events.LeftoversSeen(self.placement.attempt, seen))
 
     def _sweep(self):
         for process in self.living.values():

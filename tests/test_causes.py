@@ -232,9 +232,9 @@ def test_every_checkpoint_with_nan_is_named(lab):
                 torch.save(model.state_dict(), "new.tmp")
                 os.replace("new.tmp", f"step{step}.pt")
     """)
-    job.expect("nan", None, "loads the newest")
-    named = [path.rpartition("/")[2] for path in job.verdict["facts"]["nan_files"]["paths"]]
-    assert named == ["step2.pt", "step3.pt", "stop.pt"]
+    job.expect("nan", None, "renamed so that no resume picks it", "/step1.pt, saved after 2 steps")
+    named = [path.rpartition("/")[2] for path in job.verdict["facts"]["files_put_back"]["set_aside"]]
+    assert sorted(named) == ["nan-step2.pt.ruined", "nan-step3.pt.ruined", "nan-stop.pt.ruined"]
 
 
 @pytest.mark.fast

@@ -30,7 +30,8 @@ STUBBORN = """
 @pytest.mark.fast
 def test_after_success(lab):
     lab.touch("go")
-    assert lab.plain(STUBBORN).expect("ok").report["helpers"] == 2
+    report = lab.plain(STUBBORN).expect("ok", [], "Ended 2 processes that the script left behind").report
+    assert report["helpers"] == len(report["ended"]) == 2
 
 
 @pytest.mark.fast
@@ -73,11 +74,23 @@ def test_sigkill_to_both_at_once(lab, imports):
     lab.await_ready()
     keeper = job.named("ddp-keeper")
     scratch = keeper.cmdline()[-1]
-    keeper.suspend()
-    job.process.kill()
+    job.process.send_signal(signal.SIGSTOP)
     keeper.kill()
+    job.process.kill()
     until(lambda: not lab.processes())
     shutil.rmtree(scratch)
+
+
+@pytest.mark.fast
+def test_sigkill_to_the_supervisor_of_a_frozen_keeper(lab):
+    job = lab.plain(STUBBORN)
+    lab.await_ready()
+    keeper = job.named("ddp-keeper")
+    job.process.send_signal(signal.SIGSTOP)  # or it might continue the keeper itself
+    keeper.suspend()
+    until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+    job.process.kill()
+    until(lambda: not lab.processes())
 
 
 @pytest.mark.fast

@@ -10,9 +10,10 @@ phase; `_enter` does what a phase begins with. So a stop, a lost node or a dead 
         ^   |        |           |           |
         |   |        |           +-----+-----+  a decision
         |   |        |                 v
-        |   |        |    [AWAITING_SAVES -> TERMINATING ->] SWEEPING      (not if all have ended)
-        |   |        |                                          |
-        |   +--------+-------------> LEAVING <------------------+
+        |   |        |    AWAITING_SAVES -> TERMINATING ---+
+        |   |        |    or AWAITING_LEFTOVERS -----------+-> SWEEPING
+        |   |        |       (if all have ended well)             |
+        |   +--------+-------------> LEAVING <--------------------+
         |     a decision                v
         +------ BACKING_OFF <---- RELEASING_GPUS ----> CLOSING -> REPORTING -> DONE
 
@@ -21,7 +22,8 @@ are pending alike, and there is no `Attempt`.
 
 Limits run out only on a `Tick`, which follows all that had arrived. So a launcher that was itself suspended does not
 take an unread answer for a missing one. The waits without a limit of their own are those that the user wants: for a
-template that is working, a save that grows, nodes that are alive, and the reader of our output.
+template that is working, a save that grows, a leftover that moves data, nodes that are alive, and the reader of our
+output.
 
 The state is plain data. The journal stores it with the events that follow, and replays them through this file.
 """
@@ -35,16 +37,19 @@ from ..diagnose.findings import find_self_evident
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
-from ..protocol.observations import Fact, SaveCause
+from ..protocol.observations import EndedProcess, Fact, SaveCause
 from ..protocol.verdicts import Verdict
 from . import commands as do
 from . import events
+from .farewell import Farewell
 from .gpus import GpuChecks
 from .judging import Judging
+from .leftovers import LeftoverWait
 from .restart import Backoff, may_restart
 from .round import Round
 from .rules import NEVER, Rules
 from .saves import SaveWait
+from .shield import Shield
 
 _STOP_SIGNAL_OF = {"stop_command": signal.SIGTERM, "closed_output": signal.SIGPIPE}
 _QUICK_LOOK, _SLOW_LOOK = 0.01, 0.1
@@ -58,6 +63,7 @@ class Phase(str, enum.Enum):
     DIAGNOSING = "diagnosing"
     AWAITING_SAVES = "awaiting saves"
     TERMINATING = "terminating"
+    AWAITING_LEFTOVERS = "awaiting leftovers"
     SWEEPING = "sweeping"
     LEAVING = "leaving"  # the round, once the other nodes no longer need us
     RELEASING_GPUS = "releasing GPUs"  # their memory can outlast its process, and the next attempt would run out
@@ -91,6 +97,7 @@ class Attempt:
     is_frozen: bool = False
     decision: Decision | None = None  # as it first was
     saves: SaveWait | None = None
+    leftovers: LeftoverWait | None = None
     signum: int = 0
     is_signal_announced: bool = True
     has_mentioned_wait: bool = False
@@ -122,10 +129,12 @@ class Job:
     swept: events.Swept | None = None
     is_sweep_hurried: bool = False
     restart: do.AnnounceRestart | None = None
+    farewell: Farewell | None = None
     backoff: Backoff = field(default_factory=Backoff)
     # For the report
     past: list[do.PastAttempt] = field(default_factory=list)
     helpers: int = 0
+    ended: list[EndedProcess] = field(default_factory=list)
     survivors: list[str] = field(default_factory=list)
     verdict: Verdict | None = None
     is_output_written: bool = False
@@ -161,13 +170,13 @@ class Job:
                 return Phase.LEAVING
             case Phase.GATHERING if self.round.placement:
                 return Phase.STARTING
-            case Phase.STARTING if self.is_template_settled and not (self.gpus.is_pending or self.has_withdrawn):
+            case Phase.STARTING if self._may_start():
                 return Phase.RUNNING
             case Phase.RUNNING | Phase.DIAGNOSING if decision:
                 have_ended = decision.verdict.kind == "ok" and not isinstance(
                     decision.verdict.facts[0], facts.StepsDone
                 )
-                return Phase.SWEEPING if have_ended else Phase.AWAITING_SAVES
+                return Phase.AWAITING_LEFTOVERS if have_ended else Phase.AWAITING_SAVES
             case Phase.RUNNING if self._current.judging.is_busy:
                 return Phase.DIAGNOSING
             case Phase.DIAGNOSING if not self._current.judging.is_busy:
@@ -175,6 +184,8 @@ class Job:
             case Phase.AWAITING_SAVES if self._may_signal():
                 return Phase.TERMINATING
             case Phase.TERMINATING if self._is_done_waiting_for_ranks():
+                return Phase.SWEEPING
+            case Phase.AWAITING_LEFTOVERS if self._is_done_waiting_for_leftovers():
                 return Phase.SWEEPING
             case Phase.SWEEPING if self._is_swept():
                 self._end_attempt()
@@ -209,6 +220,9 @@ class Job:
                 self._begin_save_wait()
             case Phase.TERMINATING:
                 self._signal_ranks()
+            case Phase.AWAITING_LEFTOVERS:
+                self._begin_stop()
+                self._begin_leftover_wait()
             case Phase.SWEEPING:
                 self._sweep_attempt()
             case Phase.LEAVING:
@@ -224,7 +238,7 @@ class Job:
                 self._sweep(do.Sweep(self.sweeps + 1, "all"))
             case Phase.REPORTING:
                 if self.verdict:
-                    self.out.append(do.WriteReport(self.verdict, self.past, self.helpers, self.survivors))
+                    self.out.append(do.WriteReport(self.verdict, self.past, self.helpers, self.survivors, self.ended))
                 self.out.append(do.AwaitOutput())
                 # Like any program in a pipeline we wait for a slow reader, unless we have been told to go.
                 self.limit = now + timings.output_after_signal if self.stop or not self.verdict else NEVER
@@ -246,8 +260,11 @@ class Job:
                 attempt.start_failure = attempt.start_failure or cause
             case events.Observed(_, view):
                 self.round.see(view)
-                self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
+                with Shield(self.out):
+                    self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
                 self._watch()
+            case events.LeftoversSeen(_, leftovers) if attempt.leftovers:
+                attempt.leftovers.see(leftovers, self.now)
             case events.StopStatus() if attempt.saves:
                 is_deadlock = attempt.decision is not None and attempt.decision.verdict.kind == "desync"
                 can_finish = not is_deadlock or not all(save.is_blocked for save in event.saves)
@@ -297,11 +314,15 @@ class Job:
         self.ticked_at = self.now
         self.round.tick(self.now, self.rules, self.out)
         self.gpus.tick(self.now)
+        if self.farewell and self._owes_farewell:
+            self.farewell.mention_if_long(self.now, self.rules, self.out, has_had_ctrl_c=self.first_ctrl_c is not None)
         if self.now >= self.look_at:
             self.look_at = self.now + self._look_every()
             if self.phase is Phase.RELEASING_GPUS:
                 self.gpus.ask(self.now, self.rules, self.out)
                 self.look_at = self.now + _SLOW_LOOK
+            elif self.phase is Phase.AWAITING_LEFTOVERS:
+                self.out.append(do.LookAtLeftovers())
             else:
                 self.out.append(do.Look() if self.phase in WATCHING else do.LookAtSaves())
 
@@ -344,10 +365,15 @@ class Job:
             is_elastic = rules.min_nodes < rules.max_nodes
             self.round.gather_by = self.now + (timings.elastic_regathering if is_elastic else timings.lost)
         self.has_withdrawn = False
-        self.out.append(do.Gather(attempt, restarts))
+        self.out.append(do.Gather(attempt, restarts, is_leaving=self._owes_farewell))
+
+    def _may_start(self) -> bool:
+        is_called_off = self.has_withdrawn or self.round.has_leaver
+        return self.is_template_settled and not (self.gpus.is_pending or is_called_off)
 
     def _start_ranks(self) -> None:
         assert self.round.placement
+        self.farewell = None
         self.attempt = Attempt(self.round.placement.attempt, self.now, [RankPhase.STARTING] * self.rules.nproc)
         self.out += [do.StartRanks(self.round.placement), do.Look()]
 
@@ -395,15 +421,34 @@ class Job:
     def _must_stop(self) -> bool:
         return self.stop is not None or self.keeper_exit is not None or self.has_killed_keeper
 
+    @property
+    def _owes_farewell(self) -> bool:
+        can_stay = not (self._must_hurry or self.has_killed_keeper)
+        return can_stay and self.stop is not None and self.farewell is not None and self.farewell.is_owed(self.stop)
+
+    @property
+    def _must_leave(self) -> bool:
+        return self._must_stop and not self._owes_farewell
+
+    def _awaits_farewell_gathering(self) -> bool:
+        is_gathering = self.round.is_open and not self.round.placement
+        if not (self.farewell and self._owes_farewell and is_gathering):
+            return False
+        return self.farewell.may_await_gathering(self.now, self.rules)
+
     def _outside_verdict(self) -> Verdict:
         if self.stop:
-            return judge.interrupted(self.stop, self.round.own.views if self.phase in WATCHING else [])
+            with Shield(self.out):
+                return judge.interrupted(self.stop, self.round.own.views if self.phase in WATCHING else [])
+            return Verdict("interrupted", [], [self.stop], 128 + self.stop.signum)
         code = -signal.SIGKILL if self.keeper_exit is None else self.keeper_exit
         return Verdict("crash", [], [facts.KeeperExited(code)], 128 - code if code < 0 else code or 1)
 
     def _withdraw_if_must(self) -> None:
         failure = self.attempt.start_failure if self.attempt and not self.attempt.is_frozen else None
         if self.round.decision or self.has_withdrawn or not (self._must_stop or failure):
+            return
+        if self._awaits_farewell_gathering():
             return
         self.has_withdrawn = True
         verdict = Verdict.of("crash", [], failure) if failure and not self._must_stop else self._outside_verdict()
@@ -462,14 +507,24 @@ class Job:
             self.out.append(do.Say(facts.AwaitingExit(max(saves.deadline - now, 0), saves.has_had_ctrl_c)))
         return False
 
+    def _begin_leftover_wait(self) -> None:
+        self._current.leftovers = LeftoverWait(self.now)
+        self.look_at = self.now + self._look_every()
+        self.out.append(do.LookAtLeftovers())
+
+    def _is_done_waiting_for_leftovers(self) -> bool:
+        leftovers = self._current.leftovers
+        assert leftovers
+        return self._must_stop or leftovers.is_over(self.now, self.rules, self.out)
+
     def _sweep_attempt(self) -> None:
+        patience = 0.0
         if saves := self._current.saves:
             cause: SaveCause = "ctrl_c" if self.is_urgent else "killed" if self._must_hurry else "shutdown_timeout"
             self.out.append(do.WarnOfCutSaves(saves.dumps_are_saves, cause))
             patience = max(saves.deadline - self.now, 0.0) if self.rules.ranks_are_groups else 0.0
-        else:
-            self._begin_stop()
-            patience = self.rules.timings.helpers_after_success
+        elif leftovers := self._current.leftovers:
+            self.ended = leftovers.remaining(self.rules)
         self._sweep(do.Sweep(self.sweeps + 1, "attempt", patience))
 
     def _sweep(self, sweep: do.Sweep) -> None:
@@ -515,28 +570,33 @@ class Job:
         if not (shared.is_open and shared.placement):
             shared.is_open = False
             return
+        goes_on = shared.decision.next != "end" and not self.survivors
+        self.farewell = Farewell(is_needed=not shared.can_go_on_without_us(self.rules)) if goes_on else None
         patience = self.rules.shutdown_timeout + 5
-        restarts = shared.decision.next == "restart" and not (self._must_stop or self.survivors)
+        restarts = shared.decision.next == "restart" and not (self._must_leave or self.survivors)
         leave = cluster.Leave(patience, shared.decision.lost, shared.decision.next == "end", restarts)
         self.out.append(do.TellAgent(leave))
         if not restarts:  # otherwise all stay until the last has stopped its ranks, or has fallen silent
             shared.has_left, self.limit = True, self.now + patience + 5
 
     def _may_leave(self) -> bool:
-        return not self.round.is_open or (self.is_urgent if self.round.has_left else self._must_stop)
+        return not self.round.is_open or (self.is_urgent if self.round.has_left else self._must_leave)
 
     def _end_round(self) -> None:
         decision, placement = self.round.decision, self.round.placement
         assert decision
         self.round.is_open = False
-        if placement and decision.next != "end" and not (self._must_stop or self.survivors):
+        if placement and decision.next != "end" and not (self._must_leave or self.survivors):
             is_restart = decision.next == "restart"
             restarts = placement.restarts + is_restart
-            self.restart = do.AnnounceRestart(decision, restarts, self.backoff.delay if is_restart else 0.0)
+            delay = self.backoff.delay if is_restart else 0.0
+            self.restart = None if self.stop else do.AnnounceRestart(decision, restarts, delay)
             # At once, so that the other nodes can tell our waiting from our absence.
             self._gather(placement.attempt + 1, restarts, is_restart=is_restart)
             return
-        is_cut_short = decision.next != "end" and self._must_stop and not self.has_killed_keeper
+        was_to_go_on = decision.next != "end" or self.farewell is not None
+        is_cut_short = was_to_go_on and self._must_stop and not self.has_killed_keeper
+        self.farewell = None
         self.verdict = self._outside_verdict() if is_cut_short else decision.verdict
         last = self.past[-1].verdict if self.past else self.verdict
         if last.exit_code and last.facts[0] != self.verdict.facts[0]:

@@ -27,9 +27,12 @@ class Timings:
     signal_arrives: float = 0.1
     mention_save: float = 0.3
     mention_wait: float = 1.5
-    helpers_after_success: float = 1.0
     sweep: float = 15.0  # the keeper itself gives up on a process after 10 s
     output_after_signal: float = 1.0
+    # What a successful script leaves behind
+    mention_leftovers: float = 1.0
+    idle_leftover: float = 5.0
+    pausing_leftover: float = 30.0
     # GPUs
     first_gpu_answer: float = 10.0
     gpu_answer: float = 2.0
@@ -42,6 +45,7 @@ class Timings:
     not_running: float = SUSPECT_AFTER  # a gap this long between our own ticks
     lost: float = LOST_AFTER
     withdrawal: float = 1.5
+    farewell: float = 10.0  # for the gathering at which a node that was stopped between attempts tells the others
     gathering_status: float = 1.0  # nodes that arrive together need no commentary
     elastic_regathering: float = 60.0  # torch first waits out a lost node's keep-alive, and then calls for latecomers
     silent_agent: float = 900.0  # before the nodes have gathered, since it begins by importing torch

@@ -545,6 +545,10 @@ class StayingForOthers(Fact):
     serves_store: bool
 
 
+class StayingToTell(Fact):
+    has_had_ctrl_c: bool
+
+
 class AwaitingSave(Fact):
     name: str
     has_had_ctrl_c: bool
@@ -553,6 +557,10 @@ class AwaitingSave(Fact):
 class AwaitingExit(Fact):
     seconds: float
     has_had_ctrl_c: bool
+
+
+class AwaitingLeftovers(Fact):
+    names: list[str]
 
 
 class MemoryHeld(Fact):

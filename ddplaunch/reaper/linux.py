@@ -55,6 +55,11 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def continue_when_parent_dies() -> None:
+    """A process that a signal has stopped could not notice that death, and nobody would be left to wake it."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def set_name(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode())
 
@@ -97,6 +102,16 @@ def describe(pid: int) -> Process | None:
 def is_main_thread_running(pid: int) -> bool:
     """Or ready to."""
     return read_text(f"/proc/{pid}/task/{pid}/stat").rpartition(") ")[2][:1] == "R"
+
+
+def is_in_disk_wait(pid: int) -> bool:
+    """With any of its threads."""
+    states = (read_text(f"/proc/{pid}/task/{thread}/stat").rpartition(") ")[2][:1] for thread in threads(pid))
+    return "D" in states
+
+
+def command_line(pid: int) -> list[str]:
+    return read_text(f"/proc/{pid}/cmdline").split("\0")
 
 
 def has_terminal(pid: int) -> bool:
@@ -154,6 +169,11 @@ def io(pid: int, *, thread: int | None = None) -> Io | None:
     return Io(int(_field(text, "rchar:")) + int(_field(text, "read_bytes:")), int(_field(text, "wchar:")))
 
 
+def written_to_disk(pid: int) -> int:
+    """In whole pages, with what its reaped children wrote."""
+    return int(_field(read_text(f"/proc/{pid}/io"), "\nwrite_bytes:") or "0")
+
+
 def main_thread_cpu_seconds(with_threads_named: str) -> float:
     ticks = 0
     for thread in threads(os.getpid()):
@@ -163,9 +183,9 @@ def main_thread_cpu_seconds(with_threads_named: str) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def cpu_seconds(pid: int) -> float:
-    """With that of the children that it has reaped."""
-    ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11:15]
+def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
+    """Of its children, only those count that it has reaped."""
+    ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11 : 15 if with_children else 13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
@@ -177,9 +197,14 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
     return files
 
 
+def position_and_flags(pid: int, fd: int) -> tuple[int, int]:
+    info = read_text(f"/proc/{pid}/fdinfo/{fd}")
+    return int(_field(info, "pos:") or "0"), int(_field(info, "flags:") or "0", 8)
+
+
 def rewritten_at(pid: int, fd: int) -> float | None:
     """When its file last changed, if that descriptor is for writing, and not for appending."""
-    flags = int(_field(read_text(f"/proc/{pid}/fdinfo/{fd}"), "flags:") or "0", 8)
+    _, flags = position_and_flags(pid, fd)
     with contextlib.suppress(OSError):
         if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
             return os.stat(f"/proc/{pid}/fd/{fd}").st_mtime

@@ -25,7 +25,7 @@ from ..protocol.observations import FailedSave
 from ..protocol.verdicts import Finding, Policy, Verdict
 from ..render.facts import words_for
 from ..render.last_screen import one_line, render_warning
-from ..render.wording import word_finding, word_verdict
+from ..render.wording import word_finding, word_verdict_safely
 from ..runs import pruning
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
@@ -36,6 +36,8 @@ from .control import Control
 from .gpu_watch import GpuWatch
 from .journal import Journal
 from .keeper_client import KeeperClient
+from .last_resort import conclude_barely
+from .leftover_watch import LeftoverWatch
 from .local_ranks import LocalRanks, SavedPaths
 from .lone_node import LoneNode
 from .loop import Loop
@@ -105,7 +107,7 @@ class Supervisor:
         self._lone_node = LoneNode(spec)
         self._gpus = GpuWatch(spec, self._loop, self._output)
         self._journal: Journal | None = None
-        self._attempt: tuple[LocalRanks, SaveWatch] | None = None
+        self._attempt: tuple[LocalRanks, SaveWatch, LeftoverWatch] | None = None
         self._placement: Placement | None = None  # the latest that ranks were started in
         self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
         self._socket_path = os.path.join(self._scratch, "socket")
@@ -157,7 +159,10 @@ class Supervisor:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
             if self._is_to_notify(self._job.verdict):
-                self._notifier.send("end", report, one_line(report, "end"), warn)
+                line = f"{report.verdict.kind}: {report.verdict.summary}"
+                with self._output.shielded("wording"):
+                    line = one_line(report, "end")
+                self._notifier.send("end", report, line, warn)
             self._notifier.wait()
 
     def _open(self) -> None:
@@ -221,8 +226,9 @@ class Supervisor:
         match command:
             case do.RanksCommand() if self._attempt:
                 self._obey_for_ranks(command, *self._attempt)
-            case do.Gather(attempt, restarts):
-                self._gather(Member(output.host, self._spec.nproc, self._spec.role, attempt, restarts))
+            case do.Gather(attempt, restarts, is_leaving):
+                spec = self._spec
+                self._gather(Member(output.host, spec.nproc, spec.role, attempt, restarts, is_leaving=is_leaving))
             case do.TellAgent(message):
                 self._tell_agent(message)
             case do.PrepareTemplate():
@@ -243,6 +249,20 @@ class Supervisor:
                 self._set_suspended(False)
             case do.OutliveReader():
                 output.relay.outlive_reader()
+            case do.Say() | do.Warn() | do.ShowFinding() | do.AnnounceRestart():
+                with output.shielded("wording"):
+                    self._show(command)
+            case do.ShowFault(error):
+                with output.shielded("judging"):
+                    raise error
+            case do.WriteReport():
+                self._conclude(command)
+            case do.AwaitOutput():
+                output.relay.tell_when_written()
+
+    def _show(self, command: Message) -> None:
+        output = self._output
+        match command:
             case do.Say(fact):
                 output.say(words_for(fact, []).summary)
             case do.Warn(fact):
@@ -250,19 +270,20 @@ class Supervisor:
             case do.ShowFinding(finding):
                 if output.show_finding(finding) and finding.kind == "stall":
                     self._tell_of_stall(finding)
-            case do.ShowFault(error):
-                with output.shielded("judging"):
-                    raise error
             case do.AnnounceRestart():
                 self._announce(command)
-            case do.WriteReport():
-                self._conclusion.write(
-                    replace(command, verdict=self._checkpoints.add_to(command.verdict)), self._starter.start
-                )
-            case do.AwaitOutput():
-                output.relay.tell_when_written()
 
-    def _obey_for_ranks(self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch) -> None:
+    def _conclude(self, end: do.WriteReport) -> None:
+        conclusion = self._conclusion
+        with self._output.shielded("writing the report"):
+            conclusion.write(replace(end, verdict=self._checkpoints.add_to(end.verdict)), self._starter.start)
+            return
+        conclusion.report = conclude_barely(end, conclusion.report, self._spec.report_path, self._output)
+        conclusion.exit_code = conclusion.report.exit_code
+
+    def _obey_for_ranks(
+        self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch, leftovers: LeftoverWatch
+    ) -> None:
         match command:
             case do.StartCold(local_rank):
                 ranks.launch(local_rank, cold=True)
@@ -275,6 +296,9 @@ class Supervisor:
             case do.LookAtSaves():
                 with self._output.shielded("watching checkpoints"):
                     saves.look()
+            case do.LookAtLeftovers():
+                with self._output.shielded("watching what the script left behind"):
+                    leftovers.look()
             case do.AnnounceSignal(is_coming):
                 saves.announce_signal(is_coming)
             case do.SignalRanks(local_ranks, signum):
@@ -282,8 +306,9 @@ class Supervisor:
             case do.PassOn(signum):
                 ranks.pass_on(signum)
             case do.WarnOfCutSaves(dumps_are_saves, cause):
-                for name in saves.unfinished(dumps_are_saves):
-                    self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
+                with self._output.shielded("watching checkpoints"):
+                    for name in saves.unfinished(dumps_are_saves):
+                        self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
 
     def _gather(self, member: Member) -> None:
         self._starter.begin_attempt(member.attempt)
@@ -311,7 +336,8 @@ class Supervisor:
             self._saves,
             self._checkpoints.folder,
         )
-        self._attempt = ranks, SaveWatch(self._loop, ranks)
+        leftovers = LeftoverWatch(self._loop, self._keeper, placement.attempt)
+        self._attempt = ranks, SaveWatch(self._loop, ranks, self._saves), leftovers
         self._gpus.watch(lambda: [child.pid for child in ranks.children])
         ranks.start()
 
@@ -319,17 +345,19 @@ class Supervisor:
         output, self._attempt = self._output, None
         ranks.close()
         self._gpus.end_attempt([child.pid for child in ranks.children])
-        self._conclusion.note_attempt(ranks)
+        with output.shielded("writing the report"):
+            self._conclusion.note_attempt(ranks)
         views, placement = [rank.view for rank in ranks.all_ranks], self._placement
         has_several_nodes = placement is not None and len(placement.members) > 1
-        self._checkpoints.settle(
-            outcome_of(verdict, views, self._job.rules.policy, has_several_nodes=has_several_nodes)
-        )
+        with output.shielded("putting checkpoints back"):
+            policy = self._job.rules.policy
+            self._checkpoints.settle(outcome_of(verdict, views, policy, has_several_nodes=has_several_nodes))
         output.log_event("attempt_ended", attempt=ranks.attempt, verdict=verdict.kind)
         if self._spec.nccl_logs:
             logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]
-            for line in nccl_warnings(logs):
-                output.warn(line, line)
+            with output.shielded("reading NCCL's logs"):
+                for line in nccl_warnings(logs):
+                    output.warn(line, line)
 
     def _sweep(self, sweep: do.Sweep) -> None:
         if sweep.scope == "all":
@@ -351,5 +379,5 @@ class Supervisor:
         else:
             self._output.say("the nodes are gathering again")
         if self._is_to_notify(restart.decision.verdict):
-            self._notify("restart", word_verdict(self._output.withheld.restore(restart.decision.verdict)))
+            self._notify("restart", word_verdict_safely(self._output.withheld.restore(restart.decision.verdict)))
         gc.collect()  # an attempt is a web of callbacks, and a quiet supervisor seldom collects by itself
