@@ -1,6 +1,7 @@
 """A job is stopped for NaN when its model is lost, and only then."""
 
 import pytest
+from harness import PLAIN
 
 from ddplaunch.diagnose.nan_policy import NanState, nan_states
 from ddplaunch.protocol.observations import Ending, NanEvidence, RankView
@@ -79,6 +80,22 @@ FIT = """
 def test_a_sweep_with_a_diverging_trial_finishes_with_its_own_files(lab, sweep, n):
     job = lab.plain(f"{FIT}    {sweep}", n=n).expect("ok")
     assert sorted(path.name for path in lab.folder.glob("*.pt*")) == [f"{rank}.pt" for rank in range(n)], job.err
+
+
+@pytest.mark.parametrize(("rates", "kind"), [((0.01, 1e9, 0.02), "ok"), ((1e9,), "nan")], ids=["a sweep", "alone"])
+@pytest.mark.parametrize("spawns", [True, False], ids=["workers", "commands"])
+def test_trials_in_processes_of_their_own(lab, rates, kind, spawns):
+    code = f"""{FIT}
+    def trial(_, rate):
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        fit(float(rate), steps={150 if len(rates) > 1 else 20})
+    for rate in sys.argv[1:]:
+        torch.multiprocessing.start_processes(trial, [rate], start_method="fork") if {spawns} else trial(0, rate)
+    """
+    script = lab.write(code, preamble=PLAIN)
+    commands = ["--no-python", "sh", "-c", "; ".join(f"python {script} {rate}" for rate in rates)]
+    lab.start("--nproc", 1, *([script, *rates] if spawns else commands)).expect(kind)
+    assert [path.name for path in lab.folder.glob("*.pt*")] == ["0.pt" if kind == "ok" else "nan-0.pt.ruined"]
 
 
 def test_a_run_that_resumes_from_ruined_weights_fails_the_smoke_test(lab):

@@ -37,8 +37,9 @@ def nan_states(views: Sequence[RankView], policy: Policy) -> dict[int, NanState]
 def is_sweep(views: Sequence[RankView], policy: Policy) -> bool:
     """Whether a lost model is known to be one trial. One beside an idle optimizer may still be the job's only one."""
     peers = _peers(views, policy)
-    several = (view.nan for view in views if view.nan and _state(view, policy, peers) is NanState.ONE_OF_SEVERAL)
-    return any(_is_a_trial(nan, peers) for nan in several)
+    several = (view for view in views if _state(view, policy, peers) is NanState.ONE_OF_SEVERAL)
+    has_gone_on = any(view.steps_before and view.backwards and not view.nan for view in views)
+    return any(_is_a_trial(view, peers) for view in several) or (has_gone_on and not any(view.nan for view in views))
 
 
 def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:
@@ -53,8 +54,11 @@ def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:
     )
 
 
-def _is_a_trial(nan: NanEvidence, peers: _Peers) -> bool:
-    is_like_earlier_models = nan.model_began > 0 and nan.step - nan.model_began < _LONGEST_TRIAL * nan.model_began
+def _is_a_trial(view: RankView, peers: _Peers) -> bool:
+    if (nan := view.nan) is None:
+        return False
+    before = view.steps_before + nan.model_began
+    is_like_earlier_models = before > 0 and nan.step - nan.model_began < _LONGEST_TRIAL * before
     return is_like_earlier_models or peers.sound_until > nan.step + 1
 
 
@@ -66,7 +70,7 @@ def _state(view: RankView, policy: Policy, peers: _Peers) -> NanState:
         return NanState.LOST
     has_finished = view.has_finished(policy.max_steps)
     is_beyond_repair = _is_beyond_repair(nan, policy, has_finished=has_finished, is_saved=peers.is_saved)
-    has_others = nan.has_sound_model or _is_a_trial(nan, peers)
+    has_others = nan.has_sound_model or _is_a_trial(view, peers)
     if has_others and (is_beyond_repair or (nan.parameters and has_finished)):
         return NanState.ONE_OF_SEVERAL
     may_be_joined = peers.is_any_starting and not view.forwards and (has_finished or nan.seconds_on_nan < _SLOW_START)
@@ -78,6 +82,8 @@ def _state(view: RankView, policy: Policy, peers: _Peers) -> NanState:
 def _is_beyond_repair(nan: NanEvidence, policy: Policy, *, has_finished: bool, is_saved: bool) -> bool:
     if nan.streak >= policy.nan_patience:
         return True
+    if nan.may_be_followed:
+        return False
     if has_finished and nan.is_every_loss_nan and nan.streak >= _ENOUGH_TO_TELL:
         return True
     if has_finished and nan.parameters and nan.has_replaced_checkpoint:
@@ -86,7 +92,7 @@ def _is_beyond_repair(nan: NanEvidence, policy: Policy, *, has_finished: bool, i
         return False
     if has_finished and is_saved:
         return True
-    may_recover = nan.is_rate_rising or nan.has_started_afresh or nan.may_be_followed
+    may_recover = nan.is_rate_rising or nan.has_started_afresh
     trains_on = nan.updates_on_nan >= UPDATES_ON_NAN and (has_finished or nan.seconds_on_nan >= _SECONDS_ON_NAN)
     return trains_on and not may_recover
 

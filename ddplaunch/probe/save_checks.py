@@ -74,7 +74,8 @@ class SaveChecks:
             if parameters := self._weights.poisoned_in(content, may_be_hand_trained=self.is_suspicious):
                 self._nan.saw_in_save(parameters)
                 return "ruined", is_shard
-        return "finite", is_shard
+        are_metrics = all(each.ndim == 0 for each in spoilt)
+        return "good" if are_metrics and self._weights.are_all_in(content) else "finite", is_shard
 
     def of_weights(self, path: str) -> Content:
         """For a writer that does not show us what it writes. `path` is a checkpoint that it deals with."""

@@ -333,6 +333,7 @@ class RankView(RankSummary):
     unused: Unused | None = None
     history: History | None = None  # once the verdict is final
     nan: NanEvidence | None = None  # while it lasts
+    steps_before: int = 0  # taken by earlier processes that the script has started, as for each trial of a sweep
     survived_nan: NanEvidence | None = None  # the first that is worth a warning
     gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
     reading: Reading | None = None  # if its text has been withheld

@@ -52,6 +52,7 @@ class Rank:
         self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
         self._asked_at = self._seen_gone_at = 0.0
         self._last_stall: Evidence | None = None
+        self._is_nan_inherited = False  # from an earlier process
         self._is_traced = False  # held by gdb or the like
 
     @property
@@ -69,7 +70,9 @@ class Rank:
     def attach(self, probe: ProbeClient) -> None:
         """A wrapper script may run several Pythons: follow the one in a process group, or else the newest."""
         if probe.joined or not (self.is_probed and self.probe and self.probe.joined):
-            self.probe = probe
+            self.read_counters(time.monotonic())
+            self.view.steps_before += self.view.backwards if self.view.ending else 0
+            self.probe, self._is_nan_inherited = probe, True
             self.view.ending = self.view.evidence = None
 
     def take(self, message: Message, probe: ProbeClient) -> None:
@@ -85,6 +88,7 @@ class Rank:
             case messages.TransitionsSeen(transitions):
                 view.transitions = transitions
             case messages.NanSeen(nan):
+                self._is_nan_inherited = False
                 view.nan = None if nan.is_over or (nan.cause == "dropped" and not nan.streak) else nan
                 if nan.is_harmless or (nan.is_over and nan.has_diverged):
                     view.survived_nan = view.survived_nan or nan
@@ -124,6 +128,11 @@ class Rank:
             view.nan = replace(view.nan, may_be_followed=True)
         self.stacks = [Stack("main", ending.frames)] if ending.frames else self.stacks
 
+    def end_trials(self) -> None:
+        """No process will follow the last one that has trained."""
+        if self.view.nan and self.view.nan.may_be_followed:
+            self.view.nan = replace(self.view.nan, may_be_followed=False)
+
     def keep(self, observation: Observation) -> None:
         others = [each for each in self.view.observations if each.key != observation.key]
         self.view.observations = [*others, observation][-_MOST_OBSERVATIONS:]
@@ -131,6 +140,7 @@ class Rank:
     def note_exit(self, code: int, at: float) -> None:
         view = self.view
         self.read_counters(time.monotonic())
+        self.end_trials()
         view.exit_code, view.tail, view.paused, view.quiet = code, self.transcript.tail, False, 0.0
         was_raised = view.raised or bool(view.ending and view.ending.how == "raised" and code == 1)
         view.raised, view.ended_at = was_raised and code != 0, view.ended_at or at
@@ -155,6 +165,8 @@ class Rank:
             return False
         view, values = self.view, self.probe.page.values
         view.forwards, view.backwards, view.beats = map(int, values[: counters.COLLECTIVES])
+        if self._is_nan_inherited and view.backwards:  # the next trial, in a process of its own
+            view.nan = None
         view.last_was_forward = bool(values[counters.LAST_WAS_FORWARD])
         view.updates = int(values[counters.UPDATES])
         self.dropped = int(values[counters.DROPPED])

@@ -20,6 +20,7 @@ class Workers:
         """Only in a job of one rank can they take its place. Otherwise their steps count as progress, and no more."""
         self._may_be_judged = may_be_judged
         self._by_index: dict[int, Rank] = {}
+        self._steps_before = 0
         self.unjudged: list[Rank] = []
 
     @property
@@ -41,7 +42,10 @@ class Workers:
             self.unjudged.append(worker)
             return
         if worker.view.rank in self._by_index or not self.living:  # a new round
+            gone = (other.view for other in self.candidates if not other.is_probed)
+            self._steps_before += max((view.backwards for view in gone), default=0)
             self._by_index = {other.view.rank: other for other in self.living}
+        worker.view.steps_before = self._steps_before
         self._by_index[worker.view.rank] = worker
 
     def in_place_of(self, parent: RankView) -> list[Rank]:
@@ -51,6 +55,8 @@ class Workers:
             return []
         if parent.failed:
             return workers if any(worker.view.failed for worker in workers) else []
+        if parent.has_finished() and any(worker.view.nan and worker.view.nan.parameters for worker in workers):
+            return workers if all(worker.view.exit_code == 0 for worker in workers) and not parent.alive else []
         return [worker for worker in workers if not self._is_tolerated(worker)] if self.living else []
 
     def _is_tolerated(self, worker: Rank) -> bool:
@@ -69,6 +75,8 @@ class Workers:
         killed = _KILLED_WORKER.search(parent.ending.headline) if parent.ending else None
         for index, worker in self._by_index.items():
             view, ending = worker.view, worker.view.ending
+            if not parent.alive:
+                worker.end_trials()
             if worker.is_probed or not view.alive:
                 continue
             if ending and not ending.code:
