@@ -66,7 +66,11 @@ class Answers:
     def _exception_in_flight(self) -> Ending | None:
         handled: Any = sys._current_exceptions().get(self._thread.main_thread)  # type: ignore[attr-defined,unused-ignore]
         handled = handled[1] if isinstance(handled, tuple) else handled
-        return None if handled is None else self._probe.endings.describe_exception(handled, in_flight=True)
+        if handled is None:
+            return None
+        ending = self._probe.endings.describe_exception(handled, in_flight=True)
+        # A library that catches its own exception on the spot, as logging does at a miss in its cache, has not failed.
+        return None if len(ending.frames) == 1 and not ending.frames[0].user else ending
 
     def tell_of_handled(self, error: BaseException | None) -> None:
         """gloo aborts a rank whose clean-up calls a collective that the others do not, so its exception goes ahead."""

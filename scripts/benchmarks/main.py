@@ -13,6 +13,7 @@ BENCHMARKS = {
         *(one_node.teardown, one_node.help_text, one_node.rest, one_node.relay, one_node.scale, one_node.probe),
         *(
             one_node.nan,
+            one_node.large_save,
             one_node.shares,
             one_node.long_run,
             one_node.start,

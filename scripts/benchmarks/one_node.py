@@ -214,6 +214,16 @@ def nan(repeats):
             show(f"{model}: {way} ({taken / times[0]:.2f} times)", taken, unit="ms")
 
 
+def large_save(repeats):
+    """torch.save of 2 GB over the file before it, with the step after it, in which the kept file is given up."""
+
+    def measure(launcher):
+        with running(launcher, 1, "large_save.py", stdout=subprocess.PIPE) as run:
+            return float(run.process.communicate()[0])
+
+    show("a save of 2 GB, and a step", *paired(measure, repeats))
+
+
 def shares(repeats):
     """The split of the time for a small GPT-2 with a slow loader, beside torch.profiler's for the same steps."""
     with running("ddplaunch --report report.json", 2, "profiled.py", stdout=subprocess.PIPE) as run:
