@@ -81,3 +81,15 @@ def test_an_exception_behind_a_blocked_finally(lab, collective):
             {collective}
     """)
     job.expect("crash", [0], "ZeroDivisionError", lab.line("1 / RANK"), "clean-up is blocked")
+
+
+def test_an_exception_that_a_library_catches_on_the_spot_is_not_blamed(lab):
+    code = """
+        import logging, threading
+        if RANK == 1:
+            holder = threading.Thread(target=logging._lock.acquire)
+            holder.start(), holder.join()
+            logging.root.isEnabledFor(17)  # takes that lock while it handles a miss in its cache
+        dist.barrier()
+    """
+    assert "KeyError" not in lab.ddp(code, "--hang-timeout", 2).expect("hang", [1]).screen
