@@ -18,6 +18,9 @@ SAVERS = {
     "shutil.move": "torch.save(state, 'new'); shutil.move('new', 'last')",
     "cp": "torch.save(state, 'new'); subprocess.run(['cp', 'new', 'last'])",
     "rm": "os.system('rm -f last'); torch.save(state, 'last')",
+    "rm by a pattern": "os.system('rm -f las?'); torch.save(state, 'last')",
+    "gzip": "file = gzip.open('last', 'wb'); torch.save(state, file); file.close()",
+    "TorchScript": "torch.jit.script(model.module).save('last')",
     "folder": "shutil.rmtree('last', True); os.mkdir('last'); torch.save(state, 'last/model.pt')",
 }
 # Its second save dies half-way, by whatever `fail` does.
@@ -48,7 +51,7 @@ def files_of(folder):
 @pytest.mark.parametrize("saver", SAVERS)
 def test_nan_weights_never_replace_a_checkpoint(lab, saver):
     code = f"""
-        import io, numpy, pathlib, shutil, subprocess
+        import gzip, io, numpy, pathlib, shutil, subprocess
         for step in range(10**9):
             loss = loss_of()
             update(loss + (loss * 0).sqrt() if step == 2 else loss)
@@ -144,6 +147,40 @@ def test_a_model_beside_an_idle_one_goes_on_and_its_last_good_weights_are_kept(l
     assert (lab.folder / "last.ddplaunch-kept").read_bytes() == (lab.folder / "good").read_bytes()
 
 
+def test_ruined_folders_that_were_rotated_away_stay_away(lab):
+    code = """
+        import shutil
+        for step in range(10**9):
+            update(loss_of(torch.nan if step == 3 else 1))
+            os.makedirs(f"out/step{step}")
+            torch.save(model.state_dict(), f"out/step{step}/model.pt"), torch.save(step, f"out/step{step}/step.pt")
+            step and shutil.rmtree(f"out/step{step - 1}")
+            assert os.listdir("out") == [f"step{step}"]
+    """
+    lab.ddp(code, n=1).expect("nan", [0], "out/step2/model.pt, saved after 3 steps")
+    assert [path.name for path in lab.folder.glob("out/step*")] == ["step2"]
+
+
+def test_a_crash_undoes_nothing_that_the_script_has_meant(lab):
+    code = """
+        import contextlib, pathlib, tempfile
+        for step in range(3):
+            update(loss_of())
+            torch.save(model.state_dict() | {"step": step}, "last.pt"), torch.save(model.state_dict(), "resume.pt")
+            pathlib.Path("last.pt.done").unlink(missing_ok=True), pathlib.Path("last.pt.done").touch()
+            with contextlib.suppress(Exception):
+                torch.save(lambda: 0, "export.pt")
+        with tempfile.TemporaryDirectory(dir=".") as cache:
+            torch.save(model.state_dict(), f"{cache}/features.pt")
+            update(loss_of())
+            os.remove("resume.pt")
+            raise KeyError
+    """
+    job = lab.ddp(code, n=1).expect("crash", [0], "/last.pt, saved after 3 steps", code=1)
+    assert sorted(path.name for path in lab.folder.rglob("*.pt*")) == ["export.pt", "last.pt", "last.pt.done"]
+    assert "files_put_back" not in job.verdict["facts"]
+
+
 def test_a_restart_resumes_from_the_good_file_and_not_from_a_newer_ruined_one(lab):
     code = """
         import glob
@@ -165,6 +202,18 @@ def test_a_save_that_is_cut_short_leaves_the_file_before_it(lab, fail, code):
     job = lab.ddp(CUT_SAVE.format(fail=fail), n=1).expect("crash", [0], "checkpoint is", "/last.pt", code=code)
     assert (lab.folder / "last.pt").read_bytes() == (lab.folder / "good").read_bytes()
     assert "is incomplete" not in job.screen and not list(lab.folder.rglob("*ddplaunch-*"))
+
+
+def test_a_cut_save_to_a_new_name_is_renamed(lab):
+    code = """
+        import resource
+        update(loss_of())
+        torch.save(model.state_dict(), "step1.pt")
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
+        update(loss_of())
+        torch.save([model.state_dict(), torch.ones(10**5)], "step2.pt")
+    """
+    lab.ddp(code, n=1).expect("crash", [0], "/cut-step2.pt.incomplete", "/step1.pt, saved after 1 step", code=1)
 
 
 def test_when_all_our_processes_are_killed_the_kept_file_is_pointed_at(lab):

@@ -54,11 +54,12 @@ def test_whole_files_go_back_with_a_cut_one_of_their_folder():
     assert going_back(ledgers, STOPPED, cut=["last/optimizer"]) == ["last/model before 5", "last/optimizer before 5"]
 
 
-def test_a_removal_goes_back_only_if_no_save_has_followed():
-    removal = save("step4", 5, "gone")
-    assert going_back([Ledger([removal])], STOPPED) == ["step4 before 5"]
-    assert going_back([Ledger([removal, save("step5", 5, "good")])], STOPPED) == []
-    assert going_back([Ledger([removal])], FINISHED) == []
+def test_a_removal_goes_back_only_if_it_was_to_make_way_for_a_save_that_never_came():
+    habit, removal = save("last", 4, "good", was_removed=True), save("last", 5, "gone", was_removed=True)
+    assert going_back([Ledger([habit, removal])], STOPPED) == ["last before 5"]
+    assert going_back([Ledger([habit, removal])], FINISHED) == []
+    assert going_back([Ledger([habit, removal, save("next", 5, "good")])], STOPPED) == []
+    assert going_back([Ledger([save("last", 4, "good"), removal])], STOPPED) == []
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,17 @@ def test_trials_in_processes_of_their_own(lab, rates, kind, spawns):
     assert [path.name for path in lab.folder.glob("*.pt*")] == ["0.pt" if kind == "ok" else "nan-0.pt.ruined"]
 
 
+def test_a_sweep_that_draws_one_models_weights_anew(lab):
+    code = """
+        for rate in (0.01, 1e9, 0.02):
+            model.module.reset_parameters()
+            optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+            for _ in range(150):
+                update(loss_of())
+    """
+    lab.ddp(code, n=1).expect("ok")
+
+
 def test_a_run_that_resumes_from_ruined_weights_fails_the_smoke_test(lab):
     code = """
         model.load_state_dict({name: value * torch.nan for name, value in model.state_dict().items()})

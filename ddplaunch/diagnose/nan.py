@@ -14,7 +14,10 @@ from .nan_policy import UPDATES_ON_NAN, NanState, lost_ranks, nan_states
 
 def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     if lost := judge_nan(views, policy):
-        said = [*(fact for fact in lost.facts if not isinstance(fact, facts.MayGoOnAfterNan)), facts.JobGoesOn()]
+        said = [
+            *(fact for fact in lost.facts if not isinstance(fact, facts.MayGoOnAfterNan | facts.MayBeATrial)),
+            facts.JobGoesOn(),
+        ]
         return [] if policy.stop_on_nan else [Finding("nan", lost.ranks, said, where=lost.where)]
     found, states = [], nan_states(views, policy)
     for view in views:
@@ -84,4 +87,6 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
         verdict.facts.append(facts.NanStreak(policy.nan_patience))
     if not origin.trend_steps:  # skipping would only hide a divergence
         verdict.facts.append(facts.MayGoOnAfterNan(needs_patience=is_patience_spent and not parameters))
+    else:
+        verdict.facts.append(facts.MayBeATrial())
     return verdict

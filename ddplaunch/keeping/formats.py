@@ -4,11 +4,14 @@ import contextlib
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterator
 
 _HEAD, _TAIL = 1 << 14, 1 << 10
 _MOST_FILES, _LONGEST_HEADER = 2000, 1 << 27
 _ZIP, _END_OF_ZIP, _PICKLE, _END_OF_PICKLE = b"PK\x03\x04", b"PK\x05\x06", b"\x80", b"."
+_GZIP = b"\x1f\x8b"
+_CLOCK_TICK = 0.02  # a file's time comes from a coarse clock
 _TORCHS_OLD_FORMAT = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # its magic number; raw bytes follow the pickles
 
 
@@ -16,6 +19,11 @@ def files_in(folder: str) -> Iterator[str]:
     """At any depth, up to a number that no checkpoint has."""
     paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return itertools.islice(paths, _MOST_FILES)
+
+
+def is_all_written_since(path: str, time: float) -> bool:
+    files = files_in(path) if os.path.isdir(path) else [path]
+    return all(os.lstat(each).st_mtime >= time - _CLOCK_TICK for each in files)
 
 
 def _read(path: str, start: int, size: int) -> bytes:
@@ -35,6 +43,9 @@ def is_checkpoint(path: str) -> bool:
     if os.path.isdir(path):
         return any(map(is_checkpoint, files_in(path)))
     head = _read(path, 0, _HEAD)
+    if head.startswith(_GZIP):
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _HEAD)
     if head.startswith(_ZIP):
         return b"data.pkl" in head or b".npy" in head
     if head.startswith(_PICKLE):

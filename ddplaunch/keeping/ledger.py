@@ -31,7 +31,10 @@ class Change:
     kept: str = ""  # where what the path held before this step is now
     step_began: float = 0.0  # these two by the wall clock
     saved_at: float = 0.0  # when a save that we saw had ended
-    has_failed: bool = False  # that save raised, and the rank has put back what it had kept
+    has_failed: bool = False  # that save raised
+    is_put_back: bool = False  # then, by the rank itself
+    was_removed: bool = False  # whatever the step wrote there afterwards
+    is_side_file: bool = False
     is_shard: bool = False
     old_metadata: list[int] | None = None  # of a distributed save that has not ended
 

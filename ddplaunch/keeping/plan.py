@@ -10,6 +10,7 @@ from .ledger import Change, Ledger, is_within
 
 # "finished": every rank ran to its end. "stopped": anything else but `nan`, so that a write may have been cut short.
 Ending = Literal["finished", "nan", "stopped"]
+_WEIGHTS = ("good", "finite", "unknown")
 
 
 @dataclass(frozen=True)
@@ -62,16 +63,31 @@ def _ruined_steps(ledgers: Sequence[Ledger], by_step: dict[int, list[Change]], o
 
 
 def _cut_changes(changes: Sequence[Change], cut_paths: Collection[str]) -> list[Change]:
-    """Of one step. Its whole files go back with the cut one, since a script would load them together."""
-    cut = [each for each in changes if each.path in cut_paths or each.has_failed]
-    if all(each.content == "gone" for each in changes):  # it was stopped between deleting and saving
-        return list(changes)
-    folders = [each.path if each.old_metadata is not None else os.path.dirname(each.path) for each in cut]
-    return [
+    """Of one step. If a cut file has an earlier version, its whole neighbours go back too: they are loaded together."""
+    cut = [each for each in changes if each.path in cut_paths or each.is_put_back]
+    folders = [each.path for each in cut if each.old_metadata is not None]
+    folders += [
+        os.path.dirname(each.path) for each in cut if each.old_metadata is None and (each.kept or each.is_put_back)
+    ]
+    with_them = (
         each
         for each in changes
         if (cut and each.content == "gone") or any(is_within(each.path, folder) for folder in folders)
-    ]
+    )
+    return [*(each for each in with_them if each.kept), *(each for each in cut if each.path in cut_paths)]
+
+
+def _removed_to_make_way(by_step: dict[int, list[Change]]) -> list[Change]:
+    """The last checkpoint, if the job was stopped between deleting it and saving the next, as is its habit."""
+    *earlier, last = by_step.values()
+    saves = [each for step in earlier for each in step if each.content in _WEIGHTS]
+    removals = [each for step in by_step.values() for each in step if each.content == "gone"]
+    is_habit = any(each.was_removed and each.step == save.step for step in earlier for each in step for save in saves)
+    is_none_left = all(
+        any(is_within(save.path, each.path) and each.step >= save.step for each in removals) for save in saves
+    )
+    is_only_removing = all(each.content == "gone" for each in last)
+    return [each for each in last if each.kept] if is_only_removing and is_habit and is_none_left else []
 
 
 def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str] = ()) -> Plan:
@@ -80,8 +96,9 @@ def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str]
     by_step: dict[int, list[Change]] = defaultdict(list)
     for change in changes:
         by_step[change.step].append(change)
-    ruined_steps, cut = _ruined_steps(ledgers, by_step, outcome), []
-    if outcome.ending != "finished":
+    ruined_steps, cut = _ruined_steps(ledgers, by_step, outcome), list[Change]()
+    if outcome.ending != "finished" and changes:
+        cut = _removed_to_make_way(by_step)
         last_step_of = {change.path: change.step for change in changes}
         for step, own in by_step.items():
             cut += _cut_changes([each for each in own if last_step_of[each.path] == step], cut_paths)
@@ -91,7 +108,7 @@ def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str]
             first = result.ruined.setdefault(change.path, change)
             if change.kept and not first.kept and first.step == change.step:  # another rank got there first
                 result.ruined[change.path] = change
-        elif change.kept and any(change is each for each in cut):
+        elif any(change is each for each in cut):
             result.cut_short.setdefault(change.path, change)
         else:
             result.ruined.pop(change.path, None)  # a sound save has replaced the ruined one
@@ -102,7 +119,7 @@ def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str]
 def last_checkpoints(standing: Sequence[Change], outcome: Outcome) -> list[tuple[Change, bool]]:
     """The saves to name, best first, each with whether it is known to be good."""
     latest = {change.path: change for change in standing if not change.has_failed}
-    saves = [change for change in latest.values() if change.content in ("good", "finite", "unknown")]
+    saves = [change for change in latest.values() if change.content in _WEIGHTS]
 
     def is_good(change: Change) -> bool:
         is_whole = not (change.is_shard and outcome.has_several_nodes)

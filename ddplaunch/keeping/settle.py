@@ -13,11 +13,10 @@ from . import formats, ledger, shelf
 from .ledger import Change, is_within
 from .plan import Outcome, Plan, is_good_alone, last_checkpoints, plan
 
-_CLOCK_TICK = 0.02  # a file's time comes from a coarse clock
 _CLOSED_WITHIN = 2.0  # a file that the script has opened is written to once more after its save
 _ABANDONED_AFTER = 60.0
 # Neither `step*`, `*.pt` nor `checkpoint-*` matches a name between these.
-_RUINED_NAME, _NEWER_NAME = ("nan-", ".ruined"), ("newer-", ".set-aside")
+_RUINED_NAME, _CUT_NAME, _NEWER_NAME = ("nan-", ".ruined"), ("cut-", ".incomplete"), ("newer-", ".set-aside")
 
 
 @dataclass
@@ -26,13 +25,14 @@ class Settled:
     set_aside: list[str] = field(default_factory=list)
     left_beside: dict[str, str] = field(default_factory=dict)  # what could or should not go back, by its old name
     was_cut_short: list[str] = field(default_factory=list)
+    is_after_nan: bool = False
     last: facts.LastCheckpoint | None = None
 
     @property
     def facts(self) -> list[Fact]:
         said: list[Fact] = []
         if self.put_back or self.set_aside:
-            said.append(facts.FilesPutBack(self.put_back, self.set_aside, self.was_cut_short))
+            said.append(facts.FilesPutBack(self.put_back, self.set_aside, self.was_cut_short, self.is_after_nan))
         if self.left_beside:
             said.append(facts.FilesKept(self.left_beside))
         return said
@@ -96,25 +96,30 @@ def _bytes_of_small(path: str) -> list[tuple[int, int]]:
 def _take_back(decided: Plan, cut_paths: set[str], settled: Settled) -> None:
     changes = [*decided.cut_short.values(), *decided.ruined.values()]
     kept = [_identity(change.kept) for change in changes if change.kept]
-    done: list[str] = []
+    done: dict[str, int] = {}  # each path is as it was before that step
     for change in sorted(changes, key=lambda change: (not change.kept, len(change.path))):
-        if any(is_within(change.path, folder) for folder in done) or _is_unchanged(change):
+        is_done = any(is_within(change.path, path) and change.step >= step for path, step in done.items())
+        if is_done or _is_unchanged(change):
             continue
-        name = _RUINED_NAME if change.path in decided.ruined else _NEWER_NAME
+        is_ruined, is_cut = change.path in decided.ruined, any(is_within(change.path, cut) for cut in cut_paths)
+        name = _RUINED_NAME if is_ruined else _CUT_NAME if is_cut else _NEWER_NAME
         try:
             if change.kept and os.path.lexists(change.kept):
-                if any(is_within(change.path, cut) for cut in cut_paths):
-                    settled.was_cut_short.append(change.path)
-                    shelf.discard(change.path)
-                elif change.content == "older" and _identity(change.path) in kept:  # it goes back to its own name
+                # An older file that was renamed to here goes back to its own name.
+                if is_cut or (change.content == "older" and _identity(change.path) in kept):
                     shelf.discard(change.path)
                 _set_aside(change.path, name, settled)
                 shelf.put_back(change.kept, change.path)
                 settled.put_back.append(change.path)
-                done.append(change.path)
-            elif unit := _new_and_ruined(change, decided):
+                done[change.path] = change.step
+            elif unit := _new_and_bad(change, decided, is_cut=is_cut):
                 _set_aside(unit, name, settled)
-                done.append(unit)
+                settled.put_back = [path for path in settled.put_back if not is_within(path, unit)]
+                done[unit] = 0
+            else:
+                continue
+            settled.was_cut_short += [change.path] if is_cut else []
+            settled.is_after_nan |= is_ruined
         except OSError:
             _leave_beside([change], settled)
 
@@ -126,22 +131,24 @@ def _set_aside(path: str, name: tuple[str, str], settled: Settled) -> None:
         settled.set_aside.append(aside)
 
 
-def _new_and_ruined(change: Change, decided: Plan) -> str:
-    """What a resume would pick: the file, or the step's own folder around it, such as `checkpoint-500`."""
-    if change.content in ("older", "side", "gone") or not formats.is_checkpoint(change.path):
+def _new_and_bad(change: Change, decided: Plan, *, is_cut: bool) -> str:
+    """What a resume would pick: the step's own folder around the file, such as `checkpoint-500`, or else the file."""
+    if change.content in ("older", "side", "gone") or not os.path.lexists(change.path):
         return ""
-    needed = [os.getcwd(), *(each.path for each in decided.standing if each.content != "gone")]
-    needed += [each.path for each in (*decided.ruined.values(), *decided.cut_short.values()) if each.kept]
-    for unit in (os.path.dirname(change.path), change.path):
-        times = (os.lstat(path).st_mtime for path in formats.files_in(unit))
-        is_all_new = all(time >= change.step_began - _CLOCK_TICK for time in times)
-        is_one_step = len({each.step for each in decided.ruined.values() if is_within(each.path, unit)}) == 1
-        is_numbered = any(map(str.isdigit, os.path.basename(unit)))
-        is_needed = any(is_within(path, unit) for path in needed if path != change.path)
-        is_ruined = not is_good_alone(change) if unit == change.path else is_all_new and is_one_step and is_numbered
-        if is_ruined and not is_needed:
-            return unit
-    return ""
+    if not (is_cut or formats.is_checkpoint(change.path)):
+        return ""
+    bad = [*decided.ruined.values(), *decided.cut_short.values()]
+    others = [each for each in decided.standing if each.content != "gone" and each.step != change.step]
+    others += [each for each in bad if each.kept and each.step <= change.step]
+    needed = [os.getcwd(), *(each.path for each in others if each.path != change.path)]
+    folder = os.path.dirname(change.path)
+    is_one_step = {each.step for each in bad if is_within(each.path, folder) and each.content != "gone"} == {
+        change.step
+    }
+    is_numbered = any(map(str.isdigit, os.path.basename(folder)))
+    units = [folder] if is_one_step and is_numbered and formats.is_all_written_since(folder, change.step_began) else []
+    units += [change.path] if is_cut or not is_good_alone(change) else []
+    return next((unit for unit in units if not any(is_within(path, unit) for path in needed)), "")
 
 
 def _last_checkpoint(standing: Sequence[Change], outcome: Outcome) -> facts.LastCheckpoint | None:

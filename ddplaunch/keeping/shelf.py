@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..reaper import linux
@@ -52,25 +52,28 @@ def discard(path: str) -> None:
 class Shelf:
     """Out of the script's sight: it may list its checkpoints' folder, and choke on a name that it does not know."""
 
-    def __init__(self, own_folder: str) -> None:
-        self._own_folder = own_folder
+    def __init__(self, own_folder: Callable[[], str]) -> None:
+        self._own_folder = own_folder  # which a rank of a warm start learns only once it is forked
         self._numbers = itertools.count()
 
-    def _places_for(self, path: str) -> Iterator[str]:
+    def _places_for(self, path: str, *, may_be_seen: bool) -> Iterator[str]:
         """A hard link must be on the file's own file system. Failing our own folder, use the user's topmost there."""
         parents = Path(path).parents
         device = parents[0].stat().st_dev
-        folders = [self._own_folder]
-        for parent in reversed(parents):
+        folders = [own_folder := self._own_folder()]
+        for parent in reversed(parents if may_be_seen else parents[1:]):
             if (parent.stat().st_dev, parent.stat().st_uid) == (device, os.geteuid()) or parent == parents[0]:
-                folders.append(str(parent / f"{BESIDE}-{os.path.basename(self._own_folder)}-{os.getpid()}"))
+                folders.append(str(parent / f"{BESIDE}-{os.path.basename(own_folder)}-{os.getpid()}"))
         for folder in folders:
             yield os.path.join(folder, f"{os.getpid()}-{next(self._numbers)}-{os.path.basename(path)[-200:]}.kept")
 
-    def keep(self, path: str, *, by_copy: bool = False) -> str:
-        """Returns where a file, a symbolic link or a whole folder is now too; or nothing, if that cannot be done."""
+    def keep(self, path: str, *, may_be_seen: bool, by_copy: bool = False) -> str:
+        """Returns where a file, a symbolic link or a whole folder is now too; or nothing, if that cannot be done.
+
+        The folder that holds `path` is the last resort, and only if what is kept `may_be_seen`.
+        """
         duplicate = shutil.copy2 if by_copy else os.link
-        for place in self._places_for(path):
+        for place in self._places_for(path, may_be_seen=may_be_seen):
             try:
                 os.makedirs(os.path.dirname(place), mode=0o700, exist_ok=True)
                 if os.stat(os.path.dirname(place)).st_dev != os.lstat(path).st_dev and by_copy:
@@ -84,9 +87,9 @@ class Shelf:
                 discard(place)
         return ""
 
-    def take_in(self, kept_beside: str) -> str:
+    def take_in(self, kept_beside: str, *, may_be_seen: bool) -> str:
         """Moves a file that was kept in plain sight to the shelf. Returns where it is, or nothing if it is gone."""
-        place = self.keep(kept_beside)
+        place = self.keep(kept_beside, may_be_seen=may_be_seen)
         discard(kept_beside)
         return place
 

@@ -5,7 +5,9 @@ So what is kept stays until a later loss is finite. What is left when the attemp
 """
 
 import contextlib
+import math
 import os
+import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +25,9 @@ from .save_checks import SaveChecks
 # change the file in place in a way that we do not see.
 Loss = Literal["save", "overwrite", "rename", "remove", "edit"]
 
-_LONGEST_HOLD = 30.0  # in a healthy job that takes no further step
+_LONGEST_HOLD = 30.0  # in a healthy job that takes no further step, if the new file is good or room is short
+_POINTER_NAME = re.compile(r"last|latest|current|checkpoint|ckpt", re.IGNORECASE)
+_LOG_NAME = re.compile(r"log|history|metric|result|\.csv$", re.IGNORECASE)
 _SIDE_FILE_SIZE = 1 << 20
 _MOST_REMEMBERED = 32
 
@@ -45,7 +49,7 @@ class CheckpointGuard:
         self._ledger, self._holds = Ledger(), list[_Hold]()
         self._open_saves: list[Change] = []
         self._lock, self._inside = threading.RLock(), threading.local()
-        self._shelf = shelf.Shelf(self._folder)
+        self._shelf = shelf.Shelf(lambda: self._folder)
 
     @property
     def _folder(self) -> str:
@@ -72,7 +76,7 @@ class CheckpointGuard:
     def save_begins(self, path: str, content: Content, *, is_shard: bool, loss: Loss | None) -> Change:
         """`loss` is None if the script has opened the file itself, or if `path` is a folder."""
         change = self._change_of(path, content, loss)
-        change.is_shard, change.saved_at, change.has_failed = is_shard, 0.0, False
+        change.is_shard, change.saved_at, change.has_failed, change.is_put_back = is_shard, 0.0, False, False
         self._open_saves.append(change)
         return change
 
@@ -94,6 +98,7 @@ class CheckpointGuard:
             hold.since = monotonic()
             if has_failed:
                 shelf.put_back(hold.change.kept, hold.change.path)
+                change.is_put_back = True
                 self._let_go(hold)
             elif hold.change.kept.endswith(shelf.BESIDE):
                 self._shelve(hold)
@@ -111,7 +116,9 @@ class CheckpointGuard:
             self._release([hold for hold in self._holds if hold.is_tight and not self._is_being_saved(hold.change)])
         if not is_new:
             self._replacing(path, "unknown", "overwrite")
-        elif is_named_as_checkpoint or self._latest(path, in_this_step=True):
+        elif (known := self._latest(path, in_this_step=True)) and known.is_side_file:
+            known.content = "side"
+        elif known or is_named_as_checkpoint:
             self._change_of(path, "unknown", None)
             if self._holds or self._ledger.ruined_from is not None:
                 self._write()
@@ -143,12 +150,18 @@ class CheckpointGuard:
 
     def removing(self, path: str) -> None:
         self._replacing(path, "gone", "remove")
+        if known := self._latest(path, in_this_step=True):
+            known.was_removed = True
 
     def editing(self, path: str) -> None:
         """Only a copy is safe from that, and only a job that is ruined can spare the time for one."""
-        if self._latest(path, in_this_step=True) or not formats.is_checkpoint(path):
+        if os.path.islink(path):
+            self._replacing(path, "side", "edit")
             return
-        if self._is_ruined() or self._checks.of_weights(path) == "ruined":
+        is_ours = os.path.isfile(path) or any(is_within(each.path, path) for each in self._ledger.changes)
+        if self._latest(path, in_this_step=True) or not (is_ours or self._is_ruined()):  # such as a folder of data
+            return
+        if formats.is_checkpoint(path) and (self._is_ruined() or self._checks.of_weights(path) == "ruined"):
             self._change_of(path, "unknown", "edit")
             self._write()
 
@@ -162,15 +175,17 @@ class CheckpointGuard:
             self._change_of(path, content if content == "gone" else weights, loss)
             self._write()
         elif self._is_side_file(path):
-            self._change_of(path, "side", "edit")
+            self._change_of(path, "side", "edit").is_side_file = True
             self._write()
 
     def _is_side_file(self, path: str) -> bool:
         """Such as `latest`, which a resume reads first. It is written beside or above a checkpoint of this step."""
         changed = (each.path for each in self._ledger.changes if each.step == self._step and each.content != "side")
-        folders = {
-            folder for each in changed for folder in (os.path.dirname(each), os.path.dirname(os.path.dirname(each)))
-        }
+        name, folders = os.path.basename(path), set(map(os.path.dirname, changed))
+        if os.path.islink(path) or _POINTER_NAME.search(name):
+            folders |= set(map(os.path.dirname, folders))
+        elif _LOG_NAME.search(name):
+            return False
         is_small_file = os.path.islink(path) or (os.path.isfile(path) and os.path.getsize(path) < _SIDE_FILE_SIZE)
         return os.path.dirname(path) in folders and is_small_file
 
@@ -204,7 +219,7 @@ class CheckpointGuard:
         if change is None:
             self.release_what_is_safe()
             update = int(self._connection.page.values[counters.UPDATES])
-            is_worth_keeping = loss is not None and os.path.lexists(path) and not self._was_written_while_ruined(path)
+            is_worth_keeping = loss is not None and self._is_worth_keeping(path, loss, content)
             change = Change(path, self._step_for(path), update, step_began=self._step_began())
             self._ledger.changes.append(change)
             if loss and is_worth_keeping:
@@ -212,12 +227,23 @@ class CheckpointGuard:
         change.content = content
         return change
 
+    def _is_worth_keeping(self, path: str, loss: Loss, content: Content) -> bool:
+        if not os.path.lexists(path) or self._was_written_while_ruined(path):
+            return False
+        if loss == "save" and not formats.is_checkpoint(path):  # such as what a failed save has left
+            return False
+        return content == "side" or not formats.is_cut_short(path)
+
     def _was_written_while_ruined(self, path: str) -> bool:
         """Then an earlier version is kept already, and a job that goes on for long must not pile them up."""
-        known = [each for each in self._ledger.changes if is_within(each.path, path) and each.content != "gone"]
-        ruined_from = self._checks.ruined_from
-        is_recent = bool(known) and ruined_from is not None and known[-1].step >= ruined_from
-        return bool(known) and (known[-1].content == "ruined" or (is_recent and known[-1].content == "unknown"))
+        known = (each for each in self._ledger.changes if is_within(each.path, path) and each.content != "gone")
+        ruined_from = math.inf if self._checks.ruined_from is None else self._checks.ruined_from
+        began = [
+            each.step_began
+            for each in {each.path: each for each in known}.values()
+            if each.content == "ruined" or (each.content == "unknown" and each.step >= ruined_from)
+        ]
+        return bool(began) and formats.is_all_written_since(path, min(began))
 
     def _write(self) -> None:
         self._ledger.finite_until, self._ledger.ruined_from = self._checks.finite_until, self._checks.ruined_from
@@ -246,14 +272,14 @@ class CheckpointGuard:
         if is_tight and not is_affordable:
             return
         if loss != "edit":
-            change.kept = shelf.keep_beside(path) if loss == "save" else self._shelf.keep(path)
+            change.kept = shelf.keep_beside(path) if loss == "save" else self._shelf.keep(path, may_be_seen=is_ruined)
         if change.kept and loss in ("save", "overwrite"):
             self._write()  # first, since the kept file is about to be the only one
             if not shelf.renew(path, self._links_to(path)):
                 shelf.discard(change.kept)
                 change.kept = ""
         if not change.kept and (is_side_file or (is_ruined and free > 2 * size)):
-            change.kept = self._shelf.keep(path, by_copy=True)
+            change.kept = self._shelf.keep(path, by_copy=True, may_be_seen=is_ruined)
         if change.kept:
             self._holds.append(_Hold(change, size, monotonic(), is_tight))
         if not is_side_file:
@@ -266,7 +292,7 @@ class CheckpointGuard:
     def _shelve(self, hold: _Hold) -> None:
         """The new file is whole. Without losses to go by, there is nothing more to wait for."""
         if self._checks.sees_losses or self._is_ruined():
-            hold.change.kept = self._shelf.take_in(hold.change.kept)
+            hold.change.kept = self._shelf.take_in(hold.change.kept, may_be_seen=self._is_ruined())
         if not hold.change.kept or hold.change.kept.endswith(shelf.BESIDE):
             self._let_go(hold)
 
@@ -299,7 +325,9 @@ class CheckpointGuard:
         if self._is_being_saved(hold.change) or (latest and latest.content == hold.change.content == "ruined"):
             return False
         is_long_ago = monotonic() - hold.since > _LONGEST_HOLD and not self._checks.is_suspicious
-        return hold.change.step <= self._checks.finite_until or is_long_ago
+        is_unchecked = any(each.content == "unknown" for each in self._ledger.changes if each.step == hold.change.step)
+        may_wait = is_unchecked and self._checks.sees_losses and not hold.is_tight
+        return hold.change.step <= self._checks.finite_until or (is_long_ago and not may_wait)
 
     def make_room(self, change: Change, needed: int) -> bool:
         """After a save has run out of room: gives up all that this node keeps, if the save could then succeed."""

@@ -3,6 +3,8 @@
 Those come from every library and spelling alike, and no function of `os` or `io` has to be replaced.
 """
 
+import glob
+import itertools
 import os
 import re
 import sys
@@ -12,7 +14,7 @@ from typing import Any
 from .checkpoint_guard import CheckpointGuard
 from .connection import Connection, per_step
 
-_CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pkl|pickle|bin|npz|tar)(\.\w+)?$")
+_CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pkl|pickle|bin|npz|tar)(\.(tmp|temp|new|part|gz))?$")
 _WORD = re.compile(r"""[^\s;&|<>"']+""")
 _MOST_WORDS = 100
 _NO_FOLDER = (-1, None)  # a name relative to an open folder is part of an `rmtree`, which has an event of its own
@@ -88,7 +90,8 @@ class FileEvents:
         parts = command if isinstance(command, list | tuple) else [command]
         texts = [os.fsdecode(part) for part in parts if isinstance(part, str | bytes | os.PathLike)]
         words = [*texts, *(word for text in texts for word in _WORD.findall(text))]
-        for word in list(dict.fromkeys(words))[:_MOST_WORDS]:
-            path = os.path.realpath(word) if "\0" not in word else ""
-            if path and not (os.getcwd() + os.sep).startswith(path.rstrip(os.sep) + os.sep):
+        words = [word for word in dict.fromkeys(words) if "\0" not in word][:_MOST_WORDS]
+        named = itertools.islice(itertools.chain.from_iterable(map(glob.iglob, words)), _MOST_WORDS)
+        for path in dict.fromkeys(each for name in named for each in (_entry_of(name), os.path.realpath(name))):
+            if not (os.getcwd() + os.sep).startswith(path.rstrip(os.sep) + os.sep):
                 self._guard.editing(path)

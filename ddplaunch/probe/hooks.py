@@ -122,6 +122,9 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=groups.call_logged),
         Hook(_OPTIMIZER, "Optimizer.__init__", "steps", "Which parameters are trained",
              after=probe.optimizer_made),
+        *(Hook("torch.nn.init", name, "NaN watch", "Weights drawn anew, for a sweep's next trial",
+               before=probe.weights.initialised)
+          for name in ("kaiming_uniform_", "_no_grad_uniform_", "_no_grad_normal_")),
         Hook("torch.utils", "swap_tensors", "NaN watch", "Drops our weak references, which torch would refuse",
              before=probe.weights.swapping),
         Hook(_SCALER, "GradScaler.__init__", "NaN watch", "An overflow that a scaler drops is healthy",
@@ -142,6 +145,8 @@ def guards(probe: "Probe") -> list[Hook]:
              before=saves.distributed_save_begins, failed=saves.failed, after=saves.ends),
         Hook("safetensors.torch", "save_file", "saves", saving,
              before=saves.safetensors_save_begins, failed=saves.failed, after=saves.ends),
+        Hook("torch.jit._script", "RecursiveScriptModule.save", "saves", saving,
+             before=saves.script_module_save_begins, failed=saves.failed, after=saves.ends),
         Hook("sys", "_current_frames", "own thread", "Leaves out the probe's thread, which `threading` does not know",
              replace=probe.hide_own_thread),
         Hook("torch.distributed.rendezvous", "_create_c10d_store", "own port",

@@ -111,6 +111,9 @@ class Saves:
     def safetensors_save_begins(self, tensors: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
         self._begin(tensors, filename, "overwrite")
 
+    def script_module_save_begins(self, module: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
+        self._begin(module, f, "overwrite")
+
     def _begin(self, content: Any, target: Any, loss: Loss | None) -> None:
         """`loss` is None for a distributed save, whose target is a folder."""
         if not self._connection.channel:

@@ -98,17 +98,19 @@ def storage_bytes_in(content: Any) -> int:
     return sum({each.untyped_storage()._cdata: each.untyped_storage().nbytes() for each in dense}.values())
 
 
-def tensors_in(content: Any, depth: int = _DEEPEST_SAVE) -> Iterator[Any]:
+def tensors_in(content: Any, depth: int = _DEEPEST_SAVE, *, with_optimizers: bool = True) -> Iterator[Any]:
     torch = sys.modules["torch"]
+    if not with_optimizers and isinstance(content, dict) and "param_groups" in content:
+        return
     if isinstance(content, torch.Tensor):
         yield content
     elif isinstance(content, torch.nn.Module):
         yield from torch.nn.Module.parameters(content)
     elif depth and isinstance(content, dict | list | tuple):
         for item in itertools.islice(content.values() if isinstance(content, dict) else content, _WIDEST_SAVE):
-            yield from tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1, with_optimizers=with_optimizers)
     elif depth and dataclasses.is_dataclass(content):
-        yield from tensors_in(getattr(content, "__dict__", None), depth - 1)
+        yield from tensors_in(getattr(content, "__dict__", None), depth - 1, with_optimizers=with_optimizers)
 
 
 @dataclasses.dataclass
@@ -157,6 +159,11 @@ class Weights:
     def state_loaded(self, *_: Any, **__: Any) -> None:
         """Weights that are loaded again, and get a new optimizer, are a sweep's next trial."""
         self._is_reloaded = self._has_trained
+
+    def initialised(self, tensor: Any = None, *_: Any, **__: Any) -> None:
+        """So are those that `reset_parameters` draws anew."""
+        if self._has_trained and self._is_of_first_model(tensor):
+            self._is_reloaded = True
 
     @property
     def has_optimizer(self) -> bool:
@@ -263,11 +270,10 @@ class Weights:
         return bool(tensors) and (has_shape or sum(map(bytes_of, tensors)) >= size // 4)
 
     def are_all_in(self, content: Any) -> bool:
-        """Whether it holds the shapes of all that one optimizer trains, and is more than that optimizer's state."""
-        shapes = {tensor.shape for tensor in tensors_in(content) if not tensor.is_nested}
-        is_optimizers = isinstance(content, dict) and "param_groups" in content
+        """Whether it holds the shapes of all that one optimizer trains, apart from that optimizer's state."""
+        shapes = {tensor.shape for tensor in tensors_in(content, with_optimizers=False) if not tensor.is_nested}
         trained = (parameters_of(optimizer) for optimizer in self.optimizers())
-        return not is_optimizers and any({each.shape for each in some} <= shapes for some in trained)
+        return any({each.shape for each in some} <= shapes for some in trained)
 
     def poisoned_in(self, content: Any, *, may_be_hand_trained: bool) -> list[str]:
         """The poisoned parameters of which `content` holds a copy. A NaN metric or a batch of data is none."""

@@ -330,10 +330,15 @@ class MayGoOnAfterNan(Fact):
     needs_patience: bool
 
 
+class MayBeATrial(Fact):
+    pass
+
+
 class FilesPutBack(Fact):
     paths: list[str]  # they hold what they held before
     set_aside: list[str]  # the new names of what was written since
-    cut_short: list[str]  # among `paths`
+    cut_short: list[str]  # by their old names
+    is_after_nan: bool = False
 
 
 class FilesKept(Fact):

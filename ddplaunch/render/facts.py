@@ -232,6 +232,8 @@ def _nan(fact: Fact, who: str) -> Words | None:
             return _detail(f"{count(steps, 'step')} in a row had a NaN loss or were dropped.")
         case facts.MayGoOnAfterNan(needs_patience):
             return Words(fixes=[advice.MORE_PATIENCE if needs_patience else advice.GO_ON_AFTER_NAN])
+        case facts.MayBeATrial():
+            return Words(fixes=["If this is a sweep's first trial, and it may diverge, pass --on-nan warn."])
         case facts.FilesPutBack():
             return _detail(*_put_back(fact))
         case facts.FilesKept(places):
@@ -257,7 +259,8 @@ def _put_back(fact: facts.FilesPutBack) -> list[str]:
     if fact.cut_short:
         lines.append(f"The save to {listing(fact.cut_short, 12)} was cut short.")
     if fact.paths:
-        lines.append(f"Put back as before that {'save' if fact.cut_short else 'NaN'}: {listing(fact.paths, 12)}")
+        why = "as before that save" if fact.cut_short else "since no save had followed its removal"
+        lines.append(f"Put back {'as before that NaN' if fact.is_after_nan else why}: {listing(fact.paths, 12)}")
     if fact.set_aside:
         lines.append(f"Written since, and renamed so that no resume picks it: {listing(fact.set_aside, 12)}")
     return lines
