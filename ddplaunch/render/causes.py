@@ -41,7 +41,9 @@ def words_for_cause(fact: Fact, who: str) -> Words | None:
         case FailedSave(path, cause, _, is_put_back):
             why, fix = advice.FOR_FAILED_SAVES[cause]
             if is_put_back:
-                return Words(f"{path} could not be saved, and is as it was before: {why}", is_a_detail_too=True)
+                return Words(
+                    f"the save to {path} was cut short, and the file before it is back: {why}", is_a_detail_too=True
+                )
             state = "may be incomplete" if cause == "killed" else "is incomplete"
             return Words(f"{path} {state}: {why}", fixes=[fix] if fix else [], is_a_detail_too=True)
     return None
