@@ -147,6 +147,8 @@ def guards(probe: "Probe") -> list[Hook]:
              before=saves.safetensors_save_begins, failed=saves.failed, after=saves.ends),
         Hook("torch.jit._script", "RecursiveScriptModule.save", "saves", saving,
              before=saves.script_module_save_begins, failed=saves.failed, after=saves.ends),
+        Hook("os", "closerange", "own thread", "Waits until the probe's thread has no file open",
+             before=probe.thread.pause, after=probe.thread.resume),
         Hook("sys", "_current_frames", "own thread", "Leaves out the probe's thread, which `threading` does not know",
              replace=probe.hide_own_thread),
         Hook("torch.distributed.rendezvous", "_create_c10d_store", "own port",

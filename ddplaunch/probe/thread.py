@@ -28,7 +28,7 @@ class ProbeThread:
         self.forget()
 
     def forget(self) -> None:
-        self.looking = threading.RLock()
+        self.looking, self._is_paused = threading.RLock(), False
         self._probe.patcher.imports.probe_thread = 0
         self._counters: list[float] = []
         self._look_at = 0.0
@@ -43,6 +43,15 @@ class ProbeThread:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         has_begun.wait(LOOK_WAIT)  # Python 3.14 dumps no stack at a crash while a thread is yet to begin
+
+    def pause(self, *_: object) -> None:
+        """Else the script could close a file that this thread is reading, and this thread then the script's next one."""
+        self._is_paused = self.looking.acquire(timeout=LOOK_WAIT)
+
+    def resume(self, *_: object) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.looking.release()
 
     def retire(self) -> None:
         # A thread that is inside torch when the interpreter finalises would abort the process.
