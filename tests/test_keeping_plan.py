@@ -54,6 +54,17 @@ def test_whole_files_go_back_with_a_cut_one_of_their_folder():
     assert going_back(ledgers, STOPPED, cut=["last/optimizer"]) == ["last/model before 5", "last/optimizer before 5"]
 
 
+def test_a_shard_goes_back_if_a_peer_never_wrote_its_own():
+    first, second = (save("shard0", step, "finite") for step in (4, 5))
+    peer = Ledger([save("shard1", 4, "finite")])
+    assert going_back([Ledger([first, second]), peer], STOPPED) == ["shard0 before 5"]
+    assert going_back([Ledger([first, save("best", 5, "finite")]), peer], STOPPED) == []
+
+
+def test_what_a_rank_has_put_back_is_left_alone():
+    assert going_back([Ledger([save("last/0", 5, "ruined", is_put_back=True)], 4, 5)], NAN) == []
+
+
 def test_a_removal_goes_back_only_if_it_was_to_make_way_for_a_save_that_never_came():
     habit, removal = save("last", 4, "good", was_removed=True), save("last", 5, "gone", was_removed=True)
     assert going_back([Ledger([habit, removal])], STOPPED) == ["last before 5"]

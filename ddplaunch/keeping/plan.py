@@ -1,6 +1,7 @@
 """Which steps' changes to checkpoints are taken back once an attempt is over. Pure: it looks at no file."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -90,6 +91,24 @@ def _removed_to_make_way(by_step: dict[int, list[Change]]) -> list[Change]:
     return [each for each in last if each.kept] if is_only_removing and is_habit and is_none_left else []
 
 
+def _shards_without_peers(ledgers: Sequence[Ledger]) -> list[Change]:
+    """The last step's changes, if some rank was stopped before it had begun to write its usual shard."""
+    writers: dict[int, set[int]] = defaultdict(set)
+    names: dict[int, set[str]] = defaultdict(set)
+    for number, ledger in enumerate(ledgers):
+        for change in ledger.changes:
+            if change.content in _WEIGHTS and not is_good_alone(change):
+                writers[change.step].add(number)
+                names[change.step].add(re.sub(r"\d+", "", change.path))
+    if len(writers) < 2:
+        return []
+    before, last = sorted(writers)[-2:]
+    if not (writers[last] < writers[before] and names[last] <= names[before]):
+        return []
+    changes = [each for ledger in ledgers for each in ledger.changes if each.step == last]
+    return [each for each in changes if not is_good_alone(each)] if any(each.kept for each in changes) else []
+
+
 def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str] = ()) -> Plan:
     """`cut_paths` are the files, and the folders of distributed saves, that are now incomplete."""
     changes = sorted((change for ledger in ledgers for change in ledger.changes), key=lambda change: change.step)
@@ -98,12 +117,14 @@ def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str]
         by_step[change.step].append(change)
     ruined_steps, cut = _ruined_steps(ledgers, by_step, outcome), list[Change]()
     if outcome.ending != "finished" and changes:
-        cut = _removed_to_make_way(by_step)
+        cut = _removed_to_make_way(by_step) + _shards_without_peers(ledgers)
         last_step_of = {change.path: change.step for change in changes}
         for step, own in by_step.items():
             cut += _cut_changes([each for each in own if last_step_of[each.path] == step], cut_paths)
     result = Plan()
     for change in changes:
+        if change.is_put_back:
+            continue
         if change.step in ruined_steps and not (change.kept and is_good_alone(change)):
             first = result.ruined.setdefault(change.path, change)
             if change.kept and not first.kept and first.step == change.step:  # another rank got there first

@@ -137,6 +137,8 @@ def _new_and_bad(change: Change, decided: Plan, *, is_cut: bool) -> str:
         return ""
     if not (is_cut or formats.is_checkpoint(change.path)):
         return ""
+    if change.kept and not formats.is_all_written_since(change.path, change.step_began):  # the rank has put it back
+        return ""
     bad = [*decided.ruined.values(), *decided.cut_short.values()]
     others = [each for each in decided.standing if each.content != "gone" and each.step != change.step]
     others += [each for each in bad if each.kept and each.step <= change.step]

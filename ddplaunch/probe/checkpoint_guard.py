@@ -16,6 +16,7 @@ from typing import Literal
 
 from ..keeping import formats, ledger, shelf
 from ..keeping.ledger import Change, Content, Ledger, is_within
+from ..keeping.plan import is_good_alone
 from ..protocol import counters
 from .connection import Connection
 from .history import CallLog
@@ -76,7 +77,7 @@ class CheckpointGuard:
     def save_begins(self, path: str, content: Content, *, is_shard: bool, loss: Loss | None) -> Change:
         """`loss` is None if the script has opened the file itself, or if `path` is a folder."""
         change = self._change_of(path, content, loss)
-        change.is_shard, change.saved_at, change.has_failed, change.is_put_back = is_shard, 0.0, False, False
+        change.is_shard, change.saved_at, change.has_failed = is_shard, 0.0, False
         self._open_saves.append(change)
         return change
 
@@ -98,7 +99,7 @@ class CheckpointGuard:
             hold.since = monotonic()
             if has_failed:
                 shelf.put_back(hold.change.kept, hold.change.path)
-                change.is_put_back = True
+                change.is_put_back = hold.change.is_put_back = True
                 self._let_go(hold)
             elif hold.change.kept.endswith(shelf.BESIDE):
                 self._shelve(hold)
@@ -224,7 +225,7 @@ class CheckpointGuard:
             self._ledger.changes.append(change)
             if loss and is_worth_keeping:
                 self._keep(change, loss, is_side_file=content == "side")
-        change.content = content
+        change.content, change.is_put_back = content, False
         return change
 
     def _is_worth_keeping(self, path: str, loss: Loss, content: Content) -> bool:
@@ -327,7 +328,9 @@ class CheckpointGuard:
         is_long_ago = monotonic() - hold.since > _LONGEST_HOLD and not self._checks.is_suspicious
         is_unchecked = any(each.content == "unknown" for each in self._ledger.changes if each.step == hold.change.step)
         may_wait = is_unchecked and self._checks.sees_losses and not hold.is_tight
-        return hold.change.step <= self._checks.finite_until or (is_long_ago and not may_wait)
+        # Only the loss after next shows that the peers, whose gradients it needed, have written their shards too.
+        awaits_peers = (self._connection.world or 1) > 1 and not (hold.is_tight or is_good_alone(hold.change))
+        return hold.change.step + awaits_peers <= self._checks.finite_until or (is_long_ago and not may_wait)
 
     def make_room(self, change: Change, needed: int) -> bool:
         """After a save has run out of room: gives up all that this node keeps, if the save could then succeed."""

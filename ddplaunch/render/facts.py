@@ -259,7 +259,7 @@ def _put_back(fact: facts.FilesPutBack) -> list[str]:
     if fact.cut_short:
         lines.append(f"The save to {listing(fact.cut_short, 12)} was cut short.")
     if fact.paths:
-        why = "as before that save" if fact.cut_short else "since no save had followed its removal"
+        why = "as before that save" if fact.cut_short else "since the job ended in the middle of saving"
         lines.append(f"Put back {'as before that NaN' if fact.is_after_nan else why}: {listing(fact.paths, 12)}")
     if fact.set_aside:
         lines.append(f"Written since, and renamed so that no resume picks it: {listing(fact.set_aside, 12)}")
