@@ -9,6 +9,10 @@ import sys
 import pytest
 from harness import DDP, DDPLAUNCH, ROOT, TORCHRUN, until
 
+from ddplaunch.keeping import ledger
+from ddplaunch.keeping.plan import Outcome
+from ddplaunch.keeping.settle import settle
+
 PUT_BACK = "Put back as before that NaN"
 SAVERS = {
     "buffer": "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())",
@@ -323,3 +327,12 @@ def test_a_full_disk_does_not_cost_the_checkpoint(lab, on_small_disk):
     """
     lab.ddp(code, n=1, launcher=on_small_disk(10)).expect("crash", [0], "disk", code=1)
     assert subprocess.run(["cmp", "good", "left/last.pt"], cwd=lab.folder).returncode == 0
+
+
+@pytest.mark.fast
+def test_what_is_left_of_a_half_removed_ruined_folder_is_renamed(tmp_path):
+    (tmp_path / "step-9").mkdir()
+    changes = [ledger.Change(str(tmp_path / "step-9"), 9, content="ruined", is_shard=True)]
+    ledger.write(str(tmp_path / "kept"), ledger.Ledger(changes, 4, 5))
+    settle(str(tmp_path / "kept"), Outcome("nan"))
+    assert os.listdir(tmp_path) == ["nan-step-9.ruined"]

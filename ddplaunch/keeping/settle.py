@@ -135,7 +135,9 @@ def _new_and_bad(change: Change, decided: Plan, *, is_cut: bool) -> str:
     """What a resume would pick: the step's own folder around the file, such as `checkpoint-500`, or else the file."""
     if change.content in ("older", "side", "gone") or not os.path.lexists(change.path):
         return ""
-    if not (is_cut or formats.is_checkpoint(change.path)):
+    # The script may have been stopped while it was removing the folder, and a resume would pick what is left of it.
+    is_new_folder = os.path.isdir(change.path) and formats.is_all_written_since(change.path, change.step_began)
+    if not (is_cut or is_new_folder or formats.is_checkpoint(change.path)):
         return ""
     if change.kept and not formats.is_all_written_since(change.path, change.step_began):  # the rank has put it back
         return ""
