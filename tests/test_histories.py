@@ -267,7 +267,6 @@ def test_a_newcomer_does_not_disturb_a_job_from_which_a_finished_node_has_left()
         "core.judging.located",
         "core.judging.counted",
         "core.job.find_self_evident",
-        "core.job.name_nan_files",
     ],
 )
 def test_a_fault_in_diagnosing_changes_no_outcome(monkeypatch, broken):

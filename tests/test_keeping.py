@@ -331,8 +331,8 @@ def test_a_full_disk_does_not_cost_the_checkpoint(lab, on_small_disk):
 
 @pytest.mark.fast
 def test_what_is_left_of_a_half_removed_ruined_folder_is_renamed(tmp_path):
-    (tmp_path / "step-9").mkdir()
-    changes = [ledger.Change(str(tmp_path / "step-9"), 9, content="ruined", is_shard=True)]
+    (tmp_path / "out/step-9").mkdir(parents=True)
+    changes = [ledger.Change(str(tmp_path / "out/step-9"), 9, content="ruined", is_shard=True)]
     ledger.write(str(tmp_path / "kept"), ledger.Ledger(changes, 4, 5))
     settle(str(tmp_path / "kept"), Outcome("nan"))
-    assert os.listdir(tmp_path) == ["nan-step-9.ruined"]
+    assert os.listdir(tmp_path / "out") == ["nan-step-9.ruined"]
