@@ -23,6 +23,9 @@ MASKING_EXAMPLES = {
     *("--max-tokens", "--tokenizer", "--key-dim", "--eos-token", "--sort-key"),
 }
 FOREIGN_FLAGS = {
+    "--rounds",
+    "--savers",
+    "--backend",
     "--signal",
     "--pty",
     "--batch-size",
