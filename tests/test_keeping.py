@@ -68,7 +68,6 @@ def test_nan_weights_never_replace_a_checkpoint(lab, saver):
     assert not [*lab.folder.rglob("*ddplaunch-*"), *lab.folder.rglob("*.kept")]
 
 
-@pytest.mark.slow
 def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):
     script, tests = ROOT / "scripts/ruin/main.py", ROOT / "tests"
     job = lab.run(script, "--rounds", 11, launcher=[sys.executable], env={"PYTHONPATH": f"{tests}:{ROOT}"})
