@@ -14,6 +14,7 @@ from ddplaunch.protocol.settings import Settings
 TABLES = (
     hooks.watchers,
     hooks.guards,
+    hooks.for_children,
     hooks.for_restarts,
     hooks.after_a_save_without_a_load,
     hooks.for_debugging,

@@ -38,8 +38,9 @@ def is_sweep(views: Sequence[RankView], policy: Policy) -> bool:
     """Whether a lost model is known to be one trial. One beside an idle optimizer may still be the job's only one."""
     peers = _peers(views, policy)
     several = (view for view in views if _state(view, policy, peers) is NanState.ONE_OF_SEVERAL)
-    has_gone_on = any(view.steps_before and view.backwards and not view.nan for view in views)
-    return any(_is_a_trial(view, peers) for view in several) or (has_gone_on and not any(view.nan for view in views))
+    if not any(view.nan for view in views):  # an earlier trial, in a process of its own, may have been lost
+        return any(view.steps_before and view.backwards for view in views)
+    return any(_is_a_trial(view, peers) for view in several)
 
 
 def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:

@@ -15,15 +15,16 @@ _CLOCK_TICK = 0.02  # a file's time comes from a coarse clock
 _TORCHS_OLD_FORMAT = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # its magic number; raw bytes follow the pickles
 
 
-def files_in(folder: str) -> Iterator[str]:
-    """At any depth, up to a number that no checkpoint has."""
-    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+def files_at(path: str) -> Iterator[str]:
+    """The file itself; or a folder's, at any depth, up to a number that no checkpoint has."""
+    if not os.path.isdir(path):
+        return iter([path])
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
     return itertools.islice(paths, _MOST_FILES)
 
 
 def is_all_written_since(path: str, time: float) -> bool:
-    files = files_in(path) if os.path.isdir(path) else [path]
-    return all(os.lstat(each).st_mtime >= time - _CLOCK_TICK for each in files)
+    return all(os.lstat(each).st_mtime >= time - _CLOCK_TICK for each in files_at(path))
 
 
 def _read(path: str, start: int, size: int) -> bytes:
@@ -41,7 +42,7 @@ def _is_safetensors(head: bytes) -> bool:
 def is_checkpoint(path: str) -> bool:
     """What torch, safetensors, NumPy or pickle makes of tensors, or a folder with such a file."""
     if os.path.isdir(path):
-        return any(map(is_checkpoint, files_in(path)))
+        return any(map(is_checkpoint, files_at(path)))
     head = _read(path, 0, _HEAD)
     if head.startswith(_GZIP):
         with contextlib.suppress(zlib.error):
@@ -84,3 +85,7 @@ def metadata_version(folder: str) -> list[int]:
     except OSError:
         return []
     return [status.st_ino, status.st_mtime_ns]
+
+
+def lacks_new_metadata(folder: str, old_version: list[int]) -> bool:
+    return metadata_version(folder) in ([], old_version)

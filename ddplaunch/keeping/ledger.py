@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -32,8 +33,8 @@ class Change:
     step_began: float = 0.0  # these two by the wall clock
     saved_at: float = 0.0  # when a save that we saw had ended
     has_failed: bool = False  # that save raised
-    is_put_back: bool = False  # then, by the rank itself
-    was_removed: bool = False  # whatever the step wrote there afterwards
+    is_put_back: bool = False  # by the rank itself, after a failed save
+    was_removed: bool = False  # in this step, even if the step wrote the path again
     is_side_file: bool = False
     is_shard: bool = False
     old_metadata: list[int] | None = None  # of a distributed save that has not ended
@@ -44,6 +45,10 @@ class Ledger:
     changes: list[Change] = field(default_factory=list)
     finite_until: int = -1  # the last step whose loss was finite, as far as was noted
     ruined_from: int | None = None  # the first step after which the weights may have been as bad as they are now
+
+
+def changes_in(ledgers: Iterable[Ledger]) -> list[Change]:
+    return [change for ledger in ledgers for change in ledger.changes]
 
 
 def is_within(path: str, folder: str) -> bool:

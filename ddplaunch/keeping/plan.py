@@ -7,16 +7,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .ledger import Change, Ledger, is_within
+from .ledger import Change, Ledger, changes_in, is_within
 
-# "finished": every rank ran to its end. "stopped": anything else but `nan`, so that a write may have been cut short.
-Ending = Literal["finished", "nan", "stopped"]
 _WEIGHTS = ("good", "finite", "unknown")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    ending: Ending
+    # "finished": every rank ran to its end. "stopped": anything else but `nan`, so a write may have been cut short.
+    ending: Literal["finished", "nan", "stopped"]
     ruined_from: int | None = None  # by the verdict: the first step after which some rank's weights were not finite
     sound_until: int | None = None  # by the verdict: the last step before the loss began to run away
     minds_nan: bool = True  # not in a sweep, nor under --on-nan warn
@@ -30,6 +29,10 @@ class Plan:
     cut_short: dict[str, Change] = field(default_factory=dict)
     standing: list[Change] = field(default_factory=list)
 
+    @property
+    def taken_back(self) -> list[Change]:
+        return [*self.cut_short.values(), *self.ruined.values()]
+
 
 def _may_be_spoilt(changes: Sequence[Change], outcome: Outcome) -> bool:
     """Of one step in which the weights were, or may have been, not finite."""
@@ -42,7 +45,7 @@ def _may_be_spoilt(changes: Sequence[Change], outcome: Outcome) -> bool:
 
 
 def is_good_alone(change: Change) -> bool:
-    """Such as a copy of the best weights so far, saved in the same step as ruined ones."""
+    """A checked checkpoint that needs no other file, and so may stay when the rest of its step is taken back."""
     return change.content == "good" and not change.is_shard
 
 
@@ -105,13 +108,13 @@ def _shards_without_peers(ledgers: Sequence[Ledger]) -> list[Change]:
     before, last = sorted(writers)[-2:]
     if not (writers[last] < writers[before] and names[last] <= names[before]):
         return []
-    changes = [each for ledger in ledgers for each in ledger.changes if each.step == last]
+    changes = [each for each in changes_in(ledgers) if each.step == last]
     return [each for each in changes if not is_good_alone(each)] if any(each.kept for each in changes) else []
 
 
 def plan(ledgers: Sequence[Ledger], outcome: Outcome, cut_paths: Collection[str] = ()) -> Plan:
     """`cut_paths` are the files, and the folders of distributed saves, that are now incomplete."""
-    changes = sorted((change for ledger in ledgers for change in ledger.changes), key=lambda change: change.step)
+    changes = sorted(changes_in(ledgers), key=lambda change: change.step)
     by_step: dict[int, list[Change]] = defaultdict(list)
     for change in changes:
         by_step[change.step].append(change)

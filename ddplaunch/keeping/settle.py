@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ..protocol import facts
 from ..protocol.observations import Fact
 from . import formats, ledger, shelf
-from .ledger import Change, is_within
+from .ledger import Change, Ledger, changes_in, is_within
 from .plan import Outcome, Plan, is_good_alone, last_checkpoints, plan
 
 _CLOSED_WITHIN = 2.0  # a file that the script has opened is written to once more after its save
@@ -40,21 +40,24 @@ class Settled:
 
 def _is_incomplete(change: Change) -> bool:
     if change.old_metadata is not None:
-        return formats.metadata_version(change.path) in ([], change.old_metadata)
+        return formats.lacks_new_metadata(change.path, change.old_metadata)
     return change.content != "side" and formats.is_cut_short(change.path)
+
+
+def _cut_paths(ledgers: Sequence[Ledger]) -> set[str]:
+    return {change.path for change in changes_in(ledgers) if _is_incomplete(change)}
 
 
 def settle(folder: str, outcome: Outcome) -> Settled:
     ledgers = ledger.read_all(folder)
-    changes = [change for each in ledgers for change in each.changes]
-    cut_paths = {change.path for change in changes if _is_incomplete(change)}
+    cut_paths = _cut_paths(ledgers)
     decided, settled = plan(ledgers, outcome, cut_paths), Settled()
     if outcome.ending == "finished":
         # The script has chosen its files, so they stay. But nothing else may be left of its last good weights.
         _leave_beside([each for each in decided.ruined.values() if each.content not in ("side", "older")], settled)
     else:
         _take_back(decided, cut_paths, settled)
-    for change in changes:
+    for change in changes_in(ledgers):
         if change.kept and change.kept not in settled.left_beside.values():
             shelf.discard(change.kept)
     if not any(is_within(kept, folder) for kept in settled.left_beside.values()):
@@ -80,7 +83,7 @@ def _is_unchanged(change: Change) -> bool:
 
 def _identity(path: str) -> list[tuple[int, int]] | None:
     with contextlib.suppress(OSError):
-        files = sorted(formats.files_in(path)) if os.path.isdir(path) else [path]
+        files = sorted(formats.files_at(path))
         return [(status.st_size, status.st_mtime_ns) for status in map(os.lstat, files)] + _bytes_of_small(path)
     return None
 
@@ -94,7 +97,7 @@ def _bytes_of_small(path: str) -> list[tuple[int, int]]:
 
 
 def _take_back(decided: Plan, cut_paths: set[str], settled: Settled) -> None:
-    changes = [*decided.cut_short.values(), *decided.ruined.values()]
+    changes = decided.taken_back
     kept = [_identity(change.kept) for change in changes if change.kept]
     done: dict[str, int] = {}  # each path is as it was before that step
     for change in sorted(changes, key=lambda change: (not change.kept, len(change.path))):
@@ -141,14 +144,13 @@ def _new_and_bad(change: Change, decided: Plan, *, is_cut: bool) -> str:
         return ""
     if change.kept and not formats.is_all_written_since(change.path, change.step_began):  # the rank has put it back
         return ""
-    bad = [*decided.ruined.values(), *decided.cut_short.values()]
+    bad = decided.taken_back
     others = [each for each in decided.standing if each.content != "gone" and each.step != change.step]
     others += [each for each in bad if each.kept and each.step <= change.step]
     needed = [os.getcwd(), *(each.path for each in others if each.path != change.path)]
     folder = os.path.dirname(change.path)
-    is_one_step = {each.step for each in bad if is_within(each.path, folder) and each.content != "gone"} == {
-        change.step
-    }
+    steps_in_folder = {each.step for each in bad if is_within(each.path, folder) and each.content != "gone"}
+    is_one_step = steps_in_folder == {change.step}
     is_numbered = any(map(str.isdigit, os.path.basename(folder)))
     units = [folder] if is_one_step and is_numbered and formats.is_all_written_since(folder, change.step_began) else []
     units += [change.path] if is_cut or not is_good_alone(change) else []
@@ -172,12 +174,11 @@ def left_behind(folder: str, *, is_over: bool) -> dict[str, str]:
     If the run `is_over`, what nobody will need is discarded. If that is unknown, only an abandoned write counts.
     """
     ledgers = ledger.read_all(folder)
-    changes = [change for each in ledgers for change in each.changes]
-    cut_paths = {change.path for change in changes if _is_incomplete(change)}
+    cut_paths = _cut_paths(ledgers)
     if not is_over and any(time.time() - os.path.getmtime(path) < _ABANDONED_AFTER for path in cut_paths):
         return {}
     decided = plan(ledgers, Outcome("stopped", minds_nan=is_over), cut_paths)
-    needed = [*decided.ruined.values(), *decided.cut_short.values()] if is_over or cut_paths else []
+    needed = decided.taken_back if is_over or cut_paths else []
     found = {each.path: each.kept for each in needed if each.kept and os.path.lexists(each.kept)}
     if is_over and not found:
         settle(folder, Outcome("finished", minds_nan=False))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..reaper import linux
-from .formats import files_in
+from .formats import files_at
 
 BESIDE = ".ddplaunch-kept"
 # On others, such as NFS and Lustre, a quota may be reached long before the free space that they report.
@@ -17,7 +17,7 @@ _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
 
 
 def size_of(path: str) -> int:
-    return sum(os.lstat(each).st_size for each in (files_in(path) if os.path.isdir(path) else [path]))
+    return sum(os.lstat(each).st_size for each in files_at(path))
 
 
 def free_bytes(path: str) -> int:

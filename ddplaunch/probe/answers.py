@@ -9,7 +9,7 @@ from ..protocol import counters
 from ..protocol import probe as messages
 from ..protocol.observations import Ending, Evidence
 from . import stacks
-from .collectives import Occasion, Reading
+from .collectives import Occasion, RecorderReading
 from .locals import shown_variables
 from .thread import LOOK_WAIT
 
@@ -78,21 +78,21 @@ class Answers:
             in_flight = None if error is None else self._probe.endings.describe_exception(error, in_flight=True)
             self._connection.send(messages.Handling(in_flight, int(self._connection.page.values[counters.BACKWARDS])))
 
-    def _read(self, evidence: Evidence, occasion: Occasion) -> Reading:
+    def _read(self, evidence: Evidence, occasion: Occasion) -> RecorderReading:
         probe = self._probe
         return probe.collectives.add_to(evidence, occasion, probe.steps.only_site(), probe.activity.still_since)
 
-    def _tell(self, evidence: Evidence, occasion: Occasion) -> Reading:
+    def _tell(self, evidence: Evidence, occasion: Occasion) -> RecorderReading:
         reading = self._connection.safely(self._read, evidence, occasion)
         progress = sum(self._connection.page.values[counters.PROGRESS])
         topic: messages.Topic = "full_evidence" if occasion == "trouble" else "evidence"
         self._connection.send(messages.EvidenceAnswer(evidence, self._probe.routine.transitions(), progress, topic))
-        return reading or Reading()
+        return reading or RecorderReading()
 
     def _send_history(self) -> None:
         self._tell_history(self._read(Evidence(), "history"))
 
-    def _tell_history(self, reading: Reading) -> None:
+    def _tell_history(self, reading: RecorderReading) -> None:
         history = self._probe.log.history(reading.groups, reading.operations)
         history.wrapping = self._probe.ddp.wrapping
         self._connection.send(messages.HistoryAnswer(history))

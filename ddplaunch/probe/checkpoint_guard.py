@@ -22,9 +22,9 @@ from .connection import Connection
 from .history import CallLog
 from .save_checks import SaveChecks
 
-# How a path loses what it holds. A "save" can be tried again without what we keep; an "overwrite" cannot. An "edit" may
+# What the script does to a path. A "save" can be tried again without what we keep; an "overwrite" cannot. An "edit" may
 # change the file in place in a way that we do not see.
-Loss = Literal["save", "overwrite", "rename", "remove", "edit"]
+Action = Literal["save", "overwrite", "rename", "remove", "edit"]
 
 _LONGEST_HOLD = 30.0  # in a healthy job that takes no further step, if the new file is good or room is short
 _POINTER_NAME = re.compile(r"last|latest|current|checkpoint|ckpt", re.IGNORECASE)
@@ -74,15 +74,15 @@ class CheckpointGuard:
 
     # ---- What the script is about to do. Call these while `working`.
 
-    def save_begins(self, path: str, content: Content, *, is_shard: bool, loss: Loss | None) -> Change:
-        """`loss` is None if the script has opened the file itself, or if `path` is a folder."""
-        change = self._change_of(path, content, loss)
+    def save_begins(self, path: str, content: Content, *, is_shard: bool, action: Action | None) -> Change:
+        """`action` is None if the script has opened the file itself, or if `path` is a folder."""
+        change = self._change_of(path, content, action)
         change.is_shard, change.saved_at, change.has_failed = is_shard, 0.0, False
         self._open_saves.append(change)
         return change
 
     def distributed_save_begins(self, folder: str, content: Content) -> Change:
-        change = self.save_begins(folder, content, is_shard=True, loss=None)
+        change = self.save_begins(folder, content, is_shard=True, action=None)
         change.old_metadata = formats.metadata_version(folder)
         self._write()
         return change
@@ -91,7 +91,7 @@ class CheckpointGuard:
         """Whether the save had replaced something, which is now back."""
         self._open_saves = [each for each in self._open_saves if each is not change]
         if change.old_metadata is not None:  # it may have failed only after the last rank had written
-            has_failed &= formats.metadata_version(change.path) in ([], change.old_metadata)
+            has_failed &= formats.lacks_new_metadata(change.path, change.old_metadata)
         own = [hold for hold in self._holds if is_within(hold.change.path, change.path)]
         own = [hold for hold in own if hold.change.step == change.step]
         change.has_failed, change.saved_at = has_failed, time()
@@ -155,7 +155,7 @@ class CheckpointGuard:
             known.was_removed = True
 
     def editing(self, path: str) -> None:
-        """Only a copy is safe from that, and only a job that is ruined can spare the time for one."""
+        """A change in place would reach a hard link too. Only a job that is ruined can spare the time for a copy."""
         if os.path.islink(path):
             self._replacing(path, "side", "edit")
             return
@@ -166,14 +166,14 @@ class CheckpointGuard:
             self._change_of(path, "unknown", "edit")
             self._write()
 
-    def _replacing(self, path: str, content: Content, loss: Loss) -> None:
+    def _replacing(self, path: str, content: Content, action: Action) -> None:
         if known := self._latest(path, in_this_step=True):
             if content == "gone" or known.content == "gone":
                 known.content = content
                 self._write()
         elif not os.path.islink(path) and formats.is_checkpoint(path):
             weights = self._checks.of_weights(path) if not self._open_saves else "unknown"
-            self._change_of(path, content if content == "gone" else weights, loss)
+            self._change_of(path, content if content == "gone" else weights, action)
             self._write()
         elif self._is_side_file(path):
             self._change_of(path, "side", "edit").is_side_file = True
@@ -215,23 +215,23 @@ class CheckpointGuard:
         """No finite loss has vouched for its step yet, or it was saved a moment ago by a thread."""
         return change.step > self._checks.finite_until or change.saved_at >= self._step_began()
 
-    def _change_of(self, path: str, content: Content, loss: Loss | None) -> Change:
+    def _change_of(self, path: str, content: Content, action: Action | None) -> Change:
         change = self._latest(path, in_this_step=True)
         if change is None:
             self.release_what_is_safe()
             update = int(self._connection.page.values[counters.UPDATES])
-            is_worth_keeping = loss is not None and self._is_worth_keeping(path, loss, content)
+            is_worth_keeping = action is not None and self._is_worth_keeping(path, action, content)
             change = Change(path, self._step_for(path), update, step_began=self._step_began())
             self._ledger.changes.append(change)
-            if loss and is_worth_keeping:
-                self._keep(change, loss, is_side_file=content == "side")
+            if action and is_worth_keeping:
+                self._keep(change, action, is_side_file=content == "side")
         change.content, change.is_put_back = content, False
         return change
 
-    def _is_worth_keeping(self, path: str, loss: Loss, content: Content) -> bool:
+    def _is_worth_keeping(self, path: str, action: Action, content: Content) -> bool:
         if not os.path.lexists(path) or self._was_written_while_ruined(path):
             return False
-        if loss == "save" and not formats.is_checkpoint(path):  # such as what a failed save has left
+        if action == "save" and not formats.is_checkpoint(path):  # such as what a failed save has left
             return False
         return content == "side" or not formats.is_cut_short(path)
 
@@ -263,18 +263,18 @@ class CheckpointGuard:
     def _is_in_trouble(self) -> bool:
         return self._checks.is_suspicious or (bool(self._holds) and self._is_ruined())
 
-    def _keep(self, change: Change, loss: Loss, *, is_side_file: bool) -> None:
+    def _keep(self, change: Change, action: Action, *, is_side_file: bool) -> None:
         path, size, is_ruined = change.path, shelf.size_of(change.path), self._is_ruined()
         free, writers = shelf.free_bytes(path), self._connection.world or 1
         has_room = free > 2 * writers * (size + sum(hold.size for hold in self._holds))
         is_tight = not has_room or (not is_side_file and shelf.may_have_quota(path))
         nodes = max(writers // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-        is_affordable = loss == "rename" or (loss == "save" and free > size * nodes) or (is_ruined and free > size)
+        is_affordable = action == "rename" or (action == "save" and free > size * nodes) or (is_ruined and free > size)
         if is_tight and not is_affordable:
             return
-        if loss != "edit":
-            change.kept = shelf.keep_beside(path) if loss == "save" else self._shelf.keep(path, may_be_seen=is_ruined)
-        if change.kept and loss in ("save", "overwrite"):
+        if action != "edit":
+            change.kept = shelf.keep_beside(path) if action == "save" else self._shelf.keep(path, may_be_seen=is_ruined)
+        if change.kept and action in ("save", "overwrite"):
             self._write()  # first, since the kept file is about to be the only one
             if not shelf.renew(path, self._links_to(path)):
                 shelf.discard(change.kept)
@@ -334,7 +334,7 @@ class CheckpointGuard:
 
     def make_room(self, change: Change, needed: int) -> bool:
         """After a save has run out of room: gives up all that this node keeps, if the save could then succeed."""
-        kept = [each.kept for other in ledger.read_all(self._folder) for each in other.changes if each.kept]
+        kept = [each.kept for each in ledger.changes_in(ledger.read_all(self._folder)) if each.kept]
         kept = [each for each in {*kept, *(hold.change.kept for hold in self._holds)} if os.path.lexists(each)]
         written = os.path.getsize(change.path) if os.path.exists(change.path) else 0
         # Under torchrun the other ranks' files would not be there either, so their room counts even once it is gone.

@@ -41,10 +41,13 @@ class _BootOnUnpickling:
 
 
 class Children:
-    def __init__(self, connection: Connection, endings: Endings, wake: Callable[[int], None]) -> None:
+    def __init__(
+        self, connection: Connection, endings: Endings, wake: Callable[[int], None], hook_child: Callable[[], None]
+    ) -> None:
+        self._hook_child = functools.cache(hook_child)  # a child's own fork has the hooks already
         self._connection, self._endings, self._wake = connection, endings, wake
         self._handled_at_start: BaseException | None = None
-        self.has_own_local_rank = False
+        self._has_own_local_rank = False
         self._targets: weakref.WeakKeyDictionary[Any, Awaited] = weakref.WeakKeyDictionary()
 
     def add_probe_to(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +59,7 @@ class Children:
         return get_preparation_data
 
     def variable_set(self, name: str | bytes, _: object) -> None:
-        self.has_own_local_rank |= self._connection.is_child and os.fsdecode(name) == "LOCAL_RANK"
+        self._has_own_local_rank |= os.fsdecode(name) == "LOCAL_RANK"
 
     def without_parents_local_rank(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """nccl2 takes its GPU from LOCAL_RANK, which workers of `mp.spawn` all inherit as 0 from their one parent.
@@ -67,14 +70,14 @@ class Children:
         @functools.wraps(original)
         def _nccl2_device(*args: Any, **kwargs: Any) -> Any:
             is_inherited = os.environ.get("LOCAL_RANK") == "0" and os.environ.get("LOCAL_WORLD_SIZE") == "1"
-            if not (self._connection.is_child and is_inherited) or self.has_own_local_rank:
+            if not (self._connection.is_child and is_inherited) or self._has_own_local_rank:
                 return original(*args, **kwargs)
             del os.environ["LOCAL_RANK"]
             try:
                 return original(*args, **kwargs)
             finally:
                 os.environ["LOCAL_RANK"] = "0"
-                self.has_own_local_rank = False
+                self._has_own_local_rank = False
 
         return _nccl2_device
 
@@ -97,6 +100,7 @@ class Children:
         return found[:4]
 
     def starting(self, process: Any) -> None:
+        self._hook_child()
         self._handled_at_start = sys.exc_info()[1]
         if getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn":
             self._wake(process._args[1])

@@ -42,7 +42,7 @@ class Budget:
 
 
 @dataclass
-class Reading:
+class RecorderReading:
     groups: list[Group] = field(default_factory=list)
     operations: list[list[Operation]] = field(default_factory=list)  # of each group
     has_all_transfers: bool = False
@@ -55,19 +55,21 @@ class Collectives:
 
     def forget(self) -> None:
         self._budget = Budget()
-        self._last = Reading()
+        self._last = RecorderReading()
         self._last_state: object = None
 
-    def add_to(self, evidence: Evidence, occasion: Occasion, backward_site: list[Frame], still_since: float) -> Reading:
+    def add_to(
+        self, evidence: Evidence, occasion: Occasion, backward_site: list[Frame], still_since: float
+    ) -> RecorderReading:
         """`still_since` is when the main thread came to the instruction that it is at."""
         self._groups.describe(evidence)
         if not (self._groups.world and self._groups.began_ns):
-            return Reading()
+            return RecorderReading()
         tracked = self._groups.refresh()
         statuses = statuses_of(tracked)
         if occasion == "stall" and not _may_be_waiting(evidence, statuses):
             evidence.recorder = "not_needed"
-            return Reading()
+            return RecorderReading()
         is_in_call = evidence.call is not None and evidence.call.kind in ("collective", "p2p", "inside")
         host = replace(self._groups.host(), is_in_call=is_in_call, backward_site=backward_site)
         state = statuses, [replace(each.known) for each in tracked], still_since
@@ -75,7 +77,7 @@ class Collectives:
         reading = reading or self._read_if_harmless(tracked, statuses, host, occasion)
         if reading is None:
             evidence.recorder = "put_off"
-            return Reading()
+            return RecorderReading()
         if occasion in ("stall", "trouble"):
             self._last, self._last_state = replace(reading, operations=[]), state
         evidence.groups = reading.groups
@@ -84,7 +86,7 @@ class Collectives:
 
     def _read_if_harmless(
         self, tracked: list[Tracked], statuses: Statuses, host: Host, occasion: Occasion
-    ) -> Reading | None:
+    ) -> RecorderReading | None:
         if occasion == "stall" and not self._budget.allows(monotonic()):
             return None
         with_events = [each for each in tracked if each.is_recorded and each.adapter.queries_events]
@@ -103,7 +105,7 @@ class Collectives:
             self._budget.spend(thread_time() - began, monotonic())
             return reading
 
-    def _read(self, tracked: list[Tracked], statuses: Statuses, host: Host, occasion: Occasion) -> Reading:
+    def _read(self, tracked: list[Tracked], statuses: Statuses, host: Host, occasion: Occasion) -> RecorderReading:
         dumps = {
             source: Dump(source.entries(with_frames=occasion == "history"), by_group, self._groups.began_ns)
             for source, by_group in statuses.items()
@@ -116,7 +118,7 @@ class Collectives:
             ):
                 first.known.comparable = second.known.comparable = False
                 self._groups.tell_unprovable(Unprovable("two_backends", "nccl"), first.known)
-        reading = Reading(has_all_transfers=True)
+        reading = RecorderReading(has_all_transfers=True)
         frames: dict[Recorder, dict[int, list[recorder.Entry]]] = {}
         for each in tracked:
             known, adapter, source = each.known, each.adapter, each.adapter.recorder

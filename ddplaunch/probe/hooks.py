@@ -42,8 +42,6 @@ def watchers(probe: "Probe") -> list[Hook]:
              before=children.to_be_started),
         Hook("multiprocessing.spawn", "get_preparation_data", "workers",
              "Adds a pickled call that loads a dormant probe in a spawned child", replace=children.add_probe_to),
-        Hook("os", "putenv", "workers", "Whether a worker has set a `LOCAL_RANK` of its own",
-             before=children.variable_set),
         Hook("torch", "", "start-up", "Once it is imported: carries out `--set-device`",
              after=probe.torch_imported),
         Hook("torch.version", "", "start-up", "As torch begins to load, the launcher starts the store",
@@ -161,6 +159,14 @@ def guards(probe: "Probe") -> list[Hook]:
              "Adds a global step hook that drops an update with a bad gradient", after=skipper.optimizer_made),
         Hook(_SCALER, "GradScaler.step", "--on-nan skip", "Mends buffers after a step that the scaler dropped",
              after=skipper.scaler_stepped),
+    ]
+
+
+def for_children(probe: "Probe") -> list[Hook]:
+    """Only in a process that `multiprocessing` has started."""
+    return [
+        Hook("os", "putenv", "workers", "Whether a worker has set a `LOCAL_RANK` of its own",
+             before=probe.children.variable_set),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Watches the loss, and after a NaN the weights. Whether the job is lost is for diagnose/nan.py to say."""
+"""Watches the loss, and after a NaN the weights. Whether the job is lost is for diagnose/nan_policy.py to say."""
 
 import functools
 import math
@@ -55,9 +55,8 @@ class NanWatch:
         self.is_calm = False  # then a finite loss need only be kept and shown, and that can wait
         self._sound_until = -1  # the last step whose forward pass, or a look in it, has shown sound weights
         self._infinite_losses = 0  # in a row
-        self.ruined_from: int | None = (
-            None  # while the weights are not finite: the backward passes that may have done it
-        )
+        # While the weights are not finite: saves after this many backward passes may hold them.
+        self.ruined_from: int | None = None
         self._reports_loss = False
         self._warned: set[str] = set()
         self._suspicion: NanEvidence | None = None
@@ -155,7 +154,7 @@ class NanWatch:
         self.is_calm = is_plain and self._last_finite == self._last_read >= batches.STEPS
 
     def _look_behind_infinite_losses(self) -> None:
-        """One by itself is healthy, as with CTC. Infinite weights can give one in every step, and never NaN."""
+        """An infinite loss may be healthy, as with CTC. But infinite weights give one in every step, and never NaN."""
         if self._can_look() and (parameters := self._weights.poisoned()):
             evidence = self._suspect_gradient(parameters)
             evidence.step = max(self._last_read - self._infinite_losses, 0)
@@ -320,9 +319,8 @@ class NanWatch:
         follows_infinity = bool(evidence.losses) and math.isinf(evidence.losses[-1])
         if not evidence.losses and self._weights.began_ruined():
             evidence.began_ruined = True
-        elif evidence.cause == "loss" and (
-            step == evidence.step or follows_infinity
-        ):  # before this loss had any effect
+        elif evidence.cause == "loss" and (step == evidence.step or follows_infinity):
+            # The weights were bad before this loss had any effect on them.
             evidence.step, evidence.cause = max(evidence.step - 1, 0), "gradient"
         else:
             evidence.is_read_late = evidence.cause == "loss"

@@ -75,30 +75,21 @@ class Patcher:
         self._connection = connection
         self.imports = ImportHook()
 
-    def install(self, hooks: Iterable[Hook]) -> Callable[[], None]:
-        """Returns the call that takes them out again."""
-        undo: list[tuple[Any, str, Callback, Callback]] = []
-
-        def uninstall() -> None:
-            for owner, name, original, patched in reversed(undo):
-                if getattr(owner, name) is patched:
-                    setattr(owner, name, original)
-
+    def install(self, hooks: Iterable[Hook]) -> None:
         for hook in hooks:
-            self.imports.after(hook.module, functools.partial(self._patch_or_degrade, hook, undo))
-        return uninstall
+            self.imports.after(hook.module, functools.partial(self._patch_or_degrade, hook))
 
     def wrap(self, original: Callback, before: Callback) -> Callback:
         """For a hook on one object, which its own row in the table puts in."""
         return _wrap(original, Hook("", "", "", "", before), self._connection.safely)
 
-    def _patch_or_degrade(self, hook: Hook, undo: list[Any], module: ModuleType) -> None:
+    def _patch_or_degrade(self, hook: Hook, module: ModuleType) -> None:
         try:
-            self._patch(hook, undo, module)
+            self._patch(hook, module)
         except Exception as error:
             self._connection.degraded(f"{hook.target}: {error!r}")
 
-    def _patch(self, hook: Hook, undo: list[Any], module: ModuleType) -> None:
+    def _patch(self, hook: Hook, module: ModuleType) -> None:
         if not hook.attribute and hook.after:
             self._connection.safely(hook.after, module)
             return
@@ -112,4 +103,3 @@ class Patcher:
             patched = functools.update_wrapper(_Builtin(patched), original)
             patched.__module__ = module.__name__
         setattr(owner, name, patched)
-        undo.append((owner, name, original, patched))

@@ -91,7 +91,9 @@ class Probe:
             self.answers.script_ended,
             self.answers.hard_exit,
         )
-        self.children = Children(connection, self.endings, self._wake_child)
+        self.children = Children(
+            connection, self.endings, self._wake_child, lambda: self.patcher.install(hooks.for_children(self))
+        )
         self.store_client = StoreClient(connection, self.groups.joining)
         checks = SaveChecks(connection, self.cuda, self.weights, self.nan, self.ddp)
         self.guard = CheckpointGuard(connection, checks, self.log)
@@ -114,7 +116,6 @@ class Probe:
 
     def start(self) -> None:
         self.connection.is_child = self.connection.settings.role == "child"
-        self.children.has_own_local_rank = False  # a warm start has just given the rank its variables
         if not self.connection.is_child:
             self._wake(self.connection.settings.rank)
             self.endings.note_stack(stacks.positions(stacks.walk(sys._getframe())))

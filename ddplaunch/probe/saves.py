@@ -15,7 +15,7 @@ from ..protocol.observations import FailedSave, SaveCause
 from ..protocol.probe import Saving
 from ..protocol.samples import SavedFiles
 from . import stacks
-from .checkpoint_guard import CheckpointGuard, Loss
+from .checkpoint_guard import Action, CheckpointGuard
 from .connection import Connection, per_step
 from .file_events import FileEvents, path_of
 from .patching import Callback
@@ -87,9 +87,8 @@ class Saves:
 
     def _make_room(self, error: Exception, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> bool:
         save = self._current
-        if not (
-            save and save.change and save.path == path_of(f)
-        ):  # a file that the script has opened cannot start again
+        # A save to a file that the script has opened cannot start again.
+        if not (save and save.change and save.path == path_of(f)):
             return False
         with self._guard.working():
             is_full = _why_it_failed(error, save.path) in ("disk_full", "quota")
@@ -114,8 +113,8 @@ class Saves:
     def script_module_save_begins(self, module: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
         self._begin(module, f, "overwrite")
 
-    def _begin(self, content: Any, target: Any, loss: Loss | None) -> None:
-        """`loss` is None for a distributed save, whose target is a folder."""
+    def _begin(self, content: Any, target: Any, action: Action | None) -> None:
+        """`action` is None for a distributed save, whose target is a folder."""
         if not self._connection.channel:
             return
         name = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
@@ -124,7 +123,7 @@ class Saves:
         is_part = any(each.change and is_within(os.path.realpath(path), each.change.path) for each in self._writes)
         self._connection.safely(self._resuming.saving, path)
         is_appended = path == os.devnull or "a" in str(getattr(target, "mode", ""))
-        if path and loss and len(self._files.first_at) < _MOST_FILES and not is_appended:
+        if path and action and len(self._files.first_at) < _MOST_FILES and not is_appended:
             self._note_file(path)
         if path != self._last_path:
             self._last_path = path
@@ -141,18 +140,20 @@ class Saves:
         self._timeline.saving(True)
         values[counters.SAVING] = len(self._writes)
         if not (is_nested or is_part or is_appended):
-            self._connection.safely(self._tell_guard, save, content, loss, is_emptied=is_emptied)
+            self._connection.safely(self._tell_guard, save, content, action, is_emptied=is_emptied)
 
-    def _tell_guard(self, save: _Save, content: Any, loss: Loss | None, *, is_emptied: bool) -> None:
+    def _tell_guard(self, save: _Save, content: Any, action: Action | None, *, is_emptied: bool) -> None:
         path = os.path.realpath(save.path)
-        if not save.path or (loss and os.path.exists(path) and not os.path.isfile(path)):
+        if not save.path or (action and os.path.exists(path) and not os.path.isfile(path)):
             return
         holds, is_shard = self._checks.of_save(content)
         with self._guard.working():
-            if loss is None:
+            if action is None:
                 save.change = self._guard.distributed_save_begins(path, holds)
             else:
-                save.change = self._guard.save_begins(path, holds, is_shard=is_shard, loss=None if is_emptied else loss)
+                save.change = self._guard.save_begins(
+                    path, holds, is_shard=is_shard, action=None if is_emptied else action
+                )
 
     def _note_file(self, path: str) -> None:
         if path not in self._files.first_at:

@@ -65,9 +65,8 @@ class Position(NamedTuple):
     code: CodeType
     line: int
     instruction: int
-    detail: (
-        object  # a send's peer, a barrier's timeout, a socket's descriptor, a lock's file, or the script's top frame
-    )
+    # A send's peer, a barrier's timeout, a socket's descriptor, a lock's file, or the script's top frame.
+    detail: object
 
     @property
     def file(self) -> str:

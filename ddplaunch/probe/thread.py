@@ -45,7 +45,7 @@ class ProbeThread:
         has_begun.wait(LOOK_WAIT)  # Python 3.14 dumps no stack at a crash while a thread is yet to begin
 
     def pause(self, *_: object) -> None:
-        """Else the script could close a file that this thread reads, and this thread then the script's next one."""
+        """While the script closes all descriptors: ours would be reused, and we would then close the script's file."""
         self._is_paused = self.looking.acquire(timeout=LOOK_WAIT)
 
     def resume(self, *_: object) -> None:

@@ -161,7 +161,7 @@ class Weights:
         self._is_reloaded = self._has_trained
 
     def initialised(self, tensor: Any = None, *_: Any, **__: Any) -> None:
-        """So are those that `reset_parameters` draws anew."""
+        """Weights that `reset_parameters` draws anew, and that get a new optimizer, are a sweep's next trial."""
         if self._has_trained and self._is_of_first_model(tensor):
             self._is_reloaded = True
 

@@ -9,6 +9,7 @@ from ..protocol.observations import Fact, NonFinite
 from ..words import count, listing, name_ranks, signal_name, size
 from . import advice
 from .causes import words_for_cause
+from .checkpoints import words_for_checkpoints
 from .gpu_faults import describe_faults
 from .mistakes import words_for_mistake
 from .nan_origin import words_for_origin
@@ -29,6 +30,7 @@ def words_for(fact: Fact, ranks: Sequence[int]) -> Words:
         _deadlock,
         _hang,
         _nan,
+        words_for_checkpoints,
         words_for_mistake,
         words_for_time,
         _finding,
@@ -214,12 +216,6 @@ def _nan(fact: Fact, who: str) -> Words | None:
             return _first_nan(fact, who)
         case facts.NanOrigin():
             return words_for_origin(fact)._replace(summary=f"{who} met NaN in {name_step(fact.step, fact.update)}")
-        case facts.LastCheckpoint(path, step, update):
-            when = (
-                count(step, "step") if step == update else f"{count(update, 'update')} ({count(step, 'backward pass')})"
-            )
-            which = "last good" if isinstance(fact, facts.LastGoodCheckpoint) else "last"
-            return _detail(f"The {which} checkpoint is {path}{f', saved after {when}' if step else ''}.")
         case facts.Counted(rank, updates, backwards):
             made = f"Rank {rank} had made {count(updates, 'update')} in {count(backwards, 'backward pass')}"
             return _detail(f"{made} since this attempt's start. A step here is a backward pass.")
@@ -234,11 +230,6 @@ def _nan(fact: Fact, who: str) -> Words | None:
             return Words(fixes=[advice.MORE_PATIENCE if needs_patience else advice.GO_ON_AFTER_NAN])
         case facts.MayBeATrial():
             return Words(fixes=["If this is a sweep's first trial, and it may diverge, pass --on-nan warn."])
-        case facts.FilesPutBack():
-            return _detail(*_put_back(fact))
-        case facts.FilesKept(places):
-            kept = (f"The earlier version of {path} is kept as {place}." for path, place in list(places.items())[:12])
-            return _detail(*kept)
         case facts.OneOfSeveralModels(step, at):
             lost = f"{who} has lost a model to NaN in step {step}{at_place(at)}"
             return Words(f"{lost}; the job is not stopped, since it trains other models too")
@@ -252,18 +243,6 @@ def _nan(fact: Fact, who: str) -> Words | None:
             turned = f"{who}'s weights turned NaN in step {step}{at_place(at)}"
             return Words(f"{turned}, and its script ended with them: {listing(parameters)}")
     return None
-
-
-def _put_back(fact: facts.FilesPutBack) -> list[str]:
-    lines = []
-    if fact.cut_short:
-        lines.append(f"The save to {listing(fact.cut_short, 12)} was cut short.")
-    if fact.paths:
-        why = "as before that save" if fact.cut_short else "since the job ended in the middle of saving"
-        lines.append(f"Put back {'as before that NaN' if fact.is_after_nan else why}: {listing(fact.paths, 12)}")
-    if fact.set_aside:
-        lines.append(f"Written since, and renamed so that no resume picks it: {listing(fact.set_aside, 12)}")
-    return lines
 
 
 def _first_nan(fact: facts.FirstNan, who: str) -> Words:

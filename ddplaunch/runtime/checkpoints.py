@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ..diagnose.nan_policy import is_sweep
 from ..keeping.plan import Outcome
@@ -12,7 +13,7 @@ from ..keeping.settle import Settled, left_behind, settle
 from ..protocol import facts
 from ..protocol.observations import Fact, FailedSave, RankView
 from ..protocol.verdicts import Finding, Policy, Verdict
-from ..render.facts import words_for
+from ..render.checkpoints import where_kept
 from ..runs.records import DamagedRecord, RunRecord, runs_folder
 from .output import Output
 
@@ -35,6 +36,11 @@ def outcome_of(verdict: Verdict, views: Sequence[RankView], policy: Policy, *, h
     return outcome
 
 
+def _kept_folder() -> Path:
+    """Apart from the runs' records, which are pruned in time."""
+    return runs_folder().with_name("kept")
+
+
 def left_by(run_id: str) -> list[str]:
     """Sentences on what a run has kept, if all its processes were killed before they could put it back."""
     try:
@@ -44,8 +50,8 @@ def left_by(run_id: str) -> list[str]:
     places = {}
     if state != "running":
         with contextlib.suppress(OSError):
-            places = left_behind(str(runs_folder().with_name("kept") / run_id), is_over=state != "elsewhere")
-    return list(words_for(facts.FilesKept(places), []).details)
+            places = left_behind(str(_kept_folder() / run_id), is_over=state != "elsewhere")
+    return where_kept(places)
 
 
 class Checkpoints:
@@ -55,14 +61,11 @@ class Checkpoints:
 
     @property
     def folder(self) -> str:
-        """Apart from the run's record, which is pruned in time."""
         record = self._output.record
-        return (
-            str(runs_folder().with_name("kept") / record.info.run_id) if record else os.path.join(self._scratch, "kept")
-        )
+        return str(_kept_folder() / record.info.run_id) if record else os.path.join(self._scratch, "kept")
 
     def warnings_about_earlier_runs(self) -> list[str]:
-        runs = sorted(folder.name for folder in runs_folder().with_name("kept").glob("*/"))
+        runs = sorted(folder.name for folder in _kept_folder().glob("*/"))
         left = {run: left_by(run) for run in runs}
         return [f"run {run} was killed around a save. {' '.join(lines)}" for run, lines in left.items() if lines]
 

@@ -18,7 +18,7 @@ def conclude_barely(end: WriteReport, begun: Report | None, report_path: str | N
     paths = [report_path] if report_path else []
     if output.record:
         report.run_id = output.record.info.run_id
-        paths.append(str(output.record.folder / "report.json"))
+        paths.append(str(output.record.report_path))
     for path in paths:
         with contextlib.suppress(OSError):
             records.write_json(path, report)

@@ -44,8 +44,6 @@ def is_pure(function: Any, caller: FrameType) -> bool:
     if name in _FOR_HELP_TEXT and caller.f_back and caller.f_back.f_globals.get("__name__") in _HELP_MODULES:
         return True
     if module == "posix" and name in ("putenv", "unsetenv"):
-        if caller.f_back and caller.f_globals.get("__name__", "").endswith(".probe.patching"):  # our hook on putenv
-            caller = caller.f_back
         return caller.f_globals.get("__name__") == "os"  # for `os.environ`, where the name has been seen
     if module == "posix" and name in _LOOKS_AT_FILES:
         # Only to follow links. Whether a checkpoint exists, say, must be asked afresh after a restart.
