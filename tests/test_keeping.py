@@ -150,6 +150,42 @@ def test_a_model_beside_an_idle_one_goes_on_and_its_last_good_weights_are_kept(l
     assert (lab.folder / "last.ddplaunch-kept").read_bytes() == (lab.folder / "good").read_bytes()
 
 
+def test_a_final_save_that_is_too_large_to_check_does_not_cost_the_checkpoint(lab):
+    code = """
+        state = model.state_dict() | {"frozen": torch.ones(20_000_000)}
+        for step in range(3):
+            loss = loss_of()
+            update(loss + (loss * 0).sqrt() if step == 2 else loss)
+            torch.save(state, "last")
+            step == 1 and os.system("cp last good")
+    """
+    lab.ddp(code, n=1).expect("nan", [0], PUT_BACK)
+    assert subprocess.run(["cmp", "good", "last"], cwd=lab.folder).returncode == 0
+
+
+def test_a_checkpoint_that_a_later_attempt_has_removed_is_not_named(lab):
+    code = """
+        if os.path.exists("last.pt"):
+            os.remove("last.pt")
+        else:
+            update(loss_of()), torch.save(model.state_dict(), "last.pt")
+        sys.exit(3)
+    """
+    job = lab.ddp(code, "--max-restarts", 1, n=1).expect("crash", [0], code=3)
+    assert "checkpoint is" in job.err and "checkpoint is" not in job.screen
+
+
+def test_a_running_job_whose_record_cannot_be_read_loses_nothing_that_it_keeps(lab):
+    running = lab.ddp("update(loss_of()); torch.save(model.state_dict(), 'last.pt'); ready(); time.sleep(1000)", n=1)
+    lab.await_ready(1)
+    (record,) = lab.folder.glob("state/ddplaunch/runs/*/run.json")
+    record.write_text('{"format": 99}')
+    code = f"from ddplaunch.runtime.checkpoints import left_by; left_by({record.parent.name!r})"
+    assert lab.run("-c", code, launcher=[sys.executable]).code == 0
+    running.process.terminate()
+    running.expect("interrupted", None, "/last.pt, saved after 1 step", code=143)
+
+
 def test_ruined_folders_that_were_rotated_away_stay_away(lab):
     code = """
         import shutil

@@ -107,6 +107,7 @@ class Answers:
             self._connection.safely(self._probe.caught.script_ended, ending, self._probe.steps.usual_backward())
             self._probe.groups.let_gloo_finish()
             if self._probe.cuda.drain(_LAST_LOSSES_WAIT):
+                self._connection.safely(self._probe.guard.script_ended)
                 self._connection.safely(self._probe.nan.script_ended)
         ending.losses = self._probe.nan.losses if ending.nan_origin else []
         self._connection.send(messages.ScriptEnded(ending))

@@ -166,6 +166,14 @@ class CheckpointGuard:
             self._change_of(path, "unknown", "edit")
             self._write()
 
+    def script_ended(self) -> None:
+        with self.working():
+            changes = self._ledger.changes if self._holds else []
+            self._checks.script_ended(
+                [each.path for each in changes if (each.step, each.content) == (self._step, "unknown")]
+            )
+        self.release_what_is_safe()
+
     def _replacing(self, path: str, content: Content, action: Action) -> None:
         if known := self._latest(path, in_this_step=True):
             if content == "gone" or known.content == "gone":

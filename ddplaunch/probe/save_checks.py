@@ -62,6 +62,8 @@ class SaveChecks:
             return "side", False
         on_cpu = [each for each in tensors if each.is_cpu]
         is_cheap = sum(map(bytes_of, on_cpu)) <= _CHEAP_ON_CPU or self.is_suspicious
+        if self.sees_losses and not is_cheap and self._may_use_gpu and self._weights.are_on_gpu():
+            return self.look_at_weights(), is_shard  # which is quicker than at their copy on the CPU
         if not (self.sees_losses and is_cheap and (self._may_use_gpu or len(on_cpu) == len(tensors))):
             return "unknown", is_shard
         with outside_dispatch_modes():
@@ -77,6 +79,11 @@ class SaveChecks:
         are_metrics = all(each.ndim == 0 for each in spoilt)
         return "good" if are_metrics and self._weights.are_all_in(content) else "finite", is_shard
 
+    def script_ended(self, unchecked_paths: list[str]) -> None:
+        """No later loss will tell whether the last step's saves are good."""
+        if any(self.of_weights(path) == "ruined" for path in unchecked_paths):
+            self.note_replaced()
+
     def of_weights(self, path: str) -> Content:
         """For a writer that does not show us what it writes. `path` is a checkpoint that it deals with."""
         if self._looked and self._looked[0] == self.step:
@@ -87,6 +94,10 @@ class SaveChecks:
         is_large = self._weights.has_optimizer and shelf.size_of(path) >= self._weights.size() // 2
         if not (self.sees_losses and self._may_use_gpu and (is_large or self.is_suspicious)):
             return "unknown"
+        return self.look_at_weights()
+
+    def look_at_weights(self) -> Content:
+        """It waits for the GPU, so call it on the main thread and outside a capture."""
         with outside_dispatch_modes():
             parameters = self._weights.poisoned()
         if parameters:

@@ -263,6 +263,9 @@ class Weights:
     def size(self) -> int:
         return self._shapes_and_size()[1]
 
+    def are_on_gpu(self) -> bool:
+        return self.has_optimizer and not any(each.is_cpu for each in self._trained())
+
     def may_be_among(self, tensors: list[Any]) -> bool:
         """By their shapes, or by their size where the optimizer holds flat copies."""
         shapes, size = self._shapes_and_size()

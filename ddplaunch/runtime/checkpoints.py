@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..diagnose.nan_policy import is_sweep
+from ..keeping.formats import is_checkpoint
 from ..keeping.plan import Outcome
 from ..keeping.settle import Settled, left_behind, settle
 from ..protocol import facts
@@ -45,8 +46,8 @@ def left_by(run_id: str) -> list[str]:
     """Sentences on what a run has kept, if all its processes were killed before they could put it back."""
     try:
         state = RunRecord.load(runs_folder() / run_id).state
-    except DamagedRecord:
-        state = "lost"
+    except DamagedRecord:  # one that was pruned is over, but one that cannot be read may be a running job's
+        state = "elsewhere" if os.path.lexists(runs_folder() / run_id) else "lost"
     places = {}
     if state != "running":
         with contextlib.suppress(OSError):
@@ -71,11 +72,14 @@ class Checkpoints:
 
     def settle(self, outcome: Outcome) -> None:
         """Before the next attempt, which may resume from these files."""
-        results: list[Settled] = []
+        results, earlier = list[Settled](), self._settled.last
 
         def work() -> None:
             with self._output.shielded("putting checkpoints back"):
-                results.append(settle(self.folder, outcome))
+                settled = settle(self.folder, outcome)
+                if not settled.last and earlier and is_checkpoint(earlier.path):
+                    settled.last = earlier
+                results.append(settled)
 
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
@@ -83,8 +87,7 @@ class Checkpoints:
         if not results:
             text = f"the checkpoints that were kept may not all be back; the files in {self.folder} say where they are"
             self._output.warn(text, text)
-        settled = results[0] if results else Settled()
-        self._settled = replace(settled, last=settled.last or self._settled.last)
+        self._settled = results[0] if results else Settled()
         self._correct_warnings()
 
     def add_to(self, verdict: Verdict) -> Verdict:

@@ -46,7 +46,25 @@ def test_the_checkpoint_is_kept_though_the_loss_has_not_arrived(cuda):
     assert torch.load(cuda.lab.folder / "last.pt", map_location="cpu")["module.weight"].isfinite().all()
 
 
+def test_a_large_copy_on_the_cpu_is_judged_by_the_weights_on_the_gpu(cuda):
+    code = """
+        def main():
+            model = torch.nn.Linear(4, 1).cuda()
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for step in range(3):
+                loss = model(torch.ones(4).cuda()).sum()
+                (loss + (loss * 0).sqrt() if step == 2 else loss).backward()
+                optimizer.step()
+                state = {name: value.cpu() for name, value in model.state_dict().items()}
+                torch.save(state | {"frozen": torch.ones(20_000_000)}, "last.pt")
+        del model, optimizer
+        main()
+    """
+    cuda.train(code, n=1).expect("nan", [0], "Put back as before that NaN")
+
+
 @pytest.mark.slow
+@pytest.mark.stand_in
 def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):
     script, tests = ROOT / "scripts/ruin/main.py", ROOT / "tests"
     flags = ["--rounds", 4, "--backend", "nccl", "--savers", "in_place", "pickled", "rotated", "distributed"]
