@@ -33,7 +33,7 @@ def rank(number=0, *, has_ended=False, step=5, **seen):
         (ON_NAN | {"is_rate_rising": True}, NanState.RUINED),
         (ON_NAN | {"has_started_afresh": True}, NanState.RUINED),
         (ON_NAN | {"is_rate_rising": True, "streak": 100}, NanState.LOST),
-        (ON_NAN | {"is_loss_finite": True, "has_replaced_checkpoint": True, "has_ended": True}, NanState.LOST),
+        (ON_NAN | {"is_loss_finite": True, "has_overwritten_with_only_nan": True, "has_ended": True}, NanState.LOST),
         (ON_NAN | {"model_began": 3, "streak": 100}, NanState.ONE_OF_SEVERAL),
         (ON_NAN | {"model_began": 100, "step": 5000}, NanState.LOST),
         (ON_NAN | {"has_sound_model": True}, NanState.ONE_OF_SEVERAL),
@@ -107,6 +107,27 @@ def test_a_sweep_that_draws_one_models_weights_anew(lab):
                 update(loss_of())
     """
     lab.ddp(code, n=1).expect("ok")
+
+
+def test_many_fits_under_a_finite_loss_finish_and_replace_their_earlier_results(lab):
+    code = """
+        import torch
+        fits = torch.nn.Parameter(torch.ones(8))
+        optimizer = torch.optim.SGD([fits], lr=0.01)
+        torch.save(fits.data, "early.pt"), torch.save(fits.data, "final.pt")
+        for step in range(30):
+            optimizer.zero_grad()
+            fits.square().nansum().backward()
+            fits.grad[3] = torch.nan
+            optimizer.step()
+            step == 10 and sys.argv[1:] and torch.save(fits.data, "early.pt")
+        torch.save(fits.data, "final.pt")
+        os.system("cp final.pt expected")
+    """
+    for words in ([], ["early"]):
+        job = lab.start(lab.write(code, preamble=PLAIN), *words).expect("ok")
+        assert (lab.folder / "final.pt").read_bytes() == (lab.folder / "expected").read_bytes()
+        assert "NaN" in job.err and "dropped or restored" not in job.err
 
 
 def test_a_run_that_resumes_from_ruined_weights_fails_the_smoke_test(lab):

@@ -26,7 +26,8 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             found.append(Finding("nan", [view.rank], [one], where=one.at))
         if nan := view.survived_nan:
             at = short_place(nan.frames)
-            fact: Fact = facts.HarmlessNan(at) if nan.is_harmless else facts.RecoveredFromNan(nan.step, at)
+            went_on = facts.RecoveredFromNan(nan.step, at, is_still_there=bool(nan.parameters))
+            fact: Fact = facts.HarmlessNan(at) if nan.is_harmless else went_on
             found.append(Finding("harmless_nan" if nan.is_harmless else "nan", [view.rank], [fact], where=at))
         traced, has_ended = traced_in(view, 0), view.has_finished(policy.max_steps)
         if traced and (has_ended or (not view.nan and view.updates > traced.update + UPDATES_ON_NAN)):

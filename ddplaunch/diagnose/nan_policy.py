@@ -87,7 +87,7 @@ def _is_beyond_repair(nan: NanEvidence, policy: Policy, *, has_finished: bool, i
         return False
     if has_finished and nan.is_every_loss_nan and nan.streak >= _ENOUGH_TO_TELL:
         return True
-    if has_finished and nan.parameters and nan.has_replaced_checkpoint:
+    if has_finished and nan.parameters and nan.has_overwritten_with_only_nan:  # though no loss has shown it
         return True
     if not nan.parameters or nan.is_loss_finite:
         return False

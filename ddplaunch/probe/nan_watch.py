@@ -371,9 +371,13 @@ class NanWatch:
 
     def saw_checkpoint_replaced(self) -> None:
         def note() -> None:
-            if self._suspicion and not self._suspicion.has_replaced_checkpoint:
-                self._suspicion.has_replaced_checkpoint = True
-                self._publish()
+            evidence = self._suspicion
+            if evidence is None:
+                return
+            evidence.is_saved = True
+            if evidence.is_loss_finite and not evidence.has_overwritten_with_only_nan and self._can_look():
+                evidence.has_overwritten_with_only_nan = self._weights.has_no_finite_value()
+            self._publish()
 
         self._exclusively(note)
 

@@ -212,6 +212,13 @@ class Weights:
         is_all = len(hit) == sum(_readable(each) is not None for each in parameters)
         return [parameter for parameter in hit if is_all or not self._flag_at_start(parameter)]
 
+    def has_no_finite_value(self) -> bool:
+        """Then no part of it can be a sound fit beside diverged ones. An idle optimizer's parameters do not count."""
+        trained = self._trained()
+        active = [each for each in trained if each.is_leaf and each.grad is not None] or trained
+        tensors = [tensor for each in active if (tensor := _readable(each)) is not None]
+        return bool(tensors) and not any_is_set(tensor.isfinite().any() for tensor in tensors)
+
     def began_ruined(self) -> bool:
         return all(self._flag_at_start(each) for each in self._trained() if _readable(each) is not None)
 

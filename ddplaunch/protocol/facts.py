@@ -359,6 +359,7 @@ class HarmlessNan(Fact):
 class RecoveredFromNan(Fact):
     step: int
     at: str
+    is_still_there: bool = False  # in weights that the loss does without
 
 
 class EndedWithNan(Fact):

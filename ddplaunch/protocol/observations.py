@@ -232,7 +232,7 @@ class NanEvidence:
     ruined_from: int | None = None  # saves after this many backward passes may hold those weights
     began_ruined: bool = False  # none of them was finite before the first step
     is_saved: bool = False  # they have gone into a checkpoint
-    has_replaced_checkpoint: bool = False
+    has_overwritten_with_only_nan: bool = False  # weights without one finite value have replaced a checkpoint
     is_loss_finite: bool = False  # the latest
     is_every_loss_nan: bool = False  # since the script began
     model_began: int = 0  # after that many steps, in which this process trained other models

@@ -236,6 +236,9 @@ def _nan(fact: Fact, who: str) -> Words | None:
         case facts.HarmlessNan(at):
             summary = f"{who}'s loss is NaN{at_place(at)}, but the weights are finite and still changing"
             return Words(summary, ["A mean over an empty mask does that"])
+        case facts.RecoveredFromNan(step, at, is_still_there=True):
+            seen = f"some of {who}'s weights held NaN in step {step}{at_place(at)}"
+            return Words(f"{seen}; they still do, and the script goes on with a finite loss")
         case facts.RecoveredFromNan(step, at):
             turned = f"{who}'s weights turned NaN in step {step}{at_place(at)}"
             return Words(f"{turned}; the script has since dropped or restored them")
