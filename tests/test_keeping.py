@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from harness import DDP, DDPLAUNCH, ROOT, TORCHRUN, until
@@ -15,6 +16,12 @@ from ddplaunch.keeping.settle import settle
 
 PUT_BACK = "Put back as before that NaN"
 SAVERS = {
+    "torch": "torch.save(state, 'last')",
+    "rename": "torch.save(state, 'new'); os.replace('new', 'last')",
+    "open file": "file = open('last', 'wb'); torch.save(state, file); file.close()",
+    "rotation": "torch.save(state, 'new'); step and os.remove('last'); os.rename('new', 'last')",
+    "safetensors": "from safetensors.torch import save_file; save_file(state, 'last')",
+    "distributed": "import torch.distributed.checkpoint as dcp; dcp.save(state, checkpoint_id='last')",
     "buffer": "held = io.BytesIO(); torch.save(state, held); open('last', 'wb').write(held.getvalue())",
     "pathlib": "file = pathlib.Path('last').open('wb'); torch.save(state, file); file.close()",
     "numpy": "file = open('last', 'wb'); numpy.savez(file, **state); file.close()",
@@ -64,7 +71,10 @@ def test_nan_weights_never_replace_a_checkpoint(lab, saver):
             step == 1 and os.system("cp -r last good")
     """
     lab.ddp(code, n=1).expect("nan", [0], PUT_BACK)
-    assert lab.run("-r", "good", "last", launcher=["diff"]).code == 0
+    ruined_shards = ["nan-.metadata.ruined", "nan-__0_0.distcp.ruined"] if saver == "distributed" else []
+    difference = lab.run("-r", "good", "last", launcher=["diff"])
+    assert difference.code == bool(ruined_shards)
+    assert sorted(difference.out.splitlines()) == [f"Only in last: {name}" for name in ruined_shards]
     assert not [*lab.folder.rglob("*ddplaunch-*"), *lab.folder.rglob("*.kept")]
 
 
@@ -130,12 +140,7 @@ def test_what_is_saved_counts_and_a_dump_to_a_new_file_is_written(lab):
     """
     lab.ddp(code, n=1).expect("nan", [0], "/nan-dump.ruined")
     assert not list(lab.folder.glob("nan-best*")) and not list(lab.folder.glob("nan-opened*"))
-    assert (
-        lab.run(
-            "-c", "import zipfile; assert not zipfile.ZipFile('nan-dump.ruined').testzip()", launcher=["python"]
-        ).code
-        == 0
-    )
+    assert zipfile.ZipFile(lab.folder / "nan-dump.ruined").testzip() is None
 
 
 def test_a_model_beside_an_idle_one_goes_on_and_its_last_good_weights_are_kept(lab):

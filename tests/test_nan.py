@@ -178,6 +178,18 @@ def test_numbers_from_a_device_arrive_late_and_in_order():
     assert str(received) == "[nan, 2.0]"
 
 
+def test_a_slot_that_is_never_filled_holds_up_no_later_number():
+    import torch
+
+    from ddplaunch.probe.cuda import Mailbox
+
+    mailbox, received = Mailbox(torch.zeros(256)), []
+    mailbox.expect(received.append)
+    for number in range(20):
+        mailbox.expect(received.append).fill_(number)
+    assert mailbox.deliver() and received == list(range(20))
+
+
 @given(st.lists(st.sampled_from(["post", "post", "finite", "finite", "nan", "inf", "deliver"]), max_size=60), st.data())
 def test_only_finite_numbers_from_a_device_are_left_waiting(events, data):
     import torch

@@ -120,6 +120,11 @@ def test_ignoring_nan_reads_no_tensor(lab):
     assert not lab.ddp(code, "--on-nan", "ignore", n=1).expect("ok").report["warnings"]
 
 
+def test_a_hook_runs_again_after_a_passing_error():
+    connection, hook = Probe(Settings("rank")).connection, mock.Mock(side_effect=[MemoryError, "seen"])
+    assert [connection.safely(hook) for _ in range(2)] == [None, "seen"]
+
+
 def test_a_hook_that_does_not_fit_only_warns(lab):
     lab.write("__version__ = '3.1.0'", "site-packages/torch/__init__.py")
     lab.write("", "site-packages/torch/autograd.py")
