@@ -59,6 +59,26 @@ def files_of(folder):
     }
 
 
+@pytest.mark.parametrize("folder", ["project", "tmp"])
+def test_a_temporary_file_never_gets_its_folder_renamed(lab, folder):
+    for name in ("project", "tmp"):
+        lab.write("", f"{name}/notes.txt")
+    code = f"""
+        import tempfile
+        torch.save(model.state_dict(), "../{folder}/other.pt")
+        for step in range(10**9):
+            loss = loss_of()
+            update(loss + (loss * 0).sqrt() if step == 2 else loss)
+            with tempfile.NamedTemporaryFile(dir="../{folder}", delete=False) as file:
+                torch.save(model.state_dict(), file)
+            os.replace(file.name, "last.pt")
+    """
+    script = lab.folder / lab.write(code, preamble=DDP)
+    job = lab.start("--nproc", 1, script, cwd=lab.folder / "project", env={"TMPDIR": str(lab.folder / "tmp")})
+    job.expect("nan", [0])
+    assert not list(lab.folder.glob("*.ruined")) and (lab.folder / folder / "notes.txt").exists()
+
+
 @pytest.mark.parametrize("saver", SAVERS)
 def test_nan_weights_never_replace_a_checkpoint(lab, saver):
     code = f"""

@@ -81,6 +81,8 @@ class FileEvents:
             return
         path = os.path.realpath(path_of(name))
         is_new = not os.path.exists(path)
+        if not (is_new or os.path.isfile(path)):  # `tempfile` names its folder in this event
+            return
         if is_new or (flags & os.O_TRUNC and not flags & os.O_EXCL):
             self._guard.opening(path, is_new=is_new, is_named_as_checkpoint=bool(_CHECKPOINT_NAME.search(path)))
         else:
