@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "core": {"protocol", "diagnose", "checks"},
     "warmstart": {"protocol", "reaper"},
     "cluster": {"protocol", "job", "reaper", "checks"},
-    "rank": {"protocol", "probe", "checks", "warmstart", "cluster"},
+    "rank": {"protocol", "probe", "checks", "warmstart", "cluster", "rehearsal"},
     "gpu": {"protocol", "reaper"},
     "runs": {"protocol", "reaper", "diagnose", "checks", "gpu"},
     "render": {"protocol", "diagnose", "checks", "runs", "gpu", "reaper"},
@@ -42,7 +42,7 @@ MAY_IMPORT = {
         "render",
         "console",
     },
-    "rehearsal": {"protocol", "job", "reaper", "keeping", "checks", "runs", "render", "runtime"},
+    "rehearsal": {"protocol", "job", "reaper", "keeping", "probe", "checks", "runs", "render", "runtime"},
 }
 
 
@@ -83,7 +83,7 @@ def test_there_is_no_import_circle():
 
 
 def test_a_check_needs_nothing_of_another():
-    for name in (*checks.NAMES, "scaling"):
+    for name in checks.NAMES:
         imported = {each for path in (ROOT / "ddplaunch/checks" / name).glob("*.py") for each in imported_by(path)}
         assert {each.split(".")[2] for each in imported if each.startswith("ddplaunch.checks.")} <= {name}
 
@@ -96,7 +96,7 @@ def test_a_check_needs_nothing_of_another():
         "checks/*/judge.py",
         "checks/*/policy.py",
         "checks/*/timeline.py",
-        "checks/*/compare.py",
+        "rehearsal/*/compare.py",
     ],
 )
 def test_decisions_have_no_clock_and_no_way_to_do_io(files):

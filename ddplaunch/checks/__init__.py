@@ -6,7 +6,7 @@ watch.py runs in the rank, and sends the records of records.py. judge.py is pure
 from importlib import import_module
 from types import ModuleType
 
-NAMES = ("nan", "replicas", "data", "saves", "resume", "time")
+NAMES = ("nan", "replicas", "data", "saves", "restarts", "time")
 
 
 def modules(part: str) -> list[ModuleType]:

@@ -2,8 +2,6 @@
 
 from .caught import CaughtWatch
 from .children import Children
-from .connection import Connection
-from .guards import cpu, flex_attention, sync_batch_norm
 from .guards.debugger import Debugger
 from .guards.saves import Saves
 from .guards.skip import UpdateSkipper
@@ -172,41 +170,4 @@ def for_skipping(skipper: UpdateSkipper) -> list[Hook]:
 
 def for_debugging(debugger: Debugger) -> list[Hook]:
     return [Hook("pdb:set_trace", "--debug", "`breakpoint()` waits for its turn", around=debugger.set_trace)]
-
-
-def for_cpu(connection: Connection) -> list[Hook]:
-    machine, feature = cpu.Cpu(connection), "--cpu"
-    average = "`ReduceOp.AVG` and `PREMUL_SUM` are a sum and a factor"
-    return [
-        Hook("torch", feature, "A `TorchFunctionMode` puts tensors on the CPU. To code outside torch, `torch.cuda` "
-             "and `torch.accelerator` show a GPU for each rank, with idle streams and free memory",
-             after=machine.torch_imported),
-        Hook(targets.RUN_BACKWARD, feature, "That mode holds in a backward pass", wrap=machine.in_mode),
-        Hook("threading:Thread._bootstrap_inner", feature, "The same in new threads", wrap=machine.in_mode),
-        Hook("torch.nn.modules.module:Module.to", feature, "To the CPU", wrap=cpu.with_cpu_first),
-        Hook("torch.serialization:default_restore_location", feature, "The same, for `torch.load`",
-             wrap=cpu.with_cpu_device),
-        Hook(targets.DEFAULT_DEVICE, feature, "The same, for a default device", wrap=cpu.with_cpu_device),
-        Hook("torch.amp.autocast_mode:autocast.__init__", feature, "The CPU's, with the same type",
-             wrap=cpu.with_cpu_device),
-        Hook(_SCALER + "__init__", feature, "The CPU's", wrap=cpu.with_cpu_device),
-        Hook("torch.distributed.device_mesh:init_device_mesh", feature, "The CPU's", wrap=cpu.with_cpu_device),
-        Hook(C10D + "init_process_group", feature, "On gloo", wrap=cpu.with_gloo),
-        Hook(C10D + "new_group", feature, "On gloo", wrap=cpu.with_gloo),
-        Hook(C10D + "all_reduce", feature, average, wrap=cpu.with_average),
-        Hook(C10D + "reduce", feature, average, wrap=cpu.with_average),
-        Hook(C10D + "reduce_scatter_tensor", feature, average, wrap=cpu.with_average),
-        Hook(C10D + "reduce_scatter_single", feature, average, wrap=cpu.with_average, is_optional=True),
-        Hook(C10D + "barrier", feature, "Without `device_ids`", wrap=cpu.without_device_ids),
-        Hook(DDP + "__init__", feature, "Without `device_ids`", wrap=cpu.without_device_ids),
-        Hook(_LOADER_MADE, feature, "Without pinned memory", wrap=cpu.without_pinning),
-        Hook(_OPTIMIZER_MADE, feature, "Not `capturable`", wrap=cpu.not_capturable),
-        Hook("torch.nn.modules.batchnorm:SyncBatchNorm.forward", feature, "With statistics over all ranks",
-             wrap=sync_batch_norm.over_all_ranks),
-        Hook("torch.nn.attention.flex_attention:flex_attention", feature, "As plain attention, with a backward pass",
-             wrap=flex_attention.over_all_scores, is_optional=True),
-        Hook("torch.nn.attention.flex_attention:flex_attention", feature, "Its line, for a note",
-             before=machine.branches.attention_imitated, is_optional=True),
-        Hook(targets.DDP_REFUSES_SYNC_BATCH_NORM, feature, "DDP takes it on the CPU", wrap=sync_batch_norm.left_out),
-    ]
 # fmt: on

@@ -15,9 +15,9 @@ from ..probe.children import Children
 from ..probe.connection import Connection
 from ..probe.guards.checkpoint_guard import CheckpointGuard
 from ..probe.guards.debugger import Debugger
-from ..probe.guards.max_steps import MaxSteps
 from ..probe.guards.saves import Saves
 from ..probe.guards.skip import UpdateSkipper
+from ..probe.max_steps import MaxSteps
 from ..probe.patching import Patcher
 from ..probe.phase import Phase
 from ..probe.postmortem.answers import Answers
@@ -33,7 +33,7 @@ from ..protocol.probe import DebuggerTurn
 from ..protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from .rehearsing import Rehearsing
+    from ..rehearsal.hooks import Rehearsing
 
 
 class Parts:
@@ -85,7 +85,7 @@ class WatchedRank:
         self.patcher = Patcher(self.shield)
         self._rehearsing: Rehearsing | None = None
         if settings.rehearsal:
-            from . import rehearsing
+            from ..rehearsal import hooks as rehearsing
 
             self._rehearsing = rehearsing.Rehearsing(settings)
         self.parts = self._new_parts()
@@ -108,7 +108,10 @@ class WatchedRank:
         threading._register_atexit(lambda: self.shield.safely(self.parts.endings.interpreter_leaving))  # type: ignore[attr-defined]
         if self._has_hooks:
             self.patcher.install(self.parts.hooks)
-            self.patcher.install(hooks.for_cpu(self.connection) if self.connection.settings.cpu else [])
+        if self._has_hooks and self.connection.settings.cpu:
+            from ..rehearsal.cpu.hooks import for_cpu
+
+            self.patcher.install(for_cpu(self.connection))
 
     def start(self) -> None:
         self.connection.is_child = self.connection.settings.role == "child"

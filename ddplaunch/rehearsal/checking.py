@@ -79,7 +79,7 @@ class Checking:
             self._rehearsal.rows.append(Row("trains", "ok", text))
 
     def _experiment(self, name: str) -> None:
-        result: Result = import_module(f"ddplaunch.checks.{name}.experiment").examine(self._runs)
+        result: Result = import_module(f".{name}.experiment", __package__).examine(self._runs)
         outcome, kind, rows = result.outcome, _KINDS[name], self._rehearsal.rows
         worded = [word_finding(each)[0] for each in outcome.findings]
         wrong = [each for each in worded if each.level == "warning"]

@@ -17,19 +17,12 @@ from ddplaunch.probe.tensors.mailbox import ROWS, WIDTH, Inbox
 
 IN_A_RANK = [
     path
-    for part in ("probe", "rank", "checks")
+    for part in ("probe", "rank", "checks", "rehearsal")
     for path in (ROOT / "ddplaunch" / part).rglob("*.py")
-    if path.stem not in ("judge", "words", "records")
+    if path.stem not in ("judge", "words", "records", "experiment")
 ]
 # Besides the gate: what runs only in a job that is lost or leaving, or under a flag that asks for it.
-MAY_COMPUTE = ("probe/tensors/", "probe/postmortem/", "guards/skip.py", "guards/cpu.py", "guards/half_precision.py")
-MAY_COMPUTE += (
-    "guards/sync_batch_norm.py",
-    "guards/flex_attention.py",
-    "checks/scaling/",
-    "checks/resume/fingerprints.py",
-    "checks/resume/in_rank.py",
-)
+MAY_COMPUTE = ("probe/tensors/", "probe/postmortem/", "guards/skip.py", "rehearsal/")
 ARITHMETIC = {
     *("item", "tolist", "detach", "clone", "copy_", "to", "float", "cpu", "numpy", "sum", "mean", "norm", "max", "min"),
     *("amax", "amin", "aminmax", "isnan", "isinf", "isfinite", "equal", "any", "all", "cat", "stack", "as_strided"),

@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 from harness import ROOT, needs_recent_torch
 
-from ddplaunch.probe import hooks
 from ddplaunch.probe.postmortem.nan_trace import Tracer
 from ddplaunch.probe.shield import Shield
 from ddplaunch.protocol.settings import Settings
 from ddplaunch.rank.assembly import WatchedRank
-from ddplaunch.rank.rehearsing import for_rehearsals
+from ddplaunch.rehearsal.cpu.hooks import for_cpu
+from ddplaunch.rehearsal.hooks import for_rehearsals
 
 
 def hooks_of(**settings):
@@ -58,7 +58,7 @@ def test_the_manual_lists_exactly_the_hooks():
         *parts.hooks,
         *parts.children.own_hooks(),
         *tracer.hooks(),
-        *hooks.for_cpu(None),
+        *for_cpu(None),
         *for_rehearsals(mock.Mock()),
     ]
     listed = re.findall(r"^\| `([\w.]+)` \| ([^|]+) \| ([^|]+) \|$", (ROOT / "docs/probe.md").read_text(), re.MULTILINE)

@@ -6,9 +6,9 @@ import torch  # noqa: F401  (as in a rank)
 from hypothesis import strategies as st
 from seeded import given
 
-from ddplaunch.checks.scaling.compare import Measured, compare
-from ddplaunch.checks.scaling.dealing import deal
-from ddplaunch.checks.scaling.records import Difference, Gather, Steps
+from ddplaunch.rehearsal.scaling.compare import Measured, compare
+from ddplaunch.rehearsal.scaling.dealing import deal
+from ddplaunch.rehearsal.scaling.records import Difference, Gather, Steps
 
 slow = pytest.mark.slow
 SAME, HALF, TWICE, OTHER = (

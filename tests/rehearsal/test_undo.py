@@ -11,7 +11,7 @@ import traceback
 import pytest
 
 from ddplaunch.keeping.undo import UndoLog
-from ddplaunch.probe.guards.spared_files import SparedFiles
+from ddplaunch.rehearsal.spared_files import SparedFiles
 
 pytestmark = pytest.mark.fast
 NAMES = ["a", "b", "link", "file", "new", "a/m", "b/m", "link/m", "new/m", "a/sub", "a/sub/m"]

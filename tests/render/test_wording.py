@@ -8,12 +8,14 @@ import typing
 import pytest
 
 from ddplaunch import checks
-from ddplaunch.checks.scaling import records as scaling
-from ddplaunch.checks.scaling import words  # noqa: F401  (registers them)
 from ddplaunch.protocol import crash_causes, facts, observations, probe
 from ddplaunch.protocol.codec import dumps, loads
 from ddplaunch.protocol.observations import Fact
 from ddplaunch.protocol.verdicts import Verdict
+from ddplaunch.rehearsal.resume import records as resume
+from ddplaunch.rehearsal.resume import words as resume_words  # noqa: F401  (registers them)
+from ddplaunch.rehearsal.scaling import records as scaling
+from ddplaunch.rehearsal.scaling import words  # noqa: F401  (registers them)
 from ddplaunch.render.wording import word_verdict
 
 pytestmark = pytest.mark.fast
@@ -29,7 +31,7 @@ ONLY_FOR_DETECTORS |= {"replica", "learning", "first_batches", "trained_loader",
 ONLY_FOR_DETECTORS |= {"saved_files", "points", "loaded_onto_gpu", "step_limit", "cpu_branch"}
 FACTS = {
     kind.tag: kind
-    for module in (facts, probe, observations, crash_causes, scaling, *checks.modules("records"))
+    for module in (facts, probe, observations, crash_causes, resume, scaling, *checks.modules("records"))
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, Fact) and kind.tag not in ONLY_FOR_DETECTORS
 }

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from ...keeping.formats import CLOCK_TICK, is_checkpoint
-from ...origins import OWN_FOLDER
-from ...protocol import rehearsal
-from ...protocol.rehearsal import UPDATES, Cycle, Plan
-from ..loaders import LoaderEpoch
-from ..probe import Probe
-from ..shield import Callback, transparent
-from ..torch_api import private
-from ..windows import ALWAYS, Listeners, Window
-from .max_steps import MaxSteps
+from ..keeping.formats import CLOCK_TICK, is_checkpoint
+from ..origins import OWN_FOLDER
+from ..probe.loaders import LoaderEpoch
+from ..probe.max_steps import MaxSteps
+from ..probe.probe import Probe
+from ..probe.shield import Callback, transparent
+from ..probe.torch_api import private
+from ..probe.windows import ALWAYS, Listeners, Window
+from ..protocol import rehearsal
+from ..protocol.rehearsal import UPDATES, Cycle, Plan
 from .spared_files import SparedFiles
 
 _UPDATES_OF_AN_EPOCH = 6

@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from ...probe import stacks
-from ...probe.guards.cpu import changing
-from ...probe.guards.rehearsal import Rehearsal
 from ...probe.optimizers import parameters_of
 from ...probe.patching import Hook
 from ...probe.shield import Callback, transparent
@@ -21,6 +19,8 @@ from ...probe.tensors import measures
 from ...probe.torch_api import private, targets
 from ...probe.windows import ALWAYS, Window
 from ...protocol import rehearsal
+from ..cpu.machine import changing
+from ..in_rank import Rehearsal
 from .dealing import deal
 from .records import ROLES, UPDATES, Gather, Steps
 

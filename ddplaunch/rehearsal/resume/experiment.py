@@ -9,6 +9,7 @@ from ...protocol import rehearsal
 from ...protocol.checks import Outcome
 from ...protocol.rehearsal import Plan, Result, Runner
 from ...words import count, listing
+from . import words  # noqa: F401  (registers them)
 from .compare import compare
 from .records import DataLost, RateLost
 from .states import Save, Trace
@@ -18,8 +19,8 @@ _SHORT_EPOCH = 32  # batches. Such an epoch is left whole, so that the script's 
 
 def _paths_in(arguments: tuple[str, ...]) -> list[str]:
     """The checkpoints that --restart-args names. The first save may be of another file."""
-    words = (word.rpartition("=")[2] for word in arguments)
-    paths = [word for word in words if re.search(r"/|\.[a-z]", word) and not word.startswith("-")]
+    values = (word.rpartition("=")[2] for word in arguments)
+    paths = [word for word in values if re.search(r"/|\.[a-z]", word) and not word.startswith("-")]
     return [os.path.realpath(path) for path in paths if not os.path.exists(path) or is_checkpoint(path)]
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from ...keeping.ledger import is_within
 from ...keeping.undo import UndoLog
 from ...probe import stacks
-from ...probe.guards.rehearsal import Rehearsal
 from ...probe.loaders import Batch, plain_indices
 from ...probe.patching import Hook
 from ...probe.tensors import measures
@@ -20,6 +19,7 @@ from ...probe.tensors.nested import tensors_in
 from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from ...protocol import counters, rehearsal
+from ..in_rank import Rehearsal
 from . import fingerprints
 from .states import MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS, Draw, Save, State, Trace, updates_to_follow
 

@@ -15,11 +15,11 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import Any
 
-from ..connection import Connection
-from ..shield import drop_own_frames, transparent
-from ..torch_api import private, recorder
+from ...probe.connection import Connection
+from ...probe.shield import drop_own_frames, transparent
+from ...probe.torch_api import private, recorder
 from . import half_precision
-from .cpu_branches import Branches
+from .branches import Branches
 
 Function = Callable[..., Any]
 _MEMORY = 80 << 30

@@ -6,10 +6,10 @@ import os
 from types import CodeType, FrameType
 
 from ...origins import is_user_file
+from ...probe import stacks
+from ...probe.connection import Connection
 from ...protocol.places import place_of
 from ...protocol.probe import CpuBranch
-from .. import stacks
-from ..connection import Connection
 
 _MOST_BRANCHES = 8
 

@@ -4,11 +4,11 @@ import sys
 from time import monotonic, sleep
 from typing import Any
 
-from ...protocol import counters
-from ...protocol.observations import StepLimit
-from ..connection import Connection
-from ..tensors.gate import Gate
-from ..windows import Window, Windows
+from ..protocol import counters
+from ..protocol.observations import StepLimit
+from .connection import Connection
+from .tensors.gate import Gate
+from .windows import Window, Windows
 
 _LONGEST_HOLD = 10.0  # in case another rank needs this one to get there
 _LAST_VALUES_WAIT = 2.0

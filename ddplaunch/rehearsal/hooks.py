@@ -3,14 +3,14 @@
 import os
 from importlib import import_module
 
-from ..probe.guards.max_steps import MaxSteps
-from ..probe.guards.rehearsal import Rehearsal
-from ..probe.guards.spared_files import SparedFiles
+from ..probe.max_steps import MaxSteps
 from ..probe.patching import Hook
 from ..probe.probe import Probe
 from ..probe.torch_api import private, targets
 from ..protocol import rehearsal
 from ..protocol.settings import Settings
+from .in_rank import Rehearsal
+from .spared_files import SparedFiles
 
 
 class Rehearsing:
@@ -26,7 +26,7 @@ class Rehearsing:
         own = Rehearsal(probe, max_steps, self._files, self._plan)
         hooks = for_rehearsals(own)
         if self._plan.check:  # by a relative name, since a rank loads this package as `_ddplaunch`
-            hooks += import_module(f"..checks.{self._plan.check}.in_rank", __package__).hooks(own)
+            hooks += import_module(f".{self._plan.check}.in_rank", __package__).hooks(own)
         if probe.connection.settings.role == "template":
             sooner = "Imports what DDP and the optimizers will. With the compiler off, that fixes no setting too early"
             hooks.append(Hook("torch", "--smoke", sooner, after=private.import_compiler))

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ...keeping.formats import files_at, is_checkpoint
-from ...keeping.ledger import is_within
-from ...keeping.undo import SQLITE_JOURNALS, UndoLog, unshare
-from ..shield import Callback, transparent
-from .file_events import entry_of, path_of, paths_named_in
+from ..keeping.formats import files_at, is_checkpoint
+from ..keeping.ledger import is_within
+from ..keeping.undo import SQLITE_JOURNALS, UndoLog, unshare
+from ..probe.guards.file_events import entry_of, path_of, paths_named_in
+from ..probe.shield import Callback, transparent
 
 _NOT_FILES = ("/proc/", "/sys/")
 _LOCKS = (".lock", ".lck")  # a twin of one would shut nobody out

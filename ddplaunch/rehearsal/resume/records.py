@@ -1,0 +1,64 @@
+"""The facts that `--check resume` finds."""
+
+from typing import Literal
+
+from ...protocol.observations import Fact
+
+
+class NotResumed(Fact):
+    has_loaded: bool  # anything at all
+    has_arguments: bool  # --restart-args
+    paths: list[str]  # that it had saved
+
+
+class WeightsLost(Fact):
+    what: Literal["weights", "buffers", "other"]
+    name: str  # of the model, or of the variable
+    norm: float  # of some of its elements, at the save
+    norm_now: float
+
+
+class SnapshotLost(Fact):
+    name: str
+
+
+class PlateauLost(Fact):
+    steps: int
+    steps_now: int
+
+
+class OptimizerLost(Fact):
+    name: str
+    steps: int | None
+    steps_now: int | None
+    is_empty: bool
+
+
+class RateLost(Fact):
+    rate: float
+    rate_now: float
+    after: int  # updates since the save; or, for a forecast, steps of the scheduler
+    is_forecast: bool = False
+
+
+class ScalerLost(Fact):
+    scale: float
+    scale_now: float
+    good_steps: int
+    good_steps_now: int
+
+
+class DataLost(Fact):
+    how: Literal["from_the_start", "earlier_epoch", "later_epoch", "part_of_an_epoch", "shuffled_afresh", "other_order"]
+
+
+class GeneratorsAfresh(Fact):
+    pass
+
+
+class WeightsRounded(Fact):
+    pass
+
+
+class BestReplaced(Fact):
+    path: str
