@@ -206,5 +206,5 @@ def test_what_the_cpu_lacks_is_computed_as_on_a_gpu_and_its_branch_is_named(lab)
 def test_an_ordinary_run_loads_nothing_of_a_rehearsal(lab):
     job = lab.ddp("update(loss_of())\nprint(*sys.modules)", "--max-restarts", 1, n=1).expect("ok")
     ours = [name for name in job.out.split() if "ddplaunch." in name]
-    assert any(name.endswith("resume.watch") for name in ours)
+    assert any(name.endswith("restarts.watch") for name in ours)
     assert not [name for name in ours if re.search("rehears|scaling|in_rank|fingerprints|undo|spared", name)]
