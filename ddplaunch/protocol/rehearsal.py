@@ -11,6 +11,7 @@ from .frames import Frame
 
 UPDATES = 20  # of a smoke test
 UNLIMITED = 10**9  # as `max_steps`, where the ranks say themselves when they have done enough
+RowState = Literal["ok", "differs", "found", "failed", "stopped", "interrupted", "cannot tell", "not run"]
 Record = TypeVar("Record")
 
 
@@ -46,7 +47,7 @@ class Row:
     """Of the table that a check ends with."""
 
     name: str
-    state: Literal["ok", "differs", "found", "failed", "cannot tell", "not run"]
+    state: RowState
     text: str
     frame: Frame | None = None
 
@@ -88,10 +89,6 @@ class Runner(Protocol):
     def new_folder(self) -> str: ...
     def say(self, text: str) -> None: ...
     def run(self, plan: Plan, *, ranks: int = 0, resumes: bool = False, is_bounded: bool = False) -> Run: ...
-    def expect(self, plan: Plan, *, ranks: int = 0, resumes: bool = False) -> None:
-        """A later run, whose imports can then be made during the one before it."""
-
-    def call_off(self) -> None: ...
     def undo(self) -> None: ...
     def fail(self, when: str = "") -> None:
         """Does not return: the last run's failure is the verdict."""

@@ -37,13 +37,11 @@ class Checking:
             except RunFailed as failure:
                 self._verdict = verdict = runs.reports[-1].verdict
                 text = f"{failure}{', ' if str(failure) else ''}{verdict.summary}"
-                self._rehearsal.rows.append(Row("trains" if name == "smoke" else name, "failed", text))
+                self._rehearsal.rows.append(Row("trains" if name == "smoke" else name, failure.state, text))
                 self._rehearsal.rows += [Row(later, "not run", "") for later in self._spec.checks[at + 1 :]]
                 unchecked = (_KINDS[each] for each in self._spec.checks[at:] if each in _KINDS)
-                self._coverage += [Coverage(kind, "not_checked", "a run failed") for kind in unchecked]
+                self._coverage += [Coverage(kind, "not_checked", failure.why) for kind in unchecked]
                 break
-            finally:
-                runs.call_off()
             runs.undo()
         untold = [_NAMES[row.name] for row in self._rehearsal.rows if row.state == "cannot tell"]
         summary = f"{' and '.join(untold)} could not be checked" if untold else "every check has held"

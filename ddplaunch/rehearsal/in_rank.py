@@ -2,6 +2,7 @@
 
 import math
 import opcode
+import os
 import sys
 import time
 import weakref
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..keeping.formats import CLOCK_TICK, is_checkpoint
+from ..keeping.undo import UndoLog
 from ..origins import OWN_FOLDER
 from ..probe.loaders import LoaderEpoch
 from ..probe.max_steps import MaxSteps
@@ -207,6 +209,10 @@ class Rehearsal:
             self._cycle.saves += 1
             self._tell()
             self.on_saved(saved)
+
+    def keep_files_for_next_run(self) -> None:
+        """The next run finds the files as they are now, whatever this one goes on to write."""
+        self.files.logs.append(UndoLog(os.path.join(self.folder, f"undo-{os.path.basename(self.folder)}")))
 
     def spawning(self, *_: Any, **__: Any) -> None:
         """Each rank would spawn a job of its own. The launcher begins again, with one process that sees all GPUs."""

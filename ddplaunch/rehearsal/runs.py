@@ -10,7 +10,7 @@ from typing import NoReturn
 from ..errors import LaunchError
 from ..job.spec import JobSpec
 from ..protocol import rehearsal
-from ..protocol.rehearsal import UNLIMITED, Cycle, Plan, Run
+from ..protocol.rehearsal import UNLIMITED, Cycle, Plan, RowState, Run
 from ..render import screen
 from ..render.last_screen import render_remark
 from ..runs.report import Report
@@ -24,6 +24,9 @@ _WITHOUT_COMPILER = {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 class RunFailed(Exception):
     """The last run's report is the verdict. The text says when it failed, if that is not plain."""
+
+    state: RowState = "failed"
+    why = "a run failed"  # that later checks were not made
 
 
 def say(text: str) -> None:
@@ -42,10 +45,8 @@ class Runs:
         self.reports: list[Report] = []
         self.restored: list[str] = []
         self._spawns = False
-        self._expected: list[tuple[Plan, int, bool]] = []
         self._current: Forked | None = None
-        self._ahead: Forked | None = None  # the next one that is expected, which imports while this one runs
-        self._ahead_plan, self._signal = Plan(), 0
+        self._signal = 0
         for signum in {*spec.stop_signals, signal.SIGUSR1, signal.SIGUSR2}:
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, self._pass_on)
@@ -67,16 +68,6 @@ class Runs:
 
     def fail(self, when: str = "") -> NoReturn:
         raise RunFailed(when)
-
-    def expect(self, plan: Plan, *, ranks: int = 0, resumes: bool = False) -> None:
-        self._expected.append((plan, ranks, resumes))
-
-    def call_off(self) -> None:
-        """The runs that were expected, and have not been asked for."""
-        self._expected.clear()
-        if self._ahead:
-            self._ahead.call_off()
-        self._ahead = None
 
     def run(self, plan: Plan, *, ranks: int = 0, resumes: bool = False, is_bounded: bool = False) -> Run:
         run = self._run(self._spec_for(plan, ranks, resumes), plan, is_bounded=is_bounded)
@@ -116,13 +107,7 @@ class Runs:
     def _run(self, spec: JobSpec, plan: Plan, *, is_bounded: bool) -> Run:
         if self._signal:
             raise KeyboardInterrupt
-        if self._ahead and (self._ahead.spec, self._ahead_plan) == (spec, plan):
-            self._current, self._ahead = self._ahead, None
-        else:
-            self._current = self._fork(spec, plan)
-        if self._expected and not self._ahead:
-            self._ahead_plan, ranks, resumes = self._expected.pop(0)
-            self._ahead = self._fork(self._spec_for(self._ahead_plan, ranks, resumes), self._ahead_plan)
+        self._current = self._fork(spec, plan)
         is_in_time = self._current.run(
             max(_LEAST_BOUND, _BOUND_IN_RUNS * self.reports[-1].seconds) if is_bounded else None
         )

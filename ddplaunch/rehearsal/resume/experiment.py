@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import replace
 
-from ...keeping.formats import is_checkpoint
+from ...checkpoints.formats import is_checkpoint
 from ...protocol import rehearsal
 from ...protocol.checks import Outcome
 from ...protocol.rehearsal import Plan, Result, Runner
@@ -44,7 +44,6 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
     runner.say(f"resume: running until it has saved{what}{how}")
     plan.tried_paths = tried
     resumed = replace(plan, role="resume")
-    runner.expect(resumed, resumes=True)
     first = runner.run(plan, is_bounded=is_whole)
     if first.ending == "failed" and not first.cycle.has_cut:
         runner.fail()
@@ -65,7 +64,6 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
     if not (awaited or tried) and any(each.kind == "not_resumed" for each in outcome.findings):
         runner.undo()  # the first save may have been of another file than the script resumes from
         later, was_cut = _try(runner, cuts_above, save.paths)
-        runner.call_off()
         if later and later.outcome.state != "not_checked":
             return later, was_cut
     return Result(outcome, after[0].loads[-1] if 0 in after and after[0].loads else None), has_cut
@@ -78,7 +76,6 @@ def examine(runner: Runner) -> Result:
     doubtful = [each for each in findings if isinstance(each.facts[0], DataLost | RateLost)]
     if result and not (has_cut and doubtful):
         return result
-    runner.call_off()
     runner.undo()
     whole, _ = _try(runner, None, [])
     if whole and (whole.outcome.state != "not_checked" or not result):

@@ -1,15 +1,13 @@
 """A rank's part in `--check resume`. In the role "save" it runs past its first save; in "resume", as far again."""
 
 import io
-import os
 import re
 import sys
 import weakref
 from time import monotonic, sleep
 from typing import Any
 
-from ...keeping.ledger import is_within
-from ...keeping.undo import UndoLog
+from ...checkpoints.formats import is_within
 from ...probe import stacks
 from ...probe.loaders import Batch, plain_indices
 from ...probe.patching import Hook
@@ -101,8 +99,8 @@ class Tracer:
                 own.max_steps.stop_at(MOST_UPDATES_IN_WHOLE_EPOCHS if plan.cuts_above is None else MOST_UPDATES)
             return
         self._save = save
-        if plan.role == "save":  # what is written from now on is undone before the script resumes
-            own.files.logs.append(UndoLog(os.path.join(own.folder, f"undo-{os.path.basename(own.folder)}")))
+        if plan.role == "save":
+            own.keep_files_for_next_run()
         own.max_steps.stop_at(updates_to_follow(save) + (save.updates if plan.role == "save" else 0))
 
     # ---- What is noted

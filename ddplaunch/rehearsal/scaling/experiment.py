@@ -49,8 +49,6 @@ def examine(runner: Runner) -> Result:
         return between("control", "one", 2), max(reordered, key=lambda each: (math.isnan(each.size), each.size))
 
     plans = {role: Plan(check="scaling", role=role, shared_folder=shared) for role in ROLES}
-    for role in list(ROLES)[1:]:
-        runner.expect(plans[role], ranks=ROLES[role][0])
     for role, (ranks, _) in ROLES.items():
         runner.say(f"scaling: {_DOING[role]}")
         run = runner.run(plans[role], ranks=ranks)
