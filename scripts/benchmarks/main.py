@@ -5,6 +5,7 @@ import os
 from importlib.metadata import version
 
 import many_nodes
+import on_gpu
 import one_node
 import rehearsals
 
@@ -26,14 +27,16 @@ BENCHMARKS = {
         *(rehearsals.checking, rehearsals.half_precision),
     )
 }
+ON_REQUEST = {function.__name__: function for function in (on_gpu.gpu_steps, on_gpu.gpu_start)}
+ALL = BENCHMARKS | ON_REQUEST
 
-listing = "\n".join(f"  {name:14} {function.__doc__}" for name, function in BENCHMARKS.items())
+listing = "\n".join(f"  {name:14} {function.__doc__}" for name, function in ALL.items())
 parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("names", nargs="*", metavar="NAME")
 parser.add_argument("--repeats", type=int, default=5)
 args = parser.parse_args()
-if unknown := set(args.names) - set(BENCHMARKS):
+if unknown := set(args.names) - set(ALL):
     parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
 print(f"{len(os.sched_getaffinity(0))} cores, torch {version('torch')}, medians of {args.repeats}")
 for name in args.names or BENCHMARKS:
-    BENCHMARKS[name](args.repeats)
+    ALL[name](args.repeats)

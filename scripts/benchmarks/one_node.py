@@ -113,7 +113,7 @@ def probe(repeats):
         show(f"  the probe's cost ({(ours - theirs) / theirs:.2%})", ours - theirs, unit="us", digits=0)
 
 
-def _start(script, ranks, launcher):
+def time_start(script, ranks, launcher):
     with running(launcher, ranks, script, "rest") as run:
         return run.moment("step.0.*", ranks) - run.began
 
@@ -121,7 +121,7 @@ def _start(script, ranks, launcher):
 def start(repeats):
     """Command to the first optimizer step of the last rank."""
     for ranks in (8, 2, 1):
-        measure = partial(_start, "ddp.py", ranks)
+        measure = partial(time_start, "ddp.py", ranks)
         warm, cold, theirs = paired(measure, repeats, ("ddplaunch", "ddplaunch --start cold", "torchrun"))
         show(f"command to first step, {ranks} ranks", warm, theirs)
         show("  with --start cold", cold, theirs)
@@ -130,10 +130,10 @@ def start(repeats):
 def restart(repeats):
     """A rank raises, to the first step of the next attempt."""
     for ranks in (8, 2):
-        show(f"crash to first step, {ranks} ranks", *paired(partial(_restart, "ddp.py", ranks), repeats))
+        show(f"crash to first step, {ranks} ranks", *paired(partial(time_restart, "ddp.py", ranks), repeats))
 
 
-def _restart(script, ranks, launcher):
+def time_restart(script, ranks, launcher):
     # With its shared store, torchrun's second attempt often fails on the first one's keys.
     env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "torchrun" else {}
     with running(launcher, ranks, "--max-restarts", "1", script, "crash", env=env) as run:
@@ -142,8 +142,8 @@ def _restart(script, ranks, launcher):
 
 def real_imports(repeats):
     """Start and restart of 2 ranks that import datasets, pandas, torch and transformers' Trainer."""
-    show("real imports: command to first step", *paired(partial(_start, "real_imports.py", 2), repeats))
-    show("real imports: crash to first step", *paired(partial(_restart, "real_imports.py", 2), repeats))
+    show("real imports: command to first step", *paired(partial(time_start, "real_imports.py", 2), repeats))
+    show("real imports: crash to first step", *paired(partial(time_restart, "real_imports.py", 2), repeats))
 
 
 def planning(repeats):

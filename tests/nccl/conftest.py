@@ -4,7 +4,6 @@ import functools
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 import stand_in
@@ -20,7 +19,7 @@ device = torch.device("cuda", RANK % torch.cuda.device_count())
 if WORLD > torch.cuda.device_count():  # NCCL lets ranks share a GPU only if it takes them to be on different hosts
     os.environ.update(NCCL_HOSTID=f"host{{RANK}}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 def keep_gpu_busy(seconds):
-    torch.cuda._sleep(int(seconds * 1e9))
+    torch.cuda._sleep(int(seconds * float(os.environ.get("TEST_GPU_HZ", 1e9))))  # the stand-in's rate
 """
 TRAINING = f"""import torch._dynamo  # or each rank would, for its optimizer
 {ON_CUDA}
@@ -40,17 +39,20 @@ def finish():
     dist.barrier(device_ids=[device.index])
     dist.destroy_process_group()
 """
+# `_sleep` counts the GPU's cycles. The quickest of many tries is the one at full clock that shared the GPU with nobody.
+MEASURE_CLOCK = """
+import torch
+def milliseconds():
+    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    began.record(), torch.cuda._sleep(2_000_000), ended.record(), ended.synchronize()
+    return began.elapsed_time(ended)
+print(2e9 / min(milliseconds() for _ in range(100)))
+"""
 
 
-def pytest_collection_modifyitems(items):
-    """Under a deadline, as in scripts/gpu-check, what is left out should be what says the least."""
-    if "TEST_DEADLINE" in os.environ:
-        items.sort(key=lambda item: (not item.get_closest_marker("telling"), bool(item.get_closest_marker("slow"))))
-
-
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get("TEST_DEADLINE", "inf")):
-        pytest.skip("out of time; MINUTES=0 runs every test")
+@functools.cache
+def gpu_hertz():
+    return subprocess.check_output([sys.executable, "-c", MEASURE_CLOCK], text=True).strip()
 
 
 @functools.cache
@@ -60,8 +62,8 @@ def real_gpus():
 
 
 class Machine:
-    def __init__(self, lab, gpus):
-        self.lab, self.gpus = lab, gpus
+    def __init__(self, lab, gpus, is_real):
+        self.lab, self.gpus, self.is_real = lab, gpus, is_real
 
     def train(self, code, *flags, n=2, **options):
         """The script begins with a DDP model on NCCL."""
@@ -75,11 +77,16 @@ class Machine:
         if self.gpus < gpus:
             pytest.skip(f"needs {gpus} GPUs")
 
+    def needs_a_real_one(self):
+        if not self.is_real:
+            pytest.skip("needs a real GPU")
+
 
 @pytest.fixture
 def cuda(lab, request):
     if real_gpus() and not request.node.get_closest_marker("stand_in"):
         lab.env |= {key: value for key, value in os.environ.items() if key.startswith(("CUDA_", "NCCL_"))}
-        return Machine(lab, real_gpus())
+        lab.env["TEST_GPU_HZ"] = gpu_hertz()
+        return Machine(lab, real_gpus(), is_real=True)
     lab.env |= stand_in.variables(lab.folder / "machine")
-    return Machine(lab, 4)
+    return Machine(lab, 4, is_real=False)

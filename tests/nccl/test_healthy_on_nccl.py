@@ -211,6 +211,7 @@ def test_workers_of_mp_spawn_get_a_gpu_each(cuda, sets_its_own):
     assert sorted(expect_quiet(cuda.bare(code, n=1)).out.splitlines()) == ["2.0 0", f"2.0 {int(sets_its_own)}"]
 
 
+@pytest.mark.alone
 @pytest.mark.telling
 def test_a_step_does_not_wait_for_the_scripts_own_large_copies(cuda):
     """A GPU has one engine for copies to the host. One of the probe's on the step's stream could queue behind these."""
@@ -298,3 +299,19 @@ def test_a_warm_start_leaves_cuda_to_each_rank_and_can_set_its_device(cuda):
     devices, numbers = zip(*sorted(line.split(" ", 1) for line in job.out.splitlines()), strict=True)
     assert devices == ("cuda:0", "cuda:1") and numbers[0] != numbers[1]
     assert job.report["start"]["mode"] == "warm"
+
+
+@pytest.mark.telling
+def test_ranks_of_a_warm_start_begin_cuda_themselves_in_every_attempt(cuda):
+    code = """
+        assert not torch.cuda.is_initialized()
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl")
+        dist.all_reduce(ones := torch.ones(1, device=device))
+        assert ones.item() == 2
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        print(torch.rand(4, device=device).tolist())
+        dist.destroy_process_group()
+    """
+    job = cuda.bare(code, "--start", "warm", "--max-restarts", 1).expect("ok")
+    assert len(set(job.out.splitlines())) == 2 and job.report["start"]["mode"] == "warm"

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.nccl, pytest.mark.stand_in]
+pytestmark = pytest.mark.nccl
 
 PREAMBLE = """
     import atexit
@@ -41,6 +41,7 @@ CASES = {
 }
 
 
+@pytest.mark.stand_in
 @pytest.mark.parametrize("cause", CASES)
 def test_the_cause_is_named_and_the_parts_add_up(cuda, cause):
     script, words = CASES[cause]
@@ -52,6 +53,7 @@ def test_the_cause_is_named_and_the_parts_add_up(cuda, cause):
     )
 
 
+@pytest.mark.stand_in
 def test_ranks_that_all_load_onto_one_gpu_are_named(cuda):
     script = """
     RANK or torch.save(torch.ones(8, device=device), "a.pt")
@@ -64,3 +66,16 @@ def test_ranks_that_all_load_onto_one_gpu_are_named(cuda):
     """
     job = cuda.train(PREAMBLE + script, env={"STAND_IN_MEMORY_MB": "256"})
     job.expect("crash", [0], "rank 1 of this job holds", "Ranks 0-1 all loaded a checkpoint onto GPU 0", "map_location")
+
+
+@pytest.mark.alone
+@pytest.mark.telling
+def test_a_whole_gpu_that_fills_up_step_by_step(cuda):
+    code = """
+        kept, share = [], torch.cuda.mem_get_info()[0] // 40
+        while True:
+            update(loss_of())
+            kept.append(torch.empty(share, dtype=torch.uint8, device=device))
+    """
+    job = cuda.train(code, n=1, env={"STAND_IN_MEMORY_MB": "1024"})
+    job.expect("crash", [0], cuda.lab.line("kept.append"), "What is held between steps grew from")

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.nccl
+pytestmark = [pytest.mark.nccl, pytest.mark.alone]
 
 LOOP = """
     class Samples(torch.utils.data.Dataset):

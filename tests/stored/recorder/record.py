@@ -1,4 +1,4 @@
-"""Records the flight recorder's dumps that tests/test_recorder.py reads. On GPUs or on the stand-in:
+"""Records the flight recorder's dumps that tests/probe/test_recorder.py reads. On GPUs or on the stand-in:
 
 python -m tests.stand_in torchrun --nproc-per-node 2 tests/stored/recorder/record.py
 """
@@ -15,6 +15,8 @@ import torch.distributed as dist
 os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
 rank, folder = int(os.environ["RANK"]), Path(os.environ.get("DUMPS", Path(__file__).parent))
 torch.cuda.set_device(rank % torch.cuda.device_count())
+if torch.cuda.device_count() == 1:  # NCCL lets ranks share a GPU only if it takes them to be on different hosts
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 dist.init_process_group("nccl")
 pair, last, ones = dist.new_group([0, 1]), dist.new_group([0, 1]), torch.ones(8, device="cuda")
 
