@@ -45,12 +45,13 @@ def summed_up(verdict: Verdict, views: Sequence[RankView], policy: Policy, warne
         if kind in warned or outcome.state == "found":
             outcome = Outcome("found")
         elif not any(view.is_hooked for view in views):
-            outcome = Outcome("not_checked", "no hooks in the ranks")
-        elif outcome.state == "not_checked" and verdict.kind == "finding":
-            outcome = Outcome("not_checked", "the job was stopped first")
+            outcome = Outcome("not_checked", "no hooks in the ranks", is_actionable=True)
         elif outcome.state == "not_checked" and not any(view.updates for view in views):
-            outcome = Outcome("not_checked", "no update was made")
-        coverage.append(Coverage(kind, outcome.state, outcome.detail))
+            outcome = Outcome("not_checked", "no update was seen", is_actionable=outcome.detail != "one rank")
+        elif outcome.state == "not_checked" and outcome.is_actionable and verdict.kind == "finding":
+            outcome.detail = "the job was stopped first"
+        is_shown = outcome.state != "not_checked" or outcome.is_actionable
+        coverage.append(Coverage(kind, outcome.state, outcome.detail, is_shown))
     unheld = (each for each in coverage if each.kind in policy.requires and each.state != "held")
     if verdict.kind == "ok" and (first := next(unheld, None)):
         not_held = facts.NotHeld(first.kind, first.state != "not_checked", first.detail or "see the note")

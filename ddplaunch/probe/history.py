@@ -50,6 +50,7 @@ class CallLog:
         self.has_captured_calls = False
         self.exchanges = 0  # calls with tensors, so all but barriers
         self._update, self._calls_in_update = 0, 0
+        self._most_elements = 0
         self.sent_shapes: dict[tuple[int, ...], float] = {}  # of floats; with the updates made by the latest call
 
     def collective_begins(self, tensor: Any = None, param_name: str = "tensor") -> None:
@@ -66,7 +67,10 @@ class CallLog:
         self._update, self._calls_in_update = self._windows.updates, self._calls_in_update + 1 if is_same_update else 1
         if hasattr(tensor, "shape"):
             self.exchanges += 1
-            self._values[counters.EXCHANGES], self._values[counters.LAST_ELEMENTS] = self.exchanges, tensor.numel()
+            elements = tensor.numel()
+            self._values[counters.EXCHANGES], self._values[counters.LAST_ELEMENTS] = self.exchanges, elements
+            if elements > self._most_elements:
+                self._most_elements = elements
             self._values[counters.LAST_DTYPE] = _number_of(tensor.dtype)
         if hasattr(tensor, "shape") and tensor.is_floating_point():
             self.sent_shapes[tensor.shape] = self._values[counters.UPDATES]
@@ -79,6 +83,11 @@ class CallLog:
             self.on_handled(error)
         if self._windows.on_collective:
             self._windows.on_collective()
+
+    def take_most_elements(self) -> int:
+        """The size of the largest tensor that the script has exchanged since the last call."""
+        elements, self._most_elements = self._most_elements, 0
+        return elements
 
     def calls_in_this_update(self) -> int:
         return self._calls_in_update if self._update == self._windows.updates else 0

@@ -46,7 +46,10 @@ class LoaderEpoch:
     began: tuple[int, int] = (0, 0)  # the backward passes by then, and the other calls that may communicate
     ended: tuple[int, int] | None = None
     begins_at: int = 1  # the batch at which `on_epoch` is next told: one iterator may serve many epochs
+    # Where that batch is unknown: the first indices, which begin an epoch if they come again after so many samples.
+    recurrence: tuple[int, list[int]] | None = None
     first_step: int = 0  # backward passes before that batch
+    was_cut: bool = False  # a rehearsal has ended the script's epoch early, and this iterator goes on
 
 
 class Batch(NamedTuple):
@@ -131,11 +134,19 @@ class Loaders:
             self.recent.append(batch)
         if self._gate.mailboxes:  # the latest loss has often arrived by now, while the script still holds its batch
             self._gate.deliver()
-        if epoch.delivered == epoch.begins_at:
+        has_recurred = epoch.recurrence and epoch.samples > epoch.recurrence[0] and indices == epoch.recurrence[1]
+        if epoch.delivered == epoch.begins_at or has_recurred:
             epoch.first_step = batch.step
             self._windows.on_epoch(epoch, iterator)
         if self._windows.on_batch:
             self._windows.on_batch(batch, content)
+
+    def cut_endless_epoch(self) -> None:
+        """For the iterator that was last trained on: the script's next epoch begins with its next batch."""
+        if self.recent:
+            epoch = self.recent[-1].epoch
+            epoch.begins_at, epoch.was_cut = epoch.delivered + 1, True
+            self._windows.on_epoch_end(epoch)
 
     def no_batch_drawn(self, error: BaseException, iterator: Any) -> None:
         if isinstance(error, StopIteration) and (epoch := self.epochs.get(id(iterator))):

@@ -1,7 +1,7 @@
 """What a check gives the supervisor."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from .frames import Frame
@@ -19,6 +19,7 @@ class Outcome:
     state: CoverageState
     detail: str = ""
     findings: list[Finding] = field(default_factory=list)
+    is_actionable: bool = False  # if not checked: it applies to this job, and the user could let it look
 
 
 def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
@@ -28,7 +29,7 @@ def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
     if "held" in first and "not_checked" in first:
         first.setdefault("partly", Outcome("partly", f"{first['held'].detail} in part ({first['not_checked'].detail})"))
     worst = next(first[state] for state in ("found", "partly", "held", "not_checked") if state in first)
-    return Outcome(worst.state, worst.detail, findings)
+    return replace(worst, findings=findings)
 
 
 class Fold(Protocol):

@@ -75,6 +75,7 @@ class Coverage:
     kind: str  # of finding
     state: CoverageState
     detail: str
+    is_shown: bool = True  # on the last screen, which leaves out what was not checked if nothing can be done about it
 
 
 @dataclass

@@ -158,6 +158,8 @@ class Rehearsal:
         for batch in batches:
             yield batch
             if self._has_had_enough(progress):
+                if progress.is_trained_on:
+                    self.probe.loaders.cut_endless_epoch()
                 return
 
     def lightning_epoch_begins(self, loop: Any, /) -> None:

@@ -27,7 +27,7 @@ def training_in_words(training: Training) -> str:
 def _sentences(coverage: Sequence[Coverage]) -> str:
     topics: dict[str, list[str]] = defaultdict(list)  # by the reason
     for each in coverage:
-        if each.state == "not_checked":
+        if each.state == "not_checked" and each.is_shown:
             topics[each.detail].append(COVERED[each.kind].topic if each.kind in COVERED else each.kind)
     parts = {
         "Held": [each.detail for each in coverage if each.state == "held"],

@@ -55,7 +55,8 @@ class Workers:
             return []
         if parent.failed:
             return workers if any(worker.view.failed for worker in workers) else []
-        if parent.has_finished() and any(worker.view.nan and worker.view.nan.parameters for worker in workers):
+        has_nan = any(worker.view.nan and worker.view.nan.parameters for worker in workers)
+        if parent.has_finished() and (has_nan or not parent.updates):
             return workers if all(worker.view.exit_code == 0 for worker in workers) and not parent.alive else []
         return [worker for worker in workers if not self._is_tolerated(worker)] if self.living else []
 

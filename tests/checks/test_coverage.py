@@ -8,11 +8,11 @@ from seeded import given
 
 from ddplaunch.checks import catalog
 from ddplaunch.checks.data.records import EpochStart, Sharding, TrainedLoader
-from ddplaunch.checks.replicas.records import Replica, WeightSample
-from ddplaunch.checks.replicas.watch import sampled_updates
+from ddplaunch.checks.replicas.records import Replica, Unwrapped, WeightSample
+from ddplaunch.checks.replicas.sampling import sampled_updates
 from ddplaunch.checks.saves.records import Moment, SavedFiles
 from ddplaunch.protocol import facts
-from ddplaunch.protocol.observations import RankView
+from ddplaunch.protocol.observations import Ending, RankView
 from ddplaunch.protocol.verdicts import Policy, Verdict
 
 pytestmark = pytest.mark.fast
@@ -104,3 +104,42 @@ def test_a_load_that_only_one_rank_has_told_of_yet_is_no_cause():
     records = [replica(rank, 5, 1, 1, 0, heard_until=4) for rank in (0, 1)]
     records[0].loads = 1  # as in MAML, just after the inner loop is undone
     assert state("replicas_differ", records, 5) != "found"
+
+
+def unwrapped_job(*, starts_equal=True, is_sharded=True, savers=(), updates=32, is_over=True, **record):
+    """Two ranks without a wrapper, whose weights drift apart. A keyword of the record's is given for rank 1."""
+    views = []
+    for rank in (0, 1):
+        sums = {update: update * (1 + rank) + (0 if starts_equal else rank) for update in (0, 1, 16, updates)}
+        samples = [WeightSample(update, 0, [total], [1e-6], [], 0, 0) for update, total in sums.items()]
+        seen = Unwrapped(samples, shard=rank if is_sharded else None, is_reshuffled=True, **(record if rank else {}))
+        seen.first_save = 1 + rank if rank in savers else 0
+        ending = Ending("returned") if is_over else None
+        views.append(RankView(rank, updates=updates, world=2, ending=ending, observations=[seen]))
+    return views
+
+
+@pytest.mark.parametrize(
+    ("job", "levels"),
+    [
+        ({}, ["warning"]),
+        ({"starts_equal": False, "savers": [0]}, ["warning"]),
+        ({"savers": [0], "is_over": False, "updates": 1024}, ["warning"]),
+        ({"savers": [0], "is_over": False}, ["note"]),  # it may yet average
+        ({"starts_equal": False}, ["note"]),  # an ensemble
+        ({"is_sharded": False, "savers": [0]}, ["note"]),  # a fold on each rank
+        ({"savers": [0, 1]}, []),
+        ({"settings": 1}, []),
+        ({"may_move_weights": True}, []),
+        ({"steps_sampled": 4, "steps_with_exchange": 4}, []),  # a pipeline
+    ],
+)
+def test_unwrapped_weights_that_differ_are_a_warning_only_if_one_model_is_meant(job, levels):
+    found = catalog.findings(unwrapped_job(**job), Policy())
+    assert [finding.level for finding in found if finding.kind == "replicas_differ"] == levels
+
+
+def test_only_what_the_user_can_act_on_is_shown_as_not_checked():
+    coverage = summed_up([loader(rank, 1, (), 1) for rank in (0, 1)], 8).coverage
+    unchecked = {check.kind: check.is_shown for check in coverage if check.state == "not_checked"}
+    assert unchecked.pop("never_reshuffled") and unchecked and not any(unchecked.values())

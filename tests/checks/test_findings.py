@@ -102,7 +102,8 @@ def test_a_sound_run_says_what_held_and_nothing_else(lab):
             dist.all_reduce(sum(model(x).sum() for x, _ in validation))
     """
     job = lab.ddp(DATA + script, "--strict", "--require", "replicas-differ", "--require", "never_reshuffled")
-    job.expect("ok", None, "25 updates of 8 samples; loss ", "Held: replicas identical", "Not checked: the split")
+    job.expect("ok", None, "25 updates of 8 samples; loss ", "Held: replicas identical")
+    assert "Not checked" not in job.screen and "split_differs" in [check["kind"] for check in job.report["coverage"]]
     assert job.report["checked"] == ["replicas_differ", "not_learning", "same_batches", "never_reshuffled"]
     assert not job.report["findings"] and len(job.err[job.err.index("ddplaunch: ok") :].splitlines()) <= 4
 
@@ -124,7 +125,7 @@ def test_what_may_be_meant_is_a_note_and_what_is_required_must_hold(lab):
         [model.module(x) for x, _ in validation]
     """
     job = lab.ddp(DATA + script, "--strict", "--require", "never_reshuffled")
-    job.expect("finding", [], "never_reshuffled could not be checked: one epoch", "Note: ", code=66)
+    job.expect("finding", [], "never_reshuffled could not be checked: no second epoch", "Note: ", code=66)
     lines = {
         "outside_ddp": "momentum=0.9",
         "same_random_input": "generator=noise",
@@ -151,6 +152,102 @@ def test_mistakes_that_begin_late(lab):
     """
     job = lab.ddp(DATA + script).expect("ok")
     assert found(job).keys() == {"replicas_differ", "never_reshuffled", "shared_file"}
+
+
+UNWRAPPED = """
+    import torch, torch._dynamo, torch.distributed as dist
+    from torch.utils.data import DataLoader, DistributedSampler
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    data, model = torch.randn(64, 8), torch.nn.Linear(8, 8)
+    optimizer, sampler = torch.optim.SGD(model.parameters(), lr=0.01), DistributedSampler(data)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for step, x in enumerate(DataLoader(data, 4, sampler=sampler)):
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            exec(sys.argv[1])
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("averaging", "state"),
+    [
+        ("dist.all_reduce(loss.detach())", "found"),
+        ("for weight in model.parameters(): dist.all_reduce(weight.grad)", "held"),
+        ("step == 3 and dist.all_gather_object([None, None], model.state_dict())", "not_checked"),
+    ],
+)
+def test_a_model_without_a_wrapper(lab, averaging, state):
+    job = lab.start("--nproc", 2, lab.write(UNWRAPPED, preamble="import sys\n"), averaging).expect("ok")
+    assert job.report["coverage"][0]["state"] == state
+    assert ("but the ranks trained different models" in job.screen) == (state == "found") == bool(found(job))
+
+
+def test_an_order_that_repeats_is_found_behind_any_endless_sampler(lab):
+    script = """
+    from torch.utils.data import BatchSampler
+    class Forever:
+        def __init__(self, inner):
+            self.inner = inner
+        def __iter__(self):
+            while True:
+                yield from self.inner
+    class Repeating(BatchSampler):
+        def __iter__(self):
+            while True:
+                yield from super().__iter__()
+    def reshuffling(sampler):
+        for epoch in range(99):
+            sampler.set_epoch(epoch)
+            yield from BatchSampler(sampler, 4, False)
+    loaders = [
+        DataLoader(data, batch_sampler=Forever(BatchSampler(DistributedSampler(data), 5, False))),
+        DataLoader(data, batch_sampler=Repeating(DistributedSampler(data), 5, True)),
+        DataLoader(data, batch_sampler=iter(Forever(BatchSampler(DistributedSampler(data), 4, False)))),
+        DataLoader(data, 6, sampler=Forever(DistributedSampler(data))),
+        DataLoader(data, batch_sampler=reshuffling(DistributedSampler(data))),
+    ]
+    for loader in loaders:
+        for _, (x, _) in zip(range(60), loader):
+            update(model(x).square().mean())
+    """
+    job = lab.ddp(DATA + script).expect("ok")
+    lines = {lab.line(text) for text in ("=Forever(Batch", "=Repeating(", "=iter(", "=Forever(Dist")}
+    assert {finding["where"] for finding in job.report["findings"]} == lines
+
+
+def test_a_smoke_test_finds_a_missing_set_epoch_in_three_samples_and_in_an_endless_iterator(lab):
+    script = """
+    class Forever:
+        def __init__(self, sampler):
+            self.sampler = sampler
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+    class OneIterator(DataLoader):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            object.__setattr__(self, "batch_sampler", Forever(self.batch_sampler))
+            self.batches = super().__iter__()
+        def __len__(self):
+            return len(self.batch_sampler.sampler)
+        def __iter__(self):
+            for _ in range(len(self)):
+                yield next(self.batches)
+    sampler = DistributedSampler(data)
+    loader = globals()[sys.argv[1]](data, 1, sampler=sampler)
+    for epoch in range(9):
+        "sound" in sys.argv and sampler.set_epoch(epoch)
+        for x, _ in loader:
+            update(model(x).square().mean())
+            update(model(x).abs().mean())
+    """
+    lab.write(DATA + script, preamble=DDP)
+    for loader in ("DataLoader", "OneIterator"):
+        lab.start("--smoke", "train.py", loader).expect("finding", None, "gave the same order", code=66)
+    assert "never_reshuffled" in lab.start("--smoke", "train.py", "OneIterator", "sound").expect("ok").report["checked"]
 
 
 SOUND = {

@@ -27,7 +27,7 @@ ONLY_FOR_DETECTORS = {
     "observation",
     "fact",
 }
-ONLY_FOR_DETECTORS |= {"replica", "learning", "first_batches", "trained_loader", "sharded_validation"}
+ONLY_FOR_DETECTORS |= {"replica", "unwrapped", "learning", "first_batches", "trained_loader", "sharded_validation"}
 ONLY_FOR_DETECTORS |= {"saved_files", "points", "loaded_onto_gpu", "step_limit", "cpu_branch"}
 FACTS = {
     kind.tag: kind

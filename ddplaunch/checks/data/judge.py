@@ -100,7 +100,7 @@ def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool
         return Outcome("found", "", [_note("same_batches", group, SameSamples(at))])
     differ = [sum(len(step) == len(seen) for step in steps) > len(steps) / 2 for steps in (inputs, batches)]
     if not any(differ):
-        return Outcome("not_checked", "the inputs are alike or few")
+        return Outcome("not_checked", "the inputs are alike or few", is_actionable=True)
     shared = (model for model in first.inputs if _share_a_tensor([each.inputs.get(model, {}) for each in seen]))
     notes = [_note("same_random_input", group, SameRandomInput(place_of(first.calls.get(model)))) for model in shared]
     return Outcome("partly", f"batches distinct in {len(inputs or batches)} steps", notes[:1])
@@ -131,8 +131,12 @@ def check_batches(views: Sequence[RankView], policy: Policy) -> Outcome:
     if unread := _find_unread_shards(views):
         return Outcome("found", "", unread)
     loaders, groups = _whole_groups(views, TrainedLoader), _whole_groups(views, FirstBatches)
+    if len(views) == 1:
+        return Outcome("not_checked", "one rank")
+    if not groups and any(view.forwards for view in views) and max(view.backwards for view in views) <= FEWEST_STEPS:
+        return Outcome("not_checked", "fewer than five steps", is_actionable=True)
     if not groups:
-        return Outcome("not_checked", "no DDP or FSDP2 model took five steps" if len(views) > 1 else "one rank")
+        return Outcome("not_checked", "no input of a DDP or FSDP2 model was seen on all its ranks")
     starts = [start for group in loaders for start in _starts(group)]
     has_same_indices = any(start[0].indices and len({each.indices for each in start}) == 1 for start in starts)
     outcome = worst_of([_check_first_steps(group, has_same_indices=has_same_indices) for group in groups])
@@ -166,11 +170,13 @@ def _check_order(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
     ]
     if repeating and first.is_meant_to_shuffle:
         fact = NeverReshuffled(first.at, first.has_set_epoch)
-        return Outcome("found", "", [Finding("never_reshuffled", repeating, [fact], where=fact.at)])
+        return Outcome("found", "", [Finding("never_reshuffled", repeating, [fact], fact.at, fact.at)])
     epochs, reshuffled = max(each.epochs for each in group.values()), min(each.reshuffled for each in group.values())
+    if not reshuffled and not first.is_meant_to_shuffle:
+        return Outcome("not_checked", "no shuffling was seen")
     if not reshuffled:
-        why = "no shuffling was seen" if not first.is_meant_to_shuffle else "its epochs could not be compared"
-        return Outcome("not_checked", "one epoch" if epochs == 1 else why)
+        why = "no second epoch was seen" if epochs == 1 else "its epochs could not be compared"
+        return Outcome("not_checked", why, is_actionable=epochs == 1)
     if is_final and reshuffled == epochs - 1:
         return Outcome("held", f"reshuffled in {'both' if epochs == 2 else f'all {epochs:,}'} epochs")
     return Outcome("partly", f"reshuffled in {reshuffled + 1:,} epochs" + (f" of {epochs:,}" if is_final else ""))
@@ -184,7 +190,7 @@ def check_reshuffling(views: Sequence[RankView], policy: Policy) -> Outcome:
     outcomes = [_check_order(each, views) for each in by_line.values()]
     for each in outcomes if len(outcomes) > 1 else ():  # one loader's count is not the job's
         each.detail = "reshuffled each epoch" if each.state == "held" else each.detail
-    return worst_of(outcomes or [Outcome("not_checked", "no DataLoader")])
+    return worst_of(outcomes or [Outcome("not_checked", "no DataLoader was seen to feed two steps")])
 
 
 def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> Outcome:
@@ -192,7 +198,7 @@ def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
     shardings, at = [each.sharding for each in group.values() if each.sharding], next(iter(group.values())).at
     shapes = {(each.replicas, each.length) for each in shardings}
     if len(shapes) != 1 or not shardings[0].replicas == len({each.shard for each in shardings}) == len(group):
-        return Outcome("not_checked", "no DistributedSampler")
+        return Outcome("not_checked", "no DistributedSampler of torch's has a shard for each rank")
     is_in_step = len({each.epochs for each in group.values()}) == 1
     if is_in_step and len({each.subset for each in shardings}) > 1:
         fact = SplitDiffers("subset", place_of(shardings[0].split) or at)
@@ -206,7 +212,7 @@ def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
 
 
 def check_split(views: Sequence[RankView], policy: Policy) -> Outcome:
-    nothing = Outcome("not_checked", "no DataLoader" if len(views) > 1 else "one rank")
+    nothing = Outcome("not_checked", "no DataLoader was seen on all ranks" if len(views) > 1 else "one rank")
     return worst_of([_check_split(group, views) for group in _whole_groups(views, TrainedLoader)] or [nothing])
 
 

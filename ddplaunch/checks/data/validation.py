@@ -5,10 +5,10 @@ from typing import Any
 
 from ...probe.loaders import LoaderEpoch
 from ...probe.probe import Probe
+from ...probe.samplers import Samplers
 from ...probe.windows import ALWAYS, Window
 from ...protocol.places import place_of
 from .records import ShardedValidation
-from .samplers import Samplers
 
 _MOST_LOADERS = 4
 

@@ -1,5 +1,6 @@
 """Looks at the start of every epoch that is trained on: how its data is sharded, and whether it is shuffled anew."""
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,17 +10,18 @@ from ...probe.loaders import Batch, LoaderEpoch, plain_indices, within
 from ...probe.models import Model
 from ...probe.patching import Hook
 from ...probe.probe import Probe
+from ...probe.samplers import Samplers, hash_of_subsets, numbers_of, state_of, subsets_in
 from ...probe.tensors import measures
 from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from ...protocol.frames import Frame
 from .first_batches import FirstBatchesWatch, hash_on_cpu
 from .records import EpochStart, Sharding, TrainedLoader
-from .samplers import Samplers, hash_of_subsets, numbers_of, state_of, subsets_in
 from .validation import ValidationWatch
 
-_FEWEST_INDICES = 6  # as a smoke test's epoch has, in batches of one
-_TRAINED_ON, _WATCHED = 2, 16  # steps that an epoch must feed, and updates for which its start is watched
+_FIRST_INDICES = 6  # of an epoch, that are compared
+_FEWEST_ORDERS = 10_000  # that fewer indices must be able to come in, for a repeat to be no chance
+_TRAINED_ON, _WATCHED = 2, 16  # steps that an epoch must feed, and updates for which its next batch is awaited
 _MOST_LOADERS, _KEPT_STARTS, _KEPT_EPOCHS = 8, 4, 8
 
 
@@ -33,8 +35,11 @@ class _Epoch:
     state: object
     seed: int | None
     samples: int  # in a whole epoch, if known
+    population: int  # that they are drawn from
     length: int  # of the data set, if it is not sharded
     optimizers: int  # made by its start: the next trial of a sweep may well begin in the same order
+    has_known_end: bool = False  # in batches
+    may_set_own_epoch: bool = False  # a sampler that repeats another does so at the true end of an epoch
     first_indices: list[int] = field(default_factory=list)
     first_batch: list[int] | None = None  # a hash for each tensor
     steps: int = 0
@@ -47,11 +52,16 @@ class _Epoch:
 
 def _repeats(earlier: _Epoch, later: _Epoch) -> bool | None:
     """None if it cannot be told. Equal indices prove it only for one data set that has not changed itself."""
-    if min(len(earlier.first_indices), len(later.first_indices)) < _FEWEST_INDICES:
-        is_new = earlier.first_batch and later.first_batch and not set(earlier.first_batch) & set(later.first_batch)
-        return False if is_new and earlier.first_indices != later.first_indices else None
-    if earlier.first_indices != later.first_indices:
+    has_same_seed = earlier.seed is not None and earlier.seed == later.seed
+    if later.loader.was_cut:  # its iterator is still in the order of an earlier epoch, so only the seed tells
+        is_known = earlier.seed is not None and earlier.optimizers == later.optimizers and not later.may_set_own_epoch
+        return has_same_seed if is_known else None
+    compared = min(len(earlier.first_indices), len(later.first_indices))
+    if earlier.first_indices[:compared] != later.first_indices[:compared]:
         return False
+    is_telling = compared >= _FIRST_INDICES or math.perm(later.population, compared) >= _FEWEST_ORDERS
+    if not (is_telling or (compared and has_same_seed)):
+        return None
     if not earlier.was_whole or earlier.optimizers != later.optimizers:
         return None
     is_same_set = earlier.owner is not None and earlier.owner is later.owner and earlier.state == later.state
@@ -106,11 +116,17 @@ class OrderWatch:
             state_of(dataset),
             samplers.seed,
             samplers.samples,
+            samplers.population,
             length,
             self._probe.optimizers.made,
+            has_known_end=bool(samplers.batches),
+            may_set_own_epoch=samplers.may_set_own_epoch,
         )
         self._epochs.pop(loader.number, None)
         self._epochs = dict(list(self._epochs.items())[1 - _KEPT_EPOCHS :]) | {loader.number: epoch}
+        self._watch_next_updates()
+
+    def _watch_next_updates(self) -> None:
         windows = self._probe.windows
         windows.remove(self._window)
         updates = [range(windows.updates, windows.updates + _WATCHED)]
@@ -119,6 +135,13 @@ class OrderWatch:
 
     def _epoch_ends(self, loader: LoaderEpoch) -> None:
         epoch = self._epochs.get(loader.number)
+        if (
+            epoch
+            and epoch.steps
+            and not epoch.is_counted
+            and self._probe.losses.passes >= loader.first_step + _TRAINED_ON
+        ):
+            self._count(epoch)  # it has had few batches
         if epoch and epoch.is_counted and epoch.record.subject in self._trained and epoch.length == loader.samples:
             self._trained[epoch.record.subject][0].whole_epoch = epoch.length
 
@@ -128,19 +151,23 @@ class OrderWatch:
             return
         if epoch not in self._drawn_from:
             self._drawn_from = [*self._drawn_from[1 - _KEPT_EPOCHS :], epoch]
-        if len(epoch.first_indices) < _FEWEST_INDICES:
+        if len(epoch.first_indices) < _FIRST_INDICES:
             dataset = batch.epoch.dataset and batch.epoch.dataset()
             epoch.first_indices += within(dataset, plain_indices(batch.indices))
         if epoch.first_batch is None:
             epoch.first_batch = hash_on_cpu(self._probe.gate, batch, content)
+            if epoch.samples and not epoch.has_known_end and (indices := plain_indices(batch.indices)):
+                batch.epoch.recurrence = batch.epoch.samples + epoch.samples - 2 * len(indices), indices
 
     def _backward_begins(self, _: Any) -> None:
         drawn_from, self._drawn_from = self._drawn_from, []
-        for epoch in drawn_from:
+        for epoch in (epoch for epoch in drawn_from if not epoch.is_counted):
             epoch.steps += 1
-            has_enough = len(epoch.first_indices) >= _FEWEST_INDICES or epoch.steps >= _FEWEST_INDICES
+            has_enough = len(epoch.first_indices) >= _FIRST_INDICES or epoch.steps >= _FIRST_INDICES
             if epoch.steps >= _TRAINED_ON and (has_enough or not epoch.first_indices or epoch.was_whole):
                 self._count(epoch)
+            elif epoch.steps < _FIRST_INDICES:  # one batch may feed many updates
+                self._watch_next_updates()
 
     def _count(self, epoch: _Epoch) -> None:
         epoch.is_counted, place = True, epoch.record.subject

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from ...protocol.checks import Check, Outcome, worst_of
@@ -14,11 +14,13 @@ from ...words import count
 from .records import (
     DifferAtTheEnd,
     Learning,
+    NeverAveraged,
     NotLearning,
     Replica,
     ReplicaCause,
     ReplicasDiffer,
     TrainedOutsideDdp,
+    Unwrapped,
     WeightSample,
     ZeroLearningRate,
 )
@@ -37,8 +39,10 @@ def check_replicas(views: Sequence[RankView], policy: Policy) -> Outcome:
     for view in views:
         for seen in view.observed(Replica) if view.world == len(views) else ():  # or it is in a job of its own
             models[seen.subject, seen.members[0] if seen.members else -1][view.rank] = seen
-    if not models or len(views) == 1:
-        return Outcome("not_checked", "no DDP model" if len(views) > 1 else "one rank")
+    if len(views) == 1:
+        return Outcome("not_checked", "one rank")
+    if not models:
+        return _check_unwrapped(views, policy)
     outcomes = [_check_model(replicas, views, policy) for replicas in models.values()]
     wrapped = max(replica.wrapped for replicas in models.values() for replica in replicas.values())
     if wrapped > len({subject for subject, _ in models}):
@@ -52,7 +56,7 @@ def _check_model(replicas: dict[int, Replica], views: Sequence[RankView], policy
         return Outcome("not_checked", f"DDP is under {why_not}")
     rows = _rows(replicas) if len(replicas) == len(first.members or views) > 1 else []
     if not rows or not _any(rows[-1]).update:
-        return Outcome("not_checked", "no update was sampled on all ranks")
+        return Outcome("not_checked", "no update was sampled on all ranks", is_actionable=not first.updates)
     differing = [_differs(row, rows) for row in rows]
     if any(differing) and any(replica.moves_weights for replica in replicas.values()):
         return Outcome("not_checked", "the script exchanges weights itself")
@@ -65,6 +69,50 @@ def _check_model(replicas: dict[int, Replica], views: Sequence[RankView], policy
         finding = Finding("outside_ddp", sorted(replicas), [note], where=note.at, level="note")
         return Outcome("partly", "replicas identical inside DDP", [finding])
     return _how_far(replicas, rows, own_views)
+
+
+def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> Outcome:
+    """Without a wrapper, weights that differ may well be meant to: as shards, as stages, or as trials."""
+    records = {view.rank: seen for view in views for seen in view.observed(Unwrapped) if view.world == len(views)}
+    rows = _rows(records) if len(records) == len(views) else []
+    if len(rows) < 3:
+        return Outcome("not_checked", "no model was sampled on all ranks")
+    last, total = _any(rows[-1]), max(view.updates for view in views)
+    if _is_equal(rows[-1]):
+        if last.update == total and last.is_whole and all(_is_equal(row) for row in rows if _any(row).update):
+            return Outcome("held", "replicas identical")
+        return Outcome("partly", f"replicas identical at update {last.update:,} of {total:,}")
+    if why_not := _why_unwrapped_may_differ(list(records.values()), rows):
+        return Outcome("not_checked", why_not)
+    is_over = not policy.max_steps and all(view.has_finished() for view in views)
+    is_certain = _is_meant_as_one_model(list(records.values()), rows, is_over=is_over)
+    fact = NeverAveraged(last.update, place_of(records[views[0].rank].optimizer), is_certain)
+    level: Literal["warning", "note"] = "warning" if is_certain else "note"
+    return Outcome("found", "", [Finding("replicas_differ", sorted(records), [fact], where=fact.at, level=level)])
+
+
+def _why_unwrapped_may_differ(records: list[Unwrapped], rows: list[Row]) -> str:
+    if any(record.may_move_weights or record.steps_with_exchange > record.steps_sampled / 2 for record in records):
+        return "the script exchanges tensors itself"
+    if len({record.settings for record in records}) > 1:
+        return "each rank's optimizer has its own settings"
+    if not all(_differs(row, rows) for row in rows[-2:]) or any(_is_equal(row) for row in rows if _any(row).update > 4):
+        return "no sample was conclusive"
+    if len({record.first_save for record in records} - {0}) == len(records):
+        return "each rank saves its own files"
+    if records[0].first_batch and len({record.first_batch for record in records}) == 1:
+        return "the ranks begin with the same batch"
+    return ""
+
+
+def _is_meant_as_one_model(records: list[Unwrapped], rows: list[Row], *, is_over: bool) -> bool:
+    """The ranks share one data set out, and either one rank's weights are saved for all, or nothing but the batches
+    sets the ranks apart: they begin equal, and trade their shares with each epoch."""
+    if len({record.shard for record in records} - {None}) < len(records):
+        return False
+    if sum(bool(record.first_save) for record in records) == 1:
+        return is_over or _any(rows[-1]).update >= _PATIENCE["never_synced"]
+    return is_over and _is_equal(rows[0]) and all(record.is_reshuffled for record in records)
 
 
 def _proof(
@@ -120,7 +168,7 @@ def _is_late(row: Row) -> bool:
     return any(sample.is_late for sample in row.values())
 
 
-def _rows(replicas: dict[int, Replica]) -> list[Row]:
+def _rows(replicas: Mapping[int, Replica | Unwrapped]) -> list[Row]:
     """The samples that all have taken, oldest first."""
     rows: dict[tuple[int, int], Row] = defaultdict(dict)
     for rank, replica in replicas.items():
@@ -203,7 +251,7 @@ def _check_movement(replica: Replica, view: RankView) -> Outcome:
     pairs = itertools.combinations(replica.samples, 2)
     moved = [one.update for one, later in pairs if one.layout == later.layout and one.sums != later.sums]
     if not moved:
-        return Outcome("not_checked", "no change was seen", notes)
+        return Outcome("not_checked", "no change was seen", notes, is_actionable=True)
     if notes or max(moved) < total // 4:
         return Outcome("partly", "weights changing at first", notes)
     return Outcome("held", "weights changing")

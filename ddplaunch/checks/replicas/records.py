@@ -41,6 +41,21 @@ class Replica(Observation):
     optimizer: Frame | None = None  # of the first optimizer that trains something outside DDP, or else of the first
 
 
+class Unwrapped(Observation):
+    """What the optimizers train, in a job with a process group and no wrapper."""
+
+    samples: list[WeightSample]  # none once a model is wrapped, or an optimizer replaced
+    settings: int = 0  # a hash of the optimizers' kinds and first settings
+    optimizer: Frame | None = None
+    may_move_weights: bool = False  # the script has exchanged a tensor as large as its largest parameter
+    steps_sampled: int = 0
+    steps_with_exchange: int = 0  # those of them in which it exchanged more than a few metrics
+    first_batch: int = 0  # a hash; 0 if unknown
+    shard: int | None = None  # that it trains on, if a DistributedSampler makes one for each rank
+    is_reshuffled: bool = False  # that sampler has had another seed
+    first_save: int = 0  # a hash of its path; 0 if there was none
+
+
 class Learning(Observation):
     subject: str  # the model
     unheld: list[str]  # parameters that get gradients and stay as they are, while an optimizer holds others in vain
@@ -59,6 +74,14 @@ class ReplicasDiffer(Fact):
     at: str
     parameters: list[str]  # that DDP does not know
     sides: dict[str, list[int]]  # the ranks for each learning rate; or under "loaded", those that loaded weights
+
+
+class NeverAveraged(Fact):
+    """The weights of a model without a wrapper differ between the ranks."""
+
+    update: int  # of the latest sample
+    at: str  # where the optimizer was made
+    is_certain: bool  # that the ranks are meant to train one model
 
 
 class NotLearning(Fact):

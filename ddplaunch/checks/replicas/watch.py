@@ -6,7 +6,7 @@ and at the end.
 
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from ...probe import stacks
@@ -20,20 +20,13 @@ from ...probe.tensors.gate import float_tensor
 from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from .records import Learning, Replica, WeightSample
+from .sampling import LONGEST_GAP, MOST_TENSORS, add_sample, measure_weights, sampled_updates
+from .unwrapped import UnwrappedWatch
 
-_MOST_NAMES, _MOST_SAMPLES, _MOST_LATE_SAMPLES = 12, 12, 2
-_MOST_TENSORS = 128  # in a scheduled sample. A larger model's take turns
-_LONGEST_GAP, _LONGEST_INNER_LOOP = 2048, 256  # updates
+_MOST_NAMES = 12
+_LONGEST_INNER_LOOP = 256  # updates
 _SHARE_FOR_EXTRAS = 32  # the gap between whole samples is at least the updates so far over this
 _HOOKS_THAT_AVERAGE = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
-
-
-def sampled_updates() -> Iterator[int]:
-    """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on."""
-    update = 1
-    while True:
-        yield update
-        update += update if update < 8 else min(1 << (update.bit_length() - 2), _LONGEST_GAP)
 
 
 class ReplicaWatch:
@@ -87,7 +80,7 @@ class ReplicaWatch:
     def sample_whole(self, *, is_late: bool) -> None:
         """After an epoch or at a save, unless those come so often that the cost would show."""
         updates = self.model.windows.updates
-        least_gap = max(min(updates // _SHARE_FOR_EXTRAS, _LONGEST_GAP), len(self.model.parameters) // 32, 2)
+        least_gap = max(min(updates // _SHARE_FOR_EXTRAS, LONGEST_GAP), len(self.model.parameters) // 32, 2)
         if updates - self._extra_at[is_late] >= least_gap:
             self._extra_at[is_late] = updates
             self._sample(is_whole=True, is_late=is_late)
@@ -114,7 +107,7 @@ class ReplicaWatch:
         if module is None or not self._probe.gate.is_open:
             return
         trained = [(name, each) for name, each in module.named_parameters() if each.requires_grad]
-        gap = 1 if is_whole else math.ceil(len(trained) / _MOST_TENSORS)
+        gap = 1 if is_whole else math.ceil(len(trained) / MOST_TENSORS)  # a large model's tensors take turns
         self._turn += not is_whole
         chosen = [
             pair
@@ -137,19 +130,10 @@ class ReplicaWatch:
             record.zero_rate_since = sample.update
         if gap == 1:
             self._probe.gate.measure(measures.bucket_sums, self._trained_outside(), sample.outside.extend)
-        # A few steps of its coarsest type: equal updates may round differently on different devices.
-        kinds = {each.dtype for each in named.values()}
-        precision = min(16 * max(sys.modules["torch"].finfo(kind).eps for kind in kinds), 0.004)
-        self._probe.gate.measure(measures.bucket_sums, named.values(), self._arrived, sample, max(precision, 1e-6))
+        measure_weights(self._probe.gate, named.values(), sample, self._arrived)
 
-    def _arrived(self, sample: WeightSample, precision: float, numbers: list[float]) -> None:
-        sample.sums, sample.rounding = numbers[::2], [float(f"{norm * precision:.2g}") for norm in numbers[1::2]]
-        others = [each for each in self.record.samples if (each.update, each.layout) != (sample.update, sample.layout)]
-        late = [each for each in others if each.is_late]
-        if sample.is_late and len(late) >= _MOST_LATE_SAMPLES:  # one rank's saves must not push out what all have
-            others.remove(late[0])
-        self.record.samples = [*others, sample]
-        del self.record.samples[2 : 2 - _MOST_SAMPLES]
+    def _arrived(self, sample: WeightSample) -> None:
+        self.record.samples = add_sample(self.record.samples, sample)
         self._probe.connection.send(self.record)
 
     def _readable(self, parameters: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -171,7 +155,7 @@ class ReplicaWatch:
             own = parameters_of(optimizer) if id(optimizer) in optimizers.stepped else []
             if outside := [each for each in own if id(each) not in wrapped and type(each) is torch.nn.Parameter]:
                 self.record.optimizer = optimizers.line_of(optimizer)
-                return [each for each in outside[:_MOST_TENSORS] if float_tensor(each) is each]
+                return [each for each in outside[:MOST_TENSORS] if float_tensor(each) is each]
         return []
 
     def _has_sent_weights(self) -> bool:
@@ -263,6 +247,7 @@ class ReplicaWatches:
 
 
 def watch(probe: Probe) -> list[Hook]:
+    UnwrappedWatch(probe)
     loaded = ReplicaWatches(probe).state_loaded
     return [
         Hook("torch.nn.modules.module:Module.load_state_dict", "replicas", "Weights loaded on one rank only", loaded)

@@ -2,7 +2,7 @@
 
 from ...protocol.wording import Words, at_place, say
 from ...words import listing, name_ranks
-from .records import DifferAtTheEnd, NotLearning, ReplicasDiffer, TrainedOutsideDdp, ZeroLearningRate
+from .records import DifferAtTheEnd, NeverAveraged, NotLearning, ReplicasDiffer, TrainedOutsideDdp, ZeroLearningRate
 
 _REPLICA_FIXES = {
     "past_wrapper": "Call the DDP wrapper, model(x), and not model.module(x) or one of its methods.",
@@ -40,6 +40,17 @@ def _replicas_differ(fact: ReplicasDiffer, who: str) -> Words:
     return Words("the ranks trained different models", details, [fix])
 
 
+def _never_averaged(fact: NeverAveraged, who: str) -> Words:
+    summary = "the ranks trained different models"
+    if not fact.is_certain:
+        return Words(f"{summary}, without DDP", fixes=["If they should train one, wrap it in DistributedDataParallel."])
+    why = (
+        f"A DistributedSampler splits the data among {who}, but the model of the optimizer{at_place(fact.at)} is not "
+        f"wrapped, and its weights differ after update {fact.update:,}."
+    )
+    return Words(summary, [why], ["Wrap the model in DistributedDataParallel, which averages its gradients."])
+
+
 def _not_learning(fact: NotLearning, who: str) -> Words:
     why = f"On {who} these get gradients and never change: {listing(fact.parameters, 6)}."
     fix = "Make the optimizer after the last change to the model, from the model that is trained."
@@ -47,6 +58,7 @@ def _not_learning(fact: NotLearning, who: str) -> Words:
 
 
 say(ReplicasDiffer, _replicas_differ)
+say(NeverAveraged, _never_averaged)
 say(NotLearning, _not_learning)
 
 

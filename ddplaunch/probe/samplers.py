@@ -1,13 +1,17 @@
 """What a loader's samplers and data set say of themselves, by their attributes."""
 
+import itertools
 import sys
+from types import GeneratorType
 from typing import Any
 
-from ...probe.loaders import is_subset
-from ...probe.tensors import measures
-from ...probe.torch_api import private
+from . import stacks
+from .loaders import is_subset
+from .tensors import measures
+from .torch_api import private
 
 _MOST_INDICES, _MOST_ATTRIBUTES, _FIRST_ITEMS = 256, 50, 8
+_LONGEST_CHAIN = 5
 
 
 class Samplers:
@@ -16,9 +20,7 @@ class Samplers:
     def __init__(self, iterator: Any) -> None:
         data, chain = sys.modules["torch.utils.data"], [private.index_sampler_of(iterator)]
         for outer in chain:
-            attributes = getattr(outer, "__dict__", {})
-            inner = [attributes[name] for name in ("batch_sampler", "sampler") if attributes.get(name) is not None]
-            chain += inner[:1] if len(chain) < 5 else []
+            chain += _inner_samplers(outer)[:1] if len(chain) < _LONGEST_CHAIN else []
         shufflers = (each for each in chain if isinstance(each, data.RandomSampler) or numbers_of(each).get("shuffle"))
         self.shuffler: Any = next(shufflers, None)
         self.sharder: Any = next((each for each in chain if type(each) is data.DistributedSampler), None)
@@ -27,16 +29,34 @@ class Samplers:
             and not {"num_replicas", "rank", "seed", "epoch"} <= numbers_of(self.sharder).keys()
         ):
             self.sharder = None
+        wrappers = itertools.takewhile(lambda link: link is not self.shuffler, chain)
+        self.may_set_own_epoch = any(map(_mentions_epochs, wrappers))
         self.is_plain = len(chain) == 2 and type(chain[1]) in (data.RandomSampler, data.SequentialSampler)
         self.samples: int = numbers_of(self.shuffler).get("num_samples", 0)  # in an epoch; 0 if unknown
-        batcher = next((each for each in chain if type(each) is data.BatchSampler), None)
-        self.batches = 0  # the same
-        if batcher is not None:
+        self.population: int = self.samples * numbers_of(self.shuffler).get("num_replicas", 1)  # that it draws from
+        batchers = (link for link in chain if type(link) is data.BatchSampler and link.sampler is self.shuffler)
+        self.batches = 0  # in an epoch; 0 if unknown
+        if (batcher := next(batchers, None)) is not None:
             self.batches = (self.samples + (0 if batcher.drop_last else batcher.batch_size - 1)) // batcher.batch_size
 
     @property
     def seed(self) -> int | None:
         return self.sharder.seed + self.sharder.epoch if self.sharder is not None and self.sharder.shuffle else None
+
+
+def _inner_samplers(outer: Any) -> list[Any]:
+    """By the usual names, or else by their type. A generator holds them in its variables."""
+    frame = outer.gi_frame if isinstance(outer, GeneratorType) else None
+    held = stacks.variables_of(frame) if frame else getattr(outer, "__dict__", {})
+    named = [held[name] for name in ("batch_sampler", "sampler", "self") if held.get(name) is not None]
+    kind = sys.modules["torch.utils.data"].Sampler
+    return named or [value for value in list(held.values())[:_MOST_ATTRIBUTES] if issubclass(type(value), kind)]
+
+
+def _mentions_epochs(sampler: Any) -> bool:
+    method = getattr(type(sampler), "__iter__", None)
+    code = sampler.gi_code if isinstance(sampler, GeneratorType) else getattr(method, "__code__", None)
+    return code is not None and any("epoch" in name for name in code.co_names)
 
 
 def numbers_of(sampler: Any) -> dict[str, Any]:
