@@ -1,5 +1,6 @@
 """The main command: `ddplaunch [flags] SCRIPT [arguments]`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _EXAMPLES = {
     "ddplaunch --smoke train.py": "Try a GPU script in CI, without GPUs",
     "srun ddplaunch train.py": "Every node of a Slurm job",
 }
+_COUNT_OF_RANKS = re.compile(r"-+((n|num)[-_]?(gpus?|devices|processes)|n?gpus?[-_]per[-_]node)")
 # An older torchrun takes these prefixes, which a later flag has made ambiguous.
 _ONCE_UNIQUE = {"--log-": "--log-dir", "--log_": "--log-dir", "--e": "--event-log-handler"}
 
@@ -52,6 +54,8 @@ class _Launch(click.Command):
             word = word.partition("=")[0] if word.count("-") == 1 else error.option_name
             shown = [flag for options in GROUPS.values() for option in options for flag in option.shown_flags]
             close = difflib.get_close_matches("--" + word.lstrip("-").lower().replace("_", "-"), shown, 2, 0.7)
+            if _COUNT_OF_RANKS.fullmatch(word):  # --gpus is spelt more like it, and takes ids
+                close = ["--nproc"]
             advice = f"did you mean {' or '.join(close)}?" if close else "the script's own flags go after its name"
             raise click.UsageError(f"there is no flag {word}; {advice}") from None
 

@@ -1,16 +1,17 @@
 """Deadlocks by their counts: of batches, of calls from one line, and of forward passes without gradients."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ..protocol import facts
-from ..protocol.history import Epoch
+from ..protocol.history import Caller, Epoch
 from ..protocol.observations import Fact, RankView
 from ..protocol.places import short_place
 from ..protocol.verdicts import Verdict
 from .divergence import Alignment, Track, align, comes_first, first_out_of_step
 
+_STEPS_TO_SHOW = 4  # for which calls that are out of step may go on fitting
 _SAY_TOO_LITTLE = (
     facts.Diverged
     | facts.DifferentCollective
@@ -30,9 +31,36 @@ def lone_forward(alignment: Alignment, views: Sequence[RankView]) -> tuple[list[
     held_up = (track for track in tracks if track.calls[at].caller.by == "script")
     if not own or any(comes_first(track, own[0], at) for track in held_up):  # and might have run the model later
         return None
-    caller = own[0].calls[at].caller
-    fact = facts.LoneForward(short_place(caller.frames), is_sharded="gather" in caller.name)
-    return sorted(rank for track in own for rank in track.ranks), fact
+    ranks = sorted(rank for track in own for rank in track.ranks)
+    return ranks, _as_fact(own[0].calls[at].caller, ranks[0], counts)
+
+
+def _as_fact(caller: Caller, rank: int, counts: dict[int, int]) -> facts.LoneForward:
+    other = min(counts, key=counts.__getitem__)
+    return facts.LoneForward(
+        short_place(caller.frames), "gather" in caller.name, caller.name, counts[rank], other, counts[other]
+    )
+
+
+def uneven_evaluation(views: Sequence[RankView]) -> tuple[list[int], facts.LoneForward] | None:
+    """Each pass of an evaluation has made a collective, and a rank has gone back to training after fewer of them.
+
+    The extra ones may have paired with that training's, so that the histories part only there.
+    """
+    counts = {view.rank: view.history.forwards_without_grad for view in views if view.history}
+    if len(set(counts.values())) < 2:
+        return None
+    short = min((view for view in views if view.rank in counts), key=lambda view: counts[view.rank])
+    training = {short_place(transition.frames) for view in views for transition in view.transitions}
+    for history in (view.history for view in views if view.history and training):
+        calls = Counter(call for group in history.groups for call in zip(group.calls, group.steps, strict=True))
+        for (number, step), times in calls.items():
+            caller, since = history.callers[number], short.backwards + short.last_was_forward - step
+            is_evaluation = caller.by == "forward" and short_place(caller.frames) not in training and times > 1
+            if is_evaluation and 0 < since <= _STEPS_TO_SHOW:
+                ranks = sorted(rank for rank, passes in counts.items() if passes > counts[short.rank])
+                return ranks, _as_fact(caller, ranks[0], counts)
+    return None
 
 
 def _same_epochs(views: Sequence[RankView]) -> list[dict[int, Epoch]]:
@@ -51,7 +79,7 @@ def _ran_out(same: dict[int, Epoch]) -> Fact | None:
         return None
     ranks = [rank for rank, each in same.items() if each.is_exhausted and each.batches == fewest]
     length = long.batches if long.is_exhausted else long.length
-    return facts.RanOutOfBatches(ranks, fewest, long.at, other, length or long.batches, bool(length))
+    return facts.RanOutOfBatches(ranks, fewest, long.at, other, length or long.batches, bool(length), long.passes > 0)
 
 
 def _left_out_batches(same: dict[int, Epoch]) -> Fact | None:
@@ -106,4 +134,8 @@ def with_counts(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
         or (alignment and _called_more_often(alignment))
         or _given_tensors(views, aborted)
     )
+    if isinstance(verdict.facts[0], facts.LoneForward) and not (
+        isinstance(counted, facts.RanOutOfBatches) and not counted.is_training
+    ):
+        return verdict  # the other counts are results of it
     return replace(verdict, facts=[verdict.facts[0], counted, *verdict.facts[1:]]) if counted else verdict

@@ -115,12 +115,15 @@ def blame_exception_in_flight(verdict: Verdict, views: Sequence[RankView], *, lo
 def _place_of(ending: Ending) -> str:
     """What a loader's worker raises is raised again at the script's `for`."""
     data = ending.bad_data
-    return short_place(data.frames if data and data.frames and data.what != "worker_died" else ending.frames)
+    is_in_worker = data and data.frames and data.what != "worker_died"
+    return short_place(data.frames if data and is_in_worker else ending.raised_in or ending.frames)
 
 
 def _what_ended(ending: Ending | None, code: int) -> Fact:
     if ending and ending.how == "raised":
         return facts.Raised(exception_type(ending.headline), _place_of(ending))
+    if ending and ending.exception:
+        return facts.ExitedWithCode(code, short_place(ending.frames), ending.exception, _place_of(ending))
     return facts.ExitedWithCode(code, short_place(ending.frames) if ending else "")
 
 

@@ -26,6 +26,9 @@ KNOWN_ERRORS = {
     "failed to extend /dev/shm/nccl": "nccl_shared_memory",
     "Error while creating shared memory segment /dev/shm/nccl": "nccl_shared_memory",
     "insufficient shared memory": "loader_shared_memory",
+    "Weights only load failed": "weights_only",
+    "` in Lightning, but the product": "lightning_devices",
+    "But your machine only has: [0": "lightning_gpus",
     "EADDRINUSE": "port_in_use",
     "No module named 'torch'": "no_torch",
 }

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..protocol import facts
+from ..protocol.crash_causes import LoadedBeforeTraining
 from ..protocol.observations import Fact, RankView
 from ..protocol.places import short_place
 from ..protocol.verdicts import Verdict
 from .caught import blame_caught
-from .counts import lone_forward, with_counts
+from .counts import lone_forward, uneven_evaluation, with_counts
 from .divergence import Alignment, align, first_divergence, lagging
 from .new_groups import group_left_out
 from .skips import backward_frames, skipped_step
@@ -27,6 +28,8 @@ def needs_histories(verdict: Verdict) -> bool:
 def explain(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     if not needs_histories(verdict):
         return verdict
+    if verdict.kind == "desync" and (resumed := _resumed_alone(verdict, views)):
+        return resumed
     if cause := _models_differ(views) or (verdict.kind == "desync" and _cause_of_desync(verdict, views)):
         verdict = _with_cause(verdict, cause)
     return blame_caught(with_counts(verdict, views), views) if verdict.kind == "desync" else verdict
@@ -49,6 +52,26 @@ def _blame(ranks: list[int], fact: Fact, where: str) -> Verdict:
     return replace(Verdict.of("desync", ranks, fact), where=where)
 
 
+def _resumed_alone(verdict: Verdict, views: Sequence[RankView]) -> Verdict | None:
+    """Weights are often loaded on rank 0 alone, for DDP to copy. So it takes an optimizer's state, or whole hosts."""
+    loads = {view.rank: seen for view in views for seen in view.observed(LoadedBeforeTraining)}
+    others = [view for view in views if view.rank not in loads]
+    if not loads or not others or not all(view.backwards for view in others):
+        return None
+    first, hosts = loads[min(loads)], {view.host for view in views if view.rank in loads}
+    has_left = any(isinstance(fact, facts.LeftEarly) and set(fact.ranks) <= loads.keys() for fact in verdict.facts)
+    if not (first.has_optimizer or (has_left and hosts.isdisjoint(view.host for view in others))):
+        return None
+    if any(view.unused or view.caught for view in views if not has_left):  # which has a cause of its own
+        return None
+    said: list[Fact] = [facts.ResumedAlone(sorted(loads), first.at)]
+    said += [
+        facts.LeftAfterwards(fact.ranks, fact.has_exited) for fact in verdict.facts if isinstance(fact, facts.LeftEarly)
+    ]
+    said += [fact for fact in verdict.facts if isinstance(fact, _STILL_TRUE)]
+    return replace(verdict, ranks=[view.rank for view in others], facts=said, where=first.at, victims=[], traceback="")
+
+
 def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | None:
     if left_out := group_left_out(views):
         return _blame(*left_out, left_out[1].at)
@@ -59,6 +82,8 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
         at = short_place(backward_frames(next(view for view in views if view.rank == rank)))
         ranks = [rank for rank, each in unused.items() if each.step == first.step]
         return _blame(ranks, facts.NotAveraged(first.step, at, first.names), at)
+    if uneven := uneven_evaluation(views):
+        return _blame(*uneven, uneven[1].at)
     if isinstance(verdict.facts[0], facts.SkippedBackward) or not (alignment := align(views)):
         return None
     if threads := _threads_share_group(alignment):

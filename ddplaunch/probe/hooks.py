@@ -127,6 +127,10 @@ def for_causes(causes: CrashCauses) -> list[Hook]:
         Hook(targets.WORKERS_BEGIN, "crashes", "Reads the OOM-kill counter, once", before=causes.workers_begin),
         Hook("torch.serialization:default_restore_location", "crashes", "Notes what `torch.load` puts on a GPU",
              before=causes.gpu_memory.restoring, returned=causes.gpu_memory.restored),
+        Hook("torch.nn.modules.module:Module.load_state_dict", "deadlocks", "Ranks that have not resumed",
+             before=causes.loads.module_loaded),
+        Hook("torch.optim.optimizer:Optimizer.load_state_dict", "deadlocks", "The same",
+             before=causes.loads.optimizer_loaded),
     ]
 
 

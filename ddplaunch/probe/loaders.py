@@ -153,23 +153,26 @@ class Loaders:
             epoch.is_exhausted, epoch.ended = True, epoch.ended or self._work()
             self._windows.on_epoch_end(epoch)
             if not epoch.delivered:
-                self._send(self._as_empty(private.index_sampler_of(iterator), epoch.frame))
+                self._send(
+                    self._as_empty(private.index_sampler_of(iterator), private.dataset_of(iterator), epoch.frame)
+                )
 
     # ---- For a job that is lost
 
-    def _as_empty(self, batcher: Any, frame: Frame | None) -> EmptyLoader:
+    def _as_empty(self, batcher: Any, dataset: Any, frame: Frame | None) -> EmptyLoader:
         data, sampler = sys.modules["torch.utils.data"], getattr(batcher, "sampler", None)
         empty = EmptyLoader(place_of(frame), None, 1, 0, int(self._values[counters.BACKWARDS]))
         if isinstance(batcher, data.BatchSampler) and isinstance(sampler, Sized):
             empty.samples, empty.shards = len(sampler), getattr(sampler, "num_replicas", 1)
             empty.batch_size = batcher.batch_size if batcher.drop_last else 0
+            empty.length = len(dataset) if isinstance(dataset, Sized) else None
         return empty
 
     def any_empty(self) -> EmptyLoader | None:
         for loader, frames in list(self._made_at.items()):
             batcher = getattr(loader, "batch_sampler", None)
             if isinstance(getattr(batcher, "sampler", None), Sized) and batcher is not None and not len(batcher):
-                return self._as_empty(batcher, frames[-1] if frames else None)
+                return self._as_empty(batcher, loader.dataset, frames[-1] if frames else None)
         return None
 
     def latest_epochs(self) -> list[Epoch]:

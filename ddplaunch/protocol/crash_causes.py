@@ -29,6 +29,7 @@ class EmptyLoader(Observation):
     shards: int
     batch_size: int  # if a smaller batch is dropped; otherwise 0
     step: int = 0
+    length: int | None = None  # of the data set, if it is known
 
 
 class WrittenMeanwhile(Fact):
@@ -57,6 +58,17 @@ class WorkerKilled(Fact):
 
 class TwoGpus(Fact):
     gpus: list[int]
+
+
+class LocalRankNotPassed(Fact):
+    """The script has an argument for its local rank, and nothing has set it."""
+
+    name: str  # of its attribute
+
+
+class LoadedBeforeTraining(Observation):
+    at: str
+    has_optimizer: bool  # its state was loaded, and not only the trained weights
 
 
 class LoadedOntoGpu(Observation):

@@ -21,6 +21,8 @@ class Raised(Fact):
 class ExitedWithCode(Fact):
     code: int
     at: str
+    exception: str = ""  # that it was handling
+    where: str = ""  # that was raised
 
 
 class KilledBySignal(Fact):
@@ -140,10 +142,21 @@ class Diverged(Fact):
 
 
 class LoneForward(Fact):
-    """Through the wrapper and without gradients, on these ranks only."""
+    """Through the wrapper and without gradients, more often than on another rank."""
 
     at: str
     is_sharded: bool
+    name: str = ""  # of the wrapper's collective
+    passes: int = 0  # begun without gradients, since the start
+    other_rank: int = 0
+    other_passes: int = 0
+
+
+class ResumedAlone(Fact):
+    """The verdict's ranks began to train without the checkpoint that these had loaded."""
+
+    ranks: list[int]
+    at: str
 
 
 class RanOutOfBatches(Fact):
@@ -153,6 +166,7 @@ class RanOutOfBatches(Fact):
     other_rank: int
     other_batches: int
     is_all: bool  # and not only as many as that rank has drawn
+    is_training: bool = True
 
 
 class LeftOutBatches(Fact):

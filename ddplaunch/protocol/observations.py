@@ -108,6 +108,8 @@ class Ending:
     headline: str = ""
     traceback: str = ""
     frames: list[Frame] = field(default_factory=list)
+    exception: str = ""  # the type of the one that was being handled at an exit
+    raised_in: list[Frame] = field(default_factory=list)  # that one's frames
     non_finite: list[NonFinite] = field(default_factory=list)
     muted: list[MutedLine] = field(default_factory=list)
     unused_parameters: list[str] = field(default_factory=list)

@@ -29,7 +29,7 @@ FOR_KNOWN_ERRORS = {
     ),
     "shared_gpu": (
         "Two ranks use one GPU. Check --nproc against the GPUs that they can see. If there are enough, call "
-        "torch.cuda.set_device(LOCAL_RANK) first, or pass --set-device."
+        "torch.cuda.set_device(LOCAL_RANK) first; --set-device does that for a script that names no GPU."
     ),
     "other_gpu_than_the_groups": (
         "From torch 2.15 a NCCL group works on one GPU, by default cuda:LOCAL_RANK. Put the tensor there (--set-device "
@@ -50,6 +50,18 @@ FOR_KNOWN_ERRORS = {
     "loader_shared_memory": (
         "/dev/shm is too small for the data loader. In Docker pass --shm-size=8g; in Kubernetes mount an emptyDir "
         "with medium: Memory there."
+    ),
+    "weights_only": (
+        "From torch 2.6, torch.load takes only tensors and plain values by default. If the file is your own, pass "
+        "weights_only=False, or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 where the call does not name that argument. "
+        "To keep the protection, allow the classes that the error names with torch.serialization.add_safe_globals."
+    ),
+    "lightning_devices": (
+        "Under a launcher Lightning starts no ranks, so its `devices` must be the ranks on each node, and `num_nodes` "
+        "the nodes. Set those in the script's settings, or --nproc and --nnodes to match."
+    ),
+    "lightning_gpus": (
+        "Lightning's `devices` names more GPUs than the ranks can see. Set it to the number of ranks on each node."
     ),
     "port_in_use": ("The script picks a port of its own, and it is taken. Leave MASTER_PORT as the launcher sets it."),
     "no_torch": "The ranks' interpreter has no torch. Name the right one with --python.",
@@ -99,11 +111,16 @@ OWN_GROUP_FOR_SAVES = (
 END_HELPERS = "Tell it to finish before the script ends, or start it with daemon=True."
 SKIP_TOGETHER = "Ranks must skip a batch together:\n  if ddplaunch.any_rank(should_skip): continue"
 STOP_TOGETHER = "Ranks must leave a loop together:\n  if ddplaunch.any_rank(done): break"
-EVALUATE_THE_MODULE = "Evaluate with model.module(x), which calls no collective; or evaluate on all ranks."
-EVALUATE_ON_ALL = "A sharded model must run on all ranks, equally often. Evaluate on all, and print on one."
+EVALUATE_THE_MODULE = "Evaluate with model.module(x), which calls no collective; or equally often on all ranks."
+EVALUATE_ON_ALL = "A sharded model must run on all ranks, equally often. Give each as many batches to evaluate."
 EQUAL_BATCHES = (
-    "Give all ranks equally many batches, as DistributedSampler does. Or train inside `with model.join():`, and reduce "
-    "metrics once, after the loop."
+    "Give all ranks equally many batches, as DistributedSampler does. Or, with DDP, train inside "
+    "`with model.join():`, and reduce metrics once, after the loop."
+)
+EQUAL_EVALUATION = "Give all ranks equally many batches, or call no collective until the loop has ended."
+RESUME_ON_ALL = (
+    "Every rank must load the same checkpoint. If the nodes have their own disks, save to one that they share, or "
+    "copy the file to each."
 )
 REDUCE_AFTER_THE_LOOP = "Add the values up on each rank, and reduce them once, after the loop."
 SAME_SIZE = "Pad the tensors to one size and type, or exchange them with all_gather_object."
@@ -112,7 +129,8 @@ SAME_ORDER = (
     "Look for one under a condition that differs between ranks, such as `if rank == 0`."
 )
 UNEVEN = (
-    "If ranks have different numbers of batches, give them equally many or train inside `with model.join():`. "
+    "If ranks have different numbers of batches, give them equally many or, with DDP, train inside "
+    "`with model.join():`. "
     "To stop early, stop together:\n  if ddplaunch.any_rank(done): break"
 )
 SEND_FIRST = "Let one of the two send first, or put both transfers into one batch_isend_irecv."
@@ -129,7 +147,7 @@ TRACE_NAN = "For its operation, module and line, run the same command with --tra
 DIVERGED = "Lower the learning rate{} or warm it up for longer, and clip gradients with torch.nn.utils.clip_grad_norm_."
 MEND_SAMPLE = "Mend or drop that sample, or the transform that made it."
 OWN_GPU = (
-    "Call torch.cuda.set_device(LOCAL_RANK) before any other CUDA call, or pass --set-device; and give torch.load "
-    'map_location="cpu".'
+    "Call torch.cuda.set_device(LOCAL_RANK) before any other CUDA call; --set-device does that for a script that "
+    'names no GPU. Give torch.load map_location="cpu".'
 )
 LOST_NODE = "Look at that host's own output and kernel log, and at the network between the nodes."

@@ -42,18 +42,26 @@ def _diverged(fact: facts.Diverged, who: str) -> Words:
 
 
 def _lone_forward(fact: facts.LoneForward, who: str) -> Words:
-    exchanges = "gathers its parameters" if fact.is_sharded else "broadcasts its buffers"
-    return Words(
-        f"only {who} ran the wrapped model without gradients{at_place(fact.at)}",
-        [f"The wrapper {exchanges} in a forward pass, also under no_grad, and that needs all ranks."],
-        [advice.EVALUATE_ON_ALL if fact.is_sharded else advice.EVALUATE_THE_MODULE],
-    )
+    ran = f"{who} ran the wrapped model without gradients{at_place(fact.at)}"
+    collective = "gathers its parameters" if fact.is_sharded else f"calls {fact.name or 'a collective'}"
+    details = [f"The wrapper {collective} in that forward pass, also under no_grad, and that needs all ranks."]
+    fixes = [advice.EVALUATE_ON_ALL if fact.is_sharded else advice.EVALUATE_THE_MODULE]
+    if not fact.other_passes:
+        return Words(f"only {ran}", details, fixes)
+    passes = f"Such passes so far: {fact.passes:,} on {who}, and {fact.other_passes:,} on rank {fact.other_rank}."
+    return Words(f"{ran} more often than rank {fact.other_rank}", [passes, *details], fixes)
+
+
+def _resumed_alone(fact: facts.ResumedAlone, who: str) -> Words:
+    summary = f"{who} did not resume: only {name_ranks(fact.ranks)} loaded a checkpoint{at_place(fact.at)}"
+    return Words(summary, fixes=[advice.RESUME_ON_ALL], has_the_fix=True)
 
 
 def _ran_out(fact: facts.RanOutOfBatches, who: str) -> Words:
     has = f"rank {fact.other_rank} has {'' if fact.is_all else 'drawn '}{fact.other_batches:,}"
     said = f"{name_ranks(fact.ranks).capitalize()} ran out of batches after {fact.batches:,}, and {has}"
-    return Words("", [f"{said}, from the loader{at_place(fact.at)}."], [advice.EQUAL_BATCHES], has_the_fix=True)
+    fix = advice.EQUAL_BATCHES if fact.is_training else advice.EQUAL_EVALUATION
+    return Words("", [f"{said}, from the loader{at_place(fact.at)}."], [fix], has_the_fix=True)
 
 
 def _left_out_batches(fact: facts.LeftOutBatches, who: str) -> Words:
@@ -135,6 +143,7 @@ say(facts.CaughtException, lambda fact, who: _caught(fact))
 say(facts.TrainedNoMore, lambda fact, who: Words(fixes=["It trained no more after that, and exited with code 0."]))
 say(facts.Diverged, _diverged)
 say(facts.LoneForward, _lone_forward)
+say(facts.ResumedAlone, _resumed_alone)
 say(facts.RanOutOfBatches, _ran_out)
 say(facts.LeftOutBatches, _left_out_batches)
 say(facts.CalledMoreOften, _called_more_often)

@@ -3,12 +3,13 @@
 from ..protocol import crash_causes as causes
 from ..protocol.wording import Words, at_place, say
 from ..words import count, name_ranks, size
+from . import advice
 
 _FOR_MEMORY = {
     "": "Lower the batch size and accumulate gradients, or checkpoint activations.",
     "model": "The model itself is too large for this GPU. Shard it with FSDP2, or keep it in a smaller type.",
     "others": "Free the GPU of those processes, or pick another with --gpus.",
-    "own_ranks": 'Call torch.cuda.set_device(LOCAL_RANK) first, or pass --set-device. Load with map_location="cpu".',
+    "own_ranks": advice.OWN_GPU,
     "unused": "The free memory is in pieces. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     "large_batch": "Cap the length of samples, or build batches by their size and not by their count.",
     "growth": "Look for tensors that are kept with each step. Keep loss.item() or output.detach().cpu() instead.",
@@ -27,13 +28,17 @@ def _keys_differ(fact: causes.KeysDifferByPrefix, who: str) -> Words:
 
 def _empty_loader(fact: causes.EmptyLoader, who: str) -> Words:
     summary = f"the loader{at_place(fact.subject)} has no batch"
-    if fact.samples is None:
-        return Words(summary, fixes=["Check that the data set gives this rank any samples."], is_a_detail_too=True)
-    if not fact.samples:
-        return Words(f"{summary}: its data set is empty", fixes=["Check the path to the data."], is_a_detail_too=True)
-    whose = f"each of {fact.shards} ranks" if fact.shards > 1 else "it"
-    why = f"{whose} gets {count(fact.samples, 'sample')}, and drop_last drops a batch below {fact.batch_size}"
-    return Words(f"{summary}: {why}", fixes=["Use a smaller batch, or drop_last=False."], is_a_detail_too=True)
+    why, fix = "", "Check that its data set and its sampler give this rank any samples."
+    if fact.length == 0:
+        why, fix = ": its data set is empty", "Check where the data set looks for its samples."
+    elif fact.samples == 0 and fact.length:
+        why = f": its sampler gives this rank none of the data set's {count(fact.length, 'sample')}"
+        fix = "Check how the sampler works out its length."
+    elif fact.samples and fact.samples < fact.batch_size:
+        whose = f"each of {fact.shards} ranks" if fact.shards > 1 else "it"
+        why = f": {whose} gets {count(fact.samples, 'sample')}, and drop_last drops a batch below {fact.batch_size}"
+        fix = "Use a smaller batch, or drop_last=False."
+    return Words(summary + why, fixes=[fix], is_a_detail_too=True)
 
 
 def _worker_killed(fact: causes.WorkerKilled, who: str) -> Words:
@@ -87,6 +92,15 @@ def _out_of_memory(fact: causes.OutOfGpuMemory, who: str) -> Words:
     return Words("", [head, *lines, *filter(None, [_cause_of_no_memory(fact)])], [_fix_for_no_memory(fact)])
 
 
+def _local_rank_not_passed(fact: causes.LocalRankNotPassed, who: str) -> Words:
+    fix = (
+        'Read int(os.environ["LOCAL_RANK"]) in its place, or pass it after the script\'s name:\n'
+        f"  --{fact.name} '${{local_rank}}'"
+    )
+    said = f"The script has an argument --{fact.name}, which nobody passes, so it is the same on every rank."
+    return Words("", [said], [fix], has_the_fix=True)
+
+
 def _explained(detail: str, fix: str) -> Words:
     return Words("", [detail], [fix])
 
@@ -135,3 +149,4 @@ say(
     ),
 )
 say(causes.OutOfGpuMemory, _out_of_memory)
+say(causes.LocalRankNotPassed, _local_rank_not_passed)

@@ -12,6 +12,13 @@ def _killed(fact: facts.KilledBySignal, who: str) -> Words:
     return Words(f"{who} was killed by {fact.signal}{where}")
 
 
+def _exited(fact: facts.ExitedWithCode, who: str) -> Words:
+    if not fact.exception:
+        return Words(f"{who} exited with code {fact.code}{at_place(fact.at)}")
+    raised = f" from {fact.where}" if fact.where else ""
+    return Words(f"{who} exited with code {fact.code} while handling {fact.exception}{raised}")
+
+
 def _variable(variable: NonFinite) -> str:
     return f"{variable.name} = {'a tensor with ' if variable.is_element else ''}{variable.value}"
 
@@ -56,7 +63,7 @@ def _counted(fact: facts.Counted, who: str) -> Words:
 
 
 say(facts.Raised, lambda fact, who: Words(f"{who} raised {fact.exception}{at_place(fact.at)}"))
-say(facts.ExitedWithCode, lambda fact, who: Words(f"{who} exited with code {fact.code}{at_place(fact.at)}"))
+say(facts.ExitedWithCode, _exited)
 say(facts.KilledBySignal, _killed)
 say(facts.RankFailed, lambda fact, who: Words(f"{who} failed"))
 say(facts.SignalContext, lambda fact, who: detail(*_explain_signal(fact)))

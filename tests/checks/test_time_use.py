@@ -63,6 +63,12 @@ def test_findings_from_shares(views, expected, says):
     assert not find_slowness(views, Policy(is_on_cpu=True))
 
 
+@pytest.mark.fast
+def test_the_wait_for_data_is_one_figure():
+    views = job_of({"data": 0.28, "averaging": 0.2}, {"data": 0.2, "averaging": 0.28})
+    assert word_finding(find_slowness(views, Policy())[0])[0].summary.startswith("24% of the time")
+
+
 def folded(steps, *, on_gpu=False, sample_sign="other"):
     """Each step has 0.1 s of data, 0.2 forward, 0.3 backward of which 0.1 waits, and 0.4 outside."""
     timeline, view = Timeline(), RankView(0)

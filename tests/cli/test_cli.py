@@ -49,6 +49,7 @@ from ddplaunch.job.ranks import expand
         ("--rdzv-backend c1od train.py", 2, "not one of static, c10d"),
         ("--nprocs_per_node 2 train.py", 2, "did you mean --nproc-per-node"),
         ("-nproc 2 train.py", 2, "no flag -nproc; did you mean --nproc"),
+        ("--num_gpus 2 train.py", 2, "did you mean --nproc?"),
         ("--lr 3 train.py", 2, "go after its name"),
         ("stack", 127, "`ddplaunch stacks`"),
         ("--nproc 2 top", 127, "before any flag"),

@@ -21,7 +21,9 @@ CRASHES = {
     "model.load_state_dict({'other': 1})": None,
     "next(iter(DataLoader(data, 8, sampler=DistributedSampler(data), drop_last=True)))": "empty_loader",
     "1 / len(loader := DataLoader(data, 16, drop_last=True))": "empty_loader",
+    "next(iter(DataLoader(data, 4, sampler=range(0))))": "empty_loader",
     "torch.load('nowhere.pt')": None,
+    "torch.save(os.stat('.'), f'{RANK}.pt'); torch.load(f'{RANK}.pt', weights_only=True)": "known_errors",
     "RANK or os.mkdir('out'); dist.barrier(); RANK and os.mkdir('out')": "made_meanwhile",
     "os.kill((batches := iter(DataLoader(data, num_workers=1)))._workers[0].pid, 9)": "worker_killed",
 }
@@ -38,7 +40,34 @@ def test_each_crash_gets_its_own_cause_and_no_other(lab):
     told = [attempt["verdict"] for attempt in job.report["attempts"]]
     assert [next(iter(each["facts"].keys() - {"raised", "bad_data"}), None) for each in told] == list(CRASHES.values())
     assert "each of 2 ranks gets 5 samples, and drop_last drops a batch below 8" in told[5]["details"][0]
+    assert "its sampler gives this rank none of the data set's 10 samples" in told[7]["details"][0]
+    assert "weights_only=False" in told[9]["hints"][0]
     assert "model.module.weight" in told[0]["hints"][0] and '"module."' in told[3]["hints"][0]
+
+
+@pytest.mark.fast
+def test_an_exit_names_the_exception_that_was_being_handled(lab):
+    script = """
+    try:
+        {}["label"]
+    except KeyError:
+        sys.exit(3)
+    """
+    job = lab.plain(script, n=1).expect("crash", [0], f"while handling KeyError from {lab.line('label')}", code=3)
+    assert job.verdict["where"] == lab.line("label")
+
+
+@pytest.mark.parametrize(("default", "is_blamed"), [("0", True), ("int(os.environ['LOCAL_RANK'])", False)])
+def test_a_local_rank_that_nobody_passes(lab, default, is_blamed):
+    script = f"""
+    import argparse, torch
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--local_rank", type=int, default={default})
+    arguments = parser.parse_args()
+    raise RuntimeError("Duplicate GPU detected")
+    """
+    job = lab.plain(script).expect("crash")
+    assert ("--local_rank '${local_rank}'" in job.screen) == is_blamed != ("--set-device" in job.screen)
 
 
 def test_a_file_that_is_read_before_it_is_written(lab):
@@ -90,6 +119,26 @@ DEADLOCKS = {
     with torch.no_grad():
         RANK or model(data)
     dist.barrier()
+    """,
+    "Such passes so far: 7 on rank 1, and 5 on rank 0": """
+    for epoch in range(3):
+        with model.join():
+            for x in data:
+                update(model(x).sum())
+        with torch.no_grad():
+            [model(x) for x in data[: 5 + 2 * RANK]]
+    """,
+    "Such passes so far: 4 on rank 1, and 3 on rank 0": """
+    from torch.distributed.fsdp import fully_shard
+    sharded = fully_shard(nn.Linear(4, 4), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    with torch.no_grad():
+        total = sum(sharded(x).sum() for x in data[: 3 + RANK])
+    dist.all_reduce(total)
+    """,
+    "rank 1 did not resume: only rank 0 loaded a checkpoint": """
+    RANK or optimizer.load_state_dict(optimizer.state_dict())
+    for step in range(0 if RANK else 5, 10):
+        update(loss_of())
     """,
     "400 float32 elements on rank 1": """
     dist.all_reduce(torch.ones(4 + 396 * RANK))

@@ -28,7 +28,7 @@ ONLY_FOR_DETECTORS = {
     "fact",
 }
 ONLY_FOR_DETECTORS |= {"replica", "unwrapped", "learning", "first_batches", "trained_loader", "sharded_validation"}
-ONLY_FOR_DETECTORS |= {"saved_files", "points", "loaded_onto_gpu", "step_limit", "cpu_branch"}
+ONLY_FOR_DETECTORS |= {"saved_files", "points", "loaded_onto_gpu", "loaded_before_training", "step_limit", "cpu_branch"}
 FACTS = {
     kind.tag: kind
     for module in (facts, probe, observations, crash_causes, resume, scaling, *checks.modules("records"))

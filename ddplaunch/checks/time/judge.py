@@ -6,7 +6,7 @@ from statistics import median
 from ...protocol.checks import Check
 from ...protocol.observations import RankView
 from ...protocol.places import place_of
-from ...protocol.time_split import HotLine, TimeSplit, Use
+from ...protocol.time_split import HotLine, TimeSplit, Use, mean_of
 from ...protocol.verdicts import Finding, Policy
 from .records import HotLines, MemoryGrowth, SlowAveraging, SlowData, SlowLine, SlowRank
 from .timeline import Timeline
@@ -51,6 +51,12 @@ def _slow_rank(timed: Sequence[tuple[RankView, TimeSplit]]) -> Finding | None:
     return Finding("slow_rank", sorted(view.rank for view, _ in slow), [fact], where=place_of(line.frame))
 
 
+def _share_of_data(timed: Sequence[tuple[RankView, TimeSplit]]) -> float:
+    """Worked out as for the last screen's line on time, so that the two agree."""
+    together = mean_of([split for _, split in timed])
+    return together.shares["data"] if together else 0.0
+
+
 def _slow_data_on_all(timed: Sequence[tuple[RankView, TimeSplit]]) -> Finding | None:
     """A disk that is slow now here and now there shows as ranks that wait for each other."""
     lines, own = [_line(view, "data") for view, _ in timed], [split.share("data") for _, split in timed]
@@ -60,7 +66,9 @@ def _slow_data_on_all(timed: Sequence[tuple[RankView, TimeSplit]]) -> Finding | 
     share = median(mine + min(wait, sum(own) - mine) for mine, wait in zip(own, waits, strict=True))
     if share <= _LEAST_SHARE or median(waits) > 1.5 * sum(own) or lines[0] is None:
         return None
-    fact = SlowData(round(share, 3), lines[0].frame, _workers(timed[0][0]))
+    fact = SlowData(
+        _share_of_data(timed), lines[0].frame, _workers(timed[0][0]), holds_peers_up=median(waits) > _SOME_SHARE
+    )
     return Finding("slow_data", [view.rank for view, _ in timed], [fact], where=place_of(fact.frame))
 
 
@@ -78,11 +86,10 @@ def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     found = list(filter(None, [straggler, on_all]))
     rest = [(view, split) for view, split in timed if not (straggler and view.rank in straggler.ranks)]
 
-    data = [(view, split.share("data"), line) for view, split in rest if (line := _line(view, "data"))]
-    if data := [each for each in data if each[1] > _LEAST_SHARE and not on_all]:
-        (view, _, line), share = data[0], round(median(each[1] for each in data), 3)
-        fact = SlowData(share, line.frame, _workers(view))
-        found.append(Finding("slow_data", [each[0].rank for each in data], [fact], where=place_of(line.frame)))
+    starved = [(view, split) for view, split in rest if _line(view, "data") and split.share("data") > _LEAST_SHARE]
+    if starved and not on_all and (line := _line(starved[0][0], "data")):
+        fact = SlowData(_share_of_data(starved), line.frame, _workers(starved[0][0]), len(starved) == len(timed))
+        found.append(Finding("slow_data", [view.rank for view, _ in starved], [fact], where=place_of(line.frame)))
 
     own = [
         (view, line)

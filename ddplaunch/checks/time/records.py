@@ -29,6 +29,8 @@ class SlowData(Fact):
     share: float
     frame: Frame
     workers: int | None
+    is_on_all: bool = True  # ranks
+    holds_peers_up: bool = False
 
 
 class SlowRank(Fact):

@@ -35,6 +35,8 @@ def rate_in_words(rate: float) -> str:
 
 
 def _for_data(workers: int | None) -> str:
+    if workers is None:
+        return "Load in more workers, or make samples cheaper to read."
     if not workers:
         return "Pass num_workers=4 or more to the DataLoader, so that it loads while the model computes."
     return f"The loader has {count(workers, 'worker')}. Add more if cores are free, or make samples cheaper to read."
@@ -46,7 +48,10 @@ def _quoted(frame: Frame) -> str:
 
 def _slow_data(fact: SlowData, who: str) -> Words:
     details = [f"On {who}, most of all at:", _quoted(fact.frame)]
-    return Words(f"{fact.share:.0%} of the time goes to waiting for data", details, [_for_data(fact.workers)])
+    if fact.holds_peers_up:
+        details.append("Ranks also wait for each other's batches, which counts as averaging.")
+    whose = "the time" if fact.is_on_all else f"the time of {who}"
+    return Words(f"{fact.share:.0%} of {whose} goes to waiting for data", details, [_for_data(fact.workers)])
 
 
 def _slow_rank(fact: SlowRank, who: str) -> Words:
@@ -73,7 +78,7 @@ def _slow_averaging(fact: SlowAveraging, who: str) -> Words:
         if fact.passes > 1
         else "Most of all at:"
     )
-    summary = f"{fact.share:.0%} of every rank's time goes to averaging and waiting for peers"
+    summary = f"{fact.share:.0%} or more of every rank's time goes to averaging and waiting for peers"
     return Words(summary, [each, _quoted(fact.frame)], [_NO_SYNC if fact.passes > 1 else _FOR_AVERAGING])
 
 

@@ -1,6 +1,7 @@
 """Proves the cause of an exception that comes of being distributed, from the state of the rank that it is ending."""
 
 import inspect
+import linecache
 import os
 import re
 import signal
@@ -10,15 +11,19 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from ...origins import is_user_file
 from ...protocol import crash_causes as causes
 from ...protocol.observations import Fact
 from ...reaper import linux, memory
+from .. import stacks
 from ..probe import Probe
 from ..torch_api import private
 from .gpu_memory import GpuMemory
+from .loads import Loads
 from .variables import chain_of
 
 _PREFIXES = ("module.", "_orig_mod.")
+_WRONG_GPU = re.compile("Duplicate GPU|using the same GPU| but found tensor on |to be on the same device")
 _WRITER_WAIT, _RANK_0_WAIT, _JUST_NOW = 0.5, 3.0, 5.0  # seconds
 
 
@@ -59,6 +64,24 @@ def _two_gpus(error: BaseException) -> Fact | None:
     return causes.TwoGpus(gpus) if len(gpus) == 2 and "to be on the same device" in str(error) else None
 
 
+def _local_rank_not_passed(error: BaseException) -> Fact | None:
+    """By a parsed argument that is not this rank's. On rank 0 its default fits, so there the script's source tells."""
+    if not _WRONG_GPU.search(str(error)) or any(re.match("--local[_-]rank", word) for word in sys.argv):
+        return None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_user_file(frame.f_code.co_filename)]
+    values = (value for frame in frames for value in (*stacks.variables_of(frame).values(), *frame.f_globals.values()))
+    parsed = [vars(value) for value in values if type(value).__name__ == "Namespace"]
+    if not any(arguments.get("local_rank", 1) in (0, -1, None) for arguments in parsed):
+        return None
+    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    files |= {frame.f_code.co_filename for frame in frames}  # Python has deleted the script's own `__file__` by now
+    sources = ["".join(linecache.getlines(file)) for file in files if isinstance(file, str) and is_user_file(file)]
+    flags = [found[1] for source in sources if (found := re.search("""["']--(local[_-]rank)["']""", source))]
+    reads_variable = any(re.search("""["']LOCAL_RANK["']""", source) for source in sources)
+    is_unset = os.environ.get("LOCAL_RANK", "0") != "0" or not reads_variable
+    return causes.LocalRankNotPassed(flags[0]) if flags and is_unset else None
+
+
 def _changed_at(path: str) -> float:
     return os.stat(path).st_mtime if os.path.exists(path) else 0.0
 
@@ -66,6 +89,7 @@ def _changed_at(path: str) -> float:
 class CrashCauses:
     def __init__(self, probe: Probe) -> None:
         self._probe, self.gpu_memory = probe, GpuMemory(probe)
+        self.loads = Loads(probe)
         self._oom_kills: int | None = None
 
     @property
@@ -86,7 +110,7 @@ class CrashCauses:
     def of(self, error: BaseException) -> list[Fact]:
         finders = (
             *(_wrong_side_of_wrapper, _keys_differ, _two_gpus, self._length_of_nothing, self._race_for_a_file),
-            *(self._worker_killed, self.gpu_memory.explain),
+            *(self._worker_killed, self.gpu_memory.explain, _local_rank_not_passed),
         )
         for link in chain_of(error) if "torch" in sys.modules else ():
             if found := [fact for finder in finders if (fact := self._probe.shield.safely(finder, link))]:

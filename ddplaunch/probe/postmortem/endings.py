@@ -122,6 +122,8 @@ class Endings:
     def _describe_exit(self, code: object, stack: stacks.LiveStack, handled: BaseException | None) -> Ending:
         number = code & 0xFF if isinstance(code, int) else int(code is not None)
         ending = self.describe_exception(handled) if handled and number else Ending("exit", at=monotonic())
+        if handled and ending.how == "raised":
+            ending.exception, ending.raised_in = type(handled).__name__, ending.frames
         ending.how, ending.code = "exit", number
         frames = stacks.describe(stacks.positions(stack))
         if any(frame.user for frame in frames):
