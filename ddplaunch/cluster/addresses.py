@@ -56,7 +56,7 @@ def _holder(port: int) -> str:
         for connection in psutil.net_connections("tcp"):
             if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,) and connection.pid:
                 return f" by pid {connection.pid} ({psutil.Process(connection.pid).name()})"
-    except psutil.Error:
+    except (psutil.Error, OSError):
         pass
     return ""
 

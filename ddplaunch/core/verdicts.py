@@ -8,6 +8,7 @@ from ..diagnose.crash import add_last_words, blame_cpu, blame_exception_in_fligh
 from ..diagnose.desync import prove_deadlock
 from ..diagnose.hang import exceptions_in_flight, judge_hang
 from ..diagnose.places import located
+from ..diagnose.unwatched import judge_unwatched
 from ..diagnose.waits import Waits
 from ..protocol import facts
 from ..protocol.observations import RankView
@@ -36,6 +37,8 @@ def judge(views: Sequence[RankView], policy: Policy, waited: float = 0.0, answer
 
 
 def _judge(views: Sequence[RankView], policy: Policy, waited: float, answered: bool) -> Verdict | None:
+    if verdict := judge_unwatched(views, policy):
+        return verdict
     if policy.stop_on_nan and (verdict := judge_nan(views, policy)):
         return verdict if answered else None
     if any(view.failed for view in views):

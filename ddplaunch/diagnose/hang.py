@@ -45,7 +45,7 @@ def _group_limit(waits: Waits) -> float:
 def stalled(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
     """The ranks to blame, if some part of the job is past its limit with nobody at work for it."""
     alive = [view for view in waits.views.values() if view.alive]
-    overdue = {view.rank for view in alive if view.quiet >= limit_of(view)}
+    overdue = {view.rank for view in alive if view.quiet >= limit_of(view) and not view.is_unwatched}
     if not overdue:
         return []
     needs = {view.rank: waits.needs(view) for view in waits.waiting}

@@ -39,7 +39,7 @@ class Connection:
     def connect(self, rank: int) -> None:
         with Channel.connect(self.settings.socket, timeout=60).socket as connection:
             channel = Channel(socket.socket(fileno=_out_of_the_way(connection.detach())))
-        page_fd, dump_fd = _shared(self.page), _out_of_the_way(os.memfd_create("ddplaunch"))
+        page_fd, dump_fd = _shared(self.page), _out_of_the_way(linux.memory_file())
         hello = Hello(os.getpid(), self.settings.attempt, self.settings.rank, rank if self.is_child else None)
         channel.send(hello, [page_fd, dump_fd])
         os.close(page_fd)
@@ -115,7 +115,7 @@ class Connection:
 
 def _shared(page: CounterPage) -> int:
     """Move the page into a new file, and return its descriptor, which the caller may close."""
-    fd = os.memfd_create("ddplaunch")
+    fd = linux.memory_file()
     os.write(fd, page.memory[:])
     linux.map_shared(fd, len(page.memory), ctypes.addressof(ctypes.c_char.from_buffer(page.memory)))
     return fd

@@ -1,10 +1,12 @@
 """The parts of the probe that record. The guards, the post-mortems and the checks' watchers read these."""
 
+import os
 import sys
 from typing import Any
 
 from ..protocol import counters
-from ..protocol.probe import ImportingTorch
+from ..protocol.probe import ImportingTorch, SignalIfHandled
+from ..reaper import linux
 from .activity import Activity
 from .connection import Connection
 from .graphs import Graphs
@@ -23,6 +25,11 @@ from .torch_api.groups import Groups
 from .windows import Windows
 
 
+def _signal_if_handled(message: SignalIfHandled) -> None:
+    if linux.has_signal_handler(message.signum):
+        os.kill(os.getpid(), message.signum)
+
+
 class Probe:
     def __init__(self, connection: Connection, shield: Shield, patcher: Patcher) -> None:
         """Touches nothing in the process. These three outlive a fork, and all the rest is made anew after one."""
@@ -38,6 +45,7 @@ class Probe:
         self.activity = Activity(connection, self.loaders)
         self.thread = ProbeThread(connection, shield, patcher.imports)
         self.thread.chores += [gate.deliver, self.count_collectives, self.activity.look]
+        self.thread.handlers[SignalIfHandled] = _signal_if_handled
 
     def wake(self, rank: int) -> None:
         self.connection.connect(rank)

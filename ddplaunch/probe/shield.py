@@ -10,6 +10,8 @@ from ..origins import OWN_FOLDER
 from .torch_api import private
 
 _FREE_RETRIES, _LONGEST_PAUSE = 8, 10.0  # an error may pass, as when the GPU was full for a moment
+# After one of these, every CUDA call of the process fails. The fault is a kernel's of the script, whoever calls next.
+_STICKY_CUDA_ERRORS = ("device-side assert", "illegal memory access", "misaligned address", "launch failure")
 
 Callback = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Callback)
@@ -52,7 +54,8 @@ class Shield:
         if is_from_signal_handler(error):
             raise error
         name = getattr(callback, "__qualname__", type(callback).__name__)
-        if name not in self._reported and not sys.is_finalizing():
+        is_sticky = any(words in repr(error) for words in _STICKY_CUDA_ERRORS)
+        if name not in self._reported and not (is_sticky or sys.is_finalizing()):
             self._reported.add(name)
             self.report_fault(f"{name}: {error!r}")
 

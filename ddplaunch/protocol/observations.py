@@ -342,6 +342,7 @@ class RankSummary:
     joined: bool = False
     world: int = 0  # the size of the group that it has joined
     is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
+    is_unwatched: bool = False  # no probe is in it now, so it may be training however quiet it is
     has_optimizer: bool = False  # for parameters, and not only for an input
     time: TimeSplit | None = None
     tally: Tally | None = None

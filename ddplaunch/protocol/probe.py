@@ -6,7 +6,7 @@ from .codec import Message
 from .frames import Frame, Stack, Variables
 from .history import History
 from .nan_origin import Origin
-from .observations import Caught, Ending, Evidence, NanEvidence, Observation, SelfEvident, Unused
+from .observations import Caught, Ending, Evidence, Fact, NanEvidence, Observation, SelfEvident, Unused
 from .time_split import Profile
 
 # For "full_evidence" the flight recorder is read whatever that costs, so only a job in trouble is asked for it.
@@ -18,8 +18,14 @@ class Question(Message):
     seconds: float = 0.0  # of a profile
 
 
+class SignalIfHandled(Message):
+    """To a probe, where the kernel does not tell the supervisor which signals a process handles."""
+
+    signum: int
+
+
 class DebuggerTurn(Message):
-    """This and `Question` are the only messages to a probe."""
+    """To a probe."""
 
     may_prompt: bool  # or else it is to go on without
 
@@ -44,6 +50,14 @@ class Hello(Message):
     attempt: int
     rank: int
     worker: int | None  # the rank that it goes by, if the script has started it
+
+
+class ProbeFailed(Message):
+    """In place of `Hello`."""
+
+    attempt: int
+    rank: int
+    error: str
 
 
 class ImportingTorch(Message):
@@ -125,6 +139,17 @@ class Unprovable(SelfEvident):
 class ProbeDegraded(SelfEvident):
     subject: str  # the part
     what: str
+
+
+class Unwatched(SelfEvident):
+    """The rank has no probe in it. That has "failed", or was "not_loaded" beside torch, or "no_python" was seen."""
+
+    subject: Literal["failed", "not_loaded", "no_python"]
+    error: str = ""
+
+
+class NeedsProbe(Fact):
+    """The flags ask for what only the probe can tell."""
 
 
 class NanTraced(Observation):

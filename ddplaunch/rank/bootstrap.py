@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .. import debug_log
+from ..protocol.probe import ProbeFailed
 from ..protocol.settings import Settings
 from ..protocol.wire import SERVICE_FD, Channel, close_all
 
@@ -22,7 +23,7 @@ def main(encoded_settings: str) -> None:
     settings = Settings(**json.loads(encoded_settings))
     debug_log.write_to(settings.debug_log)
     if settings.role in ("rank", "child"):
-        _try_to_watch(lambda: _install_probe(settings).start())
+        _try_to_watch(settings, lambda: _install_probe(settings).start())
         settings.pass_on()
         if settings.debugpy_port and settings.role == "rank":
             from ..probe.guards.debugger import await_dap_client
@@ -39,12 +40,18 @@ def main(encoded_settings: str) -> None:
         os._exit(1)
 
 
-def _try_to_watch(start_probe: Callable[[], None]) -> None:
+def _try_to_watch(settings: Settings, start_probe: Callable[[], None]) -> None:
     try:
         start_probe()
     except Exception as error:
         debug_log.swallowed("starting the probe")
-        sys.stderr.write(f"ddplaunch: this rank runs unwatched; its probe failed to start: {error!r}\n")
+        try:
+            channel = Channel.connect(settings.socket)
+        except OSError:
+            sys.stderr.write(f"ddplaunch: this rank runs unwatched; its probe failed to start: {error!r}\n")
+            return
+        channel.send(ProbeFailed(settings.attempt, settings.rank, repr(error)))
+        channel.close()
 
 
 def _install_probe(settings: Settings) -> "WatchedRank":
@@ -89,7 +96,7 @@ def _send_scout(settings: Settings) -> None:
         retell_the_rank()
         template.await_adoption(request)
         dormant.connection.settings = request.settings
-        _try_to_watch(dormant.start)
+        _try_to_watch(request.settings, dormant.start)
 
     Scout(orders, randomness, serve).begin()
 

@@ -23,8 +23,8 @@ _SWEEP_POLL = 0.002
 
 
 class Keeper:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, mark: str) -> None:
+        self._channel, self._mark = channel, mark
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel, selectors.EVENT_READ)
         self._names: dict[int, str] = {}  # children not yet reaped, so their pids are safe to signal
@@ -72,7 +72,7 @@ class Keeper:
 
     def kill_everything(self) -> None:
         self._kill_groups(list(self._names))
-        sweep = tree.Sweep(time.monotonic())
+        sweep = tree.Sweep(time.monotonic(), self._mark)
         while not sweep.advance(time.monotonic()):
             time.sleep(_SWEEP_POLL)
             self._reap()
@@ -99,6 +99,8 @@ class Keeper:
 
     def _spawn(self, request: messages.SpawnChild) -> None:
         keeper = os.getpid()
+        if self._mark:
+            request.env[tree.MARK_VARIABLE] = self._mark
         # Blocked across the fork: a signal meant for the child must not meet our dispositions.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         try:
@@ -154,6 +156,7 @@ class Keeper:
         self._sweep_started = time.monotonic()
         self._sweep = tree.Sweep(
             self._sweep_started,
+            self._mark,
             spare=[pid for pid, name in self._names.items() if name in self._spared],
             own=self._names,
             groups=[self._leaders.pop(name) for name in request.await_groups if name in self._leaders],
@@ -193,7 +196,7 @@ def main() -> None:
     linux.become_subreaper()
     linux.continue_when_parent_dies()
     linux.set_name("ddp-keeper")
-    keeper = Keeper(Channel.from_fd(int(sys.argv[1])))
+    keeper = Keeper(Channel.from_fd(int(sys.argv[1])), tree.mark_for(sys.argv[2]))
     try:
         keeper.serve()
     finally:

@@ -14,9 +14,9 @@ from typing import NamedTuple
 # Asks faulthandler for a stack. A real-time signal, because scripts have their own uses for SIGUSR1 and SIGUSR2.
 DUMP_SIGNAL = signal.SIGRTMIN + 11
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 15, 36, 37
 _TCP_INFO_BYTES_RECEIVED = 128
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 
 
 class Process(NamedTuple):
@@ -35,7 +35,7 @@ class Io(NamedTuple):
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _prctl(option: int, value: int | bytes) -> None:
@@ -44,6 +44,25 @@ def _prctl(option: int, value: int | bytes) -> None:
 
 def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def has_subreapers() -> bool:
+    """gVisor had none before July 2023."""
+    return not _libc().prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int()), 0, 0, 0)
+
+
+def memory_file() -> int:
+    """Through libc, since conda's Pythons and others that are built for an old glibc have no `os.memfd_create`."""
+    fd: int = _libc().memfd_create(b"ddplaunch", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return fd
+
+
+def has_signal_handler(signum: int) -> bool:
+    """In this process. Unlike `signal.getsignal`, this knows of faulthandler's and of those in C."""
+    action = (ctypes.c_ulong * 32)()  # a struct sigaction, which begins with the handler
+    return not _libc().sigaction(signum, None, action) and action[0] not in (signal.SIG_DFL, signal.SIG_IGN)
 
 
 def die_with_parent(parent: int) -> None:
@@ -125,45 +144,52 @@ def _lists_children() -> bool:
     return os.path.exists("/proc/thread-self/children")
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in _listing("/proc") if name.isdigit()]
+
+
+def has_variable(pid: int, assignment: str) -> bool:
+    """Whether NAME=VALUE is in the environment that the process began with."""
+    return assignment in read_text(f"/proc/{pid}/environ").split("\0")
+
+
+def has_loaded(pid: int, library: str) -> bool:
+    return f"/{library}" in read_text(f"/proc/{pid}/maps")
+
+
 def children(pid: int) -> list[Process]:
     if _lists_children():
-        pids = [child for thread in threads(pid) for child in read_text(f"/proc/{pid}/task/{thread}/children").split()]
+        lists = (read_text(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
+        pids = [int(child) for text in lists for child in text.split()]
     else:
-        pids = [name for name in _listing("/proc") if name.isdigit()]
-    return [process for child in pids if (process := describe(int(child))) and process.parent == pid]
+        pids = all_pids()
+    return [process for child in pids if (process := describe(child)) and process.parent == pid]
 
 
 def send_signal(process: Process, signum: int) -> None:
     """Signal that very process, and not a later one with its pid."""
-    try:
-        handle = os.pidfd_open(process.pid)
-    except (OSError, AttributeError):  # gone, or a kernel or sandbox without pidfds
-        handle = None
     with contextlib.suppress(OSError):
         if (now := describe(process.pid)) and now.started == process.started:
-            if handle is None:
-                os.kill(process.pid, signum)
-            else:
-                signal.pidfd_send_signal(handle, signum)
-    if handle is not None:
-        os.close(handle)
+            os.kill(process.pid, signum)
 
 
 def _field(text: str, name: str) -> str:
     return text.partition(name)[2].partition("\n")[0].strip()
 
 
-def catches(pid: int, signum: int) -> bool:
+def catches(pid: int, signum: int) -> bool | None:
+    """None where the kernel does not tell, as in gVisor."""
     mask = _field(read_text(f"/proc/{pid}/status"), "SigCgt:")
-    return not mask or bool(int(mask, 16) >> (signum - 1) & 1)
+    return bool(int(mask, 16) >> (signum - 1) & 1) if mask else None
 
 
 def io(pid: int, *, thread: int | None = None) -> Io | None:
     text = read_text(f"/proc/{pid}/task/{thread}/io" if thread is not None else f"/proc/{pid}/io")
     if not text:
         return None
-    # read_bytes adds what is paged in through a memory map.
-    return Io(int(_field(text, "rchar:")) + int(_field(text, "read_bytes:")), int(_field(text, "wchar:")))
+    # The first "char:" is rchar, which gVisor spelt so until 2026. read_bytes adds what is paged in through a map.
+    read, paged_in, written = (int(_field(text, name) or "0") for name in ("char:", "read_bytes:", "wchar:"))
+    return Io(read + paged_in, written)
 
 
 def written_to_disk(pid: int) -> int:
@@ -195,7 +221,9 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
 
 
 def holds_a_file_lock() -> bool:
-    return any(f" {os.getpid()} " in line and "->" not in line for line in read_text("/proc/locks").splitlines())
+    """Or may hold one: True where the kernel lists no locks."""
+    holders = [line for line in read_text("/proc/locks").splitlines() if "->" not in line]
+    return any(f" {os.getpid()} " in line for line in holders) or not os.path.exists("/proc/locks")
 
 
 def position_and_flags(pid: int, fd: int) -> tuple[int, int]:
@@ -227,9 +255,9 @@ def tcp_bytes_received() -> dict[int, int]:
 
 
 def peer(connection: socket.socket) -> tuple[int, int]:
-    """The pid, as we number it, and the uid at the other end of a Unix socket."""
+    """The pid, as we number it, and the uid at the other end of a Unix socket. The pid is 0 if it is unknown."""
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
+    return 0 if pid == os.getpid() else pid, uid  # gVisor gave the asker's own until November 2025
 
 
 def oom_kills() -> int | None:

@@ -9,6 +9,7 @@ from .linux import Process
 
 HELPER_GRACE = 0.25
 KILL_WAIT = 10.0
+MARK_VARIABLE = "_DDPLAUNCH_JOB"
 
 
 def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
@@ -17,6 +18,20 @@ def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
     for process in found:
         found += linux.children(process.pid)
     return found
+
+
+def mark_for(scratch: str) -> str:
+    """The value of MARK_VARIABLE for all of a job's processes. Empty under a subreaper, which keeps its orphans."""
+    return "" if linux.has_subreapers() else scratch
+
+
+def lost_orphans(ancestor: int, mark: str) -> list[Process]:
+    """Without a subreaper, orphans fall to init. They are known by the variable that they have inherited."""
+    if not mark:
+        return []
+    marked = [pid for pid in linux.all_pids() if linux.has_variable(pid, f"{MARK_VARIABLE}={mark}")]
+    kept = {process.pid for process in descendants(ancestor)}
+    return [process for pid in marked if pid not in kept and (process := linux.describe(pid))]
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -40,6 +55,7 @@ class Sweep:
     def __init__(
         self,
         now: float,
+        mark: str,
         *,
         spare: Collection[int] = (),
         own: Collection[int] = (),
@@ -49,7 +65,7 @@ class Sweep:
     ) -> None:
         self._spare, self._own, self._groups = set(spare), set(own), set(groups)
         self._ask_at = now + patience
-        self._grace = grace
+        self._grace, self._mark = grace, mark
         self._asked: set[int] = set()
         self.helpers: set[int] = set()
         self.left: list[Process] = []
@@ -60,7 +76,7 @@ class Sweep:
 
     def advance(self, now: float) -> bool:
         """True when it is over; `left` then holds what could not be killed."""
-        self.left = descendants(os.getpid(), self._spare)
+        self.left = descendants(os.getpid(), self._spare) + lost_orphans(os.getpid(), self._mark)
         self.helpers.update(process.pid for process in self.left if process.pid not in self._own)
         if now < self._ask_at:
             if any(process.group in self._groups for process in self.left):

@@ -48,6 +48,16 @@ def _replayed_step(fact: probe.ReplayedStep, who: str) -> Words:
     return Words(f"a backward pass is replayed from a CUDA graph: {seen}", [unseen])
 
 
+def _unwatched(fact: probe.Unwatched, who: str) -> Words:
+    why = {
+        "failed": f"its probe failed to start with {fact.error}",
+        "not_loaded": "it has loaded torch without the probe, which needs Python 3.10 or later, started without -I, "
+        "-E or -S, and with ddplaunch's entry still in PYTHONPATH",
+        "no_python": "no Python with the probe is running in it",
+    }
+    return Words(f"{who} is unwatched, so its steps, hangs and NaN go unseen: {why[fact.subject]}")
+
+
 def _nested_job(fact: probe.NestedJob, who: str) -> Words:
     fix = f"The script starts its workers itself, so run it as:  ddplaunch --nproc 1 {fact.script}"
     return Words(f"each rank is spawning a job of its own, {fact.world} workers each", fixes=[fix])
@@ -144,6 +154,11 @@ say(
 say(
     probe.CapturedUpdate,
     lambda fact, who: Words("--on-nan skip cannot drop an update that is replayed from a CUDA graph"),
+)
+say(probe.Unwatched, _unwatched)
+say(
+    probe.NeedsProbe,
+    lambda fact, who: detail("--smoke, --check, --strict, --require and --max-steps cannot work without the probe."),
 )
 say(probe.NestedJob, _nested_job)
 say(

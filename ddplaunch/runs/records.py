@@ -43,11 +43,13 @@ class RunInfo:
 
 def runs_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "ddplaunch", "runs")
+    # For a user with no home at all, "~" stays as it is, and must not become a folder of that name.
+    default = os.path.join("/", os.path.expanduser("~").lstrip("~"), ".local/state")
+    return Path(state if os.path.isabs(state) else default, "ddplaunch", "runs")
 
 
 def this_machine() -> str:
-    boot = linux.read_text("/proc/sys/kernel/random/boot_id").strip()
+    boot = linux.read_text("/proc/sys/kernel/random/boot_id").strip() or socket.gethostname()  # gVisor has none
     return f"{boot} {os.path.basename(os.path.realpath('/proc/self/ns/pid'))}"
 
 

@@ -113,10 +113,15 @@ def _poll(is_done: Callable[[], bool], limit: float) -> None:
         time.sleep(0.005)
 
 
+def _may_dump(pid: int) -> bool:
+    """Where the kernel does not tell, the signal is risked: the job is being stopped anyway."""
+    return linux.catches(pid, linux.DUMP_SIGNAL) is not False
+
+
 def _force_stacks(silent: Sequence[Rank]) -> dict[Rank, list[Frame]]:
     """By signal, which can cut a sleep short or worse."""
     probes = {rank: rank.probe for rank in silent if rank.probe and rank.is_probed}
-    probes = {rank: probe for rank, probe in probes.items() if linux.catches(probe.pid, linux.DUMP_SIGNAL)}
+    probes = {rank: probe for rank, probe in probes.items() if _may_dump(probe.pid)}
     for rank, probe in probes.items():
         linux.signal_main_thread(probe.pid, linux.DUMP_SIGNAL)
         if rank.view.stopped:
@@ -129,7 +134,7 @@ def _loader_worker(probe: ProbeClient, frames: list[Frame]) -> facts.LoaderWorke
     """If the rank waits for a batch, where its worker is. Forked workers answer the same signal as their rank."""
     if not any(frame.file.endswith("data/dataloader.py") for frame in frames):
         return None
-    workers = [child for child in linux.children(probe.pid) if linux.catches(child.pid, linux.DUMP_SIGNAL)]
+    workers = [child for child in linux.children(probe.pid) if _may_dump(child.pid)]
     for worker in workers[:_MOST_LOADER_WORKERS]:
         fetching = itertools.dropwhile(lambda frame: frame.function != "fetch", _stack_of_worker(probe, worker.pid))
         if own := [frame for frame in fetching if frame.user]:

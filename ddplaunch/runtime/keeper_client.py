@@ -53,6 +53,7 @@ class KeeperClient:
         # What a shell started before it became us, `> >(tee log)` for one, is not ours to kill.
         self._inherited = [process.pid for process in linux.children(os.getpid())]
         linux.become_subreaper()
+        self._mark = tree.mark_for(scratch)
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
@@ -60,7 +61,8 @@ class KeeperClient:
             blocked = signal.valid_signals()  # until it has its handlers
             self.pid = os.posix_spawn(sys.executable, command, os.environ, setsigmask=blocked)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if most_files > 0:  # after the keeper has started, so that ranks get the user's own limit
+        # After the keeper has started, so that ranks get the user's own limit. A container's may be too high to set.
+        with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._channel = Channel(ours)
         self._read = loop.listen(self._channel, self._on_message, self._on_keeper_gone)
@@ -119,7 +121,8 @@ class KeeperClient:
 
     def strays(self) -> list[linux.Process]:
         """The keeper's descendants that neither we have started, nor a living child of ours."""
-        return tree.descendants(self.pid, spare=[child.pid for child in self._children.values()])
+        started = [child.pid for child in self._children.values()]
+        return tree.descendants(self.pid, spare=started) + tree.lost_orphans(self.pid, self._mark)
 
     def sweep(self, sweep: Sweep, spare: Iterable[Child] = (), await_groups: Iterable[Child] = ()) -> None:
         self._sweep, self._is_closing = sweep, sweep.scope == "all"
@@ -146,7 +149,7 @@ class KeeperClient:
                 with contextlib.suppress(OSError):
                     os.killpg(child.pid or self.pid, signal.SIGKILL)
         own = [self.pid, *(child.pid for child in self._children.values())]
-        self._own_sweep = tree.Sweep(time.monotonic(), spare=self._inherited, own=own)
+        self._own_sweep = tree.Sweep(time.monotonic(), self._mark, spare=self._inherited, own=own)
         self._advance(self._own_sweep)
 
     def _advance(self, sweep: tree.Sweep) -> None:

@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 
 from ..console.stream import Stream, Transcript
@@ -22,7 +23,7 @@ from ..protocol.codec import Message
 from ..protocol.observations import Observation, RankSummary, RankView
 from ..protocol.verdicts import STALL
 from ..protocol.wire import Channel
-from ..reaper import linux
+from ..reaper import linux, tree
 from ..words import signal_name
 from . import autopsy
 from .debug_turns import DebugTurns
@@ -58,6 +59,7 @@ class StartedRank:
     streams: list[Stream] = field(default_factory=list)
     child: Child = field(default_factory=lambda: Child("", failure="not started"))
     is_shown: bool = True
+    is_fork: bool = False
 
 
 class LocalRanks:
@@ -87,6 +89,7 @@ class LocalRanks:
         self.workers = Workers(may_be_judged=placement.world_size == 1)
         self.judged: list[Rank] = []  # as they were at the freeze
         self._probes: list[ProbeClient] = []
+        self._yet_to_speak: set[Callable[[], None]] = set()  # reads from a caller whose first message has not come
         self._listener = Listener(loop, os.path.join(scratch, "probes"), self._serve)
         self._store = StoreHost(loop, starter, store_socket, self._on_store_death)
         self._oom_kills, self._memory = linux.oom_kills(), MemoryWatch(loop, output, self._keep)
@@ -176,7 +179,7 @@ class LocalRanks:
 
     def _on_start(self, started: StartedRank, is_fork: bool) -> None:
         view = started.rank.view
-        view.pid = started.child.pid
+        view.pid, started.is_fork = started.child.pid, is_fork
         self._output.log_event("rank_started", rank=view.rank, pid=view.pid)
         for stream, text in zip(started.streams, self._starter.import_output, strict=True):
             stream.close_rank_end()
@@ -186,7 +189,7 @@ class LocalRanks:
 
     def _on_exit(self, started: StartedRank, code: int) -> None:
         rank, output = started.rank, self._output
-        self._listener.accept()  # its last words may be waiting yet
+        self._welcome_callers()  # its last words may be waiting yet
         for probe in list(self._probes):
             if probe is rank.probe or self.workers.candidates:
                 probe.read()
@@ -213,11 +216,14 @@ class LocalRanks:
 
         def on_message(message: Message) -> None:
             nonlocal speaker
+            self._yet_to_speak.discard(read)
             with self._output.shielded("reading a message"):
                 if speaker:
                     self._hear(*speaker, message)
                 elif isinstance(message, messages.Hello):
                     speaker = self._welcome(ProbeClient(channel, message, pid or message.pid, read), message)
+                elif isinstance(message, messages.ProbeFailed) and (started := self._sender_of(message)):
+                    self._keep(messages.Unwatched("failed", message.error), started.rank)
 
         def on_close() -> None:
             if speaker and speaker[1].view.is_held:
@@ -229,12 +235,21 @@ class LocalRanks:
                 self._collection.check()
 
         read = self._loop.listen(channel, on_message, on_close)
+        self._yet_to_speak.add(read)
         read()
+
+    def _welcome_callers(self) -> None:
+        self._listener.accept()
+        for read in self._yet_to_speak.copy():
+            read()
+
+    def _sender_of(self, message: messages.Hello | messages.ProbeFailed) -> StartedRank | None:
+        found = (started for started in self.started if started.rank.view.rank == message.rank)
+        return next(found, None) if message.attempt == self.attempt else None
 
     def _welcome(self, probe: ProbeClient, hello: messages.Hello) -> tuple[StartedRank, Rank, ProbeClient] | None:
         self._probes.append(probe)
-        started = next((each for each in self.started if each.rank.view.rank == hello.rank), None)
-        if started is None or hello.attempt != self.attempt:
+        if (started := self._sender_of(hello)) is None:
             return None
         rank = started.rank
         if hello.worker is not None:
@@ -316,9 +331,23 @@ class LocalRanks:
         if judged[0].is_worker:  # their parent only waits for them
             self.started[0].rank.clock.pause(math.inf, now)
         for each in self.started:
+            self._note_if_unwatched(each)
             if each.rank.transcript.is_prompting and not (each.is_shown or each.rank.view.is_held):
                 text = f"rank {each.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
                 self._output.warn(text, text)
+
+    def _note_if_unwatched(self, started: StartedRank) -> None:
+        """A probe calls in before the first import of a cold start. So torch without a call means that none came."""
+        rank, view = started.rank, started.rank.view
+        is_awaited = view.pid and view.alive and self._spec.probe != "off" and not view.observed(messages.Unwatched)
+        if not is_awaited or rank.is_probed:
+            return
+        if view.quiet >= (self._spec.hang_timeout or math.inf):
+            self._keep(messages.Unwatched("no_python"), rank)
+        elif rank.probe is None and not started.is_fork and _has_loaded_torch(view.pid):
+            self._welcome_callers()
+            if rank.probe is None and not view.observed(messages.Unwatched):
+                self._keep(messages.Unwatched("not_loaded"), rank)
 
     def collect_evidence(self, request: EvidenceRequest) -> None:
         self._collection = EvidenceCollection(self._loop, request, self.ranks, self._have_answered)
@@ -363,7 +392,11 @@ class LocalRanks:
 
     def pass_on(self, signum: int) -> None:
         """Only to processes that handle it: to any other, SIGUSR1 and SIGUSR2 are fatal."""
-        living = (rank for rank in self.all_ranks if rank.view.alive and rank.view.pid)
+        living = [rank for rank in self.all_ranks if rank.view.alive and rank.view.pid]
+        if linux.catches(os.getpid(), signum) is None:
+            for probe in filter(None, (rank.probe for rank in living)):
+                probe.channel.send(messages.SignalIfHandled(signum), wait=False)
+            return
         pids = {pid for rank in living for pid in _handler_of(rank, signum)}
         self._keeper.signal([], signum, pids=sorted(pids))
         if not pids:
@@ -391,6 +424,11 @@ def _is_of_note(view: RankView) -> bool:
     return bool(
         not view.alive or view.quiet >= STALL or view.ending or view.nan or view.survived_nan or view.observations
     )
+
+
+def _has_loaded_torch(pid: int) -> bool:
+    family = [pid, *(process.pid for process in tree.descendants(pid))]
+    return any(linux.has_loaded(member, "libtorch_python.so") for member in family)
 
 
 def _handler_of(rank: Rank, signum: int) -> list[int]:

@@ -187,7 +187,7 @@ class Rank:
 
     def observe(self, now: float) -> None:
         view = self.view
-        view.paused = False
+        view.paused, view.is_unwatched = False, not self.is_probed
         if not view.alive:
             self._seen_gone_at = self._seen_gone_at or now
             view.quiet = STALL if now - self._seen_gone_at >= STALL else 0.0

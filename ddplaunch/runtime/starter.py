@@ -45,6 +45,7 @@ def _why_always_cold(spec: JobSpec) -> str:
         "--debugpy": spec.debugpy is not None,
         "--no-python": program.kind == "executable",
         "forking ranks needs a /proc of our own pid namespace": not linux.has_proc(),
+        "forking ranks needs a kernel with subreapers": not linux.has_subreapers(),
         "libraries size their thread pools at import, after --numa-binding": bool(spec.devices.cpus),
         "each rank runs a different script": ranks.expand(program.target, 0) != ranks.expand(program.target, 1),
         f"{program.python} is a wrapper, not an interpreter": not is_plain_interpreter(program.python),

@@ -24,6 +24,7 @@ from ..protocol.codec import Message
 from ..protocol.facts import NotNeeded
 from ..protocol.observations import FailedSave
 from ..protocol.verdicts import Finding, Policy, Verdict
+from ..reaper import abilities
 from ..render.facts import words_for
 from ..render.last_screen import one_line, render_warning
 from ..render.wording import word_finding, word_verdict_safely
@@ -169,6 +170,8 @@ class Supervisor:
         self._loop.in_thread(self._checkpoints.warnings_about_earlier_runs, self._warn_of_each)
         if self._spec.cpu:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
+        if missing := abilities.missing():
+            output.say(f"off on this system: {'; '.join(missing)}")
         for warning in self._spec.warnings:
             output.warn(warning, warning)
 
