@@ -22,6 +22,8 @@ class Plan:
     undo_folder: str = ""
     cuts_above: int | None = None  # epochs of more batches are cut short
     past_epochs: int = 0  # if not 0, the run goes on until the next epoch after so many has made an update
+    ranks: int = 0  # of this run, under --check
+    real_ranks: int = 0  # that the user trains on; 0 if unknown
     check: str = ""
     role: str = ""  # in that check's experiment
     shared_folder: str = ""  # by the runs of that check
@@ -50,6 +52,7 @@ class Row:
     state: RowState
     text: str
     frame: Frame | None = None
+    details: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -78,6 +81,7 @@ class Run:
 class Result:
     outcome: Outcome
     frame: Frame | None = None
+    details: list[str] = field(default_factory=list)  # for its row
 
 
 class Runner(Protocol):

@@ -18,6 +18,7 @@ _HEADLINES = {
     "resume": "the job does not resume where it stopped",
     "scaling": "several ranks do not train as one would",
 }
+_HELD = {"resume": "it resumes from its save", "scaling": "2 ranks give the gradient of 1"}
 _NAMES = {"resume": "resuming", "scaling": "scaling"}
 
 
@@ -28,6 +29,7 @@ class Checking:
         self._findings: list[FindingReport] = []
         self._coverage: list[Coverage] = []
         self._verdict: VerdictReport | None = None  # for the first thing that is wrong
+        self._failed: Report | None = None  # of the run that the verdict is about
 
     def report(self) -> Report:
         runs = self._runs
@@ -35,21 +37,27 @@ class Checking:
             try:
                 self._smoke_test() if name == "smoke" else self._experiment(name)
             except RunFailed as failure:
-                self._verdict = verdict = runs.reports[-1].verdict
+                verdict = runs.reports[-1].verdict
+                if not self._failed or verdict.kind == "interrupted":
+                    self._failed, self._verdict = runs.reports[-1], verdict
                 text = f"{failure}{', ' if str(failure) else ''}{verdict.summary}"
                 self._rehearsal.rows.append(Row("trains" if name == "smoke" else name, failure.state, text))
-                self._rehearsal.rows += [Row(later, "not run", "") for later in self._spec.checks[at + 1 :]]
-                unchecked = (_KINDS[each] for each in self._spec.checks[at:] if each in _KINDS)
+                goes_on = name == "resume" and verdict.kind != "interrupted"  # scaling needs no checkpoint
+                left_out = () if goes_on else self._spec.checks[at + 1 :]
+                self._rehearsal.rows += [Row(later, "not run", "") for later in left_out]
+                unchecked = (_KINDS[check] for check in (name, *left_out) if check in _KINDS)
                 self._coverage += [Coverage(kind, "not_checked", failure.why) for kind in unchecked]
-                break
+                if not goes_on:
+                    break
             runs.undo()
         untold = [_NAMES[row.name] for row in self._rehearsal.rows if row.state == "cannot tell"]
-        summary = f"{' and '.join(untold)} could not be checked" if untold else "every check has held"
+        held = ", and ".join(_HELD[row.name] for row in self._rehearsal.rows if row.name in _HELD)
+        summary = f"{' and '.join(untold)} could not be checked" if untold else held or "it trains"
         if not untold and any(row.state == "differs" for row in self._rehearsal.rows):
             summary = "what differs is allowed"
         verdict = self._verdict or VerdictReport("ok", [], summary, 0)
         return replace(
-            runs.reports[-1],
+            self._failed or runs.reports[-1],
             exit_code=verdict.exit_code,
             verdict=verdict,
             warnings=list(self._spec.warnings),
@@ -87,9 +95,9 @@ class Checking:
             or outcome.detail
         )
         self._coverage = [*self._coverage, Coverage(kind, outcome.state, text)]
-        rows.append(
-            Row(name, "differs" if wrong else "ok" if outcome.state == "held" else "cannot tell", text, result.frame)
-        )
+        rows.append(Row(name, "differs" if wrong else "ok", text, result.frame, result.details))
+        if not wrong and outcome.state != "held":
+            rows[-1].state = "cannot tell"
         fatal = [each for each in wrong if each.kind not in self._spec.allows or kind in self._spec.requires]
         if fatal and not self._verdict:
             first = fatal[0]

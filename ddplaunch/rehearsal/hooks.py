@@ -9,6 +9,7 @@ from ..probe.probe import Probe
 from ..probe.torch_api import private, targets
 from ..protocol import rehearsal
 from ..protocol.settings import Settings
+from . import lightning_devices
 from .in_rank import Rehearsal
 from .spared_files import SparedFiles
 
@@ -25,6 +26,8 @@ class Rehearsing:
     def hooks(self, probe: Probe, max_steps: MaxSteps) -> list[Hook]:
         own = Rehearsal(probe, max_steps, self._files, self._plan)
         hooks = for_rehearsals(own)
+        if self._plan.ranks:
+            hooks += lightning_devices.hooks(self._plan.ranks, self._plan.real_ranks)
         if self._plan.check:  # by a relative name, since a rank loads this package as `_ddplaunch`
             hooks += import_module(f".{self._plan.check}.in_rank", __package__).hooks(own)
         if probe.connection.settings.role == "template":

@@ -70,6 +70,8 @@ class Runs:
         raise RunFailed(when)
 
     def run(self, plan: Plan, *, ranks: int = 0, resumes: bool = False, is_bounded: bool = False) -> Run:
+        if self.spec.checks:
+            plan = replace(plan, ranks=ranks or self.spec.nproc, real_ranks=self.real_ranks)
         run = self._run(self._spec_for(plan, ranks, resumes), plan, is_bounded=is_bounded)
         is_nested = any(each.kind == "nested_job" for each in self.reports[-1].findings)
         if (run.cycle.spawns or is_nested) and not self._spawns:

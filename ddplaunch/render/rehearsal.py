@@ -44,4 +44,6 @@ def table_lines(rows: list[Row], width: int) -> list[str]:
         lines += textwrap.wrap(plain(row.text), width, **options) or [lead.rstrip()]  # type: ignore[arg-type]
         if row.frame and row.state == "differs":
             lines.append(clip(f"{indent}  {frame_line(row.frame)}", max(width, 80)))
+        for detail in row.details:
+            lines += textwrap.wrap(detail, width, initial_indent=indent, subsequent_indent=indent)
     return lines

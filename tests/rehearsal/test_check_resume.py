@@ -2,6 +2,9 @@
 
 import pytest
 import stand_in
+from harness import DDP
+
+from ddplaunch.rehearsal.resume.states import updates_to_follow
 
 slow = pytest.mark.slow
 TRAINER = """
@@ -53,7 +56,7 @@ def found(job, level="warning"):
 
 def test_a_sound_resume_holds_and_a_real_checkpoint_is_spared(lab):
     lab.write("three weeks", "out/last.pt")
-    job = check(lab, "nothing").expect("ok", None, "weights, other modules, AdamW, the scaler", "order of the data")
+    job = check(lab, "nothing").expect("ok", None, "weights, other modules, AdamW, the scaler", "into the next epoch")
     assert job.report["checked"] == ["resume_differs"] and found(job, "note") == ["generators_afresh"]
     assert lab.read("out/last.pt") == "three weeks" and not job.out
 
@@ -101,6 +104,52 @@ def test_data_without_a_loader_is_compared_by_the_models_inputs(lab):
                 torch.save([model.state_dict(), optimizer.state_dict()], "last.pt")
     """
     lab.ddp(script, "--check", "resume").expect("finding", None, "begins again with the very first batches", code=66)
+
+
+OFFSET = """
+    from torch.utils.data import DataLoader
+    data, done = torch.randn(int(sys.argv[1]), 4), 0
+    if os.path.exists("last.pt"):
+        *states, done = torch.load("last.pt")
+        model.load_state_dict(states[0]), optimizer.load_state_dict(states[1])
+    skipped = done
+    for epoch in range(9):
+        for x in DataLoader(data, sampler=range(skipped, len(data))):
+            update(model(x).square().mean())
+            if (done := done + 1) % 5 == RANK == 0:
+                torch.save([model.state_dict(), optimizer.state_dict(), done], "last.pt")
+"""
+
+
+def test_a_fault_that_begins_with_the_next_epoch(lab):
+    job = lab.start("--check", "resume", lab.write(OFFSET, preamble=DDP), 30)
+    job.expect("finding", None, "differ from the next one on", code=66)
+
+
+def test_an_epoch_whose_end_is_too_far_is_said_not_to_be_reached(lab):
+    job = lab.start("--check", "resume", lab.write(OFFSET, preamble=DDP), 5000)
+    job.expect("ok", None, "The next epoch was not reached")
+
+
+@pytest.mark.fast
+def test_runs_are_followed_into_the_next_epoch_where_that_is_cheap():
+    assert updates_to_follow(5, 30, seconds_each=9) == 34 and updates_to_follow(5, 500, seconds_each=0.01) == 504
+    assert updates_to_follow(5, 500, seconds_each=1) == updates_to_follow(5, None, seconds_each=0) == 8
+
+
+def test_a_plateau_count_that_is_off_by_one_is_a_note(lab):
+    script = """
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        parts = model, optimizer, plateau
+        for part, state in zip(parts, torch.load("last.pt") if os.path.exists("last.pt") else []):
+            part.load_state_dict(state)
+        for step in range(1, 99):
+            update(loss_of())
+            if step % 5 == 0:
+                RANK or torch.save([part.state_dict() for part in parts], "last.pt")
+                plateau.step(1 / step)
+    """
+    assert "plateau_lost" in found(lab.ddp(script, "--check", "resume").expect("ok"), "note")
 
 
 def test_fsdp2_with_a_distributed_checkpoint_resumes_by_itself(lab):

@@ -2,13 +2,16 @@
 
 import pytest
 import stand_in
-import torch  # noqa: F401  (as in a rank)
+import torch
 from hypothesis import strategies as st
 from seeded import given
 
+from ddplaunch.rehearsal.lightning_devices import devices_for
 from ddplaunch.rehearsal.scaling.compare import Measured, compare
 from ddplaunch.rehearsal.scaling.dealing import deal
+from ddplaunch.rehearsal.scaling.experiment import factors
 from ddplaunch.rehearsal.scaling.records import Difference, Gather, Steps
+from ddplaunch.rehearsal.scaling.words import at_scale
 
 slow = pytest.mark.slow
 SAME, HALF, TWICE, OTHER = (
@@ -50,6 +53,50 @@ def test_noise_is_neither_a_finding_nor_held():
     assert (outcome.state, outcome.findings) == ("not_checked", [])
 
 
+def test_a_factor_for_each_tensor_must_be_the_same_in_both_updates(tmp_path):
+    def fitted(*scales):
+        references = torch.arange(1.0, 9.0).view(2, 4)
+        paths = [tmp_path / str(number) for number in range(4)]
+        for path, values in zip(paths, [*references * torch.tensor(scales), *references], strict=True):
+            values.numpy().tofile(path)
+        return factors(paths[:2], paths[2:], [3, 1])
+
+    steady = fitted([0.5, 0.5, 0.5, 1], [0.5, 0.5, 0.5, 1])
+    assert (steady.lowest, steady.highest, steady.rest) == (0.5, 1, 0)
+    assert fitted([0.5, 0.5, 0.5, 1], [0.5, 0.5, 0.5, 2]).rest > 0.1
+
+
+def steps_of(batch, epoch, rates, base_rate=0.1):
+    rates = [[rate] for rate in rates]
+    return Steps(draws=[2, 4, 6], passes=[2, 4, 6], batch=batch, epoch=epoch, rates=rates, base_rates=[base_rate])
+
+
+@pytest.mark.fast
+def test_what_changes_with_the_ranks_is_said():
+    one = steps_of(8, 50, [0.1] * 3)
+    assert at_scale(one, steps_of(8, 25, [0.2] * 3), 8).endswith(
+        "batch grows from 16 to 128 samples; an epoch shrinks from 25 to about 4 updates; "
+        "the learning rate grows from 0.1 to 0.8."
+    )
+    assert at_scale(one, steps_of(4, 50, [0.14] * 3), 8).endswith(
+        "batch stays 16 samples; an epoch stays 25 updates; the learning rate goes from 0.1 to 0.14 on 2."
+    )
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(("base_rate", "notes"), [(0.1, []), (0.2, ["rate_depends_on_ranks"])])
+def test_a_shorter_schedule_is_not_another_learning_rate(base_rate, notes):
+    one, two = steps_of(8, 50, [0.1, 0.099, 0.098]), steps_of(8, 25, [0.1, 0.098, 0.096], base_rate)
+    outcome = compare(Measured([SAME], *[SAME] * 6), two, one, 8)
+    assert [finding.kind for finding in outcome.findings] == notes
+
+
+@pytest.mark.fast
+def test_lightning_gets_the_checks_ranks_unless_the_real_job_would_fail_too():
+    assert [devices_for(asked, 2, 8) for asked in ("auto", -1, 8, "8", list(range(8)), 4, 1)] == [2] * 5 + [4, 1]
+    assert devices_for(4, 1, 0) == 1
+
+
 @given(st.lists(st.lists(st.lists(st.text(), min_size=1, max_size=5), min_size=2, max_size=2), min_size=1, max_size=3))
 def test_dealing_keeps_every_sample_and_every_batchs_size(batches):
     dealt = [[deal("by_length_in_update", batches, at, rank) for rank in (0, 1)] for at in range(len(batches))]
@@ -83,6 +130,8 @@ TRAINER = """
         return model(x[:, 0]).square().sum() / 4
     def mixed_now_and_then(x):
         return of_all_tokens(x) + (model(x[:, :2]) * model(x.flip(0)[:, :2])).mean() * (step == 0)
+    def noisy(x):
+        return (model(x[:, 0]) * torch.randn(len(x), 9)).mean()
     def gathered(x):
         own = model(x[:, 0])
         dist.all_gather(parts := [torch.empty_like(own) for _ in range(ranks)], own)
@@ -90,9 +139,11 @@ TRAINER = """
         return (torch.cat(parts) @ torch.cat(parts).T).logsumexp(1).mean()
     sampler = torch.utils.data.DistributedSampler(data)
     for step, batch in enumerate(torch.utils.data.DataLoader(data, 4, sampler=sampler, collate_fn=collate, num_workers=1)):
-        globals()[sys.argv[1]](batch["tokens"].cuda()).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
-        optimizer.step(), optimizer.zero_grad()
+        def closure():
+            globals()[sys.argv[1]](batch["tokens"].cuda()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step(closure=closure if sys.argv[1] == "of_all_tokens" else closure())  # as Lightning does, or before
+        optimizer.zero_grad()
         torch.save(model.state_dict(), f"last{dist.get_rank()}.pt")
 """
 
@@ -101,7 +152,8 @@ TRAINER = """
     ("loss", "state", "says"),
     [
         ("of_all_tokens", "held", "the learning rate depends on the ranks: 0.2 on 2 and 0.1 on 1"),
-        ("mixed_now_and_then", "not_checked", "the same rows in another order differ"),
+        ("mixed_now_and_then", "not_checked", "turn off what depends on a row's place in its batch"),
+        ("noisy", "not_checked", "its step draws random numbers"),
         pytest.param("divided_again", "found", "it is 0.125 times on 8 ranks. SGD does not cancel", marks=slow),
         pytest.param("over_a_fixed_size", "not_checked", "undecided", marks=slow),
         ("gathered", "found", "passes no gradient back"),
@@ -112,6 +164,13 @@ def test_a_real_job(lab, loss, state, says):
     job.expect("finding" if state == "found" else "ok", None, says, code=66)
     assert [(each["kind"], each["state"]) for each in job.report["coverage"]] == [("scaling_differs", state)]
     assert not [*lab.folder.glob("*.pt"), *lab.folder.rglob("*.pickle")]
+
+
+def test_scaling_is_checked_after_resuming_has_crashed(lab):
+    script = TRAINER.replace("    ranks =", '    assert "--resume" not in sys.argv\n    ranks =')
+    flags = "--check", "all", "--restart-args=--resume"
+    job = lab.start(*flags, lab.write(script), "of_all_tokens").expect("crash", None, "prints or logs were not")
+    assert [row["state"] for row in job.report["rehearsal"]["rows"]] == ["ok", "failed", "ok"]
 
 
 @pytest.mark.nccl

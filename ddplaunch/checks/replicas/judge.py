@@ -77,7 +77,8 @@ def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> Outcome:
     rows = _rows(records) if len(records) == len(views) else []
     if len(rows) < 3:
         return Outcome("not_checked", "no model was sampled on all ranks")
-    last, total = _any(rows[-1]), max(view.updates for view in views)
+    last = _any(rows[-1])
+    total = max(last.update, *(view.updates for view in views))
     if _is_equal(rows[-1]):
         if last.update == total and last.is_whole and all(_is_equal(row) for row in rows if _any(row).update):
             return Outcome("held", "replicas identical")

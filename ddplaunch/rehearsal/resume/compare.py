@@ -28,7 +28,7 @@ from .records import (
 from .states import Draw, Fingerprint, Part, Save, State, Trace
 
 _PRECISION = 1e-6
-_BATCHES = 3  # that are compared
+_FIRST_BATCHES = 3  # after which the resumed run has shown that it can find its place
 _NOTES = {
     GeneratorsAfresh: "generators_afresh",
     WeightsRounded: "weights_rounded",
@@ -113,12 +113,15 @@ def _lost_rate(saved: State, now: State, before: Trace, after: Trace, *, is_in_s
         (at, before.rates.get(saved.passes + passes, []), rates)
         for at, (passes, rates) in enumerate(after.rates.items(), 1)
     ]
+    ends = _first_steps_of_epochs(_trained_on(before), saved.passes), _first_steps_of_epochs(_trained_on(after), 0)
+    if parted := min(ends[0] ^ ends[1], default=0):  # and a schedule may go by epochs
+        seen = [pair for pair, passes in zip(seen, after.rates, strict=True) if passes < parted or pair[0] == 1]
     ahead = [(steps, saved.forecast.get(steps, []), rates) for steps, rates in now.forecast.items()]
     for pairs in (seen if is_in_step else seen[:1], ahead):
         for distance, old, new in pairs:
             for one, other in zip(old, new, strict=False):
                 if not math.isclose(one, other, rel_tol=_PRECISION, abs_tol=1e-12):
-                    return RateLost(one, other, distance, pairs is ahead)
+                    return RateLost(one, other, distance, pairs is ahead, before.has_scheduler)
     return None
 
 
@@ -130,13 +133,27 @@ def _trained_on(trace: Trace) -> list[Draw]:
 
 def _batches_after(draws: Sequence[Draw], passes: int) -> list[Draw]:
     """From the second step on, when a script that reads ahead or skips batches is equally far ahead in both runs."""
-    return [each for each in draws if each.passes > passes][:_BATCHES]
+    return [each for each in draws if each.passes > passes]
+
+
+def _first_steps_of_epochs(draws: Sequence[Draw], passes: int) -> set[int]:
+    """Counted from `passes`, and only the later ones."""
+    firsts = {draw.epoch: draw.passes - passes for draw in reversed(draws)}
+    return {step for step in firsts.values() if step > 1}
 
 
 def _lost_data(saved: State, draws: Sequence[Draw], resumed: Sequence[Draw]) -> DataLost | None:
     expected, got = _batches_after(draws, saved.passes), _batches_after(resumed, 0)
-    if all(one.digest == other.digest for one, other in zip(expected, got, strict=False)):
+    pairs = enumerate(zip(expected, got, strict=False))
+    at = next((at for at, (one, other) in pairs if one.digest != other.digest), None)
+    if at is None:
         return None
+    has_found_its_place = at >= _FIRST_BATCHES or (at > 0 and got[at].epoch != got[0].epoch)
+    if has_found_its_place:
+        is_at_an_end = got[at].epoch != got[at - 1].epoch or expected[at].epoch != expected[at - 1].epoch
+        return DataLost(
+            "next_epoch" if is_at_an_end and got[at].has_epochs and not got[at].is_random else "other_order"
+        )
     earlier = [each for each in draws if each.passes <= saved.passes]
     again = next((each for each in reversed(earlier) if each.digest == got[0].digest), None)
     later = next((each for each in draws if each.passes > saved.passes and each.digest == got[0].digest), None)
@@ -182,8 +199,10 @@ def _lost_on(rank: int, saved: State, before: Trace, after: Trace) -> list[Fact]
 
 def _as_finding(fact: Fact, ranks: list[int], at: str) -> Finding:
     kind = _NOTES.get(type(fact), "resume_differs")
-    if isinstance(fact, DataLost) and fact.how not in ("from_the_start", "earlier_epoch", "later_epoch"):
+    if isinstance(fact, DataLost) and fact.how not in ("from_the_start", "earlier_epoch", "later_epoch", "next_epoch"):
         kind = "resumed_elsewhere"
+    if isinstance(fact, PlateauLost) and abs(fact.steps - fact.steps_now) == 1:  # saved just before its step
+        kind = "plateau_off_by_one"
     return Finding(kind, ranks, [fact], where=at, level="warning" if kind == "resume_differs" else "note")
 
 
@@ -194,25 +213,30 @@ def _what_held(saved: State, before: Trace, after: Trace) -> str:
     parts += ["the scaler"] if saved.scalers else []
     parts += [f"learning rates for {count(len(after.rates), 'update')}"]
     draws, resumed = _trained_on(before), _trained_on(after)
-    is_compared = _batches_after(draws, saved.passes) and _batches_after(resumed, 0)
-    parts += ["the order of the data"] if is_compared and not _lost_data(saved, draws, resumed) else []
+    compared = _batches_after(resumed, 0)[: len(_batches_after(draws, saved.passes))]
     text = f"as at the save after update {saved.updates}: {listing(parts, 10)}"
-    return (
-        text
-        if is_compared
-        else f"{text}. The data was not compared, since it comes neither from a DataLoader nor as the model's input"
+    if not compared:
+        return f"{text}. The data was not compared: neither a DataLoader's batches nor the model's inputs were seen"
+    if _lost_data(saved, draws, resumed):
+        return text
+    text += f", the order of the data for {count(len(compared), 'batch')}"
+    first, last = (
+        {draw.epoch for draw in compared if draw.passes == end.passes} for end in (compared[0], compared[-1])
     )
+    if first.isdisjoint(last):
+        return f"{text}, into the next epoch"
+    return f"{text}. The next epoch was not reached; with less data it would be" if after.draws else text
 
 
 def compare(save: Save, before: Mapping[int, Trace], after: Mapping[int, Trace], *, has_arguments: bool) -> Outcome:
     if before.keys() != after.keys() or not all(each.rates and each.states[0].parts for each in after.values()):
-        return Outcome("not_checked", "the resumed run made no update")
+        return Outcome("not_checked", "the resumed run made no update; let the script train for longer after its save")
     states = {rank: _state_at(save, before[rank], after[rank].states[0]) for rank in before}
     if (saved := states[0]) is None or saved.passes >= max(before[0].rates):
-        return Outcome("not_checked", "the script saves only at its end, so there was nothing to go on with")
+        return Outcome("not_checked", "the script made no update after its save; make it save sooner, or train longer")
     now, at = after[0].states[0], place_of(after[0].loads[-1] if after[0].loads else None)
     if _weights(saved).layout != _weights(now).layout:
-        return Outcome("not_checked", "the resumed run trains other parameters")
+        return Outcome("not_checked", "the resumed run trains other parameters; check what --restart-args changes")
     lost: dict[str, tuple[Fact, list[int]]] = {}
     for rank, state in states.items():
         for fact in _lost_on(rank, state, before[rank], after[rank]) if state else ():

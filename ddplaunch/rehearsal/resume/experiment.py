@@ -26,7 +26,9 @@ def _paths_in(arguments: tuple[str, ...]) -> list[str]:
 
 def _never_saved(traces: dict[int, Trace], awaited: list[str]) -> Result:
     if not traces:
-        return Result(Outcome("not_checked", "no step of a model with a torch optimizer was seen"))
+        return Result(
+            Outcome("not_checked", "no torch.optim optimizer was seen to train a module; the check needs one")
+        )
     updates = count(max(len(each.rates) for each in traces.values()), "update")
     saved = [os.path.relpath(path) for trace in traces.values() for save in trace.saves for path in save.paths]
     why = f"the script saved no checkpoint in {updates}; make it save sooner, by its own flag for that"

@@ -1,7 +1,9 @@
 """A rank's part in `--check resume`. In the role "save" it runs past its first save; in "resume", as far again."""
 
 import io
+import math
 import re
+import statistics
 import sys
 import weakref
 from time import monotonic, sleep
@@ -18,10 +20,12 @@ from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from ...protocol import counters, rehearsal
 from ..in_rank import Rehearsal
+from ..lengths import batches_in
 from . import fingerprints
 from .states import MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS, Draw, Save, State, Trace, updates_to_follow
 
 _SAVE_WAIT = 60.0
+_UPDATES_OF_A_CUT_EPOCH = 6
 
 
 def _without_numbers(path: str) -> str:
@@ -44,6 +48,7 @@ class Tracer:
         self._save: Save | None = None  # that is resumed from
         own.on_step_begins.append(self._step_begins)
         self._inputs: Any = ()  # of the latest module call
+        self._updated_at, self._gaps = 0.0, list[float]()  # seconds between updates
         self._generator = 0  # at the latest backward pass
         own.on_module_call.append(self._module_called)
         own.on_saved.append(self._saved)
@@ -61,10 +66,10 @@ class Tracer:
         self._modules[id(module)] = module
 
     def scheduler_made(self, scheduler: Any, /, *_: Any, **__: Any) -> None:
-        self._schedulers[id(scheduler)] = scheduler
+        self._schedulers[id(scheduler)], self._trace.has_scheduler = scheduler, True
 
     def plateau_made(self, scheduler: Any, /, *_: Any, **__: Any) -> None:
-        self._plateaus[id(scheduler)] = scheduler
+        self._plateaus[id(scheduler)], self._trace.has_scheduler = scheduler, True
 
     def scaler_made(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         self._scalers[id(scaler)] = scaler
@@ -89,7 +94,24 @@ class Tracer:
             while self._probe.connection.page.values[counters.SAVING] and monotonic() < deadline:  # in a thread
                 sleep(0.01)
             if rehearsal.read(self._own.plan.shared_folder, "save", Save) is None:
+                save.followed = updates_to_follow(save.updates, self._to_next_epoch(), self._seconds_of_an_update())
                 rehearsal.write(self._own.plan.shared_folder, "save", save)
+
+    def _to_next_epoch(self) -> int | None:
+        """In updates. The next step has drawn its batch by now, so after a save at an epoch's end it is a whole one."""
+        probe, cuts_above = self._probe, self._own.plan.cuts_above
+        if not probe.loaders.recent:
+            return None
+        epoch = probe.loaders.recent[-1].epoch
+        length = batches_in(epoch.iterator())
+        if cuts_above is not None and (length is None or length > cuts_above):
+            return _UPDATES_OF_A_CUT_EPOCH
+        if length is None:
+            return None
+        return math.ceil((length - epoch.delivered + 1) * probe.windows.updates / probe.step.backwards)
+
+    def _seconds_of_an_update(self) -> float:
+        return statistics.median(self._gaps) if self._gaps else math.inf
 
     def _plan_the_end(self) -> None:
         """Only one rank may have saved. The others hear of it in the next step at the latest."""
@@ -101,7 +123,7 @@ class Tracer:
         self._save = save
         if plan.role == "save":
             own.keep_files_for_next_run()
-        own.max_steps.stop_at(updates_to_follow(save) + (save.updates if plan.role == "save" else 0))
+        own.max_steps.stop_at(save.followed + (save.updates if plan.role == "save" else 0))
 
     # ---- What is noted
 
@@ -151,6 +173,9 @@ class Tracer:
         self._trace.draws_noise |= has_moved or bool(states and states[-1].generator != generator)
 
     def _updated(self, _: Any) -> None:
+        before, self._updated_at = self._updated_at, monotonic()
+        if before:
+            self._gaps.append(self._updated_at - before)
         self._trace.rates[self._probe.step.backwards] = fingerprints.rates_of(self._probe.optimizers.living())
 
     def _batch_drawn(self, batch: Batch, content: Any) -> None:

@@ -39,6 +39,7 @@ class RateLost(Fact):
     rate_now: float
     after: int  # updates since the save; or, for a forecast, steps of the scheduler
     is_forecast: bool = False
+    has_scheduler: bool = True  # of torch's
 
 
 class ScalerLost(Fact):
@@ -49,7 +50,15 @@ class ScalerLost(Fact):
 
 
 class DataLost(Fact):
-    how: Literal["from_the_start", "earlier_epoch", "later_epoch", "part_of_an_epoch", "shuffled_afresh", "other_order"]
+    how: Literal[
+        "from_the_start",
+        "earlier_epoch",
+        "later_epoch",
+        "part_of_an_epoch",
+        "shuffled_afresh",
+        "other_order",
+        "next_epoch",
+    ]
 
 
 class GeneratorsAfresh(Fact):

@@ -6,6 +6,8 @@ from typing import Literal
 from ...protocol.frames import Frame
 
 MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS = 60, 2000  # before the first save
+_ALWAYS_FOLLOWED, _IN_THE_NEXT_EPOCH = 40, 4  # updates after it
+_SECONDS = 20  # that a run may take to get further
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Save:
     passes: int
     updates: int
     paths: list[str]
+    followed: int = 0  # the updates that both runs make after it
 
 
 @dataclass
@@ -76,8 +79,16 @@ class Trace:
     saves: list[Save] = field(default_factory=list)
     loads: list[Frame] = field(default_factory=list)  # before the first step
     draws_noise: bool = False  # a step moves the global generator
+    has_scheduler: bool = False  # of torch's
 
 
-def updates_to_follow(save: Save) -> int:
-    """Far enough to see the next save, where that is near."""
-    return min(max(8, save.updates + 2), 40)
+def updates_to_follow(updates: int, to_next_epoch: int | None, seconds_each: float) -> int:
+    """After a save that came after `updates`: as far as the next, and into the next epoch, where those are near."""
+    to_next_save = min(max(8, updates + 2), _ALWAYS_FOLLOWED)
+    if to_next_epoch is None:
+        return to_next_save
+    across = to_next_epoch + _IN_THE_NEXT_EPOCH
+    is_near = across <= _ALWAYS_FOLLOWED or (
+        across <= MOST_UPDATES_IN_WHOLE_EPOCHS and across * seconds_each <= _SECONDS
+    )
+    return max(to_next_save, across) if is_near else to_next_save

@@ -52,7 +52,8 @@ def _rate_lost(fact: RateLost, who: str) -> Words:
     if fact.is_forecast:
         said = f"the learning rate would be {fact.rate_now:.4g} and not {fact.rate:.4g}, "
         said += f"{count(fact.after, 'step')} of the scheduler later"
-    return Words(said, fixes=[SAVE_THE_SCHEDULE])
+    by_hand = "Save the step or the epoch that the rate is worked out from, and go on from it."
+    return Words(said, fixes=[SAVE_THE_SCHEDULE if fact.has_scheduler else by_hand])
 
 
 def _scaler_lost(fact: ScalerLost, who: str) -> Words:
@@ -71,8 +72,18 @@ def _data_lost(fact: DataLost, who: str) -> Words:
         "part_of_an_epoch": "the part of an epoch before the save is done again",
         "shuffled_afresh": "after a resume the random draws start afresh, so earlier batches come again",
         "other_order": "after a resume the batches come in another order",
+        "next_epoch": "the batches are right up to the end of the resumed epoch, and differ from the next one on",
     }[fact.how]
+    if fact.how == "next_epoch":
+        return Words(
+            said, fixes=["Skip consumed batches in the resumed epoch only, and count epochs on from the saved."]
+        )
     return Words(said, fixes=[] if fact.how in ("other_order", "shuffled_afresh") else [SAVE_THE_POSITION])
+
+
+def _best_replaced(fact: BestReplaced, who: str) -> Words:
+    fixes = ["Save the best metric too."] if "best" in fact.path.lower() else []
+    return Words(f"the resumed run replaced {fact.path}, which the unbroken one kept", fixes=fixes)
 
 
 say(NotResumed, _not_resumed)
@@ -94,9 +105,4 @@ say(
 say(DataLost, _data_lost)
 say(GeneratorsAfresh, lambda fact, who: Words("after a resume the random generators start afresh"))
 say(WeightsRounded, lambda fact, who: Words("the checkpoint keeps the weights in half precision only"))
-say(
-    BestReplaced,
-    lambda fact, who: Words(
-        f"the resumed run replaced {fact.path}, which the unbroken one kept", fixes=["Save the best metric too."]
-    ),
-)
+say(BestReplaced, _best_replaced)

@@ -4,14 +4,17 @@ import math
 from pathlib import Path
 
 import numpy
+from numpy.typing import NDArray
 
 from ...protocol import rehearsal
 from ...protocol.checks import Outcome
 from ...protocol.rehearsal import Plan, Result, Runner
-from . import words  # noqa: F401  (registers them)
+from ...words import count
 from .compare import Measured, compare, frame_for, obstacle_in_control, obstacle_in_record, obstacle_in_replay
-from .records import COMPARED, ROLES, UPDATES, Difference, ScalingDiffers, Steps
+from .records import COMPARED, ROLES, UPDATES, Difference, Factors, ScalingDiffers, Steps
+from .words import WHAT_WAS_COMPARED, at_scale
 
+_NEGLIGIBLE = 1e-8  # of the squared norm: such a tensor's gradient is rounding
 _DOING = {
     "record": "on 2 ranks",
     "one": "on 1 rank with the same samples",
@@ -20,13 +23,34 @@ _DOING = {
 }
 
 
+def _read(path: Path) -> NDArray[numpy.float64]:
+    return numpy.fromfile(path, numpy.float32).astype(numpy.float64)
+
+
 def difference(gradient: Path, reference: Path) -> Difference:
-    one, other = (numpy.fromfile(path, numpy.float32).astype(numpy.float64) for path in (gradient, reference))
+    one, other = _read(gradient), _read(reference)
     own_norm, norm = (float(numpy.linalg.norm(each)) for each in (one, other))
     if one.shape != other.shape or not (0 < norm < math.inf and 0 < own_norm < math.inf):
         return Difference(math.nan, math.nan, math.nan)
     size, rest = numpy.linalg.norm(one - other) / norm, numpy.linalg.norm(one / own_norm - other / norm)
     return Difference(float(size), own_norm / norm, float(rest))
+
+
+def factors(gradients: list[Path], references: list[Path], sizes: list[int]) -> Factors | None:
+    """Fitted over several updates at once, since in one a tensor of a single element always has a factor."""
+    arrays = [list(map(_read, paths)) for paths in (gradients, references)]
+    if any(len(array) != sum(sizes) for updates in arrays for array in updates):
+        return None
+    ones, others = (numpy.split(numpy.stack(updates), numpy.cumsum(sizes)[:-1], axis=1) for updates in arrays)
+    total = sum(numpy.vdot(other, other) for other in others)
+    fitted, rest = [], 0.0
+    for one, other in zip(ones, others, strict=True):
+        square = numpy.vdot(other, other)
+        factor = float(numpy.vdot(one, other) / square) if square else 1.0
+        rest += float(numpy.square(one - factor * other).sum())
+        if square > _NEGLIGIBLE * total:
+            fitted.append(factor)
+    return Factors(min(fitted), max(fitted), math.sqrt(rest / total)) if fitted else None
 
 
 def _have_the_same_samples(folder: str) -> bool:
@@ -55,7 +79,8 @@ def examine(runner: Runner) -> Result:
         runner.undo()  # so that the next run finds no checkpoint to resume from
         told = rehearsal.read_all(run.folder, "steps", Steps)
         if run.ending != "ok" and len(told.get(0, Steps()).passes) < UPDATES:
-            return _cannot_tell(f"{_DOING[role]}, in float32 and without loader workers, {run.summary}")
+            tried = f"try `ddplaunch --smoke --nproc {ranks}` without loader workers and mixed precision"
+            return _cannot_tell(f"on {count(ranks, 'rank')}, {run.summary}; {tried}")
         why = obstacle_in_record(told) if role == "record" else obstacle_in_replay(steps["record"], told.get(0), ranks)
         if why:
             return _cannot_tell(why)
@@ -64,10 +89,11 @@ def examine(runner: Runner) -> Result:
             return _cannot_tell("both ranks load the same samples, so nothing is split; add a DistributedSampler")
         if role == "record":
             rehearsal.write(shared, "steps", told[0])
-        if role == "control" and (why := obstacle_in_control(*control())):
+        if role == "control" and (why := obstacle_in_control(*control(), steps["one"].noise)):
             return _cannot_tell(why)
 
     again, reordered = control()
+    own, whole = ([Path(folders[role], f"gradient-{update}-0") for update in COMPARED] for role in ("record", "one"))
     measured = Measured(
         own=[between("record", "one", update) for update in COMPARED],
         again=again,
@@ -76,7 +102,10 @@ def examine(runner: Runner) -> Result:
         by_length_in_update=between("dealt", "one", 1),
         same_batch=between("dealt", "one", 2),
         between_ranks=difference(*(Path(folders["record"], f"gradient-0-{rank}") for rank in (0, 1))),
+        factors=factors(own, whole, steps["record"].sizes),
     )
     outcome = compare(measured, steps["record"], steps["one"], runner.real_ranks)
     causes = [fact.cause for each in outcome.findings for fact in each.facts if isinstance(fact, ScalingDiffers)]
-    return Result(outcome, frame_for(steps["record"], causes[0]) if causes else None)
+    details = [WHAT_WAS_COMPARED] if outcome.state == "held" else []
+    details.append(at_scale(steps["one"], steps["record"], max(runner.real_ranks, 2)))
+    return Result(outcome, frame_for(steps["record"], causes[0]) if causes else None, details)

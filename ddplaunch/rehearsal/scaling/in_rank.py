@@ -21,6 +21,7 @@ from ...probe.windows import ALWAYS, Window
 from ...protocol import rehearsal
 from ..cpu.machine import changing
 from ..in_rank import Rehearsal
+from ..lengths import batches_in
 from .dealing import deal
 from .records import ROLES, UPDATES, Gather, Steps
 
@@ -35,6 +36,12 @@ def _seed(number: int) -> None:
         numpy.seed(number)
 
 
+def _state_of_generators() -> object:
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else []
+    return random.getstate(), torch.get_rng_state().tolist(), on_gpu, repr(numpy.get_state()) if numpy else ""
+
+
 def _whole(tensor: Any) -> Any:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -47,6 +54,7 @@ class Samples:
         self._fetcher: Any = None
         self._dataset: Any = None
         self.drawn = self.rows = 0
+        self.generators: object = None  # as the latest batch has left them
 
     @transparent
     def fetch(self, original: Callback, fetcher: Any, indices: Any, /) -> Any:
@@ -70,10 +78,10 @@ class Samples:
         elif fetcher.dataset is not self._dataset and type(fetcher.dataset) is not type(self._dataset):
             return False
         elif fetcher.dataset is not self._dataset:
-            self._steps.obstacle = "its first updates draw from several loaders"
+            self._steps.obstacle = "its first updates draw from several loaders; train on one for the check"
         self._fetcher = fetcher
         if not fetcher.auto_collation:
-            self._steps.obstacle = "its data set makes the batches itself"
+            self._steps.obstacle = "its data set makes the batches itself; give the DataLoader a batch_size instead"
         return not self._steps.obstacle
 
     def _path(self, number: int, rank: int) -> Path:
@@ -82,12 +90,17 @@ class Samples:
     def _collate(self, collate: Callback, samples: list[Any]) -> Any:
         number, rank = self.drawn, self._own.probe.connection.rank
         self.drawn, self.rows = self.drawn + 1, len(samples)
+        if number == 0:
+            self._steps.batch = self.rows
         if recorded := rehearsal.read(str(self._folder), "steps", Steps):
             samples = self._replay(recorded, number, rank) or samples
         else:
             self._record(samples, number, rank)
         _seed(number)  # so that what a step draws once for a whole batch is the same on all ranks and in all runs
+        self.generators = _state_of_generators()
         batch = collate(samples)
+        if _state_of_generators() != self.generators:
+            self._steps.noise = "collate_fn"
         _seed(number)
         return batch
 
@@ -97,10 +110,10 @@ class Samples:
                 with open(self._path(number, rank), "wb") as file:
                     sys.modules["torch"].save(samples, file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         except (pickle.PicklingError, TypeError, AttributeError):
-            self._steps.obstacle = "its samples cannot be pickled"
+            self._steps.obstacle = "its samples cannot be pickled; have the data set return tensors and plain values"
 
     def _replay(self, recorded: Steps, number: int, rank: int) -> list[Any] | None:
-        each = recorded.draws[1] - recorded.draws[0]
+        each = recorded.draws_per_update
         update, at = divmod(number, each)
         if update >= UPDATES:  # it is only reading ahead
             return None
@@ -117,6 +130,7 @@ class Experiment:
         self.samples = Samples(own, self._steps)
         self._weights: list[tuple[Any, Any]] = []  # each parameter with its first value
         self._gradients: list[Any] = []
+        self._first_rates: dict[int, list[Any]] = {}  # as each optimizer was made, by its id
         self._is_in_forward = self._is_seeded = False
         own.on_step_begins.append(self._step_begins)
         own.on_module_call.append(self._module_called)
@@ -130,7 +144,23 @@ class Experiment:
             _seed(0)
 
     def _optimizer_made(self, optimizer: Any) -> None:
-        optimizer.register_step_pre_hook(lambda own, *_: self._probe.shield.safely(self._receiving, own))
+        optimizer.register_step_pre_hook(self._stepping)
+        self._first_rates[id(optimizer)] = [group.get("lr") for group in optimizer.param_groups]
+
+    def _stepping(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lightning computes the gradient inside the step, in its closure. `args` begins with the optimizer."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._probe.shield.safely(self._receiving, optimizer)
+            return None
+
+        @transparent
+        def followed() -> Any:
+            loss = closure()
+            self._probe.shield.safely(self._receiving, optimizer)
+            return loss
+
+        return ((args[0], followed, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": followed})
 
     def _step_begins(self) -> None:
         torch, self._is_in_forward = sys.modules["torch"], True
@@ -181,6 +211,15 @@ class Experiment:
     def _backward_begins(self, outputs: Any) -> None:
         self._is_in_forward, self._steps.backward, rows = False, stacks.own_line(), self.samples.rows
         self._steps.divides_by_batch |= rows > 1 and any(each % rows == 0 for each in private.last_divisors(outputs[0]))
+        if not self._steps.noise and self.samples.generators not in (None, _state_of_generators()):
+            self._steps.noise = "step"
+        recent = self._probe.loaders.recent
+        if recent and not self._probe.step.backwards:
+            self._steps.epoch = batches_in(recent[-1].epoch.iterator()) or 0
+
+    def _base_rates(self, optimizer: Any) -> list[float]:
+        pairs = zip(optimizer.param_groups, self._first_rates.get(id(optimizer), []), strict=False)
+        return [float(group.get("initial_lr", first)) for group, first in pairs if first is not None]
 
     def _receiving(self, optimizer: Any) -> None:
         """For each optimizer of an update, in the order in which they step."""
@@ -191,6 +230,7 @@ class Experiment:
             steps.passes.append(passes)
             steps.draws.append(self.samples.drawn)
             steps.rates.append([float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None])
+            steps.base_rates = steps.base_rates or self._base_rates(optimizer)
             self._gradients = []
         elif "ZeroRedundancyOptimizer" in steps.optimizer:  # this is its inner one, with a part of the same
             return
@@ -199,7 +239,7 @@ class Experiment:
         for parameter in parameters_of(optimizer):
             gradient = torch.zeros(parameter.shape) if parameter.grad is None else _whole(parameter.grad).to_dense()
             self._gradients.append(gradient.detach().flatten()[::gap].float().cpu())
-        rank = self._probe.connection.rank
+        rank, steps.sizes = self._probe.connection.rank, list(map(len, self._gradients))
         torch.cat(self._gradients).numpy().tofile(Path(self._own.folder, f"gradient-{len(steps.passes) - 1}-{rank}"))
         rehearsal.write(self._own.folder, f"steps-{rank}", steps)
 

@@ -35,6 +35,11 @@ class Steps:
     draws: list[int] = field(default_factory=list)  # batches by each update
     passes: list[int] = field(default_factory=list)
     rates: list[list[float]] = field(default_factory=list)
+    base_rates: list[float] = field(default_factory=list)  # of the first optimizer, before any schedule
+    batch: int = 0  # the samples that its own loader gives at a time
+    epoch: int = 0  # that loader's batches; 0 if unknown
+    sizes: list[int] = field(default_factory=list)  # of the tensors in a gradient's file
+    noise: Literal["", "collate_fn", "step"] = ""  # which of them has drawn random numbers
     layout: int = 0  # a hash of the shapes of what is trained
     weights: list[float] = field(default_factory=list)  # a few sums
     optimizer: str = ""
@@ -44,6 +49,10 @@ class Steps:
     divides_by_batch: bool = False  # the loss's last operations divide by a multiple of the batch's size
     obstacle: str = ""  # why its batches cannot be replayed
 
+    @property
+    def draws_per_update(self) -> int:
+        return self.draws[1] - self.draws[0]
+
 
 @dataclass
 class Difference:
@@ -52,6 +61,15 @@ class Difference:
     size: float  # as a share of that one's norm
     factor: float  # of their norms
     rest: float  # what is left of `size` when a factor is taken out
+
+
+@dataclass
+class Factors:
+    """One for each tensor, the same in all compared updates, that bring a gradient nearest to its reference."""
+
+    lowest: float
+    highest: float
+    rest: float  # the difference that is left
 
 
 ScalingCause = Literal["not_averaged", "factor", "sum", "mean_of_means", "gather_without_gradient", "gather", "split"]
@@ -66,6 +84,7 @@ class ScalingDiffers(Fact):
     ranks: int  # that the user trains on
     optimizer: str
     at: str
+    factors: list[float] = field(default_factory=list)  # the lowest and the highest, if each tensor has its own
 
 
 class DependsOnAccumulation(Fact):
@@ -75,7 +94,7 @@ class DependsOnAccumulation(Fact):
 class RateDependsOnRanks(Fact):
     with_one: float
     with_two: float
-    update: int
+    update: int = 1  # from which on
 
 
 class SmallBatchNorm(Fact):

@@ -4,27 +4,59 @@ import math
 
 from ...protocol.wording import Words, at_place, say
 from ...words import count
-from .records import DependsOnAccumulation, RateDependsOnRanks, ScalingDiffers, SmallBatchNorm
+from .compare import rates_to_compare
+from .records import COMPARED, DependsOnAccumulation, RateDependsOnRanks, ScalingDiffers, SmallBatchNorm, Steps
 
 _CANCELS_A_FACTOR = ("Adam", "RMSprop", "Adagrad", "Adafactor", "Lion", "Lamb", "Muon")
 _ALLOW = "If it is meant, pass --allow scaling_differs."
 _WITH_GRADIENT = "torch.distributed.nn.functional.all_gather"
+WHAT_WAS_COMPARED = (
+    f"Only the gradients of {len(COMPARED)} updates were compared, without dropout, clipping or batch statistics. "
+    "Figures that the script prints or logs were not."
+)
+
+
+def _change(what: str, one: float, two: float, ranks: int, unit: str = "") -> str:
+    """A figure that stays, doubles or halves from 1 rank to 2 is carried on to `ranks`."""
+    if math.isclose(one, two, rel_tol=1e-4):
+        return f"{what} stays {one:,.6g}{unit}"
+    if math.isclose(2 * one, two, rel_tol=1e-4):
+        return f"{what} grows from {one:,.6g} to {one * ranks:,.6g}{unit}"
+    if unit and abs(one / 2 - two) <= 1 and two < one:
+        return f"{what} shrinks from {one:,.6g} to {two if ranks == 2 else f'about {math.ceil(one / ranks):,}'}{unit}"
+    return f"{what} goes from {one:,.6g} to {two:,.6g}{unit} on 2"
+
+
+def at_scale(one: Steps, two: Steps, ranks: int) -> str:
+    """What else changes with the ranks, from the script's own settings on 1 and on 2."""
+    draws = two.draws_per_update
+    changes = [_change("the global batch", one.batch * draws, 2 * two.batch * draws, ranks, " samples")]
+    if one.epoch and two.epoch:
+        epochs = (math.ceil(steps.epoch / draws) for steps in (one, two))
+        changes.append(_change("an epoch", next(epochs), next(epochs), ranks, " updates"))
+    changes += [_change("the learning rate", *rates, ranks) for rates in rates_to_compare(one, two)[:1]]
+    return f"From 1 rank to {ranks}{'' if ranks == 2 else ', going by 1 and 2'}: {'; '.join(changes)}."
 
 
 def _measurement(fact: ScalingDiffers) -> str:
     if fact.is_only_a_factor:
         return f"with 2 ranks the gradient is {fact.factor:.2f} times that of 1 rank on the same samples"
+    if fact.factors:
+        between = " to ".join(f"{factor:.2f}" for factor in fact.factors)
+        return f"with 2 ranks each tensor's gradient is {between} times that of 1 rank on the same samples"
     dealt = ", dealt with the long ones together" if fact.is_dealt_otherwise else ""
     share = f"{fact.difference:.0%}" if fact.difference >= 0.1 else f"{fact.difference:.1%}"
     return f"with 2 ranks the gradient differs by {share} from that of 1 rank on the same samples{dealt}"
 
 
 def _consequence(fact: ScalingDiffers) -> str:
-    if not fact.is_only_a_factor or fact.factor <= 0:
-        return f"That changes the gradient's direction, on {fact.ranks} ranks too, and no optimizer cancels it."
-    scaled = (
-        f"If it goes with their number, it is {fact.factor ** math.log2(fact.ranks):.3g} times on {fact.ranks} ranks."
-    )
+    if fact.factors:
+        scaled = "Each tensor has a factor of its own, the same in both updates compared."
+    elif fact.is_only_a_factor:
+        on_all = fact.factor ** math.log2(fact.ranks)
+        scaled = f"If it goes with their number, it is {on_all:.3g} times on {fact.ranks} ranks."
+    else:
+        return "The difference is no constant factor."
     if any(name in fact.optimizer for name in _CANCELS_A_FACTOR):
         return f"{scaled} {fact.optimizer} cancels a constant factor, but clipping does not."
     if fact.optimizer == "SGD":
@@ -39,7 +71,7 @@ def _scaling_differs(fact: ScalingDiffers, who: str) -> Words:
     why, fix = {
         "not_averaged": (
             "The two ranks' optimizers receive different gradients, so they are not averaged.",
-            "Call the DDP wrapper and not model.module, and leave no_sync before the last backward pass.",
+            "Wrap the model in DDP, call the wrapper and not model.module, and leave no_sync before the last pass.",
         ),
         "factor": (
             "The same batch on both ranks gives a factor too, so the loss is scaled by the number of ranks.",
@@ -80,8 +112,7 @@ say(
 say(
     RateDependsOnRanks,
     lambda fact, who: Words(
-        f"the learning rate depends on the ranks: {fact.with_two:.4g} on 2 and {fact.with_one:.4g} on 1, "
-        f"in update {fact.update}"
+        f"the learning rate depends on the ranks: {fact.with_two:.4g} on 2 and {fact.with_one:.4g} on 1"
     ),
 )
 say(
