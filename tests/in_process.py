@@ -21,9 +21,10 @@ class InProcess:
         shield = Shield(self._fault)
         self.parts = Parts(connection, shield, Patcher(shield))
         self.probe = self.parts.probe
-        for window in list(self.probe.windows._windows):  # an audit hook or a monitor would outlast the test
-            if getattr(window.callbacks.get("on_backward"), "__name__", "") in ("listen", "training_begins"):
+        for window in list(self.probe.windows._windows):  # a monitor or an audit hook would outlast the test
+            if getattr(window.callbacks.get("on_backward"), "__name__", "") == "training_begins":
                 self.probe.windows.remove(window)
+        self.parts.nan.on_ruin.clear()
         self._reader, self.events = ring.Reader(connection.page.ring), []
 
     def _fault(self, what):

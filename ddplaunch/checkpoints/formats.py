@@ -45,3 +45,20 @@ def _holds_tensors(head: bytes) -> bool:
         return True
     is_safetensors = head[4:10] == b'\0\0\0\0{"'  # the header's length in 8 bytes, then its JSON
     return is_safetensors or head.startswith(_NUMPY)
+
+
+def identity_of(path: str) -> list[int]:
+    """The size, time and inode of a file, or of the file that completes a distributed checkpoint. Empty if missing."""
+    try:
+        status = os.stat(os.path.join(path, ".metadata") if os.path.isdir(path) else path)
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def unused_name(path: str, prefix: str, suffix: str) -> str:
+    """A free name beside the path. With both a prefix and a suffix, neither `step*` nor `*.pt` matches it."""
+    folder, name = os.path.split(path)
+    marks = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
+    names = (os.path.join(folder, f"{prefix}{name[-200:]}{mark}{suffix}") for mark in marks)
+    return next(name for name in names if not os.path.lexists(name))

@@ -74,4 +74,10 @@ def _training(views: Sequence[RankView], coverage: Sequence[Coverage]) -> Traini
     first = [tally.first_loss for tally in tallies if tally.first_loss is not None]
     last = [tally.last_loss for tally in tallies if tally.last_loss is not None]
     global_batch = sum(sizes) if all(sizes) and (are_distinct or len(views) == 1) else None
-    return Training(trained[0].updates, global_batch, fmean(first) if first else None, fmean(last) if last else None)
+    return Training(
+        trained[0].updates,
+        global_batch,
+        fmean(first) if first else None,
+        fmean(last) if last else None,
+        max(tally.nan_losses for tally in tallies),
+    )

@@ -95,6 +95,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         restart_on_nan=flags["restart_on_nan"],
         shutdown_timeout=JobSpec.shutdown_timeout if shutdown_timeout is None else shutdown_timeout,
         outwaits_saves=shutdown_timeout is None,
+        leftover_timeout=flags["leftover_timeout"],
         exit_barrier_timeout=exit_barrier_timeout,
         stop_signals=list(flags["signals_to_handle"]),
         tick=max(min(flags["monitor_interval"] or JobSpec.tick, JobSpec.tick), 0.05),

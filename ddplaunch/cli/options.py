@@ -103,6 +103,8 @@ GROUPS: dict[str, list[Option]] = {
         _switch("--restart-on-nan", "Restart after a NaN verdict too."),
         _value("--shutdown-timeout", "TIME", parse_duration, "From the stop signal to SIGKILL. Default: 30s, or as "
                "long as a checkpoint's file grows.", torchrun=True),
+        _value("--leftover-timeout", "TIME", parse_duration, "How long a finished job waits for what its script left "
+               "behind, while that writes or sends. Default: 1h.", default="1h"),
         _value("--signals-to-handle", "LIST", values.signals, "Signals that stop the job in good order. Default: "
                "TERM,INT,HUP,QUIT.", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", torchrun=True),
     ],

@@ -92,9 +92,8 @@ class Leftover:
 
     pid: int
     name: str
-    moved: int = 0  # bytes, through files, pipes and sockets
-    is_at_work: bool = False  # however little it has moved: it got on in a checkpoint, or is in one long write
-    may_go_on: bool = False  # it computes, or holds a file or a connection in mid-transfer
+    moved: int = 0  # bytes that it has written or sent
+    may_go_on: bool = False  # it computes, or holds a file open, or has bytes yet to be sent
 
 
 class LeftoversSeen(AttemptEvent):

@@ -22,7 +22,7 @@ are pending alike, and there is no `Attempt`.
 
 Limits run out only on a `Tick`, which follows all that had arrived. So a launcher that was itself suspended does not
 take an unread answer for a missing one. The waits without a limit of their own are those that the user wants: for a
-template that is working, a save that grows, a leftover that moves data, nodes that are alive, and the reader of our
+template that is working, a save that grows, nodes that are alive, and the reader of our
 output.
 
 The state is plain data. The journal stores it with the events that follow, and replays them through this file.
@@ -33,6 +33,7 @@ import signal
 from dataclasses import dataclass, field, replace
 
 from ..checks.catalog import summed_up
+from ..checks.nan.records import StoppedBeforeWrite
 from ..diagnose.findings import find_self_evident
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
@@ -267,7 +268,10 @@ class Job:
             case events.StopStatus() if attempt.saves:
                 is_deadlock = attempt.decision is not None and attempt.decision.verdict.kind == "desync"
                 can_finish = not is_deadlock or not all(save.is_blocked for save in event.saves)
-                attempt.saves.see(event if can_finish else replace(event, saves=[]), self.now)
+                told = attempt.decision.verdict.facts if attempt.decision else []
+                hopeless = [fact.path for fact in told if isinstance(fact, StoppedBeforeWrite) and fact.is_distributed]
+                saves = [save for save in event.saves if can_finish and save.name not in hopeless]
+                attempt.saves.see(replace(event, saves=saves), self.now)
 
     def _signal(self, local_ranks: list[int]) -> None:
         attempt = self._current

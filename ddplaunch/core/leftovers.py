@@ -1,6 +1,6 @@
 """After a success: how long the processes that the script has left behind may go on. One may be uploading a checkpoint.
 
-All are waited for while any of them moves data, since an idle one may be the shell or the daemon that it needs.
+All are waited for while any of them writes or sends, since an idle one may be the shell or the daemon that it needs.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from .rules import Rules
 
 _LONGEST_STEP = 1.0  # a longer gap means that we were suspended, and perhaps they were too
 _STALE = 2.0
-_PAUSE_FOR_WORK = 2.0  # seconds of pause that a second of work earns
+_STARTING_UP = 1.0  # what is written this early may be a helper's answer to the ranks' end
 
 
 @dataclass
@@ -34,7 +34,6 @@ class LeftoverWait:
     seen_at: float | None = None
     processes: dict[int, Watched] = field(default_factory=dict)
     worked_at: float = 0.0
-    worked_for: float = 0.0
     doubted_at: float | None = None
     is_mentioned: bool = False
 
@@ -48,8 +47,7 @@ class LeftoverWait:
         for leftover in leftovers:
             watched = self.processes[leftover.pid]
             watched.latest = leftover
-            if watched.meter.is_bulk(leftover.moved, elapsed) or leftover.is_at_work:
-                self.worked_for += min(self.clock - self.worked_at, _LONGEST_STEP)
+            if watched.meter.is_bulk(leftover.moved, elapsed):
                 watched.worked_at = self.worked_at = self.clock
             if leftover.may_go_on:
                 self.doubted_at = self.clock
@@ -61,15 +59,14 @@ class LeftoverWait:
         if self.processes and self.clock >= rules.timings.mention_leftovers and not self.is_mentioned:
             self.is_mentioned = True
             out.append(Say(AwaitingLeftovers([each.latest.name for each in self.processes.values()])))
-        return self.clock - self.worked_at > self._allowed_pause(rules)
+        return self.clock >= rules.leftover_timeout or self.clock - self.worked_at > self._allowed_pause(rules)
 
     def _allowed_pause(self, rules: Rules) -> float:
         shortest, longest = rules.timings.idle_leftover, rules.timings.pausing_leftover
         is_unseen = self.clock - (self.seen_at or 0.0) > _STALE
         is_in_doubt = self.doubted_at is not None and self.clock - self.doubted_at < shortest
-        if is_unseen or is_in_doubt:
-            return longest
-        return min(max(_PAUSE_FOR_WORK * self.worked_for, shortest), longest)
+        has_shown_work = self.worked_at > _STARTING_UP
+        return longest if is_unseen or is_in_doubt or has_shown_work else shortest
 
     def remaining(self, rules: Rules) -> list[EndedProcess]:
         busy_since = self.clock - rules.timings.idle_leftover

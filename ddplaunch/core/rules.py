@@ -59,6 +59,7 @@ class Rules:
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0
     outwaits_saves: bool = True  # past that timeout, which the user has not set
+    leftover_timeout: float = 3600.0
     exit_barrier_timeout: float = math.inf  # how long a node whose ranks have finished waits for the verdict
     stop_signals: list[int] = field(default_factory=lambda: [signal.SIGINT, signal.SIGTERM])
     ranks_are_groups: bool = False  # under --no-python, where a rank may be a wrapper that exits first

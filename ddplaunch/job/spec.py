@@ -80,6 +80,7 @@ class JobSpec:
     restart_on_nan: bool = False
     shutdown_timeout: float = 30.0
     outwaits_saves: bool = True  # past that timeout, which the user has not set
+    leftover_timeout: float = 3600.0
     exit_barrier_timeout: float = math.inf
     stop_signals: list[int] = field(default_factory=list)
     tick: float = 0.5

@@ -3,7 +3,6 @@
 from .caught import CaughtWatch
 from .children import Children
 from .guards.debugger import Debugger
-from .guards.saves import Saves
 from .guards.skip import UpdateSkipper
 from .guards.store_client import StoreClient
 from .patching import Hook, OnLookup, in_place_of_empty_method
@@ -134,20 +133,10 @@ def for_causes(causes: CrashCauses) -> list[Hook]:
     ]
 
 
-def guards(probe: Probe, saves: Saves, children: Children) -> list[Hook]:
+def guards(probe: Probe, children: Children) -> list[Hook]:
     """They can change what a call does."""
-    saving = "A stop waits for the write, and the file that it replaces is kept"
     store_client = StoreClient(probe.connection, probe.shield, probe.groups.joining)
     return [
-        Hook("torch.serialization:save", "saves", f"{saving}. Tries again if that file left too little room",
-             before=saves.torch_save_begins, around=saves.again_with_more_room, failed=saves.failed,
-             after=saves.torch_save_ends),
-        Hook(targets.DISTRIBUTED_SAVE, "saves", saving,
-             before=saves.distributed_save_begins, failed=saves.failed, after=saves.ends),
-        Hook("safetensors.torch:save_file", "saves", saving,
-             before=saves.safetensors_save_begins, failed=saves.failed, after=saves.ends),
-        Hook(targets.SCRIPT_MODULE_SAVE, "saves", saving,
-             before=saves.script_module_save_begins, failed=saves.failed, after=saves.ends),
         Hook("os:closerange", "own thread", "Waits until the probe's thread has no file open",
              before=probe.thread.pause, after=probe.thread.resume),
         Hook("sys:_current_frames", "own thread", "Leaves out the probe's thread, which `threading` does not know",

@@ -104,6 +104,20 @@ def in_place_of_empty_method(original: Callback, hook: Hook, shield: Shield) -> 
     return method
 
 
+def for_the_root_module(original: Callback, hook: Hook, shield: Shield) -> Callback:
+    """`state_dict` calls itself for every submodule, and those calls pass a destination."""
+    torch = sys.modules["torch"]
+
+    @transparent
+    @functools.wraps(original)
+    def state_dict(*args: Any, **kwargs: Any) -> Any:
+        if "destination" not in kwargs and not torch.compiler.is_dynamo_compiling() and hook.before:
+            shield.safely(hook.before)
+        return original(*args, **kwargs)
+
+    return state_dict
+
+
 class OnLookup:
     """Calls `before` when the method is looked up, and so leaves no frame that `logging` would take for its caller."""
 

@@ -22,12 +22,17 @@ from . import ring
     DEBUGGING,
     SAVING,  # checkpoint writes under way
     SAVED_AT,
-    SIGNAL_COMING,  # the one field that the supervisor writes
+    SIGNAL_COMING,  # the supervisor writes this and the next five
+    IS_STOPPING,  # the attempt has been decided
+    IS_UNJUDGED,  # a script's worker whose NaN leads to no verdict
+    IS_ONLY_SAVER,  # of the weights, among this node's ranks
+    STEPS_BEFORE,  # taken by earlier processes of this rank
+    PEERS_NAN_STEP,  # changes when a rank of this node has had a NaN loss
     PHASE_LIMIT,  # 0 for none
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
     PROBE_THREAD,  # its id in /proc
     FINALISING_SINCE,  # its threads and exit handlers are done, and the interpreter is freeing what is left
-) = range(22)
+) = range(27)
 DTYPES = ("", "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
 

@@ -352,15 +352,20 @@ class Counted(Fact):
     backwards: int
 
 
-class FilesPutBack(Fact):
-    paths: list[str]  # they hold what they held before
-    set_aside: list[str]  # the new names of what was written since
-    cut_short: list[str]  # by their old names
-    is_after_nan: bool = False
-
-
 class FilesKept(Fact):
-    places: dict[str, str]  # for each path, where its earlier version is
+    places: dict[str, str]  # for each path, the copy from before the NaN; empty if none could be made
+
+
+class RuinedFiles(Fact):
+    paths: list[str]
+
+
+class FoldersSetAside(Fact):
+    places: dict[str, str]  # the new name of each
+
+
+class FolderUnfinished(Fact):
+    path: str  # the folder of a save that was stopped
 
 
 # ---- Other findings

@@ -71,7 +71,7 @@ class FailedSave(Observation):
     subject: str  # the file
     cause: SaveCause
     step: int = 0
-    is_put_back: bool = False  # it is as it was before the save; otherwise it is incomplete
+    is_whole: bool = False  # the save was atomic; otherwise the file is incomplete
 
 
 @dataclass
@@ -249,10 +249,8 @@ class NanEvidence:
     has_diverged: bool = False  # some did at any look
     updates_on_nan: int = 0  # made to those since, under a NaN loss
     seconds_on_nan: float = 0.0
-    ruined_from: int | None = None  # saves after this many backward passes may hold those weights
     began_ruined: bool = False  # none of them was finite before the first step
     is_saved: bool = False  # they have gone into a checkpoint
-    has_overwritten_with_only_nan: bool = False  # weights without one finite value have replaced a checkpoint
     is_loss_finite: bool = False  # the latest
     is_every_loss_nan: bool = False  # since the script began
     model_began: int = 0  # after that many steps, in which this process trained other models
@@ -261,6 +259,7 @@ class NanEvidence:
     has_started_afresh: bool = False  # the script has recovered before, or has replaced its optimizer
     may_be_followed: bool = False  # its process has ended, and the script that started it may start another
     is_reported: bool = False  # by the script itself
+    is_stopped: bool = False  # the rank waits before a write, and will not go on
     is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
     is_over: bool = False  # the loss is finite again
     update: int | None = None  # the number of updates before `step`
@@ -306,7 +305,7 @@ class EndedProcess:
 
     pid: int
     name: str
-    was_busy: bool  # still reading or writing
+    was_busy: bool  # still writing or sending
 
 
 @dataclass

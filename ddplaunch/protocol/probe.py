@@ -70,6 +70,7 @@ class Joining(Message):
 
 class Saving(Message):
     path: str
+    is_atomic: bool = False  # the file stays whole until the save is done
 
 
 class Handling(Message):

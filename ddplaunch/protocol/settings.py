@@ -30,7 +30,6 @@ class Settings:
     rehearsal: str = ""  # the folder of this run of --smoke or --check
     terminal: str = ""  # under --debug
     debugpy_port: int = 0
-    kept_folder: str = ""  # for the ledgers of kept checkpoints
     may_restart: bool = False
     device: int | None = None  # to make current
     store_port: int = 0

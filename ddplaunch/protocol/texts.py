@@ -21,7 +21,7 @@ NAMING_FIELDS = frozenset(
         *("tensor", "wrapping", "sides", "dtype", "part", "module", "before", "after", "operation", "rivals"),
         *("exception", "signal"),
         # Files
-        *("path", "paths", "set_aside", "cut_short", "places", "moments", "lock_file"),
+        *("path", "paths", "places", "moments", "lock_file"),
         # Our own words
         *("kind", "subject", "detail", "why_not", "awaited", "state", "doing", "note"),
     }

@@ -86,6 +86,7 @@ class Training:
     global_batch: int | None  # the samples of all ranks in a usual update
     first_loss: float | None  # means, over the ranks and some steps
     last_loss: float | None
+    nan_losses: int = 0  # on the rank that had the most; those means leave them out
 
 
 @dataclass

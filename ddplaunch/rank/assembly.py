@@ -7,15 +7,13 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
-from ..checks.nan.save_contents import SaveContents
+from ..checkpoints.saves import Saves
 from ..checks.nan.watch import NanWatch
 from ..probe import hooks, stacks
 from ..probe.caught import CaughtWatch
 from ..probe.children import Children
 from ..probe.connection import Connection
-from ..probe.guards.checkpoint_guard import CheckpointGuard
 from ..probe.guards.debugger import Debugger
-from ..probe.guards.saves import Saves
 from ..probe.guards.skip import UpdateSkipper
 from ..probe.max_steps import MaxSteps
 from ..probe.patching import Patcher
@@ -57,10 +55,9 @@ class Parts:
 
         # NaN is the one check that the rest depends on: the checkpoint guard and the API ask its watcher.
         self.nan = NanWatch(probe, origins)
-        guard = CheckpointGuard(connection, SaveContents(probe, self.nan), probe.step.backward_times)
-        probe.windows.add(Window(ALWAYS, on_end=guard.script_ended))
+        self.saves = Saves(probe, self.nan)
         probe.windows.add(Window(ALWAYS, on_end=self.nan.script_ended))
-        probe.thread.chores += [self.endings.find_top_level, guard.release_what_is_safe]
+        probe.thread.chores.append(self.endings.find_top_level)
 
         self.hooks = [
             *hooks.for_steps(probe, self.caught),
@@ -69,7 +66,8 @@ class Parts:
             *hooks.for_causes(causes),
             *self.nan.hooks(),
             *(hook for watch in checks.modules("watch") if hasattr(watch, "watch") for hook in watch.watch(probe)),
-            *hooks.guards(probe, Saves(connection, shield, probe.windows, guard), children),
+            *self.saves.hooks(),
+            *hooks.guards(probe, children),
         ]
         if settings.on_nan == "skip":
             self.hooks += hooks.for_skipping(UpdateSkipper(probe, self.nan.count_step))

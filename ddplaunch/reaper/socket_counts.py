@@ -1,5 +1,6 @@
-"""What other processes' sockets carry, which /proc/PID/io leaves out. The kernel tells any user, as it tells `ss`."""
+"""What other processes' sockets send, which /proc/PID/io leaves out. The kernel tells any user, as it tells `ss`."""
 
+import contextlib
 import socket
 import struct
 from collections.abc import Iterator
@@ -14,27 +15,22 @@ _INET_DIAG_INFO, _UDIAG_SHOW_RQLEN, _UNIX_DIAG_RQLEN = 2, 0x10, 4
 _HEADER, _ATTRIBUTE = struct.Struct("IHHII"), struct.Struct("HH")
 _INET_REQUEST, _INET_ANSWER = struct.Struct("BBBxI48x"), struct.Struct("60xI4xI")  # unsent bytes and inode
 _UNIX_REQUEST, _UNIX_ANSWER = struct.Struct("B3xI4xI8x"), struct.Struct("4xI8x")  # inode
-_TCP_INFO = struct.Struct("=120xQQ")  # bytes acknowledged and received
+_TCP_INFO = struct.Struct("=120xQ")  # bytes acknowledged
 _QUEUES = struct.Struct("II")
 _ANSWER_WAIT = 2.0
 
 
 class SocketCount(NamedTuple):
-    carried: int  # in both directions; a Unix socket keeps no such count
+    sent: int  # a Unix socket keeps no such count
     unsent: int
 
 
-def socket_counts() -> dict[int, SocketCount] | None:
-    """Of TCP and Unix sockets, by inode. None where the kernel does not tell of TCP, as in some sandboxes."""
-    try:
-        counts = dict(_tcp_counts(socket.AF_INET))
-    except OSError:
-        return None
-    for more in (_tcp_counts(socket.AF_INET6), _unix_counts()):
-        try:
-            counts.update(more)
-        except OSError:  # a kernel may lack either
-            continue
+def socket_counts() -> dict[int, SocketCount]:
+    """Of TCP and Unix sockets, by inode."""
+    counts: dict[int, SocketCount] = {}
+    for family in (_tcp_counts(socket.AF_INET), _tcp_counts(socket.AF_INET6), _unix_counts()):
+        with contextlib.suppress(OSError):  # a kernel or a sandbox may lack any of them
+            counts.update(family)
     return counts
 
 
@@ -43,7 +39,7 @@ def _tcp_counts(family: int) -> Iterator[tuple[int, SocketCount]]:
         unsent, inode = _INET_ANSWER.unpack_from(answer)
         info = _attribute(answer[_INET_ANSWER.size :], _INET_DIAG_INFO)
         if len(info) >= _TCP_INFO.size:
-            yield inode, SocketCount(sum(_TCP_INFO.unpack_from(info)), unsent)
+            yield inode, SocketCount(_TCP_INFO.unpack_from(info)[0], unsent)
 
 
 def _unix_counts() -> Iterator[tuple[int, SocketCount]]:

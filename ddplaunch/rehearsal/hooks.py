@@ -20,7 +20,7 @@ class Rehearsing:
         self._files = SparedFiles(self._plan.undo_folder, [os.path.dirname(settings.rehearsal)])
 
     def start(self, settings: Settings) -> None:
-        self._files.own_folders.append(settings.kept_folder)
+        self._files.own_folders.append(os.path.dirname(settings.socket))
         self._files.listen()
 
     def hooks(self, probe: Probe, max_steps: MaxSteps) -> list[Hook]:

@@ -131,9 +131,9 @@ def _models_differ(fact: facts.ModelsDiffer, who: str) -> Words:
 
 def _failed_save(fact: FailedSave, who: str) -> Words:
     why, fix = advice.FOR_FAILED_SAVES[fact.cause]
-    if fact.is_put_back:
+    if fact.is_whole:
         return Words(
-            f"the save to {fact.subject} was cut short, and the file before it is back: {why}", is_a_detail_too=True
+            f"the save to {fact.subject} was cut short, and has left that file whole: {why}", is_a_detail_too=True
         )
     state = "may be incomplete" if fact.cause == "killed" else "is incomplete"
     return Words(f"{fact.subject} {state}: {why}", fixes=[fix] if fix else [], is_a_detail_too=True)

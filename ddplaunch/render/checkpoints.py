@@ -1,24 +1,32 @@
 """The words for what has become of a job's checkpoints."""
 
 from ..protocol import facts
-from ..protocol.wording import Words, say
+from ..protocol.wording import Words, detail, say
 from ..words import count, listing
+
+_MOST_NAMED = 12
 
 
 def where_kept(places: dict[str, str]) -> list[str]:
     return [f"The earlier version of {path} is kept as {place}." for path, place in list(places.items())[:12]]
 
 
-def _put_back(fact: facts.FilesPutBack) -> list[str]:
-    lines = []
-    if fact.cut_short:
-        lines.append(f"The save to {listing(fact.cut_short, 12)} was cut short.")
-    if fact.paths:
-        why = "as before that save" if fact.cut_short else "since the job ended in the middle of saving"
-        lines.append(f"Put back {'as before that NaN' if fact.is_after_nan else why}: {listing(fact.paths, 12)}")
-    if fact.set_aside:
-        lines.append(f"Written since, and renamed so that no resume picks it: {listing(fact.set_aside, 12)}")
-    return lines
+def _kept(fact: facts.FilesKept, who: str) -> Words:
+    lines = [
+        f"{path} as it was before the NaN is kept as {copy}." if copy else f"No copy of {path} could be kept."
+        for path, copy in fact.places.items()
+    ]
+    return detail(*lines[:_MOST_NAMED])
+
+
+def _ruined(fact: facts.RuinedFiles, who: str) -> Words:
+    paths = listing(fact.paths, _MOST_NAMED)
+    return detail(f"Written while the weights were not finite, and a resume might pick it: {paths}")
+
+
+def _set_aside(fact: facts.FoldersSetAside, who: str) -> Words:
+    why = "was made for that save, and is renamed so that no resume picks it"
+    return detail(*(f"{folder} {why}: {aside}" for folder, aside in fact.places.items()))
 
 
 def _last_checkpoint(fact: facts.LastCheckpoint, who: str) -> Words:
@@ -32,5 +40,12 @@ def _last_checkpoint(fact: facts.LastCheckpoint, who: str) -> Words:
 
 
 say(facts.LastCheckpoint, _last_checkpoint)
-say(facts.FilesPutBack, lambda fact, who: Words(details=_put_back(fact)))
-say(facts.FilesKept, lambda fact, who: Words(details=where_kept(fact.places)))
+say(facts.FilesKept, _kept)
+say(facts.RuinedFiles, _ruined)
+say(facts.FoldersSetAside, _set_aside)
+say(
+    facts.FolderUnfinished,
+    lambda fact, who: detail(
+        f"{fact.path} holds no checkpoint. If it was made for that save, remove it before a resume."
+    ),
+)

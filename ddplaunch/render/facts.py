@@ -127,7 +127,7 @@ def _awaiting_exit(fact: facts.AwaitingExit, who: str) -> Words:
 
 def _awaiting_leftovers(fact: facts.AwaitingLeftovers, who: str) -> Words:
     left = f"what the script left behind ({listing(fact.names)})"
-    return Words(f"the ranks have finished; waiting for {left} while it reads or writes; Ctrl-C ends it now")
+    return Words(f"the ranks have finished; waiting for {left} while it writes or sends; Ctrl-C ends it now")
 
 
 def _memory_held(fact: facts.MemoryHeld, who: str) -> Words:

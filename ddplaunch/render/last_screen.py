@@ -95,7 +95,7 @@ def _time_line(time: TimeReport) -> str:
 
 def _ended_lines(ended: list[EndedProcess]) -> list[str]:
     lines = []
-    for was_busy, state in ((True, "still reading or writing"), (False, "not seen to move data any more")):
+    for was_busy, state in ((True, "still writing or sending"), (False, "not seen to write or send any more")):
         if names := [f"{each.name} (pid {each.pid})" for each in ended if each.was_busy == was_busy]:
             what = f"{count(len(names), 'process')} that the script left behind"
             lines.append(f"Ended {what}, {state}: {listing(names, _MOST_PROCESSES)}.")
@@ -154,14 +154,14 @@ def render(
     if report.rehearsal and report.rehearsal.rows:
         return _render_check(report, report.rehearsal, blocks, width, footer=footer)
     standing = [each for each in report.findings if each.kind in (*MISTAKES, *WASTES) and each.level == "warning"]
-    standing.sort(key=lambda each: each.kind in WASTES)
+    standing.sort(key=lambda each: (each.kind in WASTES, each.kind != "ended_with_nan"))
     mistakes = [each for each in standing if each.summary != report.verdict.summary]
     if report.verdict.kind not in ("ok", "interrupted", "finding"):  # beside a failure, speed is a distraction
         mistakes = [each for each in mistakes if not each.kind.startswith("slow_")]
     if mistakes and report.verdict.kind == "ok":
         first, *mistakes = mistakes
         headline = plain(f"ddplaunch: ok after {format_duration(report.seconds)}, but {first.summary}")
-        blocks = [[_styled(headline, "yellow", colour)], _finding_lines(first, width)]
+        blocks = [[_styled(headline, "yellow", colour)], _finding_lines(first, width), *blocks[1:]]
     elif report.training and report.verdict.kind == "ok":
         headline = (
             f"ddplaunch: ok after {format_duration(report.seconds)}: {_what_was_trained(report, report.training)}"

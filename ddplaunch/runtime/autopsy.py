@@ -58,8 +58,8 @@ def examine_death(rank: Rank, error_file: str, oom_kills_before: int | None) -> 
         keep_stack(rank, parse_dump(rank.probe.dump if rank.probe else "") or parse_dump(view.tail))
         if view.exit_code == -signal.SIGABRT and rank.in_flight_at_last_collective:
             view.evidence = replace(view.evidence or Evidence(), in_flight=rank.in_flight_at_last_collective)
-        if rank.probe and rank.probe.page.values[counters.SAVING] and rank.saved_path:
-            rank.view.keep(FailedSave(rank.saved_path, "killed", view.backwards))
+        if rank.probe and rank.probe.page.values[counters.SAVING] and rank.saving.path:
+            rank.view.keep(FailedSave(rank.saving.path, "killed", view.backwards, rank.saving.is_atomic))
         oom_kills = linux.oom_kills()
         risen = None if oom_kills is None or oom_kills_before is None else oom_kills - oom_kills_before
         shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None

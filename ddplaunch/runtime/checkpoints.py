@@ -1,7 +1,8 @@
-"""Settles the checkpoints that the ranks have kept, and finds those that a killed run has left."""
+"""The supervisor's part in checkpoints: what it tells the ranks' guards, and what it adds to a verdict."""
 
 import contextlib
 import fcntl
+import math
 import os
 import shutil
 import threading
@@ -9,61 +10,39 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..checks.nan.policy import is_sweep
-from ..checks.nan.records import NanWeights
-from ..keeping.formats import is_checkpoint
-from ..keeping.plan import Outcome
-from ..keeping.settle import Settled, left_behind, settle
+from ..checkpoints.aftermath import Aftermath
+from ..checkpoints.atomic import partial_name
+from ..checks.nan.records import StoppedBeforeWrite
 from ..keeping.undo import UndoLog
-from ..protocol import facts
-from ..protocol.observations import Fact, FailedSave, RankView
-from ..protocol.verdicts import Finding, Policy, Verdict
-from ..render.checkpoints import where_kept
-from ..runs.records import DamagedRecord, RunRecord, runs_folder
+from ..protocol import counters, facts
+from ..protocol.observations import Fact
+from ..protocol.verdicts import Verdict
+from ..runs.records import runs_folder
 from .output import Output
+from .rank import Rank
 
-_LONGEST_SETTLING = 10.0  # a file system may hang
-
-
-def outcome_of(verdict: Verdict, views: Sequence[RankView], policy: Policy, *, has_several_nodes: bool) -> Outcome:
-    minds_nan = policy.stop_on_nan and not is_sweep(views, policy)
-    outcome = Outcome("stopped", minds_nan=minds_nan, has_several_nodes=has_several_nodes)
-    if verdict.kind == "ok" and not isinstance(verdict.facts[0], facts.StepsDone):
-        return replace(outcome, ending="finished")
-    if verdict.kind != "nan":
-        return outcome
-    outcome = replace(outcome, ending="nan", minds_nan=True)
-    for fact in verdict.facts:
-        if isinstance(fact, NanWeights):
-            outcome = replace(outcome, ruined_from=fact.ruined_from)
-        elif isinstance(fact, facts.NanOrigin) and fact.trend_steps:
-            outcome = replace(outcome, sound_until=fact.step - fact.trend_steps)
-    return outcome
+_LONGEST_LOOK = 10.0  # a file system may hang
 
 
-def _kept_folder() -> Path:
-    """Apart from the runs' records, which are pruned in time."""
-    return runs_folder().with_name("kept")
-
-
-def left_by(run_id: str) -> list[str]:
-    """Sentences on what a run has kept, if all its processes were killed before they could put it back."""
-    try:
-        state = RunRecord.load(runs_folder() / run_id).state
-    except DamagedRecord:  # one that was pruned is over, but one that cannot be read may be a running job's
-        state = "elsewhere" if os.path.lexists(runs_folder() / run_id) else "lost"
-    places = {}
-    if state != "running":
-        with contextlib.suppress(OSError):
-            places = left_behind(str(_kept_folder() / run_id), is_over=state != "elsewhere")
-    return where_kept(places)
+def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool) -> None:
+    """Write into each rank's page what its guard cannot know by itself."""
+    savers = [rank for rank in ranks if rank.has_saved_weights]
+    nan_steps = [
+        nan.step + 1 for rank in ranks if (nan := rank.view.nan) and nan.cause == "loss" and not nan.is_harmless
+    ]
+    for rank in (*ranks, *unjudged):
+        if rank.probe and rank.is_probed:
+            values = rank.probe.page.values
+            values[counters.STEPS_BEFORE], values[counters.IS_UNJUDGED] = rank.view.steps_before, rank in unjudged
+            values[counters.IS_ONLY_SAVER], values[counters.IS_STOPPING] = savers == [rank], is_stopping
+            values[counters.PEERS_NAN_STEP] = max([values[counters.PEERS_NAN_STEP], *nan_steps])
 
 
 def rehearsals_folder() -> Path:
     return runs_folder().with_name("rehearsals")
 
 
-def _left_by_rehearsals() -> list[str]:
+def left_by_rehearsals() -> list[str]:
     """Nothing is put back unasked, since a real run may have saved there since."""
     warnings = []
     for folder in rehearsals_folder().glob("*/"):
@@ -71,60 +50,40 @@ def _left_by_rehearsals() -> list[str]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             entries = UndoLog(str(folder / f"undo-{folder.name}")).entries()
             if places := {each.path: each.kept for each in entries if each.kept and os.path.lexists(each.kept)}:
-                warnings.append(f"a rehearsal has not put all files back. {' '.join(where_kept(places))}")
+                kept = [f"The earlier version of {path} is kept as {place}." for path, place in places.items()]
+                warnings.append(f"a rehearsal has not put all files back. {' '.join(kept)}")
             else:
                 shutil.rmtree(folder, ignore_errors=True)
     return warnings
 
 
 class Checkpoints:
-    def __init__(self, output: Output, scratch: str) -> None:
-        self._output, self._scratch = output, scratch
-        self._settled = Settled()
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self.aftermath = Aftermath()
+        self._facts: list[Fact] = []
 
-    @property
-    def folder(self) -> str:
-        record = self._output.record
-        return str(_kept_folder() / record.info.run_id) if record else os.path.join(self._scratch, "kept")
-
-    def warnings_about_earlier_runs(self) -> list[str]:
-        runs = sorted(folder.name for folder in _kept_folder().glob("*/"))
-        left = {run: left_by(run) for run in runs}
-        killed = [f"run {run} was killed around a save. {' '.join(lines)}" for run, lines in left.items() if lines]
-        return killed + _left_by_rehearsals()
-
-    def settle(self, outcome: Outcome) -> None:
+    def end_attempt(self, verdict: Verdict, ranks: Sequence[Rank], *, is_one_node: bool) -> None:
         """Before the next attempt, which may resume from these files."""
-        results, earlier = list[Settled](), self._settled.last
+        stops = [stop for rank in ranks for stop in rank.view.observed(StoppedBeforeWrite)]
+        stopped_saves = [stop.path for stop in stops if stop.path and stop.act in ("save", "opened")]
+        cut = [(rank.saving.path, rank.probe.pid) for rank in ranks if rank.probe and rank.saving.is_atomic]
+        origins = (fact for fact in verdict.facts if isinstance(fact, facts.NanOrigin) and fact.trend_steps)
+        sound_until = next((origin.step - origin.trend_steps for origin in origins), math.inf)
+        found = self._facts = []
 
-        def work() -> None:
-            with self._output.shielded("putting checkpoints back"):
-                settled = settle(self.folder, outcome)
-                if not settled.last and earlier and is_checkpoint(earlier.path):
-                    settled.last = earlier
-                results.append(settled)
+        def look() -> None:
+            with self._output.shielded("looking at checkpoints"):
+                for path, pid in cut:
+                    with contextlib.suppress(OSError):
+                        os.unlink(partial_name(path, pid))
+                found.extend(self.aftermath.conclude(stopped_saves, sound_until, is_one_node=is_one_node))
 
-        thread = threading.Thread(target=work, daemon=True)
+        thread = threading.Thread(target=look, daemon=True)
         thread.start()
-        thread.join(_LONGEST_SETTLING)
-        if not results:
-            text = f"the checkpoints that were kept may not all be back; the files in {self.folder} say where they are"
-            self._output.warn(text, text)
-        self._settled = results[0] if results else Settled()
-        self._correct_warnings()
+        thread.join(_LONGEST_LOOK)
 
     def add_to(self, verdict: Verdict) -> Verdict:
-        """What was done after the last attempt. Each node says that of its own files."""
-        last = [self._settled.last] if self._settled.last and verdict.kind != "ok" else []
-        told = [fact for fact in verdict.facts if not self._is_mended(fact)]
-        return replace(verdict, facts=[*told, *self._settled.facts, *last])
-
-    def _is_mended(self, fact: Fact) -> bool:
-        return isinstance(fact, FailedSave) and os.path.realpath(fact.subject) in self._settled.put_back
-
-    def _correct_warnings(self) -> None:
-        """A file that was called incomplete during the stop may be back by now."""
-        for finding in list(self._output.findings.values()):
-            if (failed := finding.facts.get(FailedSave.tag)) and self._is_mended(told := FailedSave(**failed)):
-                mended = Finding(FailedSave.tag, finding.ranks, [replace(told, is_put_back=True)], told.subject)
-                self._output.show_finding(mended, is_last_screen_next=True)
+        """Each node says that of its own files."""
+        said = [fact for fact in self._facts if verdict.kind != "ok" or isinstance(fact, facts.FilesKept)]
+        return replace(verdict, facts=[*verdict.facts, *said])

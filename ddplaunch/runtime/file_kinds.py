@@ -1,4 +1,8 @@
-"""What a file is likely to hold, by its name."""
+"""Hints from a file's name at how long a stop should wait while it is written. Nothing else rests on them.
+
+checkpoints/formats.py says what a checkpoint is. But the first bytes of a file that is being written
+may not be there yet.
+"""
 
 import os
 import re

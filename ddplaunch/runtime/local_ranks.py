@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 
+from ..checkpoints.aftermath import Aftermath
+from ..checkpoints.records import FileNews, Saved
 from ..console.stream import Stream, Transcript
 from ..core import events
 from ..core.round import summary_of
@@ -25,7 +27,7 @@ from ..protocol.verdicts import STALL
 from ..protocol.wire import Channel
 from ..reaper import linux, tree
 from ..words import signal_name
-from . import autopsy
+from . import autopsy, checkpoints
 from .debug_turns import DebugTurns
 from .evidence import EvidenceCollection
 from .keeper_client import Child, KeeperClient
@@ -74,9 +76,9 @@ class LocalRanks:
         scratch: str,
         store_socket: socket.socket | None,
         saves: SavedPaths,
-        kept_folder: str,
+        aftermath: Aftermath,
     ) -> None:
-        self._kept_folder = kept_folder
+        self._aftermath = aftermath
         self._saves = saves
         self._turns = DebugTurns(loop, output)
         self._spec, self._placement, self.attempt = spec, placement, placement.attempt
@@ -156,7 +158,6 @@ class LocalRanks:
         settings.program = spec.program.target if spec.program.kind == "executable" else ""
         settings.device = int(variables["LOCAL_RANK"]) if spec.devices.set_device else None
         settings.debugpy_port = spec.debugpy[1] if spec.debugpy and spec.debugpy[0] == settings.rank else 0
-        settings.kept_folder = self._kept_folder
         settings.store_port = placement.master_port
         settings.store_host = placement.master_addr if self._store.is_serving else ""
         on_change = functools.partial(self._on_change, started, self._starter.is_warm and not cold)
@@ -273,6 +274,9 @@ class LocalRanks:
                 self._keep(messages.NestedJob(world, self._spec.program.target), started.rank)
             case messages.Saving(path) if path and path not in self._saves.paths:
                 self._saves.paths.append(path)
+            case FileNews():
+                self._aftermath.hear(message)
+                rank.has_saved_weights |= isinstance(message, Saved)
             case messages.DebuggerWanted():
                 self._output.relay.drain(started.streams)
                 self._turns.wanted(rank, message)
@@ -291,8 +295,13 @@ class LocalRanks:
                     return
                 self._output.relay.drain(started.streams)
         rank.take(message, probe)
+        if isinstance(message, messages.Joining | messages.ImportingTorch | messages.NanSeen | Saved):
+            self._brief_ranks()
         if isinstance(message, messages.ScriptEnded | messages.NanSeen | messages.EvidenceAnswer):
             self._have_news()
+
+    def _brief_ranks(self) -> None:
+        checkpoints.brief(self.all_ranks, self.workers.unjudged, is_stopping=self._is_frozen)
 
     def _keep(self, observation: Observation, *ranks: Rank) -> None:
         """A worker's goes to its parent too, since either may be the one that is judged."""
@@ -379,6 +388,7 @@ class LocalRanks:
 
     def freeze(self) -> None:
         self._is_frozen, self.judged = True, self.ranks
+        self._brief_ranks()
         self._output.relay.never_block = True
         self._turns.end()
         self._store.retire()

@@ -44,7 +44,8 @@ class Rank:
         self.stacks: list[Stack] = []
         self.collective_history: History | None = None  # too large for its view, until the verdict is final
         self.dropped = 0  # steps
-        self.saved_path = ""  # of its latest save; empty if that went to memory
+        self.saving = messages.Saving("")  # its latest save, whose path is empty if it went to memory
+        self.has_saved_weights = False
         self.recent_steps: deque[StepSample] = deque(maxlen=_KEPT_STEPS)
         self.profile, self.variables = Profile(), list[Variables]()  # as last asked for
         self.epochs = 0
@@ -97,8 +98,8 @@ class Rank:
                 view.unused = unused
             case messages.HistoryAnswer(_, history):
                 self.collective_history = history
-            case messages.Saving(path):
-                self.saved_path = path
+            case messages.Saving():
+                self.saving = message
             case messages.Handling(in_flight, backwards):
                 self._handling = (in_flight, backwards) if in_flight else None
             case messages.ProfileAnswer(_, profile):

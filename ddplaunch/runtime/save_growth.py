@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field
 from ..core.bulk import BulkMeter
 from ..reaper import descriptors, linux
 from .file_kinds import is_log, is_temporary, kind_of
+
+_UNNAMED = re.compile(r"/#\d+ \(deleted\)$|\.ddplaunch-partial$")  # what an atomic save writes to
 
 
 @dataclass
@@ -38,7 +41,8 @@ class SaveGrowth:
         own = _files_at(writer.path) | {file.path for file in written if _stands_in_for(file.path, writer.path)}
         others = {file.path for file in written if file.path in saved_paths}
         logged = writer.printed + sum(file.position for file in written if is_log(file.path))
-        return [*_state_of(own | others), 0 if own else self._bursts(writer.pid, logged)]
+        unnamed = [file.size for file in written if _is_next_version(file.path, writer.path)]
+        return [*_state_of(own | others), *unnamed, 0 if own else self._bursts(writer.pid, logged)]
 
     def _bursts(self, pid: int, logged: int) -> int:
         """A save to a pipe or an object store has no file, and shows only in the bulk of what its process writes."""
@@ -70,6 +74,10 @@ def _stands_in_for(path: str, target: str) -> bool:
     is_beside = os.path.dirname(path) in (folder, os.path.realpath(os.path.dirname(target)))
     is_named_after = os.path.basename(path).lstrip(".").startswith(f"{name}.")
     return is_beside and (is_named_after or is_temporary(path))
+
+
+def _is_next_version(path: str, target: str) -> bool:
+    return bool(_UNNAMED.search(path)) and os.path.dirname(path) == os.path.dirname(os.path.realpath(target))
 
 
 def _state_of(paths: Collection[str]) -> list[int]:

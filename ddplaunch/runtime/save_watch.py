@@ -4,6 +4,7 @@ import math
 import os
 import time
 
+from ..checkpoints.formats import is_checkpoint
 from ..core.events import OpenWrite, Save, StopStatus
 from ..protocol import counters
 from ..reaper import linux, tree
@@ -33,7 +34,7 @@ class SaveWatch:
         if time.monotonic() >= self._look_at_files_at:
             pids = [child.pid for child in self._ranks.children if child.pid and not child.is_over]
             writers = {
-                name: Writer(rank.probe.pid, rank.saved_path, rank.transcript.size)
+                name: Writer(rank.probe.pid, rank.saving.path, rank.transcript.size)
                 for name, rank in self._writers().items()
                 if rank.probe
             }
@@ -62,7 +63,7 @@ class SaveWatch:
 
     def _writers(self) -> dict[str, Rank]:
         saving = (rank for rank in self._ranks.all_ranks if rank.is_saving)
-        return {rank.saved_path or f"rank {rank.view.rank}'s checkpoint": rank for rank in saving}
+        return {rank.saving.path or f"rank {rank.view.rank}'s checkpoint": rank for rank in saving}
 
     def _tell(self) -> None:
         ranks = self._ranks
@@ -82,11 +83,14 @@ class SaveWatch:
             self._told = status
             self._loop.post(status)
 
-    def unfinished(self, dumps_are_saves: bool) -> list[str]:
+    def unfinished(self, dumps_are_saves: bool) -> dict[str, bool]:
+        """The files that are being saved, each with whether the save is atomic."""
         kinds = ("checkpoint", "dump") if dumps_are_saves else ("checkpoint",)
         writes = [write for write in (self._files[0] if self._files else []) if write.kind in kinds]
         still_open = [write.path for write in writes if linux.open_files(write.pid).get(write.fd) == write.path]
-        return list(dict.fromkeys([*self._writers(), *still_open]))
+        return {name: rank.saving.is_atomic for name, rank in self._writers().items()} | dict.fromkeys(
+            still_open, False
+        )
 
 
 def _is_blocked_in_save(rank: Rank) -> bool:
@@ -105,8 +109,10 @@ def _is_leaving(rank: Rank) -> bool:
 def _open_writes(pid: int) -> list[OpenWrite]:
     found = []
     for fd, path in linux.open_files(pid).items():
-        kind = kind_of(path)
-        if kind and (changed := linux.rewritten_at(pid, fd)) is not None and time.time() - changed < _FRESH:
+        changed = linux.rewritten_at(pid, fd) if path.startswith("/") else None
+        if changed is None or time.time() - changed >= _FRESH:
+            continue
+        if kind := kind_of(path) or ("dump" if is_checkpoint(path) else None):
             found.append(OpenWrite(pid, fd, path, kind))
     return found
 

@@ -32,7 +32,7 @@ from ..runs import pruning
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
 from .answers import Answers
-from .checkpoints import Checkpoints, outcome_of
+from .checkpoints import Checkpoints, left_by_rehearsals
 from .conclusion import Conclusion
 from .control import Control
 from .gpu_watch import GpuWatch
@@ -90,7 +90,7 @@ class Supervisor:
         self._output = Output(spec, self._loop)
         self._conclusion = Conclusion(spec, self._output)
         self._scratch = make_scratch()
-        self._checkpoints = Checkpoints(self._output, self._scratch)
+        self._checkpoints = Checkpoints(self._output)
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
         self._agent = (
@@ -167,7 +167,7 @@ class Supervisor:
         if output.record:
             self._journal = Journal(output.record.folder, self._job, output.relay.keep)
         threading.Thread(target=pruning.prune, daemon=True).start()
-        self._loop.in_thread(self._checkpoints.warnings_about_earlier_runs, self._warn_of_each)
+        self._loop.in_thread(left_by_rehearsals, self._warn_of_each)
         if self._spec.cpu:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
         if missing := abilities.missing():
@@ -303,8 +303,9 @@ class Supervisor:
                 ranks.pass_on(signum)
             case do.WarnOfCutSaves(dumps_are_saves, cause):
                 with self._output.shielded("watching checkpoints"):
-                    for name in saves.unfinished(dumps_are_saves):
-                        self._output.show_finding(Finding(FailedSave.tag, [], [FailedSave(name, cause)], name))
+                    for name, is_atomic in saves.unfinished(dumps_are_saves).items():
+                        failed = FailedSave(name, cause, is_whole=is_atomic)
+                        self._output.show_finding(Finding(FailedSave.tag, [], [failed], name))
 
     def _take_cue(self, cue: int, member: Member) -> None:
         self._loop.unwatch(cue)
@@ -341,7 +342,7 @@ class Supervisor:
             self._scratch,
             self._lone_node.store_socket,
             self._saves,
-            self._checkpoints.folder,
+            self._checkpoints.aftermath,
         )
         if self._earlier_ranks:
             ranks.inherit_from(self._earlier_ranks)
@@ -357,11 +358,9 @@ class Supervisor:
         self._gpus.end_attempt([child.pid for child in ranks.children])
         with output.shielded("writing the report"):
             self._conclusion.note_attempt(ranks)
-        views, placement = [rank.view for rank in ranks.all_ranks], self._placement
-        has_several_nodes = placement is not None and len(placement.members) > 1
-        with output.shielded("putting checkpoints back"):
-            policy = self._job.rules.policy
-            self._checkpoints.settle(outcome_of(verdict, views, policy, has_several_nodes=has_several_nodes))
+        is_one_node = self._placement is None or len(self._placement.members) == 1
+        with output.shielded("looking at checkpoints"):
+            self._checkpoints.end_attempt(verdict, [*ranks.all_ranks, *ranks.workers.unjudged], is_one_node=is_one_node)
         output.log_event("attempt_ended", attempt=ranks.attempt, verdict=verdict.kind)
         if self._spec.nccl_logs:
             logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]

@@ -63,6 +63,7 @@ def by_hand(save):
             if step == 0:
                 dist.all_reduce(torch.zeros(1))
                 note_a_save()
+    dist.all_reduce(torch.zeros(1))
     dist.destroy_process_group()
 
 
@@ -104,3 +105,5 @@ else:
     {"trainer": with_trainer, "lightning": with_lightning}[ROUND["saver"]]()
 if ROUND["kill_after"] is not None:
     threading.Event().wait()
+if RANK == 0:
+    raise SystemExit(1)  # torchrun goes on to the next round only after a failure

@@ -26,6 +26,19 @@ def renamed(state, step):
     os.replace("last.tmp", "last.pt")
 
 
+def temporary(state, step):
+    with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
+        torch.save(state, file)
+    os.replace(file.name, "last.pt")
+
+
+def other_device(state, step):
+    """As Lightning saves. main.py puts TMPDIR on another device, so the move is a copy."""
+    with tempfile.NamedTemporaryFile(delete=False) as file:
+        torch.save(state, file)
+    shutil.move(file.name, "last.pt")
+
+
 def opened(state, step):
     with open("last.pt", "wb") as file:
         torch.save(state, file)
@@ -111,6 +124,8 @@ ON_ALL_RANKS = (shards, distributed, distributed_rotated)
 SAVERS = {
     "in_place": (in_place, named("last.pt"), load),
     "renamed": (renamed, named("last.pt"), load),
+    "temporary": (temporary, named("last.pt"), load),
+    "other_device": (other_device, named("last.pt"), load),
     "opened": (opened, named("last.pt"), load),
     "pickled": (pickled, named("last.pt"), load_pickled),
     "copied": (copied, named("last.pt"), load),

@@ -3,7 +3,7 @@
 import pytest
 from harness import PLAIN
 
-from ddplaunch.checks.nan.policy import NanState, nan_states
+from ddplaunch.checks.nan.policy import NanState, is_lost_at_a_write, nan_states
 from ddplaunch.protocol.observations import Ending, NanEvidence, RankView
 from ddplaunch.protocol.verdicts import Policy
 
@@ -33,7 +33,7 @@ def rank(number=0, *, has_ended=False, step=5, **seen):
         (ON_NAN | {"is_rate_rising": True}, NanState.RUINED),
         (ON_NAN | {"has_started_afresh": True}, NanState.RUINED),
         (ON_NAN | {"is_rate_rising": True, "streak": 100}, NanState.LOST),
-        (ON_NAN | {"is_loss_finite": True, "has_overwritten_with_only_nan": True, "has_ended": True}, NanState.LOST),
+        (ON_NAN | {"is_loss_finite": True, "is_stopped": True}, NanState.LOST),
         (ON_NAN | {"model_began": 3, "streak": 100}, NanState.ONE_OF_SEVERAL),
         (ON_NAN | {"model_began": 100, "step": 5000}, NanState.LOST),
         (ON_NAN | {"has_sound_model": True}, NanState.ONE_OF_SEVERAL),
@@ -53,6 +53,24 @@ def test_a_peer_that_has_not_begun_to_train_is_given_time(seconds, state):
 @pytest.mark.parametrize(("steps", "state"), [(6, NanState.LOST), (7, NanState.LOST), (50, NanState.ONE_OF_SEVERAL)])
 def test_a_peer_that_stays_finite_trains_a_model_of_its_own(steps, state):
     assert nan_states([rank(**ON_NAN), RankView(1, backwards=steps, forwards=steps)], Policy())[0] is state
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("seen", "steps_before", "is_by_last_update", "is_lost"),
+    [
+        ({}, 0, False, True),
+        ({"is_rate_rising": True}, 0, False, True),
+        ({"is_loss_finite": True}, 0, True, True),
+        ({"is_loss_finite": True}, 0, False, False),
+        ({"has_sound_model": True}, 0, True, False),
+        ({"has_started_afresh": True}, 0, True, False),
+        ({"model_began": 3}, 0, True, False),
+        ({}, 3, True, False),
+    ],
+)
+def test_who_is_stopped_before_a_write(seen, steps_before, is_by_last_update, is_lost):
+    assert is_lost_at_a_write(rank(**seen).nan, steps_before, is_by_last_update=is_by_last_update) == is_lost
 
 
 FIT = """
@@ -79,7 +97,8 @@ FIT = """
 )
 def test_a_sweep_with_a_diverging_trial_finishes_with_its_own_files(lab, sweep, n):
     job = lab.plain(f"{FIT}    {sweep}", n=n).expect("ok")
-    assert sorted(path.name for path in lab.folder.glob("*.pt*")) == [f"{rank}.pt" for rank in range(n)], job.err
+    assert sorted(path.name for path in lab.folder.glob("*.pt")) == [f"{rank}.pt" for rank in range(n)], job.err
+    assert (lab.folder / "before-nan-0.pt.kept").exists() == (n == 1)
 
 
 @pytest.mark.parametrize(("rates", "kind"), [((0.01, 1e9, 0.02), "ok"), ((1e9,), "nan")], ids=["a sweep", "alone"])
@@ -95,7 +114,7 @@ def test_trials_in_processes_of_their_own(lab, rates, kind, spawns):
     script = lab.write(code, preamble=PLAIN)
     commands = ["--no-python", "sh", "-c", "; ".join(f"python {script} {rate}" for rate in rates)]
     lab.start("--nproc", 1, *([script, *rates] if spawns else commands)).expect(kind)
-    assert [path.name for path in lab.folder.glob("*.pt*")] == ["0.pt" if kind == "ok" else "nan-0.pt.ruined"]
+    assert [path.name for path in lab.folder.glob("*.pt")] == ["0.pt"]
 
 
 def test_a_sweep_that_draws_one_models_weights_anew(lab):

@@ -225,20 +225,6 @@ def test_a_save_that_fails_names_its_file_and_the_cause(lab, is_caught):
     assert "whole.pt is" not in job.err
 
 
-def test_every_checkpoint_with_nan_is_named(lab):
-    job = lab.ddp("""
-        signal.signal(signal.SIGTERM, lambda *_: (RANK or torch.save(model.state_dict(), "stop.pt"), os._exit(0)))
-        for step in range(10**9):
-            update(loss_of(torch.nan if step == 2 else 1.0))
-            if RANK == 0 and step < 4:
-                torch.save(model.state_dict(), "new.tmp")
-                os.replace("new.tmp", f"step{step}.pt")
-    """)
-    job.expect("nan", None, "renamed so that no resume picks it", "/step1.pt, saved after 2 steps")
-    named = [path.rpartition("/")[2] for path in job.verdict["facts"]["files_put_back"]["set_aside"]]
-    assert sorted(named) == ["nan-step2.pt.ruined", "nan-step3.pt.ruined", "nan-stop.pt.ruined"]
-
-
 @pytest.mark.fast
 @pytest.mark.parametrize("kind", ["threading.Thread", "multiprocessing.Process"])
 def test_what_python_waits_for_at_exit(lab, kind):

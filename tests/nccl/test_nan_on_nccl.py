@@ -40,7 +40,7 @@ def test_the_checkpoint_is_kept_though_the_loss_has_not_arrived(cuda):
             update(loss_of(torch.nan if (RANK, step) == (1, 3) else 1))
             RANK or torch.save(model.state_dict(), "last.pt")
     """)
-    job.expect("nan", [1], "in step 3", "Put back as before that NaN")
+    job.expect("nan", [1], "in step 3", "before it saved them to", "The last good checkpoint is")
     import torch
 
     assert torch.load(cuda.lab.folder / "last.pt", map_location="cpu")["module.weight"].isfinite().all()
@@ -60,7 +60,26 @@ def test_a_large_copy_on_the_cpu_is_judged_by_the_weights_on_the_gpu(cuda):
         del model, optimizer
         main()
     """
-    cuda.train(code, n=1).expect("nan", [0], "Put back as before that NaN")
+    cuda.train(code, n=1).expect("nan", [0], "before it saved them to")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "loss.item(); state = model.state_dict(); step and os.remove('last'); torch.save(state, 'last')",
+        "dcp.async_save(model.state_dict(), checkpoint_id='last', process_group=on_cpu).result()",
+    ],
+    ids=["deleted first", "async_save"],
+)
+def test_a_loss_that_has_arrived_stops_the_job_before_other_writes(cuda, save):
+    code = f"""
+        import torch.distributed.checkpoint as dcp
+        on_cpu = dist.new_group(backend="gloo")
+        for step in range(10**9):
+            update(loss := loss_of(torch.nan if step == 3 else 1))
+            {save}
+    """
+    cuda.train(code, n=1).expect("nan", [0], "in step 3", "/last, saved after 3 steps")
 
 
 @pytest.mark.slow
@@ -69,7 +88,7 @@ def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):
     script, tests = ROOT / "scripts/ruin/main.py", ROOT / "tests"
     flags = ["--rounds", 4, "--backend", "nccl", "--savers", "in_place", "pickled", "rotated", "distributed"]
     job = lab.run(script, *flags, launcher=[sys.executable], env={"PYTHONPATH": f"{tests}:{ROOT}"})
-    assert job.code == 0 and "4 of 4 rounds left a sound checkpoint" in job.out, job.out + job.err
+    assert job.code == 0 and "ddplaunch: 4 of 4 rounds" in job.out, job.out + job.err
 
 
 def test_a_scaler_that_drops_every_step_runs_out_of_patience(cuda):

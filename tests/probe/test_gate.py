@@ -11,13 +11,13 @@ from in_process import InProcess
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddplaunch.checks.nan.save_contents import SaveContents
+from ddplaunch.checks.nan.writes import Writes
 from ddplaunch.probe.tensors.gate import readable
 from ddplaunch.probe.tensors.mailbox import ROWS, WIDTH, Inbox
 
 IN_A_RANK = [
     path
-    for part in ("probe", "rank", "checks", "rehearsal")
+    for part in ("probe", "rank", "checks", "checkpoints", "rehearsal")
     for path in (ROOT / "ddplaunch" / part).rglob("*.py")
     if path.stem not in ("judge", "words", "records", "experiment")
 ]
@@ -95,11 +95,13 @@ def test_a_saving_thread_judges_only_what_it_saves():
     optimizer = rank.optimizer(torch.optim.SGD([weight], lr=1))
     rank.backward(weight.sum())
     weight.data.fill_(math.nan)
-    contents = SaveContents(rank.probe, rank.parts.nan)
-    thread = threading.Thread(target=lambda: judged.append(contents.of_save({"weight": weight.detach().clone()})[0]))
+    contents = Writes(rank.probe, rank.parts.nan)
+    thread = threading.Thread(
+        target=lambda: judged.append(contents.content_of([weight.detach().clone()], is_distributed=False))
+    )
     thread.start()
     thread.join()
-    assert optimizer and [*judged, contents.of_save({"weight": weight})[0]] == ["unknown", "ruined"]
+    assert optimizer and [*judged, contents.content_of([weight], is_distributed=False)] == ["unchecked", "ruined"]
 
 
 def test_the_search_for_an_origin_leaves_a_function_its_saved_tensors():

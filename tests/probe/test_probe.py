@@ -68,7 +68,11 @@ def test_the_manual_lists_exactly_the_hooks():
 @needs_recent_torch
 @pytest.mark.torch_api
 def test_just_what_the_table_lists_is_wrapped(lab):
-    targets = {hook.target for hook in hooks_of() if ":" in hook.target and not hook.target.startswith("deepspeed")}
+    targets = {
+        hook.target
+        for hook in hooks_of()
+        if ":" in hook.target and not hook.target.startswith(("deepspeed", "lightning"))
+    }
     seen = audit(lab, before="; ".join(f"import {each.partition(':')[0]}" for each in targets), targets=targets)
     assert seen["unlisted"] == seen["unwrapped"] == []
 

@@ -1,4 +1,4 @@
-"""After a success, what the script left behind is waited for while it moves data, and is named if it is ended."""
+"""After a success, what the script left behind is waited for while it writes or sends, and is named if it is ended."""
 
 import signal
 import socket
@@ -35,7 +35,7 @@ def upload(rate=10**6, **signs):
         pytest.param(lambda t: [], 0, False, id="none"),
         pytest.param(lambda t: upload() if t < 200 else [], 200, False, id="an upload"),
         pytest.param(lambda t: upload(20_000) if t < 100 else [], 100, False, id="a slow one"),
-        pytest.param(lambda t: upload(10, is_at_work=True) if t < 100 else [], 100, False, id="a crawling checkpoint"),
+        pytest.param(lambda t: upload(), 220, True, id="an endless one"),
         pytest.param(lambda t: upload(10**6 * (t > 4)) if t < 50 else [], 50, False, id="a late start"),
         pytest.param(lambda t: upload(10**6 * (not 20 < t < 45)) if t < 60 else [], 60, False, id="a long pause"),
         pytest.param(lambda t: upload(0, may_go_on=True) if t < 25 else [], 25, False, id="computing"),
@@ -48,10 +48,10 @@ def upload(rate=10**6, **signs):
     ],
 )
 def test_how_long_a_leftover_is_waited_for(leftovers, waited, is_ended):
-    world, node = leaving(leftovers, shutdown_timeout=2, outwaits_saves=False)
+    world, node = leaving(leftovers, shutdown_timeout=2, outwaits_saves=False, leftover_timeout=220)
     world.run()
     assert node.verdict.kind == "ok" and node.ended_at == pytest.approx(1.1 + waited, abs=0.3 if waited else 0.05)
-    assert node.reports[0].ended == [EndedProcess(7, "upload", was_busy=False)] * is_ended
+    assert node.reports[0].ended == [EndedProcess(7, "upload", was_busy=waited == 220)] * is_ended
     assert node.said(do.Say) == [do.Say(facts.AwaitingLeftovers(["upload"]))] * bool(waited)
 
 
@@ -107,22 +107,20 @@ SLOWLY = """
 """
 
 
-def leave_behind(lab, code):
+def leave_behind(lab, code, *flags):
     lab.write(code, "helper.py", preamble="import socket\n" + PLAIN)
     start = "import subprocess; subprocess.Popen([sys.executable, 'helper.py', '--key=secret'], start_new_session=True)"
-    return lab.plain(f"{start}; wait_for('ready0')", n=1, launcher=IMPATIENT)
+    return lab.plain(f"{start}; wait_for('ready0')", *flags, n=1, launcher=IMPATIENT)
 
 
 @pytest.mark.parametrize(
     ("opening", "step"),
     [
         ("file = open('copy', 'wb', 0)", "file.write(bytes(50_000))"),
-        ("open('data', 'wb').write(bytes(2_000_000)); file = open('data', 'rb', 0)", "file.read(50_000)"),
-        ("open('last.pt', 'wb').write(bytes(400)); file = open('last.pt', 'rb', 0)", "file.read(10)"),
         ("pass", "os.system('head -c 1000000 /dev/zero >> copy')"),
         ("pipe = os.popen('cat > /dev/null', 'w')", "pipe.write('x' * 50_000)"),
     ],
-    ids=["writes", "reads", "crawls through a checkpoint", "runs brief commands", "fills a pipe"],
+    ids=["writes", "runs brief commands", "fills a pipe"],
 )
 def test_a_leftover_that_moves_data_finishes(lab, opening, step):
     job = leave_behind(lab, SLOWLY.format(opening, step)).expect("ok")
@@ -146,17 +144,29 @@ def test_an_upload_from_memory_through_a_socket_finishes(lab, family):
     assert (lab.folder / "done").exists()
 
 
-def test_a_leftover_that_only_chatters_is_ended_and_named(lab):
+def test_a_leftover_that_only_chatters_and_reads_is_ended_and_named(lab):
     code = """
+        open("data", "wb").write(bytes(2_000_000))
         ready()
         while True:
+            open("data", "rb").read()
             print("alive", file=open("heartbeat", "a"))
             [open("/proc/meminfo").read() for _ in range(5)]
             os.system("head -c 5000 /dev/zero | wc -c")
             time.sleep(0.05)
     """
-    job = leave_behind(lab, code).expect("ok", [], "not seen to move data any more: python helper.py (pid")
+    job = leave_behind(lab, code).expect("ok", [], "not seen to write or send any more: python helper.py (pid")
     assert ("python helper.py", False) in [(each["name"], each["was_busy"]) for each in job.report["ended"]]
+
+
+def test_an_endless_writer_is_ended_at_the_timeout(lab):
+    code = """
+        ready()
+        while True:
+            open(os.devnull, "wb").write(bytes(100_000))
+            time.sleep(0.02)
+    """
+    leave_behind(lab, code, "--leftover-timeout", 2).expect("ok", [], "still writing or sending: python helper.py")
 
 
 def test_ctrl_c_ends_an_upload_and_says_so(lab):
@@ -171,4 +181,4 @@ def test_ctrl_c_ends_an_upload_and_says_so(lab):
     job = leave_behind(lab, code)
     until(lambda: (lab.folder / "going").exists() and "waiting for" in job.err)
     job.process.send_signal(signal.SIGINT)
-    job.expect("ok", [], "still reading or writing: python helper.py (pid")
+    job.expect("ok", [], "still writing or sending: python helper.py (pid")

@@ -23,6 +23,7 @@ from .records import (
     NanWeights,
     OneOfSeveralModels,
     RecoveredFromNan,
+    StoppedBeforeWrite,
 )
 
 
@@ -48,7 +49,7 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             born = facts.NanOrigin(**vars(traced), rank=view.rank)
             found.append(Finding("nan_traced", [view.rank], [born], where=where_born(born)))
     left = {view.rank: view.nan for view in views if view.nan and view.has_finished(policy.max_steps)}
-    poisoned = [(rank, nan) for rank, nan in left.items() if states[rank] is NanState.RUINED]
+    poisoned = [(rank, nan) for rank, nan in left.items() if nan.parameters and states[rank] is not NanState.LOST]
     for rank, nan in sorted(poisoned, key=lambda each: _earliest_first(each[1]))[:1]:
         ended = EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
         found.append(Finding("ended_with_nan", [rank], [ended], where=ended.at))
@@ -92,10 +93,10 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
     cause.is_placed = bool(origin.located_on) or len(ranks) == 1 or origin.kind == "divergence"
     verdict = Verdict.of("nan", origin.located_on or ranks, cause, origin)
     verdict.where = where_born(origin) or cause.at
-    ruined = [nan for view in views if (nan := view.nan) and nan.ruined_from is not None]
-    if parameters := next((nan.parameters for nan in (first, fatal, *ruined) if nan.parameters), []):
-        ruined_from = min((nan.ruined_from or 0 for nan in ruined), default=first.step + 1)
-        verdict.facts.append(NanWeights(parameters, ruined_from))
+    ruined = (first, fatal, *(view.nan for view in views if view.nan))
+    if parameters := next((nan.parameters for nan in ruined if nan.parameters), []):
+        verdict.facts.append(NanWeights(parameters))
+    verdict.facts += [stop for view in views for stop in view.observed(StoppedBeforeWrite)][:1]
     if is_patience_spent := fatal.streak >= policy.nan_patience:
         verdict.facts.append(NanStreak(policy.nan_patience))
     if not origin.trend_steps:  # skipping would only hide a divergence

@@ -34,13 +34,14 @@ def nan_states(views: Sequence[RankView], policy: Policy) -> dict[int, NanState]
     return {view.rank: _state(view, policy, peers) for view in views}
 
 
-def is_sweep(views: Sequence[RankView], policy: Policy) -> bool:
-    """Whether a lost model is known to be one trial. One beside an idle optimizer may still be the job's only one."""
-    peers = _peers(views, policy)
-    several = (view for view in views if _state(view, policy, peers) is NanState.ONE_OF_SEVERAL)
-    if not any(view.nan for view in views):  # an earlier trial, in a process of its own, may have been lost
-        return any(view.steps_before and view.backwards for view in views)
-    return any(_is_a_trial(view, peers) for view in several)
+def is_lost_at_a_write(nan: NanEvidence, steps_before: int, *, is_by_last_update: bool) -> bool:
+    """Whether a rank whose weights are not finite is stopped before it saves them, or harms a checkpoint.
+
+    A rising rate earns no delay here: a rate finder saves no ruined weights, and a warm-up does not recover.
+    """
+    if nan.has_sound_model or nan.has_started_afresh or _is_like_earlier_models(nan, steps_before):
+        return False
+    return is_by_last_update or not nan.is_loss_finite
 
 
 def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:
@@ -55,23 +56,21 @@ def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:
     )
 
 
-def _is_a_trial(view: RankView, peers: _Peers) -> bool:
-    if (nan := view.nan) is None:
-        return False
-    before = view.steps_before + nan.model_began
-    is_like_earlier_models = before > 0 and nan.step - nan.model_began < _LONGEST_TRIAL * before
-    return is_like_earlier_models or peers.sound_until > nan.step + 1
+def _is_like_earlier_models(nan: NanEvidence, steps_before: int) -> bool:
+    before = steps_before + nan.model_began
+    return before > 0 and nan.step - nan.model_began < _LONGEST_TRIAL * before
 
 
 def _state(view: RankView, policy: Policy, peers: _Peers) -> NanState:
     nan = view.nan
     if nan is None:
         return NanState.SOUND
-    if nan.is_reported:
+    if nan.is_reported or nan.is_stopped:
         return NanState.LOST
     has_finished = view.has_finished(policy.max_steps)
     is_beyond_repair = _is_beyond_repair(nan, policy, has_finished=has_finished, is_saved=peers.is_saved)
-    has_others = nan.has_sound_model or _is_a_trial(view, peers)
+    is_a_trial = _is_like_earlier_models(nan, view.steps_before) or peers.sound_until > nan.step + 1
+    has_others = nan.has_sound_model or is_a_trial
     if has_others and (is_beyond_repair or (nan.parameters and has_finished)):
         return NanState.ONE_OF_SEVERAL
     may_be_joined = peers.is_any_starting and not view.forwards and (has_finished or nan.seconds_on_nan < _SLOW_START)
@@ -86,8 +85,6 @@ def _is_beyond_repair(nan: NanEvidence, policy: Policy, *, has_finished: bool, i
     if nan.may_be_followed:
         return False
     if has_finished and nan.is_every_loss_nan and nan.streak >= _ENOUGH_TO_TELL:
-        return True
-    if has_finished and nan.parameters and nan.has_overwritten_with_only_nan:  # though no loss has shown it
         return True
     if not nan.parameters or nan.is_loss_finite:
         return False

@@ -2,7 +2,23 @@
 
 from typing import Literal
 
-from ...protocol.observations import Fact, SelfEvident
+from ...protocol.observations import Fact, Observation, SelfEvident
+
+# What a save holds of the trained weights:
+#   good       all of them, and they were finite
+#   part       some of them, or this rank's shard, and they were finite
+#   unchecked  they could not be looked at
+#   ruined     weights that are not finite
+Content = Literal["good", "part", "unchecked", "ruined"]
+# What was about to be done to a file. "opened" is a save to a file that the script has opened, and so emptied.
+Act = Literal["save", "opened", "overwrite", "rename", "remove"]
+
+
+class StoppedBeforeWrite(Observation):
+    act: Act
+    path: str  # empty for a save to memory
+    at: str
+    is_distributed: bool = False  # its peers wait for this rank in that save, which they cannot finish
 
 
 class NanMetric(SelfEvident):
@@ -29,7 +45,6 @@ class FirstNan(Fact):
 
 class NanWeights(Fact):
     parameters: list[str]
-    ruined_from: int = 0  # saves after this many backward passes may hold them
 
 
 class BeganRuined(Fact):

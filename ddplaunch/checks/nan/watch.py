@@ -1,8 +1,17 @@
 """After a loss that is not finite, watches the weights. Whether the job is lost is for policy.py to say.
 
-In a calm job its window is closed, and nothing here runs.
+    CALM -> IN_DOUBT    a loss is NaN. From here on the weights are scanned, ever less often
+    CALM -> RUINED      a look at a save finds weights that are not finite
+    IN_DOUBT -> RUINED  a scan, or a glance after an update, finds them
+    IN_DOUBT <-> HARMLESS   the loss stays NaN, but the weights are finite and changing
+    RUINED -> IN_DOUBT  the script has restored them
+    any but CLOSED -> CALM    the loss is finite again, and updates go on
+    any -> CLOSED       the script reports a NaN loss, or is stopped before a write
+
+While CALM its window is closed, and nothing here runs in a step.
 """
 
+import enum
 import functools
 import math
 from time import monotonic
@@ -16,7 +25,7 @@ from ...probe.shield import Callback
 from ...probe.stacks import Site
 from ...probe.tensors.gate import LOCK_WAIT, readable_one
 from ...probe.torch_api import private, targets
-from ...probe.windows import ALWAYS, Window
+from ...probe.windows import ALWAYS, Listeners, Window
 from ...protocol import counters, ring
 from ...protocol.frames import Frame
 from ...protocol.observations import NanCause, NanEvidence
@@ -29,6 +38,14 @@ _LONGEST_GAP = 50  # backward passes between scans, each of which waits for the 
 _CLOSE_LOOKS = 8
 _MOST_STATISTICS_CHECKS, _MOST_EARLY_SEARCHES = 3, 4
 _SHOWN_LOSSES = 5
+
+
+class State(enum.Enum):
+    CALM = "no NaN is known"
+    IN_DOUBT = "a loss was NaN, and the weights were finite at the last look"
+    HARMLESS = "the loss is NaN, but the weights are finite and changing"
+    RUINED = "the weights were not finite at the last look"
+    CLOSED = "the job is lost, whatever follows"
 
 
 def _exclusive(method: Callback) -> Callback:
@@ -47,6 +64,8 @@ def _exclusive(method: Callback) -> Callback:
 
 
 class NanWatch:
+    """Losses from a GPU enter it on any thread. Only the training thread looks at the weights."""
+
     def __init__(self, probe: Probe, origins: NanOrigins) -> None:
         self._connection, self._windows, self._gate = probe.connection, probe.windows, probe.gate
         self._losses, self._origins, self.weights = probe.losses, origins, Weights(probe)
@@ -56,8 +75,9 @@ class NanWatch:
         self._unexamined: tuple[int, float] | None = None  # the step and value of a loss that is not finite
         self._sound_until = -1  # the last step whose forward pass, or a scan in it, has shown sound weights
         self._infinite_losses = 0  # in a row
-        # While the weights are not finite: saves after this many backward passes may hold them.
-        self.ruined_from: int | None = None
+        self.has_ruined_weights = self.has_diverged = False  # at the last look, and at any
+        self.on_ruin, self.on_recovery = Listeners(probe.shield), Listeners(probe.shield)
+        self._glanced_at: tuple[int, int] | None = None  # backward passes and updates, under this suspicion
         self._warned: set[str] = set()
         self._suspicion: NanEvidence | None = None
         self._last_scan: Scan | None = None  # under this suspicion
@@ -66,7 +86,9 @@ class NanWatch:
         self._version: int | None = None
         self._rate_then = 0.0
         self._has_recovered = False
-        self._window = Window(ALWAYS, on_outputs=self._pass_begins, on_loss=self._saw, on_batch=self._batch_drawn)
+        self._window = Window(
+            ALWAYS, on_outputs=self._pass_begins, on_loss=self._saw, on_batch=self._batch_drawn, on_step=self._stepped
+        )
         probe.windows.add(
             Window(
                 ALWAYS,
@@ -102,21 +124,22 @@ class NanWatch:
         return self._losses.passes or int(max(self._connection.page.values[counters.BEATS] - 1, 0))
 
     @property
-    def is_in_doubt(self) -> bool:
-        """A loss or a save has not been finite, and the weights have not yet been seen to be sound."""
-        return self._suspicion is not None and not self._suspicion.is_harmless
+    def state(self) -> State:
+        if self._suspicion and (self._suspicion.is_reported or self._suspicion.is_stopped):
+            return State.CLOSED
+        if self.has_ruined_weights:
+            return State.RUINED
+        if self._suspicion:
+            return State.HARMLESS if self._suspicion.is_harmless else State.IN_DOUBT
+        return State.CALM
 
     @property
-    def finite_until(self) -> int:
-        return self._sound_until if self._window.is_open else max(self._sound_until, self._losses.finite_until)
-
-    @property
-    def _is_closed(self) -> bool:
-        """What is known can no longer be undone."""
-        return bool(self._suspicion and self._suspicion.is_reported)
+    def evidence(self) -> NanEvidence | None:
+        return self._suspicion
 
     def _attend(self) -> None:
-        self._sound_until = self.finite_until
+        if not self._window.is_open:
+            self._sound_until = max(self._sound_until, self._losses.finite_until)
         self._windows.add(self._window)
 
     @_exclusive
@@ -184,7 +207,8 @@ class NanWatch:
     @_exclusive
     def _examine_held_batch(self) -> None:
         """A GPU's loss has arrived after its backward pass, and the script still holds that step's batch."""
-        is_ruined = self.is_in_doubt and not self._last_scan and bool(self.weights.poisoned())
+        is_unscanned = self.state in (State.IN_DOUBT, State.RUINED) and not self._last_scan
+        is_ruined = is_unscanned and bool(self.weights.poisoned())
         self._examine(self._losses.passes - 1, is_ruined=is_ruined)
 
     @_exclusive
@@ -239,14 +263,14 @@ class NanWatch:
     def _saw_reported(self, name: str, step: int, site: list[Site], numbers: list[float]) -> None:
         (value,) = numbers
         if name != "loss":
-            if math.isnan(value) and name not in self._warned and not self._is_closed:
+            if math.isnan(value) and name not in self._warned and self.state is not State.CLOSED:
                 self._warned.add(name)
                 self._connection.send(NanMetric(name[:200], step))
             return
         self._connection.ring.append(ring.REPORTED_LOSS, count=step, value=value)
         if self._drops_updates:
             self.count_step("reported", math.isnan(value))
-        elif math.isnan(value) and not self._is_closed:
+        elif math.isnan(value) and self.state is not State.CLOSED:
             self._saw_reported_nan(step, site)
         if not math.isnan(value) and not self._connection.page.values[counters.BACKWARDS]:
             self._losses.recent.append(value)
@@ -265,13 +289,14 @@ class NanWatch:
     def _suspect(self, first: NanEvidence) -> NanEvidence:
         if not self._suspicion:
             self._suspicion, self._last_scan, self._poisoned_at = first, None, None
+            self._glanced_at = None
             if first.step > self._scanned_at + 2 * _LONGEST_GAP:  # or harmless NaNs are frequent, and scans stay rare
                 self._gap = 0
         return self._suspicion
 
     def _scan(self, step: int) -> None:
         evidence, earlier = self._suspicion, self._last_scan
-        if evidence is None or self._is_closed or not self._gate.is_open:
+        if evidence is None or self.state is State.CLOSED or not self._gate.is_open:
             return
         scan = self._last_scan = self.weights.scan_for_nan()
         self._gate.drain(LOCK_WAIT)  # the scan has waited for the GPU, so the latest loss is on its way
@@ -296,10 +321,12 @@ class NanWatch:
 
     def _note_weights(self, evidence: NanEvidence, poisoned: list[str]) -> None:
         evidence.parameters = poisoned
-        if not poisoned:
-            self.ruined_from = None
-        elif self.ruined_from is None:
-            self.ruined_from = min(self._sound_until + 1, evidence.step + 1, self._losses.passes)
+        self._set_ruined(bool(poisoned))
+
+    def _set_ruined(self, is_ruined: bool) -> None:
+        if is_ruined != self.has_ruined_weights:
+            self.has_ruined_weights, self.has_diverged = is_ruined, True
+            (self.on_ruin if is_ruined else self.on_recovery)()
 
     def _place_the_origin(self, evidence: NanEvidence, step: int) -> None:
         follows_infinity = bool(evidence.losses) and math.isinf(evidence.losses[-1])
@@ -330,7 +357,8 @@ class NanWatch:
             self.weights.scan_for_nan(abandoning=True)
         evidence.is_over, evidence.has_diverged = True, evidence.has_diverged or bool(scan.poisoned)
         self._publish()
-        self._suspicion = self.ruined_from = None
+        self._suspicion = None
+        self._set_ruined(False)
         self._has_recovered |= evidence.has_diverged
         self._statistics_checks += 1
         if (
@@ -352,18 +380,57 @@ class NanWatch:
         evidence.is_read_late |= is_unexamined and bool(self._gate.mailboxes)
         return evidence
 
+    # ---- Between scans, since a file may be written. Call these only while the gate is open.
+
+    def _stepped(self, _: Any) -> None:
+        """Only for the first update after a NaN loss, and not where harmless ones are frequent."""
+        if self._glanced_at is None and self._gap <= _CLOSE_LOOKS and self._gate.is_open:
+            self.glance()
+
+    def glance(self, *, has_peer_seen_nan: bool = False) -> None:
+        """Look at the weights if a NaN loss may have ruined them since the last look. It leaves the evidence alone."""
+        moment = self._losses.passes, self._windows.updates
+        is_due = self.state is State.IN_DOUBT and self._glanced_at != moment
+        if is_due or (has_peer_seen_nan and self.state is State.CALM):
+            self._glanced_at = moment
+            if self.weights.poisoned():
+                self._set_ruined(True)
+
+    def look(self) -> bool:
+        """Whether the weights are ruined now. This waits for the GPU."""
+        if parameters := self.weights.poisoned():
+            self._saw_ruined(parameters)
+        elif self.has_ruined_weights:
+            self._saw_restored()
+        return bool(parameters)
+
     @_exclusive
-    def saw_in_save(self, parameters: list[str]) -> None:
-        self._suspect_gradient(parameters).is_saved = True
+    def _saw_ruined(self, parameters: list[str]) -> None:
+        self._gate.drain(LOCK_WAIT)
+        self._examine(self._losses.passes - 1, is_ruined=True)
+        self._suspect_gradient(parameters).has_sound_model = self.weights.has_sound_optimizer()
         self._publish()
 
     @_exclusive
-    def saw_checkpoint_replaced(self) -> None:
-        if evidence := self._suspicion:
-            evidence.is_saved = True
-            if evidence.is_loss_finite and not evidence.has_overwritten_with_only_nan and self._gate.is_open:
-                evidence.has_overwritten_with_only_nan = self.weights.has_no_finite_value()
+    def _saw_restored(self) -> None:
+        self._set_ruined(False)
+        if self._suspicion:
+            self._suspicion.parameters = []
             self._publish()
+
+    @_exclusive
+    def note_saved(self) -> None:
+        if self._suspicion:
+            self._suspicion.is_saved = True
+            self._publish()
+
+    @_exclusive
+    def close(self) -> None:
+        if self._suspicion:
+            self._suspicion.is_stopped = True
+            self._publish()
+
+    # ---- Without a loss to go by
 
     @_exclusive
     def _passed_without_backward(self, forward_passes: int) -> None:
@@ -376,7 +443,7 @@ class NanWatch:
     @_exclusive
     def script_ended(self) -> None:
         evidence = self._suspicion
-        if evidence is None or self._is_closed or not self._gate.is_open:
+        if evidence is None or self.state is State.CLOSED or not self._gate.is_open:
             return
         scan = self.weights.scan_for_nan()
         is_still_bad = self._last_nan == self._losses.read_until or bool(evidence.parameters)
@@ -399,7 +466,7 @@ class NanWatch:
         streak = max(self._streaks.values(), default=0)
         evidence = self._suspicion or self._evidence(max(self._step - streak, 0), "dropped", [])
         evidence.streak = streak
-        evidence.ruined_from, evidence.is_every_loss_nan = self.ruined_from, self._is_all_nan(evidence)
+        evidence.is_every_loss_nan = self._is_all_nan(evidence)
         evidence.is_loss_finite = self._sound_until >= self._losses.read_until
         evidence.model_began = 0 if self.weights.is_first_model_hit else self.weights.latest_model_began
         evidence.has_started_afresh = self._has_recovered or self.weights.has_new_optimizer

@@ -35,7 +35,19 @@ class Scan:
         return math.isfinite(self.gradient) and self.gradient not in (0, earlier.gradient)
 
 
+@dataclass
+class _Outline:
+    """What the trained parameters are recognised by in a save."""
+
+    shapes: set[Any]
+    storages: set[int | None]
+    elements: int  # on this rank
+    size: int  # in bytes
+
+
 class Weights:
+    """Only the training thread may call what measures. Any thread may ask what a save holds."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe, self._gate, self._optimizers = probe, probe.gate, probe.optimizers
         # Those that are trained without an optimizer, or that one holds only during its step, as under ZeRO-3.
@@ -43,7 +55,8 @@ class Weights:
         self._nan_from_the_start: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by id; flags on their devices
         self._abandoned: set[int] = set()
         self._names: dict[int, str] = {}
-        self._outline: tuple[object, set[Any], int] | None = None  # when it was worked out, shapes, and bytes
+        self._known_outline = _Outline(set(), set(), 0, 0)
+        self._outlined_at: object = None
         self._has_trained = self._is_reloaded = False
         self._first_model: set[int] = set()  # its parameters' ids
         self.latest_model_began = 0  # after that many backward passes
@@ -129,11 +142,19 @@ class Weights:
     def poisoned(self) -> list[str]:
         return self._named([each for each in self._poisoned(self._trained()) if id(each) not in self._abandoned])
 
-    def has_no_finite_value(self) -> bool:
-        """If so, no part can be a sound fit beside diverged ones. An idle optimizer's parameters do not count."""
+    def are_alive(self) -> bool:
+        """They may have gone with the function that trained them."""
+        return bool(self._trained())
+
+    def are_mostly_lost(self) -> bool:
+        """Whether half of the tensors have no finite value. An idle optimizer's do not count."""
         trained = self._trained()
-        active = [each for each in trained if each.is_leaf and each.grad is not None] or trained
-        return set(self._gate.measure_each(measures.has_a_finite_value, active)) - {None} == {0}
+        active = [tensor for tensor in trained if tensor.is_leaf and tensor.grad is not None] or trained
+        flags = [flag for flag in self._gate.measure_each(measures.has_a_finite_value, active) if flag is not None]
+        return 2 * flags.count(0) >= len(flags)
+
+    def has_sound_optimizer(self) -> bool:
+        return len(self._optimizers.living()) > 1 and self.scan_for_nan().has_sound_optimizer
 
     def began_ruined(self) -> bool:
         return all(self._were_nan_at_start([each for each in self._trained() if float_tensor(each) is not None]))
@@ -188,25 +209,34 @@ class Weights:
 
     # ---- Whether they are in what is being saved
 
-    def _shapes_and_size(self) -> tuple[set[Any], int]:
+    def _outline(self) -> _Outline:
         """Worked out once, since a distributed save or a cache of features may save in every step."""
-        state = self._optimizers.made, len(self._unheld)
-        if self._outline is None or self._outline[0] != state or not self._outline[2]:
-            parameters = [each for each in self._trained() if not sys.modules["torch"].nn.parameter.is_lazy(each)]
-            self._outline = state, {each.shape for each in parameters}, sum(map(bytes_of, parameters))
-        return self._outline[1:]
+        key = self._optimizers.made, len(self._unheld), self._has_trained
+        if self._outlined_at != key or not self._known_outline.size:
+            is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+            if parameters := [parameter for parameter in self._trained() if not is_lazy(parameter)]:
+                self._outlined_at = key
+                self._known_outline = _Outline(
+                    {parameter.shape for parameter in parameters},
+                    set(map(_storage_of, parameters)) - {None},
+                    sum(private.local_shard(parameter).numel() for parameter in parameters),
+                    sum(map(bytes_of, parameters)),
+                )
+        return self._known_outline
 
     def size(self) -> int:
-        return self._shapes_and_size()[1]
+        return self._outline().size
 
-    def are_on_gpu(self) -> bool:
-        return {each.is_cpu for each in self._trained()} == {False}
+    def are_sharded(self) -> bool:
+        return any(hasattr(parameter, "device_mesh") for parameter in self._trained())
 
     def may_be_among(self, tensors: list[Any]) -> bool:
-        """By their shapes, or by their size where the optimizer holds flat copies."""
-        shapes, size = self._shapes_and_size()
-        has_shape = any(tensor.shape in shapes for tensor in tensors)
-        return bool(tensors) and (has_shape or sum(map(bytes_of, tensors)) >= size // 4)
+        """By their memory or their shapes; or by their size, where the optimizer holds flat copies."""
+        outline = self._outline()
+        if all(len(shape) < 2 for shape in outline.shapes):
+            return 0 < outline.elements <= 4 * sum(tensor.numel() for tensor in tensors)
+        alike = [tensor for tensor in tensors if tensor.shape in outline.shapes]
+        return any(tensor.ndim > 1 or _storage_of(tensor) in outline.storages for tensor in alike)
 
     def are_all_in(self, content: Any) -> bool:
         """Whether it holds the shapes of all that one optimizer trains, apart from that optimizer's state."""
@@ -214,12 +244,7 @@ class Weights:
         trained = filter(None, map(parameters_of, self._optimizers.living()))
         return any({each.shape for each in some} <= shapes for some in trained)
 
-    def poisoned_in(self, spoilt: list[Any]) -> list[str]:
-        """The poisoned parameters of which these saved tensors are copies. A NaN metric or a batch of data is none."""
-        shapes, hit = {tensor.shape for tensor in spoilt}, self._poisoned(self._trained())
-        # The old FSDP trains flat shards, and saves the shapes that they came from.
-        is_copied = any(each.shape in shapes or private.is_flattened_by_fsdp(each) for each in hit)
-        if hit and not is_copied:  # the optimizer may hold flat master weights
-            own = (each for model in self._models() for each in sys.modules["torch"].nn.Module.parameters(model))
-            is_copied = any(each.shape in shapes for each in own)
-        return self._named(hit) if is_copied else []
+
+def _storage_of(value: Any) -> int | None:
+    tensor = float_tensor(value)
+    return None if tensor is None else private.storage_id(tensor.untyped_storage())

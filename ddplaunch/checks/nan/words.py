@@ -16,6 +16,7 @@ from .records import (
     NanWeights,
     OneOfSeveralModels,
     RecoveredFromNan,
+    StoppedBeforeWrite,
 )
 
 GO_ON_AFTER_NAN = (
@@ -79,6 +80,18 @@ def _nan_statistics(fact: NanStatistics, who: str) -> Words:
     return Words(f"{summary}; training goes on, but evaluation will give NaN", fixes=["Try --on-nan skip"])
 
 
+def _stopped_before_write(fact: StoppedBeforeWrite, who: str) -> Words:
+    before = {
+        "save": f"saved them to {fact.path}" if fact.path else "saved them",
+        "opened": f"saved them to {fact.path}, which the script had already opened and emptied",
+        "overwrite": f"overwrote {fact.path}",
+        "rename": f"renamed {fact.path}",
+        "remove": f"removed {fact.path}",
+    }
+    return detail(f"The job was stopped{at_place(fact.at)}, before it {before[fact.act]}.")
+
+
+say(StoppedBeforeWrite, _stopped_before_write)
 say(FirstNan, _first_nan)
 say(NanWeights, lambda fact, who: detail(f"The weights now hold NaN or infinity: {listing(fact.parameters)}"))
 say(BeganRuined, _began_ruined)

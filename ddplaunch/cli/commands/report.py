@@ -11,7 +11,6 @@ from ...render.tables import describe_run
 from ...runs.logs import LogReader
 from ...runs.records import RunRecord, read_json
 from ...runs.report import Report
-from ...runtime.checkpoints import left_by
 from ...words import number_ranges
 from .. import values
 from . import jobs
@@ -47,7 +46,7 @@ def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | 
             "elsewhere": f"has not ended on {record.info.host}",
         }
         text = f"run {record.info.run_id} {why[state]}, so it has no report; try `ddplaunch logs`"
-        raise LaunchError("\n".join([text, *left_by(record.info.run_id)]), jobs.NOT_THERE)
+        raise LaunchError(text, jobs.NOT_THERE)
     if attempt is not None and attempt not in [last.attempt for last in final.attempts[-1:]]:
         if with_stacks:
             raise click.UsageError("stacks are kept for the last attempt only; an earlier verdict has each rank's line")

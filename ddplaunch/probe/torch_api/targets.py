@@ -37,5 +37,6 @@ RENDEZVOUS = "torch.distributed.rendezvous:_rendezvous_helper"
 CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"
 
 DISTRIBUTED_SAVE = "torch.distributed.checkpoint.state_dict_saver:_save_state_dict"
+LIGHTNING_SAVES = [f"{name}.utilities.cloud_io:_atomic_save" for name in ("lightning.fabric", "lightning_fabric")]
 TRACED_MODULE_SAVE = "torch.jit._script:ScriptModule.save"
 SCRIPT_MODULE_SAVE = "torch.jit._script:RecursiveScriptModule.save"

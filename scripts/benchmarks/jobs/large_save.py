@@ -6,8 +6,8 @@ import time
 import torch
 
 model = torch.nn.Linear(4, 1)
-model.frozen = torch.nn.Parameter(torch.ones(500_000_000), requires_grad=False)
-optimizer = torch.optim.SGD([model.weight, model.bias], lr=0.01)
+model.large = torch.nn.Parameter(torch.ones(500_000_000))  # it gets no gradient, but is looked at in each save
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 times = []
 for _ in range(6):
     began = time.perf_counter()

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from test_checkpoints import SHORT_DEFAULT
+from test_stop_waits import SHORT_DEFAULT
 
 from ddplaunch.runtime.save_growth import SaveGrowth, Writer
 

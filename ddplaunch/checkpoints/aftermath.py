@@ -1,0 +1,94 @@
+"""In the supervisor, once an attempt's processes are gone: which files to name on the last screen."""
+
+import contextlib
+import glob
+import itertools
+import os
+from collections import deque
+
+from ..protocol import facts
+from ..protocol.observations import Fact
+from .formats import identity_of, is_checkpoint, is_within, unused_name
+from .records import CopyLeft, FileNews, FolderMadeAfterNan, Saved, WeightsRecovered, WrittenAfterNan
+
+_MOST_REMEMBERED, _MOST_SEARCHED = 256, 2000
+
+
+class Aftermath:
+    """What this node's ranks have told of their files. The loop calls `hear`, and a thread the rest in between."""
+
+    def __init__(self) -> None:
+        self._saves: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)  # of finite weights, over all attempts
+        self._ruined: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)
+        self._written: deque[str] = deque(maxlen=_MOST_REMEMBERED)
+        self._new_folders: deque[str] = deque(maxlen=_MOST_REMEMBERED)
+        self._copies: dict[str, str] = {}
+
+    def hear(self, news: FileNews) -> None:
+        match news:
+            case Saved():
+                (self._ruined if news.content == "ruined" else self._saves).append(news)
+            case WrittenAfterNan(path) if path not in self._written:
+                self._written.append(path)
+            case FolderMadeAfterNan(path):
+                self._new_folders.append(path)
+            case WeightsRecovered():
+                self._new_folders.clear()
+                self._written.clear()
+            case CopyLeft(path, copy):
+                self._copies[path] = copy
+
+    def conclude(self, stopped_saves: list[str], sound_until: float, *, is_one_node: bool) -> list[Fact]:
+        """`stopped_saves` were never written. `sound_until` is the last step before the loss began to run away."""
+        moved = dict(filter(None, map(self._set_aside, stopped_saves)))
+        written = [*filter(None, map(_whereabouts, self._ruined)), *filter(is_checkpoint, self._written)]
+        copies = {path: copy for path, copy in self._copies.items() if not copy or os.path.exists(copy)}
+        said: list[Fact] = [facts.FoldersSetAside(moved)] if moved else []
+        begun = {os.path.dirname(path) for path in stopped_saves} - {save.folder for save in self._saves}
+        empty = [folder for folder in begun if os.path.isdir(folder) and not is_checkpoint(folder)]
+        said += [facts.FolderUnfinished(folder) for folder in sorted(empty)[:1]]
+        said += [facts.RuinedFiles(list(dict.fromkeys(written)))] if written else []
+        said += [facts.FilesKept(copies)] if copies else []
+        said += self._last_checkpoint(sound_until, is_one_node=is_one_node)
+        self.hear(WeightsRecovered(""))
+        return said
+
+    def _set_aside(self, stopped_save: str) -> tuple[str, str] | None:
+        """Rename the topmost folder that was made for that save, since a resume would pick it and fail."""
+        around = [folder for folder in self._new_folders if is_within(os.path.realpath(stopped_save), folder)]
+        with contextlib.suppress(OSError, ValueError):
+            folder = min(around, key=len)
+            os.rename(folder, aside := unused_name(folder, "nan-", ".incomplete"))
+            return folder, aside
+        return None
+
+    def _last_checkpoint(self, sound_until: float, *, is_one_node: bool) -> list[Fact]:
+        spoilt_steps = {save.step for save in self._ruined}
+        latest = list({save.path: save for save in self._saves}.values())
+
+        def is_good(save: Saved) -> bool:
+            is_seen_whole = is_one_node or not os.path.isdir(save.path)
+            return save.content == "good" and is_seen_whole and save.step <= sound_until
+
+        # After a divergence, a later checkpoint is a worse one.
+        order = {id(save): number for number, save in enumerate(self._saves)}
+        latest.sort(key=lambda save: (save.step <= sound_until, save.content == "good", order[id(save)]), reverse=True)
+        for save in latest:
+            is_part_of_ruined = save.step in spoilt_steps and (save.content != "good" or os.path.isdir(save.path))
+            if not is_part_of_ruined and (path := _whereabouts(save)):
+                kind = facts.LastGoodCheckpoint if is_good(save) else facts.LastCheckpoint
+                return [kind(path, save.step, save.update)]
+        return []
+
+
+def _whereabouts(save: Saved) -> str:
+    """Where the saved file is now, unchanged. The script may have renamed it or its folder, or moved it home."""
+    if not save.identity or identity_of(save.path) == save.identity:
+        return save.path if save.identity else ""
+    folder, name = os.path.split(save.path)
+    places = [(folder, "*"), (os.path.dirname(folder), f"*/{glob.escape(name)}"), (save.folder, "*")]
+    found = (itertools.islice(glob.iglob(f"{glob.escape(root)}/{rest}"), _MOST_SEARCHED) for root, rest in places)
+    identities = {path: identity_of(path) for path in itertools.chain.from_iterable(found)}
+    # A move to another device keeps the size and the time, but not the inode.
+    same = [path for path, identity in identities.items() if identity[:2] == save.identity[:2]]
+    return max(same, key=lambda path: (identities[path] == save.identity, not os.path.islink(path)), default="")

@@ -1,0 +1,203 @@
+"""Stands between weights that are not finite and the job's checkpoints.
+
+A lost job is stopped before the write. One that may go on gets a copy of the checkpoint beside it. The guard moves and
+removes nothing but its own copies.
+"""
+
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..checks.nan.records import Act, Content
+from ..checks.nan.watch import NanWatch
+from ..checks.nan.writes import Fate, Writes
+from ..probe.connection import Connection
+from .formats import files_at, is_checkpoint, unused_name
+from .records import CopyLeft, FolderMadeAfterNan, WeightsRecovered, WrittenAfterNan
+
+_KEPT_NAME = ("before-nan-", ".kept")
+_MOST_COPIES = 64
+_SMALLEST_SHARE = 1 / 64  # of the weights' size; a smaller file is no shard of them, but a cache or a prediction
+
+
+@dataclass
+class Save:
+    """One call of a saver."""
+
+    path: str  # as the script gave it, made absolute; empty for a save to memory
+    line: tuple[str, int]  # of the saver's caller
+    is_direct: bool  # that caller is the user's own code
+    is_distributed: bool = False  # no rank writes before all have joined in
+    is_opened: bool = False  # by the script, so what the file held is gone already
+
+
+class Guard:
+    """Any thread may enter it. Only the training thread is ever stopped; the others leave copies."""
+
+    def __init__(self, connection: Connection, nan: NanWatch, writes: Writes) -> None:
+        self._connection, self._nan, self._writes = connection, nan, writes
+        self._inside = threading.local()
+        self._last_paths: dict[tuple[str, int], str] = {}  # of each line that has saved the weights
+        # Since the weights were lost:
+        self._worthless: set[str] = set()  # files that were written from them
+        self._finite: set[str] = set()  # files of saves whose own tensors were finite
+        self._new_folders: set[str] = set()
+        self._copies: dict[str, str] = {}  # by the checkpoint's path; these outlast a recovery
+
+    @property
+    def is_watching(self) -> bool:
+        return self._nan.has_ruined_weights and not getattr(self._inside, "depth", 0)
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For this thread's file operations that are our own, or belong to a save that has been let through."""
+        self._inside.depth = getattr(self._inside, "depth", 0) + 1
+        try:
+            yield
+        finally:
+            self._inside.depth -= 1
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with self.unwatched(), contextlib.suppress(OSError):  # the script's own call meets the same, and raises it
+            yield
+
+    def weights_recovered(self) -> None:
+        self._worthless, self._finite, self._new_folders = set(), set(), set()
+        self._connection.send(WeightsRecovered(""))
+
+    # ---- Saves
+
+    def saving(self, save: Save, saved: object) -> Content | None:
+        """Before a save. Returns what it holds of the weights, if anything; or never, if the job is stopped."""
+        content = self._writes.content_of(saved, is_distributed=save.is_distributed)
+        if content == "ruined":
+            self._saving_ruined(save, saved)
+        elif self._nan.has_ruined_weights and save.path and content:
+            self._finite.add(os.path.realpath(save.path))
+            self._worthless.discard(os.path.realpath(save.path))
+        elif self._nan.has_ruined_weights and save.path and not save.is_opened:
+            self.writing(os.path.realpath(save.path))
+        if content:
+            self._last_paths[save.line] = save.path
+        return content
+
+    def _saving_ruined(self, save: Save, saved: object) -> None:
+        path = os.path.realpath(save.path) if save.path else ""
+        replaces = not save.is_opened and self._is_worth_keeping(path)
+        is_a_dump = save.is_direct and save.line not in self._last_paths and not replaces
+        # Stopping this rank must not leave its old shard among its peers' new ones.
+        is_safe = save.is_distributed or not self._writes.may_be_a_shard(saved) or self._has_a_name_of_its_own(save)
+        if is_safe and not is_a_dump and self._writes.fate() is Fate.LOST:
+            self._writes.stop("opened" if save.is_opened else "save", save.path, is_distributed=save.is_distributed)
+        if replaces:
+            self._leave_copy(path)
+        self._writes.note_saved()
+        self._finite.discard(path)
+        self._worthless.add(path)
+
+    def _has_a_name_of_its_own(self, save: Save) -> bool:
+        """Whether this save's file is new, and is not one that the script will rename over an earlier one."""
+        is_in_new_folder = os.path.dirname(os.path.realpath(save.path)) in self._new_folders
+        earlier = self._last_paths.get(save.line, "")
+        return bool(save.path) and not os.path.exists(save.path) and (is_in_new_folder or os.path.exists(earlier))
+
+    # ---- Other file operations. Call these while `working`.
+
+    def writing(self, path: str) -> None:
+        self._harming(path, "overwrite")
+        self._note_written(path)
+
+    def renaming(self, source: str, target: str) -> None:
+        if source in self._finite:
+            self._finite.add(target)
+            self._worthless.discard(target)
+            return
+        self._harming(target, "overwrite")
+        self._harming(source, "rename")
+        for file in files_at(source):
+            if file in self._worthless:
+                self._note_written(target + file.removeprefix(source))
+            else:
+                self._worthless.discard(target + file.removeprefix(source))
+
+    def removing(self, path: str) -> None:
+        self._harming(path, "remove")
+
+    def removing_empty_folder(self, folder: str) -> None:
+        """The script has emptied it file by file, and our copies must not make this call fail."""
+        for path, copy in list(self._copies.items()):
+            if os.path.dirname(copy) == folder and os.path.exists(copy):
+                self._copies[path] = unused_name(f"{folder}-{os.path.basename(path)}", *_KEPT_NAME)
+                os.rename(copy, self._copies[path])
+                self._connection.send(CopyLeft(path, self._copies[path]))
+
+    def making_folder(self, path: str) -> None:
+        if not os.path.lexists(path):
+            self._new_folders.add(path)
+            self._connection.send(FolderMadeAfterNan(path))
+
+    def _note_written(self, path: str) -> None:
+        self._finite.discard(path)
+        self._worthless.add(path)
+        self._connection.send(WrittenAfterNan(path))
+
+    def _is_worth_keeping(self, path: str) -> bool:
+        if not path or path in self._worthless or os.path.islink(path):
+            return False
+        return any(file not in self._worthless and is_checkpoint(file) for file in files_at(path))
+
+    def _harming(self, path: str, act: Act) -> None:
+        if not self._is_worth_keeping(path) or (fate := self._writes.fate()) is Fate.SOUND:
+            return
+        if fate is Fate.LOST and (os.path.isdir(path) or not self._writes.may_be_a_shard(None)):
+            self._writes.stop(act, path)
+        if act != "rename":
+            self._leave_copy(path)
+
+    # ---- Copies
+
+    def _leave_copy(self, path: str) -> None:
+        size = sum(map(os.path.getsize, files_at(path)))
+        is_at_limit = path not in self._copies and len(self._copies) >= _MOST_COPIES
+        if size < self._nan.weights.size() * _SMALLEST_SHARE or is_at_limit:
+            return
+        folder, name = os.path.split(path)
+        partial = os.path.join(folder, f".{name[-200:]}.ddplaunch-copying")
+        try:
+            os.mkdir(partial)  # of the ranks that write one checkpoint, the first copies it
+        except FileExistsError:
+            return
+        try:
+            if not self._is_copied(path):
+                self._copy(path, os.path.join(partial, "copy"), size)
+        except OSError:
+            self._connection.send(CopyLeft(path, ""))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _is_copied(self, path: str) -> bool:
+        """By another rank, a moment ago."""
+        folder, name = os.path.split(path)
+        copy = os.path.join(folder, name[-200:].join(_KEPT_NAME))
+        return path not in self._copies and os.path.exists(copy) and _sizes_and_times(copy) == _sizes_and_times(path)
+
+    def _copy(self, path: str, partial: str, size: int) -> None:
+        if shutil.disk_usage(path).free < 2 * size:  # the script's own save must still fit
+            raise OSError("no room")
+        if os.path.isdir(path):
+            shutil.copytree(path, partial, symlinks=True)
+            shutil.rmtree(self._copies.get(path, ""), ignore_errors=True)
+        else:
+            shutil.copy2(path, partial)
+        copy = self._copies.get(path) or unused_name(path, *_KEPT_NAME)
+        os.replace(partial, copy)
+        self._copies[path] = copy
+        self._connection.send(CopyLeft(path, copy))
+
+
+def _sizes_and_times(path: str) -> list[tuple[int, int]]:
+    return sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, files_at(path)))

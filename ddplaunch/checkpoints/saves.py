@@ -1,0 +1,265 @@
+"""The hooks on savers: the guard hears of a save first, a stop waits for it, and `torch.save` is made atomic."""
+
+import errno
+import io
+import os
+import sys
+import threading
+from dataclasses import dataclass, field
+from time import monotonic, sleep
+from typing import Any
+
+from ..checks.nan.records import Content
+from ..checks.nan.watch import NanWatch
+from ..checks.nan.writes import Writes
+from ..origins import OWN_FOLDER, is_user_file
+from ..probe.patching import Hook
+from ..probe.postmortem.variables import chain_of
+from ..probe.probe import Probe
+from ..probe.shield import Callback, transparent
+from ..probe.tensors.nested import storage_bytes_in
+from ..probe.torch_api import targets
+from ..protocol import counters, ring
+from ..protocol.observations import FailedSave, SaveCause
+from ..protocol.probe import Saving
+from . import atomic
+from .file_events import FileEvents, path_of
+from .formats import identity_of, is_within
+from .guard import Guard, Save
+from .records import Saved
+
+_SIGNAL_WAIT = 2.0
+_CAUSES: dict[int | None, SaveCause] = {errno.ENOSPC: "disk_full", errno.EDQUOT: "quota", errno.EFBIG: "size_limit"}
+
+
+@dataclass
+class _OpenSave:
+    thread: int
+    path: str  # empty for a save to memory
+    content: Content | None  # None unless it holds trained weights
+    identity_before: list[int]
+    step: int
+    update: int
+    may_be_atomic: bool = False
+    is_atomic: bool = False
+    has_failed: bool = False
+    began: float = field(default_factory=monotonic)
+
+
+class Saves:
+    """Every thread that saves enters this."""
+
+    def __init__(self, probe: Probe, nan: NanWatch) -> None:
+        self._connection, self._shield, self._windows = probe.connection, probe.shield, probe.windows
+        self._writes = Writes(probe, nan)
+        self.guard = Guard(probe.connection, nan, self._writes)
+        self.file_events = FileEvents(probe.shield, self.guard)
+        nan.on_ruin.append(self.file_events.listen)
+        nan.on_recovery.append(self.guard.weights_recovered)
+        self._open: list[_OpenSave] = []
+        self._announced = Saving("")
+        self._staged: dict[str, Content | None] = {}  # what the latest `async_save` has handed to its thread
+
+    def hooks(self) -> list[Hook]:
+        why = "A stop waits for the write. Weights are looked at first, and a lost job is stopped"
+        ends: dict[str, Any] = {"around": self._unwatched, "failed": self.failed, "after": self.ends}
+        # fmt: off
+        return [
+            Hook("torch.serialization:save", "saves", f"{why}. Over an existing file, weights are saved atomically",
+                 before=self.torch_save_begins, around=self.torch_save, failed=self.failed, after=self.torch_save_ends),
+            Hook(targets.DISTRIBUTED_SAVE, "saves", why, before=self.distributed_save_begins, **ends),
+            Hook("safetensors.torch:save_file", "saves", why, before=self.safetensors_save_begins, **ends),
+            Hook(targets.SCRIPT_MODULE_SAVE, "saves", why, before=self.script_module_save_begins, **ends),
+            *(Hook(target, "saves", why, before=self.lightning_save_begins, is_optional=True, **ends)
+              for target in targets.LIGHTNING_SAVES),
+            Hook("torch.distributed.checkpoint.state_dict_saver:async_save", "saves",
+                 "Weights are looked at before they are staged", before=self.async_save_begins),
+            *self._writes.hooks(),
+        ]
+        # fmt: on
+
+    @property
+    def _current(self) -> _OpenSave | None:
+        """The innermost save on this thread."""
+        return next((save for save in reversed(self._open) if save.thread == threading.get_ident()), None)
+
+    # ---- Before a save
+
+    def torch_save_begins(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
+        if not _is_pickling(obj, f) and (save := self._begin(obj, f)):
+            save.may_be_atomic = bool(save.content and save.identity_before) and not isinstance(f, bytes)
+
+    def distributed_save_begins(
+        self, state_dict: Any = None, storage_writer: Any = None, *_: Any, use_collectives: bool = True, **__: Any
+    ) -> None:
+        self._begin(state_dict, getattr(storage_writer, "path", None), is_folder=True, is_distributed=use_collectives)
+
+    def safetensors_save_begins(self, tensors: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
+        self._begin(tensors, filename)
+
+    def script_module_save_begins(self, module: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
+        self._begin(module, f)
+
+    def lightning_save_begins(self, checkpoint: Any = None, filepath: Any = None, *_: Any, **__: Any) -> None:
+        self._begin(checkpoint, None if "://" in str(filepath) else filepath)
+
+    def async_save_begins(self, state_dict: Any = None, **options: Any) -> None:
+        if self._connection.channel:
+            path = path_of(getattr(options.get("storage_writer"), "path", options.get("checkpoint_id")))
+            save = Save(path, *_caller(), is_distributed=options.get("use_collectives", True))
+            self._staged = {path: self._ask_guard(save, state_dict)}
+
+    def _ask_guard(self, save: Save, saved: Any) -> Content | None:
+        with self.guard.working():
+            return self.guard.saving(save, saved)
+        return None
+
+    def _begin(
+        self, saved: Any, target: Any, *, is_folder: bool = False, is_distributed: bool = False
+    ) -> _OpenSave | None:
+        if not self._connection.channel:
+            return None
+        name = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", None)
+        path, is_nested = path_of(name), self._current is not None
+        is_opened = bool(path) and name is not target
+        is_part = any(save.path and is_within(path, save.path) for save in self._open)
+        is_appended = path == os.devnull or "a" in str(getattr(target, "mode", ""))
+        content = None
+        if path in self._staged:
+            content = self._staged.pop(path)
+        elif not (is_nested or is_part or is_appended):
+            content = self._shield.safely(self._ask_guard, Save(path, *_caller(), is_distributed, is_opened), saved)
+        if path and not is_part:
+            self._windows.on_save(path, not (is_folder or is_appended))
+        if path or not is_nested:
+            self._announce(Saving(path))
+        # Announce, then look: the supervisor does the reverse, so one of us always sees the other.
+        values = self._connection.page.values
+        values[counters.SAVING] = len(self._open) + 1
+        if values[counters.SIGNAL_COMING] and not (is_nested or is_opened):
+            values[counters.SAVING] = len(self._open)
+            deadline = monotonic() + _SIGNAL_WAIT
+            while values[counters.SIGNAL_COMING] and monotonic() < deadline:
+                sleep(0.005)
+        before, step = [] if is_opened else identity_of(path), int(values[counters.BACKWARDS])
+        self._open.append(save := _OpenSave(threading.get_ident(), path, content, before, step, self._windows.updates))
+        values[counters.SAVING] = len(self._open)
+        return save
+
+    def _announce(self, saving: Saving) -> None:
+        if saving != self._announced:
+            self._announced = saving
+            self._connection.send(saving)
+
+    # ---- The save itself
+
+    @transparent
+    def _unwatched(self, original: Callback, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self.guard.unwatched():
+                return original(*args, **kwargs)
+        finally:
+            del args, kwargs  # an exception keeps this frame, and must not keep them through it
+
+    @transparent
+    def torch_save(self, original: Callback, /, *args: Any, **kwargs: Any) -> Any:
+        save = self._current
+        try:
+            with self.guard.unwatched():
+                if save and save.may_be_atomic and self._save_atomically(save, original, *args, **kwargs):
+                    return None
+                return original(*args, **kwargs)
+        finally:
+            del args, kwargs
+
+    @transparent
+    def _save_atomically(
+        self, save: _OpenSave, original: Callback, /, obj: Any, f: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        """False if the file is yet to be written, in place."""
+        save.may_be_atomic = False
+        size = self._shield.safely(storage_bytes_in, obj) or 0
+        with atomic.replacement_for(os.fspath(f), size, os.path.dirname(self._connection.settings.socket)) as new:
+            if new is None:
+                return False
+            save.is_atomic = True
+            self._announce(Saving(save.path, is_atomic=True))
+            try:
+                original(obj, new.alias, *args, **kwargs)
+            except Exception as error:
+                cause = _why_it_failed(error, new.alias, os.path.dirname(os.path.realpath(save.path)))
+                written = os.path.getsize(new.alias)
+                if cause not in ("disk_full", "quota") or not atomic.fits_in_place(save.path, size - written):
+                    self._tell_of_failure(save, cause)
+                    raise
+            else:
+                new.commit()
+                return True
+        save.is_atomic = False  # in the old version's room it may fit, as it would under torchrun
+        self._announce(Saving(save.path))
+        return False
+
+    # ---- After a save
+
+    def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
+        if (save := self._current) is None or save.has_failed:
+            return
+        save.has_failed = True
+        if os.path.isdir(save.path):
+            self._tell_of_failure(save, _why_it_failed(error, save.path, save.path))
+        elif identity_of(save.path) not in ([], save.identity_before):
+            self._tell_of_failure(save, _why_it_failed(error, save.path, os.path.dirname(save.path)))
+
+    def _tell_of_failure(self, save: _OpenSave, cause: SaveCause) -> None:
+        save.has_failed, step = True, int(self._connection.page.values[counters.BACKWARDS])
+        self._connection.send(FailedSave(save.path, cause, step, is_whole=save.is_atomic))
+
+    def torch_save_ends(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
+        if not _is_pickling(obj, f):
+            self.ends()
+
+    def ends(self, *_: Any, **__: Any) -> None:
+        if (save := self._current) is None:
+            return
+        self._open = [other for other in self._open if other is not save]
+        self._connection.ring.append(ring.SAVE, value=save.began)
+        try:
+            if save.content and save.path and not save.has_failed:
+                identity = identity_of(save.path)
+                self._connection.send(Saved(save.path, save.content, save.step, save.update, identity, os.getcwd()))
+        finally:
+            values = self._connection.page.values
+            values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._open)
+            values[counters.OWN_WORK] += 1
+
+
+def _caller() -> tuple[tuple[str, int], bool]:
+    """The line that has called the saver, and whether it is the user's own."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(OWN_FOLDER)
+        or frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "safetensors")
+    ):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno), is_user_file(frame.f_code.co_filename)
+
+
+def _is_pickling(saved: Any, target: Any) -> bool:
+    """torch pickles a storage by saving it to memory, as every object collective does."""
+    return isinstance(target, io.BytesIO) and type(saved).__name__.endswith("Storage")
+
+
+def _why_it_failed(error: BaseException, path: str, folder: str) -> SaveCause:
+    for link in chain_of(error):
+        if isinstance(link, OSError) and link.errno in _CAUSES:
+            return _CAUSES[link.errno]
+    # torch's own writer says only that it failed, so ask the file system.
+    import tempfile
+
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            os.posix_fallocate(trial.fileno(), 0, 1 << 16)
+            trial.truncate(os.path.getsize(path) + 1)  # which takes no room
+    except OSError as refusal:
+        return _CAUSES.get(refusal.errno, "exception")
+    return "exception"
