@@ -40,13 +40,15 @@ def stop_for(found: Sequence[Finding], policy: Policy) -> Verdict | None:
 
 def summed_up(verdict: Verdict, views: Sequence[RankView], policy: Policy, warned: Collection[str] = ()) -> Verdict:
     """With what the checks have come to. `warned` are the kinds that were found earlier in this attempt."""
-    coverage = []
-    for kind, outcome in _outcomes(views, policy).items():
+    coverage, outcomes = [], _outcomes(views, policy)
+    # A rank's counts may be a moment older than what it has sent.
+    has_trained = any(view.updates for view in views) or any(seen.state != "not_checked" for seen in outcomes.values())
+    for kind, outcome in outcomes.items():
         if kind in warned or outcome.state == "found":
             outcome = Outcome("found")
         elif not any(view.is_hooked for view in views):
             outcome = Outcome("not_checked", "no hooks in the ranks", is_actionable=True)
-        elif outcome.state == "not_checked" and not any(view.updates for view in views):
+        elif outcome.state == "not_checked" and not has_trained:
             outcome = Outcome("not_checked", "no update was seen", is_actionable=outcome.detail != "one rank")
         elif outcome.state == "not_checked" and outcome.is_actionable and verdict.kind == "finding":
             outcome.detail = "the job was stopped first"

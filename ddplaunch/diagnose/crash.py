@@ -164,7 +164,7 @@ def blame_cpu(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     guilty = next(view for view in views if view.rank == verdict.ranks[0])
     is_in_flight = any(isinstance(fact, facts.CleanUpBlocked) for fact in verdict.facts)
     error = handled_error_of(guilty) if is_in_flight else error_of(guilty)
-    if verdict.traceback and error.needs_a_gpu:
+    if verdict.traceback and error.needs_a_gpu and not error.names:  # a known error has a fix of its own
         verdict.facts = [verdict.facts[0], facts.BeyondCpu(verdict.where)]
     return verdict
 

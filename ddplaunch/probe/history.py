@@ -48,6 +48,7 @@ class CallLog:
         # Hears when collectives begin, or cease, to be called while an exception is being handled.
         self.on_handled: Callable[[BaseException | None], None] = lambda error: None
         self.has_captured_calls = False
+        self.calls = 0
         self.exchanges = 0  # calls with tensors, so all but barriers
         self._update, self._calls_in_update = 0, 0
         self._most_elements = 0
@@ -63,6 +64,7 @@ class CallLog:
                     sites.append((frame.f_code, frame.f_lasti))  # its line is slow to work out
                 frame = frame.f_back
             self._calls.append((time_ns(), sites))
+        self.calls += 1
         is_same_update = self._update == self._windows.updates
         self._update, self._calls_in_update = self._windows.updates, self._calls_in_update + 1 if is_same_update else 1
         if hasattr(tensor, "shape"):

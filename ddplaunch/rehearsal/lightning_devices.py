@@ -17,7 +17,8 @@ def devices_for(asked: Any, ranks: int, real_ranks: int) -> Any:
     number = len(asked) if hasattr(asked, "__len__") and not isinstance(asked, str) else asked
     if not str(number).isdigit():  # all that are visible
         return ranks
-    return ranks if int(number) > 1 and real_ranks in (0, int(number)) else asked
+    is_our_choice = ranks == 1 != real_ranks  # the run on one rank, which follows one that has passed
+    return ranks if is_our_choice or (int(number) > 1 and real_ranks in (0, int(number))) else asked
 
 
 def hooks(ranks: int, real_ranks: int) -> list[Hook]:

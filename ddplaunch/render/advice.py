@@ -22,7 +22,7 @@ FOR_KNOWN_ERRORS = {
     ),
     "wrapper_is_no_container": "The DDP wrapper cannot be indexed or iterated over. Use model.module.",
     "one_sample_for_batch_norm": (
-        "Batch norm cannot train on one sample, which is what a rank's last batch may have. Pass drop_last=True."
+        "Batch norm cannot train on one sample. Give each rank two or more, and pass drop_last=True for the last batch."
     ),
     "invalid_device": (
         "This rank asked for a GPU that it cannot see. Check --nproc against --gpus and CUDA_VISIBLE_DEVICES."
@@ -94,8 +94,8 @@ SAME_BACKWARD = (
     "ranks must use no_sync in the same steps."
 )
 SAME_MODULES = (
-    "Every rank must run the same sharded modules in the same order. Where a batch has nothing for one, give it a "
-    "dummy input, and multiply the result by 0."
+    "Every rank must run the same wrapped or sharded modules in the same order. Where a batch has nothing for one, "
+    "give it a dummy input, and multiply the result by 0."
 )
 ALL_MAKE_GROUPS = (
     "All ranks must call new_group, in the same order, also for a group that they are not in. "

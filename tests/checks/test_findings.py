@@ -177,6 +177,7 @@ UNWRAPPED = """
         ("dist.all_reduce(loss.detach())", "found"),
         ("for weight in model.parameters(): dist.all_reduce(weight.grad)", "held"),
         ("step == 3 and dist.all_gather_object([None, None], model.state_dict())", "not_checked"),
+        ("step == 3 and dist.group.WORLD.allreduce([model.weight.data]).wait()", "not_checked"),
     ],
 )
 def test_a_model_without_a_wrapper(lab, averaging, state):

@@ -36,6 +36,7 @@ def judged(own=SAME, dealt=None, same_batch=SAME, reordered=SAME, gathers=(), ra
         ({"own": OTHER, "ranks": OTHER}, "not_averaged"),
         ({"own": HALF}, "sum"),
         ({"own": OTHER}, "mean_of_means"),
+        ({"own": OTHER, "gathers": [(False, True)]}, "mean_of_means"),
         ({"dealt": OTHER}, "mean_of_means"),
         ({"own": OTHER, "same_batch": TWICE}, "mean_of_means"),
         ({"own": HALF, "same_batch": OTHER, "gathers": [(False, True)]}, "gather_without_gradient"),
@@ -94,7 +95,7 @@ def test_a_shorter_schedule_is_not_another_learning_rate(base_rate, notes):
 @pytest.mark.fast
 def test_lightning_gets_the_checks_ranks_unless_the_real_job_would_fail_too():
     assert [devices_for(asked, 2, 8) for asked in ("auto", -1, 8, "8", list(range(8)), 4, 1)] == [2] * 5 + [4, 1]
-    assert devices_for(4, 1, 0) == 1
+    assert devices_for(4, 1, 0) == devices_for(2, 1, 8) == 1
 
 
 @given(st.lists(st.lists(st.lists(st.text(), min_size=1, max_size=5), min_size=2, max_size=2), min_size=1, max_size=3))

@@ -35,7 +35,7 @@ def _never_reshuffled(fact: NeverReshuffled, who: str) -> Words:
 
 def _split_differs(fact: SplitDiffers, who: str) -> Words:
     if fact.what == "subset":
-        why = f"{who.capitalize()} shard different subsets, and train on each other's validation samples."
+        why = f"{who.capitalize()} shard different subsets, so one may train on what another holds out."
         fix = "Split with the same seed on every rank: generator=torch.Generator().manual_seed(0)."
         return Words(f"the ranks split the data set differently{at_place(fact.at)}", [why], [fix])
     why = f"The shards of {who} overlap, and in each epoch some samples are left out."

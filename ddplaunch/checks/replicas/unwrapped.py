@@ -24,6 +24,7 @@ class UnwrappedWatch:
         self._probe, self._record = probe, Unwrapped([])
         self._optimizers = 0  # made before the first backward pass
         self._largest = 0  # elements of a parameter
+        self._unseen = 0  # collectives that had gone past our hook by the first backward pass
         self._seed: int | None = None  # of the sampler, at the last sample
         self._windows = [Window(ALWAYS, on_model=self._stop), Window(ALWAYS, on_backward=self._begin)]
         for window in self._windows:
@@ -47,6 +48,7 @@ class UnwrappedWatch:
         self._record.settings = measures.digest(list(map(_settings_of, probe.optimizers.living())))
         self._record.optimizer = probe.optimizers.line_of(probe.optimizers.living()[0])
         probe.log.take_most_elements()  # what came before training averages nothing
+        self._unseen = probe.groups.begun() - probe.log.calls
         tensors = (tensor() for batch in list(probe.loaders.recent)[-1:] for _, tensor, _ in batch.parts)
         probe.gate.measure(measures.contents, tensors, self._saw_batch)
         self._windows += [
@@ -77,7 +79,8 @@ class UnwrappedWatch:
     def _note_exchanges(self, _: Any = None) -> int:
         """Returns the size of the largest tensor since the last call, which before a sample was one update ago."""
         elements = self._probe.log.take_most_elements()
-        self._record.may_move_weights |= elements >= self._largest > 1
+        has_unseen = self._probe.groups.begun() - self._probe.log.calls > self._unseen  # as functional ones are
+        self._record.may_move_weights |= has_unseen or elements >= self._largest > 1
         return elements
 
     def _updated(self, _: Any) -> None:

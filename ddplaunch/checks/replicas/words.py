@@ -80,6 +80,6 @@ say(
     ZeroLearningRate,
     lambda fact, who: Words(
         f"the learning rate{at_place(fact.at)} was 0 from update {fact.since} of {fact.updates:,} on",
-        fixes=["Check how often its scheduler steps."],
+        fixes=["Check its schedule."],
     ),
 )

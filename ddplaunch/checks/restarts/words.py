@@ -10,7 +10,7 @@ from .records import (
 RESUME = 'A restarted script must resume by itself. Give it its flag for that with --restart-args "--resume PATH".'
 SAVE_THE_OPTIMIZER = "Save optimizer.state_dict(), and load it."
 SAVE_THE_SCHEDULE = "Save the scheduler's state_dict() after it has stepped, and load it after the optimizer's."
-SAVE_THE_POSITION = "Save the epoch and the position in it; call set_epoch with that epoch, and skip what was consumed."
+SAVE_THE_POSITION = "Save the epoch and the position in it, and go on from there."
 
 
 def _began_again(fact: BeganAgain, who: str) -> Words:

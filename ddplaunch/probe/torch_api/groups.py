@@ -229,11 +229,15 @@ class Groups:
         timeouts = [each.known.timeout for each in self.refresh()]
         return min(timeouts, default=math.inf) if self.world > 1 else math.inf
 
+    def begun(self) -> int:
+        """The collectives of all living groups, by their backends' own count."""
+        return sum(sequence_number(group) or 0 for group in list(self._c10d._world.pg_map))
+
     def counter(self) -> int:
         """A number that moves with every collective, send and receive."""
         if not hasattr(self._c10d, "_world"):
             return 0
-        begun = sum(sequence_number(group) or 0 for group in list(self._c10d._world.pg_map))
+        begun = self.begun()
         statuses = statuses_of(self.refresh()).values()
         return begun + sum(sum(status) for by_group in statuses for status in (by_group or {}).values())
 

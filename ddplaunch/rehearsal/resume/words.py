@@ -103,6 +103,6 @@ say(
     lambda fact, who: Words(f"a copy of earlier weights, such as the best ({fact.name}), is not as at the save"),
 )
 say(DataLost, _data_lost)
-say(GeneratorsAfresh, lambda fact, who: Words("after a resume the random generators start afresh"))
+say(GeneratorsAfresh, lambda fact, who: Words("after a resume torch's random generator is not as at the save"))
 say(WeightsRounded, lambda fact, who: Words("the checkpoint keeps the weights in half precision only"))
 say(BestReplaced, _best_replaced)

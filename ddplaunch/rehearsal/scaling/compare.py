@@ -101,7 +101,9 @@ def obstacle_in_control(again: Difference, reordered: Difference, noise: str) ->
 
 
 def _cause(measured: Measured, steps: Steps, worst: Difference, limit: float) -> ScalingCause:
-    same, gathers = measured.same_batch, steps.gathers
+    same = measured.same_batch
+    # What is gathered for the loss changes it on the same batch too. What is gathered for a metric does not.
+    gathers = [gather for gather in steps.gathers if not gather.is_detached or same.size > limit]
     if measured.between_ranks.size > limit:
         return "not_averaged"
     # A sum that is rightly multiplied by the ranks gives a factor on the same batch, and none on different ones.
@@ -111,7 +113,7 @@ def _cause(measured: Measured, steps: Steps, worst: Difference, limit: float) ->
         return "factor"
     if gathers and not any(each.has_gradient for each in gathers):
         return "gather_without_gradient"
-    if steps.gathers:
+    if gathers:
         return "gather"
     if worst.rest <= limit and math.isclose(worst.factor, 0.5, rel_tol=0.02):
         return "sum"

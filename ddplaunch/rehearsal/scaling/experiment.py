@@ -79,8 +79,8 @@ def examine(runner: Runner) -> Result:
         runner.undo()  # so that the next run finds no checkpoint to resume from
         told = rehearsal.read_all(run.folder, "steps", Steps)
         if run.ending != "ok" and len(told.get(0, Steps()).passes) < UPDATES:
-            tried = f"try `ddplaunch --smoke --nproc {ranks}` without loader workers and mixed precision"
-            return _cannot_tell(f"on {count(ranks, 'rank')}, {run.summary}; {tried}")
+            how = f"on {count(ranks, 'rank')}, in float32 and without loader workers"
+            return _cannot_tell(f"{how}, {run.summary}; make it run like that, and see that run's log for the error")
         why = obstacle_in_record(told) if role == "record" else obstacle_in_replay(steps["record"], told.get(0), ranks)
         if why:
             return _cannot_tell(why)
