@@ -168,6 +168,7 @@ UNWRAPPED = """
             (loss := model(x).square().mean()).backward()
             exec(sys.argv[1])
             optimizer.step()
+            exec(sys.argv[2])
 """
 
 
@@ -178,10 +179,12 @@ UNWRAPPED = """
         ("for weight in model.parameters(): dist.all_reduce(weight.grad)", "held"),
         ("step == 3 and dist.all_gather_object([None, None], model.state_dict())", "not_checked"),
         ("step == 3 and dist.group.WORLD.allreduce([model.weight.data]).wait()", "not_checked"),
+        ("|step == 5 and model.weight.data.mul_(0.5)", "not_checked"),  # as if with weights from a file
     ],
 )
 def test_a_model_without_a_wrapper(lab, averaging, state):
-    job = lab.start("--nproc", 2, lab.write(UNWRAPPED, preamble="import sys\n"), averaging).expect("ok")
+    before_step, _, after_step = averaging.partition("|")
+    job = lab.start("--nproc", 2, lab.write(UNWRAPPED, preamble="import sys\n"), before_step, after_step).expect("ok")
     assert job.report["coverage"][0]["state"] == state
     assert ("but the ranks trained different models" in job.screen) == (state == "found") == bool(found(job))
 

@@ -94,7 +94,7 @@ def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> Outcome:
 
 def _why_unwrapped_may_differ(records: list[Unwrapped], rows: list[Row]) -> str:
     if any(record.may_move_weights or record.steps_with_exchange > record.steps_sampled / 2 for record in records):
-        return "the script exchanges tensors itself"
+        return "the script exchanges tensors or changes weights itself"
     if len({record.settings for record in records}) > 1:
         return "each rank's optimizer has its own settings"
     if not all(_differs(row, rows) for row in rows[-2:]) or any(_is_equal(row) for row in rows if _any(row).update > 4):

@@ -47,7 +47,8 @@ class Unwrapped(Observation):
     samples: list[WeightSample]  # none once a model is wrapped, or an optimizer replaced
     settings: int = 0  # a hash of the optimizers' kinds and first settings
     optimizer: Frame | None = None
-    may_move_weights: bool = False  # the script has exchanged a tensor as large as its largest parameter, or unseen
+    # They have changed between steps, or the script has exchanged a tensor as large as them, or of an unknown size.
+    may_move_weights: bool = False
     steps_sampled: int = 0
     steps_with_exchange: int = 0  # those of them in which it exchanged more than a few metrics
     first_batch: int = 0  # a hash; 0 if unknown

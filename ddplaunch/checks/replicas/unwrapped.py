@@ -14,6 +14,7 @@ from .records import Unwrapped, WeightSample
 from .sampling import MOST_TENSORS, add_sample, measure_weights, sampled_updates
 
 _MOST_METRICS = 16  # elements. A larger tensor that is exchanged in every step is taken for a part of the model's work
+_FOLLOWED = 1024  # updates in which a job that looks wrong is watched for weights that change between its steps
 
 
 class UnwrappedWatch:
@@ -25,13 +26,15 @@ class UnwrappedWatch:
         self._optimizers = 0  # made before the first backward pass
         self._largest = 0  # elements of a parameter
         self._unseen = 0  # collectives that had gone past our hook by the first backward pass
+        self._after_step: list[float] = []  # sums of one parameter
+        self._between_steps = Window([range(_FOLLOWED)], on_step=self._stepped, on_backward=self._backward_begins)
         self._seed: int | None = None  # of the sampler, at the last sample
         self._windows = [Window(ALWAYS, on_model=self._stop), Window(ALWAYS, on_backward=self._begin)]
         for window in self._windows:
             probe.windows.add(window)
 
     def _stop(self, *_: Any) -> None:
-        for window in self._windows:
+        for window in (*self._windows, self._between_steps):
             self._probe.windows.remove(window)
         if self._record.samples:
             self._record.samples = []
@@ -84,10 +87,38 @@ class UnwrappedWatch:
         return elements
 
     def _updated(self, _: Any) -> None:
-        self._record.steps_sampled += 1
-        self._record.steps_with_exchange += self._note_exchanges() > _MOST_METRICS
+        record, is_exchanging = self._record, self._note_exchanges() > _MOST_METRICS
+        record.steps_sampled += 1
+        record.steps_with_exchange += is_exchanging
         self._note_sampler()
+        if record.shard is None or record.may_move_weights or is_exchanging:
+            self._probe.windows.remove(self._between_steps)
+            self._after_step = []
+        else:
+            self._probe.windows.add(self._between_steps)
         self._sample()
+
+    # ---- Weights may be averaged past the process group, as through a store or files. Their values show that.
+
+    def _stepped(self, _: Any) -> None:
+        self._measure_first_parameter(is_after_step=True)
+
+    def _backward_begins(self, _: Any) -> None:
+        self._measure_first_parameter(is_after_step=False)
+
+    def _measure_first_parameter(self, *, is_after_step: bool) -> None:
+        groups = [group for optimizer in self._probe.optimizers.living()[:1] for group in groups_of(optimizer)[:1]]
+        first = [parameter for group in groups for parameter in group["params"][:1]]
+        self._probe.gate.measure(measures.bucket_sums, first, self._saw_first_parameter, is_after_step)
+
+    def _saw_first_parameter(self, is_after_step: bool, sums: list[float]) -> None:
+        if is_after_step:
+            self._after_step = sums
+        elif self._after_step and sums != self._after_step:
+            self._record.may_move_weights = True
+            self._probe.windows.remove(self._between_steps)
+
+    # ---- Samples
 
     def _wrap_up(self) -> None:
         self._note_exchanges()
