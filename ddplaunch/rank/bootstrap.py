@@ -13,7 +13,7 @@ from ..protocol.wire import SERVICE_FD, Channel, close_all
 
 if TYPE_CHECKING:
     from ..protocol.template import Fork
-    from ..warmstart.backups import Backups
+    from ..warmstart.survey import Survey
     from .assembly import WatchedRank
 
 probe: "WatchedRank | None" = None  # what the public API looks for
@@ -82,10 +82,10 @@ def _send_scout(settings: Settings) -> None:
     orders = channel.receive(wait=True)[0]
     assert isinstance(orders, Orders)
     randomness = Randomness(dormant.patcher.imports.after)
-    template = Template(channel, orders, randomness, freezer)
+    template = Template(channel, randomness, freezer)
 
-    def serve(backups: "Backups", libraries: list[str]) -> None:
-        request = template.serve(backups, libraries)
+    def serve(why_scout_ended: str, libraries: list[str], found: "Survey") -> None:
+        request = template.serve(why_scout_ended, libraries, found)
         if request.settings.role == "store":
             with open(os.devnull, "w") as nothing:  # what the template prints is repeated for every rank
                 os.dup2(nothing.fileno(), 1)

@@ -51,11 +51,11 @@ class Backups:
                 time.sleep(0.002)
             return True
         os.close(sleeping_end)
-        self._discard()
+        self.discard()
         self.pid, self.alarm_fd = pid, alarm_fd
         return False
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         if self.pid:
             os.kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)

@@ -23,14 +23,16 @@ from ..protocol.template import Orders
 from ..reaper import linux
 from . import effects, safety
 from .backups import Backups
+from .compiler import DYNAMO, CompilerAhead
 from .randomness import Randomness
+from .survey import Survey, survey
 
 _OWN_CODE_SECONDS = 0.15  # of CPU between two libraries: the most that the scout can waste
 _MODULES_WORTH_A_BACKUP = 10
 _IMPORT = compile("__import__(name)", "", "eval")
 _IMPORT_MACHINERY = ("<frozen importlib", "<frozen zipimport", "<frozen runpy", "<frozen site")
 
-Serve = Callable[[Backups, list[str]], None]
+Serve = Callable[[str, list[str], Survey], None]
 
 
 class _Unwind(BaseException):
@@ -39,7 +41,7 @@ class _Unwind(BaseException):
 
 class Scout:
     def __init__(self, orders: Orders, randomness: Randomness, serve: Serve) -> None:
-        """`serve` is called in the last backup, with the libraries that it has. It returns in each rank."""
+        """`serve` is called in the last backup, with why it is the last and its libraries. It returns in each rank."""
         self._orders, self._randomness, self._serve = orders, randomness, serve
         self._backups = Backups()
         self._files = linux.open_files()
@@ -69,11 +71,28 @@ class Scout:
         self._modules_at_backup, self._seconds_left = len(sys.modules), _OWN_CODE_SECONDS
         if not self._backups.make():
             return False
+        reason, found = self._backups.reason, survey(self._orders.target, is_module=self._orders.is_module)
+        if found.needs_compiler and "torch.optim" in sys.modules and DYNAMO not in sys.modules:
+            self._try_compiler(found)
         self._stop_watching_variables()
         if isinstance(sys.argv, _TrappedList):
             sys.argv = list.copy(sys.argv)
-        self._serve(self._backups, self._libraries)
+        self._serve(reason, self._libraries, found)
         return True
+
+    def _try_compiler(self, found: Survey) -> None:
+        """If that import turns out to be unsafe, one more backup takes over, and each rank makes it itself."""
+        if self._backups.make():
+            return
+        self._importing = DYNAMO
+        try:
+            is_ready = CompilerAhead().prepare(lambda name: self._import(name, sys._getframe()), found.variables)
+        except Exception:
+            debug_log.swallowed("importing the compiler ahead")
+            is_ready = False
+        if not is_ready or safety.objection(self._backups, self._files):
+            self._backups.give_up("")
+        self._backups.discard()
 
     def _give_up(self, why: str) -> NoReturn:
         sys.setprofile(None)

@@ -13,6 +13,8 @@ _MOST_FILES, _MOST_TEXT = 400, 4 << 20
 
 _IMPORT = re.compile(r"\b(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?import[ \t]+(\([^)]*\)|(?:[\w., \t*]|\\\n)+)")
 _COMPUTED_IMPORT = re.compile(r"\b(import_module|__import__|run_path|exec_module)\b|\bexec\(")
+_LEADS_TO_COMPILER = re.compile(r"optim|DistributedDataParallel|fully_shard|compile\b")
+_QUOTED_CAPITALS = re.compile(r"""["']([A-Z][A-Z_\d]+)["']|\b([A-Z][A-Z_\d]+)=""")
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Survey:
     files: list[str] = field(default_factory=list)
     libraries: set[str] = field(default_factory=set)  # the installed packages that they import, anywhere
     uses_gc: bool = False
+    needs_compiler: bool = False  # torch's, which an optimizer imports
+    variables: set[str] = field(default_factory=set)  # the words that may be names of variables
     is_partial: bool = False  # they may import more than could be read
 
 
@@ -43,6 +47,9 @@ def survey(target: str, *, is_module: bool) -> Survey:
             result.is_partial = True
             continue
         text_left -= len(text)
+        result.needs_compiler = result.needs_compiler or bool(_LEADS_TO_COMPILER.search(text))
+        if "env" in text:
+            result.variables.update(map("".join, _QUOTED_CAPITALS.findall(text)))
         if "import_" in text or "exec" in text or "run_path" in text:  # much quicker than the pattern
             result.is_partial |= bool(_COMPUTED_IMPORT.search(text))
         for module in _imported_by(text, package):

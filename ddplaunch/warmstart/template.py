@@ -8,14 +8,14 @@ import threading
 import time
 
 from ..origins import is_user_module
-from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Fork, Orders, Outcome, fingerprint
+from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Fork, Outcome, fingerprint
 from ..protocol.wire import Channel, close_all
 from ..reaper import linux
 from . import safety
-from .backups import Backups, fork
+from .backups import fork
 from .freezer import Freezer
 from .randomness import Randomness
-from .survey import Survey, survey
+from .survey import Survey
 
 
 def retell_the_rank() -> None:
@@ -26,17 +26,16 @@ def retell_the_rank() -> None:
 
 
 class Template:
-    def __init__(self, channel: Channel, orders: Orders, randomness: Randomness, freezer: Freezer) -> None:
+    def __init__(self, channel: Channel, randomness: Randomness, freezer: Freezer) -> None:
         self._randomness = randomness
         self._freezer = freezer
-        self._channel, self._orders = channel, orders
+        self._channel = channel
         self._keeper, self._own_name = os.getppid(), _process_name()
         linux.set_name(TEMPLATE_NAME)
 
-    def serve(self, backups: Backups, libraries: list[str]) -> Fork:
+    def serve(self, why_scout_ended: str, libraries: list[str], found: Survey) -> Fork:
         """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
-        found = survey(self._orders.target, is_module=self._orders.is_module)
-        outcome = _outcome(backups.reason, libraries, found)
+        outcome = _outcome(why_scout_ended, libraries, found)
         self._randomness.stop_watching()
         if _process_name() != TEMPLATE_NAME:  # torch 2.4 renames its importer
             self._own_name = _process_name()

@@ -48,15 +48,6 @@ def test_imports_are_made_ahead_while_all_ranks_would_do_the_same(lab, head, fil
     assert "'log'" not in head or lab.read("log") == "x" * 4
 
 
-def test_torchs_compiler_is_imported_where_the_script_gets_to_it(lab):
-    lab.write("""
-        import os, sys, torch.optim
-        print(any(name.startswith("torch._dynamo") for name in sys.modules))
-    """)
-    job = lab.start("--start", "auto", "train.py").expect("ok")
-    assert job.report["start"]["preloaded"] == ["torch"] and job.out == "False\n"
-
-
 PORTRAIT = """
 import atexit, gc, json, multiprocessing, os, random, signal, sys, threading, traceback
 import numpy.random
