@@ -15,6 +15,7 @@ import descendants
 JOBS = Path(__file__).parent / "jobs"
 LAUNCHERS = ("ddplaunch", "torchrun")
 LIMIT = 300
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 class Run:
@@ -51,6 +52,20 @@ def running(launcher, ranks, *words, stdout=subprocess.DEVNULL, env=None):
             yield Run(launcher, ranks, words, Path(folder), stdout, env or {})
         finally:
             descendants.kill_all()
+
+
+@contextlib.contextmanager
+def taking_turns(launchers, script, *words, **options):
+    """One rank under each launcher. Its last arguments are the pipe that gives it its turn, and the next one's."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        pipes = [f"{folder}/{number}" for number in range(len(launchers))]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        stack.enter_context(open(pipes[0], "r+b", buffering=0)).write(b".")
+        yield [
+            stack.enter_context(running(launcher, 1, script, *words, own, following, env=ONE_THREAD, **options))
+            for launcher, own, following in zip(launchers, pipes, [*pipes[1:], pipes[0]], strict=True)
+        ]
 
 
 def paired(measure, repeats, launchers=LAUNCHERS):

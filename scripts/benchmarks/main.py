@@ -4,6 +4,7 @@ import argparse
 import os
 from importlib.metadata import version
 
+import everyday
 import many_nodes
 import on_gpu
 import one_node
@@ -24,6 +25,7 @@ BENCHMARKS = {
             one_node.planning,
         ),
         *(one_node.checks, one_node.leaks, many_nodes.store, many_nodes.judging),
+        *(everyday.ordinary, everyday.leaving, everyday.commands),
         *(rehearsals.checking, rehearsals.half_precision),
     )
 }

@@ -1,7 +1,6 @@
 """Benchmarks of one node."""
 
 import compileall
-import contextlib
 import json
 import operator
 import os
@@ -14,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from common import descendants, paired, running, show
+from common import descendants, paired, running, show, taking_turns
 
 MB = 1e6
 
@@ -169,14 +168,7 @@ def planning(repeats):
 
 def _take_turns(launchers, shape):
     """What each launcher adds to an update, in microseconds, over the first."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        pipes, runs = [f"{folder}/{number}" for number in range(len(launchers))], []
-        for pipe in pipes:
-            os.mkfifo(pipe)
-        for launcher, own, following in zip(launchers, pipes, [*pipes[1:], pipes[0]], strict=True):
-            options = {"stdout": subprocess.PIPE, "env": {"OMP_NUM_THREADS": "1"}}
-            runs.append(stack.enter_context(running(launcher, 1, "checks.py", shape, own, following, **options)))
-        stack.enter_context(open(pipes[0], "r+b", buffering=0)).write(b".")
+    with taking_turns(launchers, "checks.py", shape, stdout=subprocess.PIPE) as runs:
         theirs, *ours = (json.loads(run.process.communicate()[0]) for run in runs)
     assert {each["weights"] for each in ours} == {theirs["weights"]}, "the weights differ"
     return [statistics.median(map(operator.sub, each["blocks"], theirs["blocks"])) for each in ours]

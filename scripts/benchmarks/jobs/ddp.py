@@ -29,6 +29,9 @@ step()
 model.module.bias.item()  # waits for a GPU
 Path(f"step.{attempt}.{rank}").write_text(str(time.monotonic()))
 dist.barrier()
+if sys.argv[1] == "leave":
+    dist.destroy_process_group()
+    Path(f"left.{rank}").write_text(str(time.monotonic()))
 if sys.argv[1] == "rest" or attempt == int(os.environ["TORCHELASTIC_MAX_RESTARTS"]) > 0:
     time.sleep(1000)
 while sys.argv[1] == "crash":

@@ -16,7 +16,7 @@ SHAPES = {
 }
 
 torch.distributed.init_process_group("nccl")
-own_turn, other_turn = (open(path, "r+b", buffering=0) for path in sys.argv[1:3])  # noqa: SIM115
+own_turn, other_turn = (open(path, "r+b", buffering=0) for path in sys.argv[2:])  # noqa: SIM115
 times = {name: [] for name in SHAPES}
 for name, (width, layers, rows, reads_loss) in SHAPES.items():
     options = {"device": "cuda", "dtype": torch.bfloat16}
@@ -25,7 +25,7 @@ for name, (width, layers, rows, reads_loss) in SHAPES.items():
     )
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(rows, width, **options)
     steps = 200 if layers == 1 else 10
-    for _ in range(int(sys.argv[3])):
+    for _ in range(int(sys.argv[1])):
         own_turn.read(1)
         began = time.perf_counter()
         for _ in range(steps):
