@@ -11,7 +11,7 @@ from ..protocol.observations import Fact
 from .formats import identity_of, is_checkpoint, is_within, unused_name
 from .records import CopyLeft, FileNews, FolderMadeAfterNan, Saved, WeightsRecovered, WrittenAfterNan
 
-_MOST_REMEMBERED, _MOST_SEARCHED = 256, 2000
+_MOST_REMEMBERED, _MOST_SEARCHED = 64, 1000
 
 
 class Aftermath:
@@ -44,9 +44,7 @@ class Aftermath:
         written = [*filter(None, map(_whereabouts, self._ruined)), *filter(is_checkpoint, self._written)]
         copies = {path: copy for path, copy in self._copies.items() if not copy or os.path.exists(copy)}
         said: list[Fact] = [facts.FoldersSetAside(moved)] if moved else []
-        begun = {os.path.dirname(path) for path in stopped_saves} - {save.folder for save in self._saves}
-        empty = [folder for folder in begun if os.path.isdir(folder) and not is_checkpoint(folder)]
-        said += [facts.FolderUnfinished(folder) for folder in sorted(empty)[:1]]
+        said += map(facts.FolderUnfinished, list(filter(os.path.isdir, map(self._folder_for, stopped_saves)))[:1])
         said += [facts.RuinedFiles(list(dict.fromkeys(written)))] if written else []
         said += [facts.FilesKept(copies)] if copies else []
         said += self._last_checkpoint(sound_until, is_one_node=is_one_node)
@@ -62,18 +60,22 @@ class Aftermath:
             return folder, aside
         return None
 
+    def _folder_for(self, stopped_save: str) -> str:
+        """Such as `checkpoint-900`, if the save before it went to the same depth in `checkpoint-800`."""
+        new, old = stopped_save.split(os.sep), self._saves[-1].path.split(os.sep) if self._saves else []
+        is_like_it = len(new) == len(old) and not identity_of(stopped_save)
+        return next((os.sep.join(new[: at + 1]) for at in range(len(new)) if is_like_it and new[at] != old[at]), "")
+
     def _last_checkpoint(self, sound_until: float, *, is_one_node: bool) -> list[Fact]:
         spoilt_steps = {save.step for save in self._ruined}
-        latest = list({save.path: save for save in self._saves}.values())
 
         def is_good(save: Saved) -> bool:
             is_seen_whole = is_one_node or not os.path.isdir(save.path)
             return save.content == "good" and is_seen_whole and save.step <= sound_until
 
         # After a divergence, a later checkpoint is a worse one.
-        order = {id(save): number for number, save in enumerate(self._saves)}
-        latest.sort(key=lambda save: (save.step <= sound_until, save.content == "good", order[id(save)]), reverse=True)
-        for save in latest:
+        ranked = sorted(self._saves, key=lambda save: (save.step <= sound_until, save.content == "good"))
+        for save in reversed(ranked):
             is_part_of_ruined = save.step in spoilt_steps and (save.content != "good" or os.path.isdir(save.path))
             if not is_part_of_ruined and (path := _whereabouts(save)):
                 kind = facts.LastGoodCheckpoint if is_good(save) else facts.LastCheckpoint

@@ -21,6 +21,11 @@ def _entry_of(name: Any) -> str:
     return os.path.join(os.path.realpath(folder), last)
 
 
+def _on_entry(handler: Callable[[str], None]) -> Callable[..., None]:
+    """For the events that give a name first, and the open folder that it is relative to last."""
+    return lambda name, *rest: handler(_entry_of(name)) if not rest or rest[-1] in _NO_FOLDER else None
+
+
 class FileEvents:
     """Every thread that does a file operation enters this."""
 
@@ -30,10 +35,10 @@ class FileEvents:
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._opening,
             "os.rename": self._renaming,
-            "os.remove": self._on_entry(guard.removing),
-            "shutil.rmtree": self._on_entry(guard.removing),
-            "os.rmdir": self._on_entry(guard.removing_empty_folder),
-            "os.mkdir": lambda name, _, folder: self._on_entry(guard.making_folder)(name, folder),
+            "os.remove": _on_entry(guard.removing),
+            "shutil.rmtree": _on_entry(guard.removing),
+            "os.rmdir": _on_entry(guard.removing_empty_folder),
+            "os.mkdir": _on_entry(guard.making_folder),
         }
 
     def listen(self) -> None:
@@ -65,6 +70,3 @@ class FileEvents:
     def _renaming(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
         if source_folder in _NO_FOLDER and target_folder in _NO_FOLDER and os.path.lexists(source):
             self._guard.renaming(_entry_of(source), _entry_of(target))
-
-    def _on_entry(self, handler: Callable[[str], None]) -> Callable[..., None]:
-        return lambda name, folder=None: handler(_entry_of(name)) if folder in _NO_FOLDER else None

@@ -15,7 +15,7 @@ from ..checks.nan.records import Act, Content
 from ..checks.nan.watch import NanWatch
 from ..checks.nan.writes import Fate, Writes
 from ..probe.connection import Connection
-from .formats import files_at, is_checkpoint, unused_name
+from .formats import files_at, identity_of, is_checkpoint, unused_name
 from .records import CopyLeft, FolderMadeAfterNan, WeightsRecovered, WrittenAfterNan
 
 _KEPT_NAME = ("before-nan-", ".kept")
@@ -45,7 +45,9 @@ class Guard:
         self._worthless: set[str] = set()  # files that were written from them
         self._finite: set[str] = set()  # files of saves whose own tensors were finite
         self._new_folders: set[str] = set()
-        self._copies: dict[str, str] = {}  # by the checkpoint's path; these outlast a recovery
+        # These outlast a recovery, such as a sweep's next trial:
+        self._copies: dict[str, str] = {}  # by the checkpoint's path
+        self._spoilt: set[tuple[int, ...]] = set()  # the identities of worthless files
 
     @property
     def is_watching(self) -> bool:
@@ -66,6 +68,7 @@ class Guard:
             yield
 
     def weights_recovered(self) -> None:
+        self._spoilt.update(tuple(identity_of(file)) for file in list(self._worthless))
         self._worthless, self._finite, self._new_folders = set(), set(), set()
         self._connection.send(WeightsRecovered(""))
 
@@ -74,13 +77,13 @@ class Guard:
     def saving(self, save: Save, saved: object) -> Content | None:
         """Before a save. Returns what it holds of the weights, if anything; or never, if the job is stopped."""
         content = self._writes.content_of(saved, is_distributed=save.is_distributed)
-        if content == "ruined":
-            self._saving_ruined(save, saved)
-        elif self._nan.has_ruined_weights and save.path and content:
-            self._finite.add(os.path.realpath(save.path))
-            self._worthless.discard(os.path.realpath(save.path))
-        elif self._nan.has_ruined_weights and save.path and not save.is_opened:
-            self.writing(os.path.realpath(save.path))
+        with self.working():
+            if content == "ruined":
+                self._saving_ruined(save, saved)
+            elif self._nan.has_ruined_weights and save.path and content:
+                self._note_finite(os.path.realpath(save.path))
+            elif self._nan.has_ruined_weights and save.path and not save.is_opened:
+                self.writing(os.path.realpath(save.path))
         if content:
             self._last_paths[save.line] = save.path
         return content
@@ -113,8 +116,7 @@ class Guard:
 
     def renaming(self, source: str, target: str) -> None:
         if source in self._finite:
-            self._finite.add(target)
-            self._worthless.discard(target)
+            self._note_finite(target)
             return
         self._harming(target, "overwrite")
         self._harming(source, "rename")
@@ -140,15 +142,21 @@ class Guard:
             self._new_folders.add(path)
             self._connection.send(FolderMadeAfterNan(path))
 
+    def _note_finite(self, path: str) -> None:
+        self._finite.add(path)
+        self._worthless.discard(path)
+
     def _note_written(self, path: str) -> None:
-        self._finite.discard(path)
-        self._worthless.add(path)
-        self._connection.send(WrittenAfterNan(path))
+        if self._nan.has_ruined_weights:  # the look just now may have found them restored
+            self._finite.discard(path)
+            self._worthless.add(path)
+            self._connection.send(WrittenAfterNan(path))
 
     def _is_worth_keeping(self, path: str) -> bool:
         if not path or path in self._worthless or os.path.islink(path):
             return False
-        return any(file not in self._worthless and is_checkpoint(file) for file in files_at(path))
+        files = (file for file in files_at(path) if file not in self._worthless)
+        return any(is_checkpoint(file) and tuple(identity_of(file)) not in self._spoilt for file in files)
 
     def _harming(self, path: str, act: Act) -> None:
         if not self._is_worth_keeping(path) or (fate := self._writes.fate()) is Fate.SOUND:
@@ -172,18 +180,13 @@ class Guard:
         except FileExistsError:
             return
         try:
-            if not self._is_copied(path):
+            peers_copy = identity_of(os.path.join(folder, name[-200:].join(_KEPT_NAME)))
+            if not peers_copy or peers_copy[:2] != identity_of(path)[:2]:
                 self._copy(path, os.path.join(partial, "copy"), size)
         except OSError:
             self._connection.send(CopyLeft(path, ""))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-
-    def _is_copied(self, path: str) -> bool:
-        """By another rank, a moment ago."""
-        folder, name = os.path.split(path)
-        copy = os.path.join(folder, name[-200:].join(_KEPT_NAME))
-        return path not in self._copies and os.path.exists(copy) and _sizes_and_times(copy) == _sizes_and_times(path)
 
     def _copy(self, path: str, partial: str, size: int) -> None:
         if shutil.disk_usage(path).free < 2 * size:  # the script's own save must still fit
@@ -197,7 +200,3 @@ class Guard:
         os.replace(partial, copy)
         self._copies[path] = copy
         self._connection.send(CopyLeft(path, copy))
-
-
-def _sizes_and_times(path: str) -> list[tuple[int, int]]:
-    return sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, files_at(path)))

@@ -1,6 +1,5 @@
 """The hooks on savers: the guard hears of a save first, a stop waits for it, and `torch.save` is made atomic."""
 
-import errno
 import io
 import os
 import sys
@@ -14,7 +13,7 @@ from ..checks.nan.watch import NanWatch
 from ..checks.nan.writes import Writes
 from ..origins import OWN_FOLDER, is_user_file
 from ..probe.patching import Hook
-from ..probe.postmortem.variables import chain_of
+from ..probe.postmortem.failed_saves import why_it_failed
 from ..probe.probe import Probe
 from ..probe.shield import Callback, transparent
 from ..probe.tensors.nested import storage_bytes_in
@@ -29,7 +28,6 @@ from .guard import Guard, Save
 from .records import Saved
 
 _SIGNAL_WAIT = 2.0
-_CAUSES: dict[int | None, SaveCause] = {errno.ENOSPC: "disk_full", errno.EDQUOT: "quota", errno.EFBIG: "size_limit"}
 
 
 @dataclass
@@ -62,11 +60,11 @@ class Saves:
 
     def hooks(self) -> list[Hook]:
         why = "A stop waits for the write. Weights are looked at first, and a lost job is stopped"
-        ends: dict[str, Any] = {"around": self._unwatched, "failed": self.failed, "after": self.ends}
+        ends: dict[str, Any] = {"around": self._write, "failed": self.failed, "after": self.ends}
         # fmt: off
         return [
             Hook("torch.serialization:save", "saves", f"{why}. Over an existing file, weights are saved atomically",
-                 before=self.torch_save_begins, around=self.torch_save, failed=self.failed, after=self.torch_save_ends),
+                 before=self.torch_save_begins, around=self._write, failed=self.failed, after=self.torch_save_ends),
             Hook(targets.DISTRIBUTED_SAVE, "saves", why, before=self.distributed_save_begins, **ends),
             Hook("safetensors.torch:save_file", "saves", why, before=self.safetensors_save_begins, **ends),
             Hook(targets.SCRIPT_MODULE_SAVE, "saves", why, before=self.script_module_save_begins, **ends),
@@ -107,12 +105,7 @@ class Saves:
         if self._connection.channel:
             path = path_of(getattr(options.get("storage_writer"), "path", options.get("checkpoint_id")))
             save = Save(path, *_caller(), is_distributed=options.get("use_collectives", True))
-            self._staged = {path: self._ask_guard(save, state_dict)}
-
-    def _ask_guard(self, save: Save, saved: Any) -> Content | None:
-        with self.guard.working():
-            return self.guard.saving(save, saved)
-        return None
+            self._staged = {path: self.guard.saving(save, state_dict)}
 
     def _begin(
         self, saved: Any, target: Any, *, is_folder: bool = False, is_distributed: bool = False
@@ -125,10 +118,10 @@ class Saves:
         is_part = any(save.path and is_within(path, save.path) for save in self._open)
         is_appended = path == os.devnull or "a" in str(getattr(target, "mode", ""))
         content = None
-        if path in self._staged:
+        if path in self._staged and threading.current_thread() is not threading.main_thread():
             content = self._staged.pop(path)
         elif not (is_nested or is_part or is_appended):
-            content = self._shield.safely(self._ask_guard, Save(path, *_caller(), is_distributed, is_opened), saved)
+            content = self._shield.safely(self.guard.saving, Save(path, *_caller(), is_distributed, is_opened), saved)
         if path and not is_part:
             self._windows.on_save(path, not (is_folder or is_appended))
         if path or not is_nested:
@@ -154,15 +147,7 @@ class Saves:
     # ---- The save itself
 
     @transparent
-    def _unwatched(self, original: Callback, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with self.guard.unwatched():
-                return original(*args, **kwargs)
-        finally:
-            del args, kwargs  # an exception keeps this frame, and must not keep them through it
-
-    @transparent
-    def torch_save(self, original: Callback, /, *args: Any, **kwargs: Any) -> Any:
+    def _write(self, original: Callback, /, *args: Any, **kwargs: Any) -> Any:
         save = self._current
         try:
             with self.guard.unwatched():
@@ -170,7 +155,7 @@ class Saves:
                     return None
                 return original(*args, **kwargs)
         finally:
-            del args, kwargs
+            del args, kwargs  # an exception keeps this frame, and must not keep them through it
 
     @transparent
     def _save_atomically(
@@ -187,7 +172,7 @@ class Saves:
             try:
                 original(obj, new.alias, *args, **kwargs)
             except Exception as error:
-                cause = _why_it_failed(error, new.alias, os.path.dirname(os.path.realpath(save.path)))
+                cause = why_it_failed(error, new.alias, os.path.dirname(os.path.realpath(save.path)))
                 written = os.path.getsize(new.alias)
                 if cause not in ("disk_full", "quota") or not atomic.fits_in_place(save.path, size - written):
                     self._tell_of_failure(save, cause)
@@ -204,11 +189,10 @@ class Saves:
     def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
         if (save := self._current) is None or save.has_failed:
             return
-        save.has_failed = True
-        if os.path.isdir(save.path):
-            self._tell_of_failure(save, _why_it_failed(error, save.path, save.path))
-        elif identity_of(save.path) not in ([], save.identity_before):
-            self._tell_of_failure(save, _why_it_failed(error, save.path, os.path.dirname(save.path)))
+        save.has_failed, is_folder = True, os.path.isdir(save.path)
+        if is_folder or identity_of(save.path) not in ([], save.identity_before):
+            folder = save.path if is_folder else os.path.dirname(save.path)
+            self._tell_of_failure(save, why_it_failed(error, save.path, folder))
 
     def _tell_of_failure(self, save: _OpenSave, cause: SaveCause) -> None:
         save.has_failed, step = True, int(self._connection.page.values[counters.BACKWARDS])
@@ -221,16 +205,14 @@ class Saves:
     def ends(self, *_: Any, **__: Any) -> None:
         if (save := self._current) is None:
             return
+        if save.content and save.path and not save.has_failed:
+            identity, folder = identity_of(save.path), os.path.realpath("/proc/self/cwd")
+            self._connection.send(Saved(save.path, save.content, save.step, save.update, identity, folder))
         self._open = [other for other in self._open if other is not save]
         self._connection.ring.append(ring.SAVE, value=save.began)
-        try:
-            if save.content and save.path and not save.has_failed:
-                identity = identity_of(save.path)
-                self._connection.send(Saved(save.path, save.content, save.step, save.update, identity, os.getcwd()))
-        finally:
-            values = self._connection.page.values
-            values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._open)
-            values[counters.OWN_WORK] += 1
+        values = self._connection.page.values
+        values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._open)
+        values[counters.OWN_WORK] += 1
 
 
 def _caller() -> tuple[tuple[str, int], bool]:
@@ -247,19 +229,3 @@ def _caller() -> tuple[tuple[str, int], bool]:
 def _is_pickling(saved: Any, target: Any) -> bool:
     """torch pickles a storage by saving it to memory, as every object collective does."""
     return isinstance(target, io.BytesIO) and type(saved).__name__.endswith("Storage")
-
-
-def _why_it_failed(error: BaseException, path: str, folder: str) -> SaveCause:
-    for link in chain_of(error):
-        if isinstance(link, OSError) and link.errno in _CAUSES:
-            return _CAUSES[link.errno]
-    # torch's own writer says only that it failed, so ask the file system.
-    import tempfile
-
-    try:
-        with tempfile.TemporaryFile(dir=folder) as trial:
-            os.posix_fallocate(trial.fileno(), 0, 1 << 16)
-            trial.truncate(os.path.getsize(path) + 1)  # which takes no room
-    except OSError as refusal:
-        return _CAUSES.get(refusal.errno, "exception")
-    return "exception"

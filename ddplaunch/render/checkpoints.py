@@ -43,9 +43,4 @@ say(facts.LastCheckpoint, _last_checkpoint)
 say(facts.FilesKept, _kept)
 say(facts.RuinedFiles, _ruined)
 say(facts.FoldersSetAside, _set_aside)
-say(
-    facts.FolderUnfinished,
-    lambda fact, who: detail(
-        f"{fact.path} holds no checkpoint. If it was made for that save, remove it before a resume."
-    ),
-)
+say(facts.FolderUnfinished, lambda fact, who: detail(f"{fact.path} is left unfinished, and a resume might pick it."))

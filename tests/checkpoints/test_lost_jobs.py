@@ -100,7 +100,7 @@ def test_a_folder_that_we_did_not_see_made_is_named_and_stays(lab):
             update(loss + (loss * 0).sqrt() if step == 2 else loss)
             os.mkdir(f"step-{step}"), torch.save(model.state_dict(), f"step-{step}/model.pt")
     """
-    lab.ddp(code, n=1).expect("nan", [0], "/step-2 holds no checkpoint", "/step-1/model.pt, saved after 2 steps")
+    lab.ddp(code, n=1).expect("nan", [0], "/step-2 is left unfinished", "/step-1/model.pt, saved after 2 steps")
     assert (lab.folder / "step-2").is_dir()
 
 
@@ -185,6 +185,30 @@ def test_a_second_stage_that_is_lost_goes_on_with_a_copy_and_the_headline_says_s
     job = lab.ddp(code, n=1).expect("ok", [], "but rank 0's weights turned NaN", "kept as", "before-nan-last.pt.kept")
     assert (lab.folder / "before-nan-last.pt.kept").read_bytes() == (lab.folder / "good").read_bytes(), job.err
     assert sorted(name for name in os.listdir(lab.folder) if "last" in name) == ["before-nan-last.pt.kept", "last.pt"]
+
+
+def test_a_second_lost_trial_does_not_cost_the_copy(lab):
+    code = """
+        for rate in (0.01, 1e30, 1e30):
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for step in range(12):
+                update(loss_of(rate if step > 5 else 1))
+            torch.save(model.state_dict(), "last.pt")
+    """
+    lab.ddp(code, n=1).expect("ok")
+    assert [is_finite(path) for path in lab.folder.glob("before-nan-*")] == [True]
+
+
+def test_infinity_that_the_script_puts_into_its_weights_is_saved(lab):
+    code = """
+        for step in range(3):
+            update(loss_of())
+            model.module.bias.data[0] = -torch.inf if step == 2 else 0
+            RANK or torch.save(model.state_dict(), "last.pt")
+    """
+    lab.ddp(code).expect("ok")
+    assert not is_finite(lab.folder / "last.pt")
 
 
 def test_a_figure_for_the_loss_says_what_it_leaves_out(lab):

@@ -153,6 +153,15 @@ class Weights:
         flags = [flag for flag in self._gate.measure_each(measures.has_a_finite_value, active) if flag is not None]
         return 2 * flags.count(0) >= len(flags)
 
+    def may_be_hit_by_an_update(self) -> bool:
+        """False if gradients and optimizer states show that the script itself has put infinity there, as for a mask."""
+        hit, optimizers = self._poisoned(self._trained()), self._optimizers.living()
+        states = [getattr(optimizer, "state", {}).get(parameter) for optimizer in optimizers for parameter in hit]
+        witnesses = [tensor for tensor in saved_tensors_in(states) if tensor.ndim]
+        witnesses += [parameter.grad for parameter in hit if parameter.is_leaf and parameter.grad is not None]
+        sums = list(filter(None, self._gate.measure_each(measures.total, witnesses)))  # a zeroed one tells nothing
+        return not sums or not all(map(math.isfinite, sums))
+
     def has_sound_optimizer(self) -> bool:
         return len(self._optimizers.living()) > 1 and self.scan_for_nan().has_sound_optimizer
 

@@ -110,8 +110,10 @@ class Writes:
         if evidence is None or self._connection.settings.on_nan == "warn" or not self._trains_the_jobs_model():
             return Fate.GOES_ON
         # Under a finite loss, weights that are not finite may be a few diverged fits among many.
-        is_by_last_update = evidence.is_loss_finite and (
-            self._world > 1 or self._finite_after == updates - 1 or self._weights.are_mostly_lost()
+        is_by_last_update = (
+            evidence.is_loss_finite
+            and (self._world > 1 or self._finite_after == updates - 1 or self._weights.are_mostly_lost())
+            and self._weights.may_be_hit_by_an_update()
         )
         steps_before = int(self._value(counters.STEPS_BEFORE))
         is_lost = is_lost_at_a_write(evidence, steps_before, is_by_last_update=is_by_last_update)
