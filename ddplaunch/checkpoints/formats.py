@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import stat
 import zlib
 from collections.abc import Iterator
 
@@ -50,7 +51,8 @@ def _holds_tensors(head: bytes) -> bool:
 def identity_of(path: str) -> list[int]:
     """The size, time and inode of a file, or of the file that completes a distributed checkpoint. Empty if missing."""
     try:
-        status = os.stat(os.path.join(path, ".metadata") if os.path.isdir(path) else path)
+        if stat.S_ISDIR((status := os.stat(path)).st_mode):
+            status = os.stat(os.path.join(path, ".metadata"))
     except OSError:
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ino]

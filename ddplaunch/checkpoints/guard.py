@@ -99,8 +99,7 @@ class Guard:
         if replaces:
             self._leave_copy(path)
         self._writes.note_saved()
-        self._finite.discard(path)
-        self._worthless.add(path)
+        self._note_written(path)
 
     def _has_a_name_of_its_own(self, save: Save) -> bool:
         """Whether this save's file is new, and is not one that the script will rename over an earlier one."""
@@ -147,7 +146,7 @@ class Guard:
         self._worthless.discard(path)
 
     def _note_written(self, path: str) -> None:
-        if self._nan.has_ruined_weights:  # the look just now may have found them restored
+        if path and self._nan.has_ruined_weights:  # the look just now may have found them restored
             self._finite.discard(path)
             self._worthless.add(path)
             self._connection.send(WrittenAfterNan(path))

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -28,6 +29,7 @@ from .guard import Guard, Save
 from .records import Saved
 
 _SIGNAL_WAIT = 2.0
+_ASYNC_SAVE = "torch.distributed.checkpoint.state_dict_saver:async_save"
 
 
 @dataclass
@@ -60,21 +62,17 @@ class Saves:
 
     def hooks(self) -> list[Hook]:
         why = "A stop waits for the write. Weights are looked at first, and a lost job is stopped"
-        ends: dict[str, Any] = {"around": self._write, "failed": self.failed, "after": self.ends}
-        # fmt: off
+        hook = partial(Hook, feature="saves", why=why, around=self._write, failed=self.failed, after=self.ends)
+        atomically = f"{why}. Over an existing file, weights are saved atomically"
         return [
-            Hook("torch.serialization:save", "saves", f"{why}. Over an existing file, weights are saved atomically",
-                 before=self.torch_save_begins, around=self._write, failed=self.failed, after=self.torch_save_ends),
-            Hook(targets.DISTRIBUTED_SAVE, "saves", why, before=self.distributed_save_begins, **ends),
-            Hook("safetensors.torch:save_file", "saves", why, before=self.safetensors_save_begins, **ends),
-            Hook(targets.SCRIPT_MODULE_SAVE, "saves", why, before=self.script_module_save_begins, **ends),
-            *(Hook(target, "saves", why, before=self.lightning_save_begins, is_optional=True, **ends)
-              for target in targets.LIGHTNING_SAVES),
-            Hook("torch.distributed.checkpoint.state_dict_saver:async_save", "saves",
-                 "Weights are looked at before they are staged", before=self.async_save_begins),
+            hook("torch.serialization:save", why=atomically, before=self.torch_save_begins, after=self.torch_save_ends),
+            hook(targets.DISTRIBUTED_SAVE, before=self.distributed_save_begins),
+            hook("safetensors.torch:save_file", before=self.safetensors_save_begins),
+            hook(targets.SCRIPT_MODULE_SAVE, before=self.script_module_save_begins),
+            *(hook(target, before=self.lightning_save_begins, is_optional=True) for target in targets.LIGHTNING_SAVES),
+            Hook(_ASYNC_SAVE, "saves", "Weights are looked at before they are staged", self.async_save_begins),
             *self._writes.hooks(),
         ]
-        # fmt: on
 
     @property
     def _current(self) -> _OpenSave | None:
