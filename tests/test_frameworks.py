@@ -145,6 +145,18 @@ def test_the_same_scripts_for_gpus_pass_a_smoke_test(lab, name):
     assert job.report["rehearsal"]["epochs"] > 2 and (job.report["rehearsal"]["saves"] or name == "accelerate")
 
 
+def test_lightning_is_checked_for_scaling_on_fewer_ranks_than_its_devices(lab):
+    script = SCRIPTS["lightning"].replace("accelerator='cpu', devices=2", "accelerator='gpu', devices=8")
+    job = lab.start("--check", "scaling", "--nproc", 8, lab.write(script)).expect("ok", None, "from 4 to 32 samples")
+    assert job.report["checked"] == ["scaling_differs"]
+
+
+@pytest.mark.parametrize(("accelerator", "says"), [("cpu", "`devices` must be the ranks"), ("gpu", "names more GPUs")])
+def test_lightnings_devices_must_fit_the_ranks(lab, accelerator, says):
+    script = SCRIPTS["lightning"].replace("accelerator='cpu', devices=2", f"accelerator='{accelerator}', devices=4")
+    assert "a limit of --cpu" not in lab.start("--smoke", lab.write(script)).expect("crash", None, says).screen
+
+
 LANGUAGE_MODEL = """
     import sys, torch, transformers
     transformers.set_seed(0)

@@ -6,6 +6,11 @@ import pytest
 from harness import until
 from terminal import Terminal
 
+from ddplaunch.diagnose.explain import explain
+from ddplaunch.protocol import facts
+from ddplaunch.protocol.crash_causes import LoadedBeforeTraining
+from ddplaunch.protocol.observations import RankView
+from ddplaunch.protocol.verdicts import Verdict
 from ddplaunch.render.tracebacks import traceback_lines
 
 DATA = """
@@ -163,6 +168,16 @@ def test_what_differs_harmlessly_is_not_blamed(lab):
         model(data)
     """
     assert not {"lone_forward", "ran_out_of_batches"} & lab.ddp(DATA + script).expect("desync").verdict["facts"].keys()
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(("hosts", "is_blamed"), [("aabb", True), ("aaaa", False)])
+def test_weights_that_only_one_host_has_loaded_are_a_resume(hosts, is_blamed):
+    views = [RankView(rank, host, backwards=5) for rank, host in enumerate(hosts)]
+    for view in views[:2]:
+        view.keep(LoadedBeforeTraining("train.py:9", has_optimizer=False))
+    verdict = explain(Verdict.of("desync", [0, 1], facts.LeftEarly([0, 1], has_exited=True)), views)
+    assert (verdict.ranks == [2, 3]) == isinstance(verdict.facts[0], facts.ResumedAlone) == is_blamed
 
 
 @pytest.mark.fast
