@@ -44,6 +44,7 @@ MAY_IMPORT = {
         "render",
         "console",
     },
+    "handover": {"protocol", "job", "reaper", "probe", "core", "runs", "render", "runtime", "rehearsal"},
     "rehearsal": {
         "protocol",
         "job",

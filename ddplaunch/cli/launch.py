@@ -1,14 +1,19 @@
 """The main command: `ddplaunch [flags] SCRIPT [arguments]`."""
 
+import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem, get_completion_class
 
 from .. import __version__
+from ..handover import order
 from .command_names import COMMANDS
+from .first_word import command_in
 from .options import GROUPS, Option
 from .values import Choice
 
@@ -18,6 +23,7 @@ _EXAMPLES = {
     "ddplaunch --gpus 6,7 --nccl-p2p-off train.py": "Two GPUs, without P2P",
     "ddplaunch --hang-timeout 10m train.py": "Stop when a rank is stuck",
     "ddplaunch --smoke train.py": "Try a GPU script in CI, without GPUs",
+    "ddplaunch accelerate launch train.py": "In front of accelerate, deepspeed or a shell script",
     "srun ddplaunch train.py": "Every node of a Slurm job",
 }
 _COUNT_OF_RANKS = re.compile(r"-+((n|num)[-_]?(gpus?|devices|processes)|n?gpus?[-_]per[-_]node)")
@@ -36,7 +42,8 @@ def _torchruns_flag(prefix: str) -> str | None:
 
 class _Launch(click.Command):
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        formatter.write("Usage: ddplaunch [FLAGS] SCRIPT [ARGUMENTS]...\n       ddplaunch COMMAND [--help]\n")
+        formatter.write("Usage: ddplaunch [FLAGS] SCRIPT [ARGUMENTS]...\n")
+        formatter.write("       ddplaunch [FLAGS] LAUNCHER [ARGUMENTS]...\n       ddplaunch COMMAND [--help]\n")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         typed = list(args)
@@ -121,6 +128,16 @@ def launch(words: tuple[str, ...], **flags: Any) -> int:
     """Run a PyTorch script on every GPU, as torchrun does, and say which rank and line went wrong if it fails."""
     from .build import build_spec
 
+    context = click.get_current_context()
+    has_nproc = context.get_parameter_source("nproc") is ParameterSource.COMMANDLINE or "DDPLAUNCH_NPROC" in os.environ
+    if command := command_in(flags, words, has_nproc=has_nproc):
+        from .handover import run_command
+
+        return run_command(flags, command)
+    if order.VARIABLE in os.environ and not (flags["dry_run"] or flags["smoke"] or flags["check"]):
+        from .handed_job import supervise
+
+        return supervise(context.command, sys.argv[1:], reads_pet=True)  # a script that runs ddplaunch itself
     spec = build_spec(flags, words)
     if flags["dry_run"]:
         from ..runtime.dry_run import describe

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 import click
@@ -44,9 +45,21 @@ def _explain(error: click.ClickException, words: list[str]) -> str:
     return f"{variables[0] if variables else param.get_error_hint(error.ctx)}: {error.message}"  # type: ignore[arg-type,unused-ignore]
 
 
-def _run(words: list[str]) -> int:
+def _obey_user(words: list[str]) -> int:
+    return int(_choose(words).main(words, "ddplaunch", COMPLETION_VARIABLE, standalone_mode=False) or 0)
+
+
+def _obey_launcher(words: list[str]) -> int:
+    from ..reaper import linux
+    from .handed_job import supervise
+
+    linux.die_with_parent(int(words[0]), signal.SIGTERM)
+    return supervise(launch, words[1:])
+
+
+def _run(obey: Callable[[list[str]], int], words: list[str]) -> int:
     try:
-        return int(_choose(words).main(words, "ddplaunch", COMPLETION_VARIABLE, standalone_mode=False) or 0)
+        return obey(words)
     except click.ClickException as error:
         message, code = _explain(error, words), USAGE
     except LaunchError as error:
@@ -57,7 +70,12 @@ def _run(words: list[str]) -> int:
     return code
 
 
-def main() -> NoReturn:
+def main_for_launcher() -> NoReturn:
+    """In place of another launcher's ranks. The arguments are its pid, and its settings as flags."""
+    main(_obey_launcher)
+
+
+def main(obey: Callable[[list[str]], int] = _obey_user) -> NoReturn:
     # With one of the three closed, the next file opened would take its place.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
@@ -66,7 +84,7 @@ def main() -> NoReturn:
     if os.getpid() == 1:  # which gets no signal that it has no handler for
         signal.signal(signal.SIGTERM, lambda signum, _: os._exit(128 + signum))
     streams.guard()
-    code = _run(sys.argv[1:])
+    code = _run(obey, sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, LaunchError):  # each line was flushed, so a failure has been told
             stream.flush()

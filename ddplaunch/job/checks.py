@@ -1,5 +1,7 @@
 """What can be found wrong with a program before any rank starts."""
 
+import contextlib
+import difflib
 import os
 import shutil
 import subprocess
@@ -9,6 +11,7 @@ from ..errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError
 from .ranks import expand
 from .spec import Program
 
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 # Looks at the top-level name only: finding a submodule would run its package.
 _FIND_MODULE = "import importlib.util, sys; sys.exit(0 if importlib.util.find_spec(sys.argv[1]) else 127)"
 
@@ -45,7 +48,7 @@ def check_program(program: Program, nproc: int) -> None:
         elif not os.access(target, os.R_OK):
             raise LaunchError(f"the script {target!r} is not readable", NOT_EXECUTABLE)
         elif target.endswith((".sh", ".bash")) and is_plain_interpreter(program.python):
-            raise LaunchError(f"{target!r} is a shell script; run it with: --no-python bash {target}")
+            raise LaunchError(f"{target!r} is a shell script; to run it as each rank, write: --no-python bash {target}")
         elif os.path.isdir(target) and not os.path.exists(os.path.join(target, "__main__.py")):
             raise LaunchError(f"{target!r} is a folder without a __main__.py", NOT_EXECUTABLE)
 
@@ -53,9 +56,15 @@ def check_program(program: Program, nproc: int) -> None:
 def _suggestion(target: str) -> str:
     if os.path.basename(target).startswith("python") and shutil.which(target):
         return f"; leave out {target!r}, or choose an interpreter with --python"
-    if shutil.which(target):
-        return "; to run the program of that name, add --no-python"
-    return f"; did you mean {target}.py?" if os.path.exists(f"{target}.py") else ""
+    if os.path.exists(f"{target}.py"):
+        return f"; did you mean {target}.py?"
+    folder, name = os.path.split(target)
+    names = [] if folder else list(filter(shutil.which, _LAUNCHERS))
+    with contextlib.suppress(OSError):
+        names += [found for found in os.listdir(folder or os.curdir) if found.endswith((".py", ".sh"))]
+    stems = {os.path.splitext(found)[0]: found for found in sorted(names, reverse=True)}  # all share the ending
+    close = difflib.get_close_matches(os.path.splitext(name)[0], stems, 1, 0.7)
+    return f"; did you mean {os.path.join(folder, stems[close[0]])}?" if close else ""
 
 
 def _check_module(name: str, python: str) -> None:

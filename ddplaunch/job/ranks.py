@@ -13,6 +13,13 @@ RANK_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
 )
+# DeepSpeed's launcher sets none of these.
+ONLY_TORCHRUNS = (
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
+    *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS"),
+)
 _MACRO = re.compile(r"\$(\$?)(\{local_rank\}|local_rank\b)")
 
 
@@ -45,7 +52,7 @@ def job_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]
     }
     if spec.nproc > 1 and "OMP_NUM_THREADS" not in inherited:
         variables["OMP_NUM_THREADS"] = "1"
-    return variables | {key: value for key, value in spec.environment.items() if value is not None}
+    return {key: value for key, value in {**variables, **spec.environment}.items() if value is not None}
 
 
 def fixed_variables(spec: JobSpec) -> dict[str, str]:

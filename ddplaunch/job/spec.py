@@ -86,6 +86,8 @@ class JobSpec:
     tick: float = 0.5
     nccl_logs: bool = False
     report_path: str | None = None
+    scratch_parent: str = ""  # under a command, the front's folder, which goes even if all are killed
+    defers_failure: bool = False  # the front will show its last screen, after the command's own output
     warnings: tuple[str, ...] = ()  # found while checking the flags
 
     def passed_to(self, kind: type[Record], **others: Any) -> Record:

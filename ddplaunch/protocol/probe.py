@@ -143,10 +143,14 @@ class ProbeDegraded(SelfEvident):
 
 
 class Unwatched(SelfEvident):
-    """The rank has no probe in it. That has "failed", or was "not_loaded" beside torch, or "no_python" was seen."""
+    """The rank has no probe in it. That has "failed", or was "not_loaded" beside torch, or "no_python" was seen.
 
-    subject: Literal["failed", "not_loaded", "no_python"]
+    Or the rank is a "launcher", whose own ranks have none.
+    """
+
+    subject: Literal["failed", "not_loaded", "no_python", "launcher"]
     error: str = ""
+    command: str = ""  # a launcher's
 
 
 class NeedsProbe(Fact):

@@ -65,8 +65,8 @@ def has_signal_handler(signum: int) -> bool:
     return not _libc().sigaction(signum, None, action) and action[0] not in (signal.SIG_DFL, signal.SIG_IGN)
 
 
-def die_with_parent(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(parent: int, signum: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signum)
     if os.getppid() != parent:
         os._exit(1)
 

@@ -13,10 +13,10 @@ MARK_VARIABLE = "_DDPLAUNCH_JOB"
 
 
 def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
-    """Parents first, leaving out the spared children and all below them."""
+    """Parents first, leaving out the spared processes and all below them."""
     found = [child for child in linux.children(pid) if child.pid not in spare]
     for process in found:
-        found += linux.children(process.pid)
+        found += [child for child in linux.children(process.pid) if child.pid not in spare]
     return found
 
 

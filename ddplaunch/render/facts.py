@@ -49,6 +49,9 @@ def _replayed_step(fact: probe.ReplayedStep, who: str) -> Words:
 
 
 def _unwatched(fact: probe.Unwatched, who: str) -> Words:
+    if fact.subject == "launcher":
+        fix = f"Put ddplaunch in front of the command, with no --nproc:  ddplaunch {fact.command}"
+        return Words(f"{who} has started a launcher, whose ranks are unwatched", fixes=[fix])
     why = {
         "failed": f"its probe failed to start with {fact.error}",
         "not_loaded": "it has loaded torch without the probe, which needs Python 3.10 or later, started without -I, "

@@ -105,6 +105,10 @@ class Conclusion:
         if self._spec.rehearsal:  # whose conductor has the last word
             relay.say("")  # which also ends a progress bar's line
             return
+        if self._spec.defers_failure and report.exit_code:
+            now = f", or now with `ddplaunch report {report.run_id}`" if report.run_id else ""
+            output.say(f"{report.verdict.kind}: {report.verdict.summary} (more when the command has ended{now})")
+            return
         was_shown = relay.own_width > 0 and not self._shown.isdisjoint(report.verdict.ranks[:1])
         screen = render(report, relay.own_width, relay.own_colour, was_shown=was_shown)
         relay.say(("\n" if report.exit_code else "") + github.around(screen, report, self._spec.program.target))

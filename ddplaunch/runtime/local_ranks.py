@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import shlex
 import signal
 import socket
 import time
@@ -18,6 +19,7 @@ from ..core import events
 from ..core.round import summary_of
 from ..job import ranks as rank_setup
 from ..job.spec import JobSpec
+from ..masking import mask_command
 from ..protocol import facts
 from ..protocol import probe as messages
 from ..protocol.cluster import SUSPECT_AFTER, EvidenceRequest, NodeView, Placement
@@ -25,7 +27,7 @@ from ..protocol.codec import Message
 from ..protocol.observations import Observation, RankSummary, RankView
 from ..protocol.verdicts import STALL
 from ..protocol.wire import Channel
-from ..reaper import linux, tree
+from ..reaper import launchers, linux, tree
 from ..words import signal_name
 from . import autopsy, checkpoints
 from .debug_turns import DebugTurns
@@ -153,6 +155,7 @@ class LocalRanks:
         variables["TORCHELASTIC_ERROR_FILE"] = layout.error_file(self.attempt, local_rank)
         if spec.nccl_logs:
             variables["NCCL_DEBUG_FILE"] = layout.nccl_log(self.attempt, local_rank)
+        variables = {key: value for key, value in variables.items() if spec.environment.get(key, value) is not None}
         settings = settings_for(spec, "rank")
         settings.socket, settings.attempt, settings.rank = self._listener.path, self.attempt, started.rank.view.rank
         settings.program = spec.program.target if spec.program.kind == "executable" else ""
@@ -340,10 +343,21 @@ class LocalRanks:
         if judged[0].is_worker:  # their parent only waits for them
             self.started[0].rank.clock.pause(math.inf, now)
         for each in self.started:
+            self._note_if_launcher(each)
             self._note_if_unwatched(each)
             if each.rank.transcript.is_prompting and not (each.is_shown or each.rank.view.is_held):
                 text = f"rank {each.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
                 self._output.warn(text, text)
+
+    def _note_if_launcher(self, started: StartedRank) -> None:
+        rank, view = started.rank, started.rank.view
+        if not (view.pid and view.alive) or view.joined or rank.is_launcher or self._spec.probe == "off":
+            return
+        error_file = self._output.layout.error_file(self.attempt, started.local_rank)
+        if launchers.find_launcher(tree.descendants(view.pid), error_file):
+            words = rank_setup.command(self._spec.program, started.local_rank)
+            words[:2] = words[:2] if self._spec.program.kind == "executable" else ["python"]
+            self._keep(messages.Unwatched("launcher", command=shlex.join(mask_command(words))), rank)
 
     def _note_if_unwatched(self, started: StartedRank) -> None:
         """A probe calls in before the first import of a cold start. So torch without a call means that none came."""

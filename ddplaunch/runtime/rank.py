@@ -60,6 +60,11 @@ class Rank:
         return self.probe is not None and not self.probe.channel.closed
 
     @property
+    def is_launcher(self) -> bool:
+        """It has started ranks of its own, and has not trained, so its silence says nothing."""
+        return not self.steps and any(seen.subject == "launcher" for seen in self.view.observed(messages.Unwatched))
+
+    @property
     def steps(self) -> int:
         return self.view.backwards or self.view.beats
 
@@ -188,7 +193,7 @@ class Rank:
 
     def observe(self, now: float) -> None:
         view = self.view
-        view.paused, view.is_unwatched = False, not self.is_probed
+        view.paused, view.is_unwatched = False, not self.is_probed or self.is_launcher
         if not view.alive:
             self._seen_gone_at = self._seen_gone_at or now
             view.quiet = STALL if now - self._seen_gone_at >= STALL else 0.0

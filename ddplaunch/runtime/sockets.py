@@ -13,9 +13,9 @@ from .loop import Loop
 _LONGEST_FOLDER = 70  # a Unix socket's path has room for about a hundred bytes
 
 
-def make_scratch() -> str:
+def make_scratch(preferred: str = "") -> str:
     """Not $XDG_RUNTIME_DIR or /dev/shm by choice: a logout may empty those."""
-    for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm", "/var/tmp"):
+    for parent in (preferred, os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm", "/var/tmp"):
         if os.path.isabs(parent) and len(os.fsencode(parent)) <= _LONGEST_FOLDER:
             with contextlib.suppress(OSError):
                 return tempfile.mkdtemp(prefix="ddplaunch-", dir=parent)

@@ -89,7 +89,7 @@ class Supervisor:
         listen_for_signals(self._loop, spec.stop_signals)
         self._output = Output(spec, self._loop)
         self._conclusion = Conclusion(spec, self._output)
-        self._scratch = make_scratch()
+        self._scratch = make_scratch(spec.scratch_parent)
         self._checkpoints = Checkpoints(self._output)
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
@@ -106,6 +106,10 @@ class Supervisor:
         self._socket_path = os.path.join(self._scratch, "socket")
         answers = Answers(self._loop, self._output, self._job, self._judged_ranks, spec.devices.uuids)
         self._control = Control(self._socket_path, self._loop, self._output, self._job, answers, self._tell_agent)
+
+    @property
+    def report(self) -> Report | None:
+        return self._conclusion.report
 
     def run(self) -> int:
         job = self._job

@@ -14,11 +14,12 @@ def _boot() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if folder != here]
     sys.path_importer_cache.pop(here, None)
-    if "PYTHONPATH" in os.environ:
+    settings = os.environ.pop("_DDPLAUNCH_BOOT", None) or globals().get("CHILD_SETTINGS")
+    is_in_command = not settings and "_DDPLAUNCH_COMMAND" in os.environ  # any of whose Pythons may be the launcher
+    if "PYTHONPATH" in os.environ and not is_in_command:
         others = [folder for folder in os.environ.pop("PYTHONPATH").split(os.pathsep) if folder != here]
         if others:
             os.environ["PYTHONPATH"] = os.pathsep.join(others)
-    settings = os.environ.pop("_DDPLAUNCH_BOOT", None) or globals().get("CHILD_SETTINGS")
 
     hidden = PathFinder.find_spec("sitecustomize") if __name__ == "sitecustomize" else None
     if hidden and hidden.loader:
@@ -28,12 +29,15 @@ def _boot() -> None:
         except Exception as error:
             sys.stderr.write("Error in sitecustomize: " + repr(error) + "\n")
 
-    if settings and sys.version_info[:2] >= (3, 10) and "_ddplaunch" not in sys.modules:
+    if (settings or is_in_command) and sys.version_info[:2] >= (3, 10) and "_ddplaunch" not in sys.modules:
         # Under a private name: the ranks may have no ddplaunch installed, or another version of it.
         package = ModuleSpec("_ddplaunch", None, is_package=True)
         package.submodule_search_locations = [os.path.dirname(os.path.dirname(here))]
         sys.modules["_ddplaunch"] = module_from_spec(package)
-        __import__("_ddplaunch.rank.bootstrap", fromlist=["main"]).main(settings)
+        if is_in_command:
+            __import__("_ddplaunch.handover.hooks", fromlist=["install"]).install()
+        else:
+            __import__("_ddplaunch.rank.bootstrap", fromlist=["main"]).main(settings)
 
 
 try:

@@ -1,0 +1,222 @@
+"""The front: runs the command once under a keeper, hears of its jobs, and sees that nothing is left of it.
+
+Each Python of the command gets `hooks.py`. Where that finds a launcher about to start ranks, it starts an ordinary
+supervisor in their place (`cli/handover.py`), which calls the front before and after its job.
+"""
+
+import functools
+import math
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+
+from ..core import events
+from ..core.commands import Sweep
+from ..core.leftovers import LeftoverWait
+from ..core.rules import Rules, Timings
+from ..job.spec import JobSpec
+from ..masking import mask_text
+from ..protocol.codec import Message, loads
+from ..protocol.wire import Channel
+from ..reaper import launchers, linux, tree
+from ..runs.report import Report
+from ..runtime.keeper_client import Child, KeeperClient
+from ..runtime.leftover_watch import LeftoverWatch
+from ..runtime.loop import Loop
+from ..runtime.signals import listen_for_signals, suspend_ourselves
+from ..runtime.sockets import Listener, make_scratch
+from . import advice
+from .messages import Launch, LaunchEnded, NotTaken, Proceed, stderr_identity
+from .order import Order
+from .outcome import EndedJob, Outcome
+
+_LOOK_EVERY = 0.5
+
+
+def must_watch(spec: JobSpec) -> bool:
+    return bool(spec.stops_at or spec.requires or spec.max_steps or spec.smoke or spec.checks)
+
+
+def say(text: str) -> None:
+    from ..render.last_screen import render_remark  # not before the command has started
+
+    print(render_remark(text, 0), file=sys.stderr, flush=True)
+
+
+class Front:
+    """`spec` has the command as its program. Only the main thread enters."""
+
+    def __init__(self, spec: JobSpec, order: Order) -> None:
+        self._spec, self._order, self._loop = spec, order, Loop()
+        listen_for_signals(self._loop, [*spec.stop_signals, signal.SIGWINCH])
+        self._scratch = make_scratch()
+        self._keeper = KeeperClient(self._loop, self._scratch, lambda _, text: say(f"warning: {text}"))
+        self._listener = Listener(self._loop, os.path.join(self._scratch, "front"), self._serve)
+        self._command = Child("")
+        self._jobs: dict[Channel, tuple[Launch, int]] = {}  # that are running, each with its supervisor's pid
+        self._watch = LeftoverWatch(self._loop, self._keeper, 0)
+        self._rules = Rules(0, leftover_timeout=spec.leftover_timeout)
+        self._leftovers: LeftoverWait | None = None
+        self._stopped_at, self._give_up_at = math.inf, math.inf
+        self.outcome = Outcome()
+
+    def run(
+        self,
+        command: Sequence[str],
+    ) -> Outcome:
+        environment = self._order._replace(socket=self._listener.path).added_to(self._environment())
+        self._command = self._keeper.spawn(command, environment, {}, lambda _: self._look())
+        next_look = time.monotonic() + _LOOK_EVERY
+        while not self._is_over():
+            for event in self._loop.wait(min(next_look, self._give_up_at if not self._jobs else math.inf)):
+                match event:
+                    case events.Signalled(signum):
+                        self._take_signal(signum)
+                    case events.LeftoversSeen(_, leftovers) if self._leftovers:
+                        self._leftovers.see(leftovers, time.monotonic())
+                        if any(linux.has_loaded(process.pid, "libtorch_python.so") for process in leftovers):
+                            self._leftovers.worked_at = self._leftovers.clock  # as after `nohup torchrun ... &`
+                    case events.KeeperDied(code):
+                        self._command.exit_code, self._give_up_at = code or 1, 0.0
+                    case events.Tick():
+                        next_look = time.monotonic() + _LOOK_EVERY
+                        self._look()
+        self.outcome.code = 1 if self._command.failure else self._command.exit_code
+        if self._leftovers:
+            self.outcome.ended = self._leftovers.remaining(self._rules)
+        self._sweep(Sweep(1, "attempt"))
+        self._sweep(Sweep(2, "all"))
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return self.outcome
+
+    def _environment(self) -> dict[str, str]:
+        """The command sees the GPUs that its ranks may use. The NCCL flags come later, on top of its own settings."""
+        masks = {name: value for name, value in self._spec.environment.items() if name.endswith("_VISIBLE_DEVICES")}
+        return {name: value for name, value in {**os.environ, **masks}.items() if value is not None}
+
+    def _is_over(self) -> bool:
+        now = time.monotonic()
+        if self._jobs:
+            return False
+        if now >= self._give_up_at:
+            return True
+        if not self._command.is_over:
+            return False
+        if self.outcome.stop_signal:  # a shell dies at once, and its children may still be saving
+            return not self._keeper.strays()
+        if self._leftovers is None:
+            self._leftovers = LeftoverWait(now)
+            self._watch.look()
+        was_mentioned, is_over = self._leftovers.is_mentioned, self._leftovers.is_over(now, self._rules, [])
+        if self._leftovers.is_mentioned and not was_mentioned:
+            names = ", ".join(process.name for process in self._leftovers.remaining(self._rules))
+            say(f"the command has ended; waiting for what it has left running: {names}")
+        return is_over
+
+    def _sweep(self, sweep: Sweep) -> None:
+        self._keeper.sweep(sweep)
+        limit = time.monotonic() + Timings.sweep
+        while True:
+            for event in self._loop.wait(limit):
+                if isinstance(event, events.Swept):
+                    self.outcome.survivors += event.survivors
+                    return
+                if isinstance(event, events.Tick):
+                    self._keeper.kill()
+                    limit = math.inf
+
+    def _look(self) -> None:
+        if self._leftovers:
+            self._watch.look()
+        if not self.outcome.not_taken:
+            self._listener.accept()
+            others = tree.descendants(self._keeper.pid, spare=self._supervisors)
+            if launcher := launchers.find_launcher(others, os.environ.get(launchers.ERROR_FILE)):
+                self._note(NotTaken(*advice.about_hidden_launcher(launcher)))
+
+    def _note(self, missed: NotTaken) -> None:
+        missed = NotTaken(mask_text(missed.what), mask_text(missed.fix))
+        if all(missed.what != other.what for other in self.outcome.not_taken):
+            self.outcome.not_taken.append(missed)
+            if must_watch(self._spec):
+                self._stop(signal.SIGTERM)
+            else:
+                say(f"warning: {missed.what}. {missed.fix}")
+
+    # ---- Calls from the command's processes
+
+    def _serve(self, connection: socket.socket, pid: int) -> None:
+        channel = Channel(connection)
+        lost = LaunchEnded(1, error="the job's supervisor was killed")
+        hear = functools.partial(self._hear, channel, pid)
+        self._loop.listen(channel, hear, lambda: self._end_job(channel, lost))()
+
+    def _hear(self, channel: Channel, pid: int, message: Message) -> None:
+        answer = Proceed()
+        match message:
+            case Launch() if self._stopped_at < math.inf:
+                answer.stop_signal = self.outcome.stop_signal or signal.SIGTERM
+            case Launch():
+                self._jobs[channel], self._leftovers = (message, pid or message.pid), None
+                answer.shares_stderr = message.stderr == stderr_identity()
+            case LaunchEnded():
+                self._end_job(channel, message)
+            case NotTaken():
+                self._note(message)
+        channel.send(answer, wait=False)
+
+    def _end_job(self, channel: Channel, end: LaunchEnded) -> None:
+        if channel not in self._jobs:
+            return
+        words = self._jobs.pop(channel)[0].words
+        report = loads(Report, end.report) if end.report else None
+        self.outcome.jobs.append(
+            EndedJob(words[words.index("--") + 1 :] if "--" in words else words, end.code, report, end.error)
+        )
+        if self._stopped_at < math.inf and not self._jobs:
+            self._stop_command(self.outcome.stop_signal or signal.SIGTERM)
+
+    # ---- Signals
+
+    def _take_signal(self, signum: int) -> None:
+        if signum in self._spec.stop_signals:
+            self.outcome.stop_signal = self.outcome.stop_signal or signum
+            self._stop(signum)
+        elif signum == signal.SIGTSTP:
+            self._signal_all(signal.SIGSTOP)
+            suspend_ourselves()
+            self._signal_all(signal.SIGCONT)
+        else:  # as to the command without us, unless that would kill it
+            catches = linux.catches(self._command.pid, signum) and not self._is_a_launcher(self._command.pid)
+            self._keeper.signal([self._command] if catches else [], signum, pids=self._supervisors)
+
+    @property
+    def _supervisors(self) -> list[int]:
+        return [pid for _, pid in self._jobs.values()]
+
+    def _is_a_launcher(self, pid: int) -> bool:
+        """It would pass the signal on to its supervisor, a second time."""
+        return any(child.pid in self._supervisors for child in linux.children(pid))
+
+    def _signal_all(self, signum: int) -> None:
+        for process in tree.descendants(self._keeper.pid):
+            linux.send_signal(process, signum)
+
+    def _stop(self, signum: int) -> None:
+        """The jobs first: a tool that is interrupted may kill its launcher at once, in the middle of a save."""
+        now = time.monotonic()
+        self._stopped_at = min(self._stopped_at, now)
+        if signum == signal.SIGINT and now - self._stopped_at > Timings.same_keypress:
+            self._give_up_at = now
+        if self._jobs:
+            self._keeper.signal([], signum, pids=self._supervisors)
+        else:
+            self._stop_command(signum)
+
+    def _stop_command(self, signum: int) -> None:
+        self._give_up_at = min(self._give_up_at, time.monotonic() + self._spec.shutdown_timeout)
+        self._keeper.signal([self._command], signum, signal.SIGCONT, groups=True)

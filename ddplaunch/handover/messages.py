@@ -1,0 +1,54 @@
+"""What the command's processes and the front tell each other. Each waits for `Proceed` after it has spoken."""
+
+import os
+
+from ..protocol.codec import Message
+from ..protocol.wire import Channel
+
+
+class Launch(Message):
+    """From a job's supervisor, before it starts anything."""
+
+    pid: int
+    words: list[str]  # the launcher's settings as flags of ours, the script and its arguments
+    folder: str
+    environment: dict[str, str]
+    stderr: list[int]  # the device and the inode
+
+
+class LaunchEnded(Message):
+    code: int
+    report: str = ""  # as JSON
+    error: str = ""  # if the job was refused
+
+
+class NotTaken(Message):
+    """Ranks, or a lone process, train without us."""
+
+    what: str
+    fix: str
+
+
+class Proceed(Message):
+    stop_signal: int = 0  # if the user has stopped the command
+    shares_stderr: bool = False  # so that the front's last screen will be seen there too
+
+
+def stderr_identity() -> list[int]:
+    status = os.fstat(2)
+    return [status.st_dev, status.st_ino]
+
+
+def ask(front: Channel | None, message: Message) -> Proceed | None:
+    if front is None:
+        return None
+    front.send(message)
+    return next((answer for answer in front.receive(wait=True) if isinstance(answer, Proceed)), None)
+
+
+def call(path: str) -> Channel | None:
+    """None on another node, where the command may have gone through srun."""
+    try:
+        return Channel.connect(path)
+    except OSError:
+        return None
