@@ -51,7 +51,7 @@ class Guard:
 
     @property
     def is_watching(self) -> bool:
-        return self._nan.has_ruined_weights and not getattr(self._inside, "depth", 0)
+        return self._nan.has_ruined_weights and (self._writes.is_holding or not getattr(self._inside, "depth", 0))
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:

@@ -93,6 +93,20 @@ def test_a_restart_resumes_from_the_good_folder_in_each_trainers_layout(lab):
     assert job.out.splitlines() == [f"{[f'{name}2', 'latest', f'nan-{name}5.incomplete']} 2" for name in folders]
 
 
+def test_a_resume_is_not_compared_with_what_was_saved_beside_ruined_weights(lab):
+    code = """
+        optimizer = torch.optim.Adam(model.parameters())
+        if ATTEMPT:
+            state = torch.load("last.pt")
+            model.load_state_dict(state[0]), optimizer.load_state_dict(state[1])
+        for step in range(4):
+            update(loss_of(torch.nan if (ATTEMPT, step) == (0, 3) else 1))
+            torch.save(step, f"step{ATTEMPT}{step}")
+            torch.save([model.state_dict(), optimizer.state_dict()], "last.pt")
+    """
+    assert not in_attempts(lab, code, 2).expect("ok").report["warnings"]
+
+
 def test_a_folder_that_we_did_not_see_made_is_named_and_stays(lab):
     code = """
         for step in range(10**9):
@@ -120,7 +134,7 @@ def test_a_handler_and_a_finally_that_save_do_no_harm_and_hold_nothing_up(lab):
     code = """
         def save(*_):
             torch.save(model.state_dict(), "last.pt")
-        signal.signal(signal.SIGTERM, save)
+        signal.signal(signal.SIGTERM, lambda *_: (os.remove("last.pt"), save()))
         try:
             for step in range(10**9):
                 update(loss_of(torch.nan if step == 2 else 1)), save()

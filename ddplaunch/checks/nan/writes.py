@@ -2,6 +2,7 @@
 
 import enum
 import os
+import threading
 from time import monotonic, sleep
 from typing import Any
 
@@ -34,6 +35,7 @@ class Writes:
         self._nan, self._weights = nan, nan.weights
         self._finite_after = -2  # so many updates, at the latest save that found the weights finite
         self._peers_nan_step = 0.0
+        self._held_thread = 0
 
     def hooks(self) -> list[Hook]:
         why = "Takes up the losses that have arrived, since a save may follow"
@@ -132,16 +134,23 @@ class Writes:
     def note_saved(self) -> None:
         self._nan.note_saved()
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether this thread waits in `stop`. What it does meanwhile is a signal handler's doing, and not ours."""
+        return self._held_thread == threading.get_ident()
+
     def stop(self, act: Act, path: str, *, is_distributed: bool = False) -> None:
         """Have the job stopped, and wait for that. This returns only if no stop comes."""
         self._connection.send(StoppedBeforeWrite(act, path, short_place(stacks.here()), is_distributed))
         self._nan.close()
+        self._held_thread = threading.get_ident()
         deadline = monotonic() + _LONGEST_HOLD
         while monotonic() < deadline:
             if self._value(counters.IS_STOPPING) and not self._value(counters.SAVING):
                 sleep(_HANDLERS_TIME)
                 os._exit(EXIT_CODES["nan"])  # a handler may only set a flag, and a `finally` may save
             sleep(0.01)
+        self._held_thread = 0
 
 
 def _is_stateful(value: Any) -> bool:

@@ -23,6 +23,7 @@ def _distance(one: Point, other: Point) -> float:
 
 def _compare(now: Point, earlier: Points, rank: int) -> list[Finding]:
     saves = [each for each in earlier.saves if each.layout == now.layout and each.weights]
+    saves = [save for save in saves if all(map(math.isfinite, save.weights))]  # no resume starts from the others
     if not (saves and now.weights):
         return []
     saved = min(reversed(saves), key=lambda each: _distance(each, now))
