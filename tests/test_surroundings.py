@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import zipfile
 
 import pytest
@@ -86,7 +87,11 @@ def test_restart(lab):
 
 
 def test_smoke(lab):
-    job = lab.start("--smoke", ROOT / "examples/resumes_badly.py").expect("ok")
+    job = lab.run("--smoke", ROOT / "examples/resumes_badly.py")
+    if "gVisor" in subprocess.getoutput("dmesg") and job.code == 2:  # an older one has no means for a sandbox
+        assert "add --no-sandbox" in job.err
+        job = lab.start("--smoke", "--no-sandbox", ROOT / "examples/resumes_badly.py")
+    job.expect("ok")
     assert min(rank["updates"] for rank in job.report["ranks"]) >= 20
 
 

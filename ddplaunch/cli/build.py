@@ -82,6 +82,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         max_steps=flags["max_steps"] or 0,
         smoke=flags["smoke"] and not flags["check"],
         checks=flags["check"] or (),
+        sandbox=not flags["no_sandbox"],
         real_ranks=real_ranks,
         stops_at=[kind for kind in MISTAKES if flags["strict"] and not any(kind in each for each in flags["allow"])],
         allows=[kind for each in flags["allow"] for kind in each],

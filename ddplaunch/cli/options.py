@@ -111,6 +111,7 @@ GROUPS: dict[str, list[Option]] = {
     "Checks and smoke tests": [
         _switch("--smoke", "Try a GPU script without GPUs: 20 updates in short epochs, on 2 ranks, under --strict."),
         _value("--check", "WHAT", values.checks, "Run the script a few times to check resume, scaling or all."),
+        _switch("--no-sandbox", "Let --smoke and --check write to real files, trackers and stores."),
         _switch("--cpu", "Run CUDA calls on the CPU, and NCCL's on gloo."),
         _value("--max-steps", "N", whole_number(1, 10**9), "End with ok once every rank has made N updates."),
         _switch("--strict", "End with exit code 66 at a finding, such as replicas that differ."),

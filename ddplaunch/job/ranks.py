@@ -20,6 +20,7 @@ ONLY_TORCHRUNS = (
     *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
     *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS"),
 )
+_NO_SUCH_GPU = 100
 _MACRO = re.compile(r"\$(\$?)(\{local_rank\}|local_rank\b)")
 
 
@@ -50,9 +51,12 @@ def job_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(map(signal_name, spec.stop_signals)),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
-    if spec.nproc > 1 and "OMP_NUM_THREADS" not in inherited:
+    if max(spec.nproc, spec.gpus) > 1 and "OMP_NUM_THREADS" not in inherited:
         variables["OMP_NUM_THREADS"] = "1"
-    return {key: value for key, value in {**variables, **spec.environment}.items() if value is not None}
+    changes = {**variables, **spec.environment}
+    if spec.cpu:  # as many as `device_count()` says, and none that CUDA could find
+        changes["CUDA_VISIBLE_DEVICES"] = ",".join(str(_NO_SUCH_GPU + gpu) for gpu in range(spec.gpus or spec.nproc))
+    return {key: value for key, value in changes.items() if value is not None}
 
 
 def fixed_variables(spec: JobSpec) -> dict[str, str]:

@@ -65,6 +65,7 @@ class JobSpec:
     max_steps: int = 0
     smoke: bool = False
     checks: tuple[str, ...] = ()
+    sandbox: bool = True  # around --smoke and --check
     real_ranks: int = 0  # that the user trains on, which a check does not; 0 if unknown
     gpus: int = 0  # that --cpu shows; 0 for one for each rank
     rehearsal: str = ""  # in one of the runs that --smoke and --check make, its folder

@@ -34,6 +34,10 @@ class CaughtWatch:
         self._seen_in_this_step = set[tuple[str, stacks.Site]]()
         self._is_monitoring = False
 
+    @property
+    def latest(self) -> Caught | None:
+        return next(reversed(self._caught.values()), None)
+
     def training_begins(self, _: Any) -> None:
         if sys.version_info >= (3, 12) and sys.monitoring.get_tool(_TOOL) is None:
             monitoring, event = sys.monitoring, sys.monitoring.events.EXCEPTION_HANDLED

@@ -21,6 +21,7 @@ class MaxSteps:
         self._plan(connection.settings.max_steps)
 
     def _plan(self, limit: int) -> None:
+        self.limit = limit
         for window in self._own:
             self._windows.remove(window)
         self._holding = Window([range(limit, sys.maxsize)], on_backward=self.hold)

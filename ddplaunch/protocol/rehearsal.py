@@ -1,6 +1,8 @@
 """What the runs of `--smoke` and `--check` are told, and what they tell. Both go through files in a private folder."""
 
+import math
 import os
+import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
@@ -11,6 +13,9 @@ from .frames import Frame
 
 UPDATES = 20  # of a smoke test
 UNLIMITED = 10**9  # as `max_steps`, where the ranks say themselves when they have done enough
+# In a run's folder: a rank's wish that the files be kept as they are, what was held back, and a refused thread's stack.
+KEEP_FILE, HELD_BACK_FILE, LINE_FILE = "keep", "held-back", "line"
+LINE_SIGNAL = signal.SIGRTMIN + 12  # asks for that stack
 RowState = Literal["ok", "differs", "found", "failed", "stopped", "interrupted", "cannot tell", "not run"]
 Record = TypeVar("Record")
 
@@ -19,7 +24,8 @@ Record = TypeVar("Record")
 class Plan:
     """For one run."""
 
-    undo_folder: str = ""
+    tmp: str = ""  # the sandbox's TMPDIR; none under --no-sandbox
+    real_devices: dict[str, int] = field(default_factory=dict)  # of the folders that the sandbox has put elsewhere
     cuts_above: int | None = None  # epochs of more batches are cut short
     past_epochs: int = 0  # if not 0, the run goes on until the next epoch after so many has made an update
     ranks: int = 0  # of this run, under --check
@@ -35,11 +41,22 @@ class Plan:
 class Cycle:
     """What one rank has run."""
 
+    updates: int = 0
+    limit: int = 0  # of updates, as far as it is known yet
+    batches: int = 0
+    backwards: int = 0
     epochs: int = 0  # that were trained on
     evaluations: int = 0
     saves: int = 0
     has_cut: bool = False
     has_cut_a_stream: bool = False  # which may have no end
+    was_ended_by_a_cut: bool = False  # the StopIteration of a short epoch was not caught
+    caught: str = ""  # the latest exception that the script has caught before any update, with its line
+    caught_where: str = ""
+    missed: str = ""  # the upload that it was reading back when it failed
+    has_saved_over: bool = False  # after the files were to be kept, which without the sandbox they cannot be
+    trained_at: float = math.inf  # when its first backward pass began, as a file's time
+    cut_at: float = math.inf  # the same for the first pass that was cut short
     calls_set_epoch: bool = False
     spawns: bool = False  # workers of its own, and has no group itself
 
@@ -64,9 +81,13 @@ class Rehearsal:
     saves: int = 0
     has_cut: bool = False
     failed_when_cut: str = ""  # how, if it then passed with whole epochs
-    restored: list[str] = field(default_factory=list)  # files
-    made: list[str] = field(default_factory=list)  # checkpoints that are still there
+    restored: list[str] = field(default_factory=list)  # only in earlier releases' reports
+    made: list[str] = field(default_factory=list)  # the same
     rows: list[Row] = field(default_factory=list)
+    unconfirmed: str = ""  # the time after which the run with whole epochs was given up
+    left: list[str] = field(default_factory=list)  # paths that it has made, and that another process has used
+    held_back: list[str] = field(default_factory=list)
+    is_unprotected: bool = False
 
 
 @dataclass
@@ -75,6 +96,7 @@ class Run:
     ending: Literal["ok", "failed", "out_of_time"]
     summary: str
     cycle: Cycle
+    held_back: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -92,7 +92,7 @@ class WatchedRank:
     def _new_parts(self) -> Parts:
         parts = Parts(self.connection, self.shield, self.patcher)
         if self._rehearsing and parts.max_steps:
-            parts.hooks += self._rehearsing.hooks(parts.probe, parts.max_steps)
+            parts.hooks += self._rehearsing.hooks(parts.probe, parts.max_steps, parts.caught)
         return parts
 
     @property
@@ -114,7 +114,7 @@ class WatchedRank:
     def start(self) -> None:
         self.connection.is_child = self.connection.settings.role == "child"
         if self._rehearsing:
-            self._rehearsing.start(self.connection.settings)
+            self._rehearsing.start()
         if not self.connection.is_child:
             self.parts.probe.wake(self.connection.settings.rank)
             self.parts.endings.note_stack(stacks.positions(stacks.walk(sys._getframe())))

@@ -2,20 +2,20 @@
 
 import contextlib
 import os
+import socket
 import sys
 import time
-from collections import Counter
 from dataclasses import replace
 
 from ..errors import LaunchError
 from ..job.spec import JobSpec
-from ..keeping.formats import is_checkpoint
-from ..keeping.undo import Undone
+from ..masking import mask_command, mask_text
 from ..protocol.rehearsal import Rehearsal
 from ..render import screen
-from ..render.checkpoints import where_kept
 from ..render.last_screen import one_line, render
 from ..runs import records
+from ..runs.records import RunRecord
+from ..runs.remains import warnings_about_killed_rehearsals
 from ..runs.report import Report
 from ..runtime import github
 from ..runtime.notifier import Notifier
@@ -23,48 +23,61 @@ from .checking import Checking
 from .runs import RunFailed, Runs, say
 from .smoke import smoke_test
 from .stage import Stage
+from .stops import shown
+
+_UNPROTECTED = "--no-sandbox: this rehearsal writes to your real files, trackers and stores, and leaves what it makes"
 
 
 def rehearse(spec: JobSpec) -> int:
-    began, stage = time.monotonic(), Stage(removes_new=bool(spec.checks))
+    started, began, stage = time.time(), time.monotonic(), Stage(spec)
     try:
         runs = Runs(spec, stage)
-        for warning in spec.warnings if spec.checks else ():
-            say(f"warning: {warning}")
-        if spec.checks and spec.cpu:
-            say("the check runs on the CPU, as under --cpu")
+        warnings = _open(spec, stage)
         report = Checking(runs).report() if spec.checks else smoke_test(runs)
     except RunFailed:
         report = runs.reports[-1]
+    except LaunchError:
+        if stage.record:
+            stage.record.discard_if_unused()
+        raise
     finally:
-        undone = stage.close()
-        for line in where_kept(undone.stuck):
-            say(f"warning: a file could not be put back. {line}")
-    undone.restored = [*runs.restored, *undone.restored]
-    report = replace(report, seconds=round(time.monotonic() - began, 3), started=runs.reports[0].started)
-    _conclude(_with_files(report, undone), spec)
+        left = stage.close()
+    rehearsal = replace(
+        report.rehearsal or Rehearsal(),
+        left=[shown(path) for path in left if os.path.dirname(path.rstrip(os.sep)) + os.sep not in left],
+        held_back=list(map(mask_text, runs.held_back)),
+        is_unprotected=not spec.sandbox,
+    )
+    report = replace(
+        report,
+        run_id=stage.record.info.run_id if stage.record else "",
+        host=socket.gethostname(),
+        command=["ddplaunch", *mask_command(sys.argv[1:])],
+        started=started,
+        seconds=round(time.monotonic() - began, 3),
+        warnings=list(dict.fromkeys(warnings + report.warnings)),
+        rehearsal=rehearsal,
+    )
+    _conclude(report, spec, stage.record)
     return report.exit_code
 
 
-def _by_folder(paths: list[str]) -> list[str]:
-    """A checkpoint may be a folder of many files."""
-    sizes = Counter(map(os.path.dirname, paths))
-    is_whole = {folder: size > 2 and folder != os.getcwd() for folder, size in sizes.items()}
-    return [os.path.dirname(path) + os.sep if is_whole[os.path.dirname(path)] else path for path in paths]
+def _open(spec: JobSpec, stage: Stage) -> list[str]:
+    """Says the first words, and returns the warnings among them."""
+    if stage.record:
+        say(f"run {stage.record.info.run_id}" + (f" ({spec.name})" if spec.name else ""))
+    if spec.checks and spec.cpu:
+        say("the check runs on the CPU, as under --cpu")
+    if not spec.sandbox:
+        say(f"warning: {_UNPROTECTED}")
+    warnings = list(map(mask_text, [*stage.warnings, *spec.warnings, *warnings_about_killed_rehearsals()]))
+    for warning in warnings:
+        say(f"warning: {warning}")
+    return warnings
 
 
-def _with_files(report: Report, undone: Undone) -> Report:
-    def shown(paths: list[str]) -> list[str]:
-        return [path.removeprefix(os.getcwd() + os.sep) for path in dict.fromkeys(_by_folder(paths))]
-
-    restored = sorted(set(undone.restored), key=lambda path: (not is_checkpoint(path), path))
-    rehearsal = replace(report.rehearsal or Rehearsal(), restored=shown(restored), made=shown(sorted(undone.left)))
-    return replace(report, rehearsal=rehearsal)
-
-
-def _conclude(report: Report, spec: JobSpec) -> None:
-    record = records.runs_folder() / report.run_id / "report.json" if report.run_id else None
-    for path in filter(None, [spec.report_path, record]):
+def _conclude(report: Report, spec: JobSpec, record: RunRecord | None) -> None:
+    for path in filter(None, [spec.report_path, record.report_path if record else None]):
         try:
             records.write_json(path, report)
         except OSError as error:

@@ -1,33 +1,36 @@
 """What a rank gets in a run of `--smoke` or `--check`. No other run imports this."""
 
+import faulthandler
 import os
 from importlib import import_module
 
+from ..probe.caught import CaughtWatch
 from ..probe.max_steps import MaxSteps
 from ..probe.patching import Hook
 from ..probe.probe import Probe
 from ..probe.torch_api import private, targets
 from ..protocol import rehearsal
+from ..protocol.rehearsal import LINE_FILE, LINE_SIGNAL
 from ..protocol.settings import Settings
-from . import lightning_devices
+from .held_back.hooks import for_holding_back
+from .held_back.notes import Notes
 from .in_rank import Rehearsal
-from .spared_files import SparedFiles
 
 
 class Rehearsing:
     def __init__(self, settings: Settings) -> None:
         self._plan = rehearsal.read(settings.rehearsal, "plan", rehearsal.Plan) or rehearsal.Plan()
-        self._files = SparedFiles(self._plan.undo_folder, [os.path.dirname(settings.rehearsal)])
+        self._folder = settings.rehearsal
+        self._notes = Notes(self._folder, self._plan.tmp)
 
-    def start(self, settings: Settings) -> None:
-        self._files.own_folders.append(os.path.dirname(settings.socket))
-        self._files.listen()
+    def start(self) -> None:
+        """faulthandler needs no GIL, which a saver's native code may hold while the sandbox refuses its call."""
+        dump = os.open(os.path.join(self._folder, LINE_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        faulthandler.register(LINE_SIGNAL, dump, all_threads=False)
 
-    def hooks(self, probe: Probe, max_steps: MaxSteps) -> list[Hook]:
-        own = Rehearsal(probe, max_steps, self._files, self._plan)
-        hooks = for_rehearsals(own)
-        if self._plan.ranks:
-            hooks += lightning_devices.hooks(self._plan.ranks, self._plan.real_ranks)
+    def hooks(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch) -> list[Hook]:
+        own = Rehearsal(probe, max_steps, caught, self._plan)
+        hooks = for_rehearsals(own) + (for_holding_back(self._notes) if self._plan.tmp else [])
         if self._plan.check:  # by a relative name, since a rank loads this package as `_ddplaunch`
             hooks += import_module(f".{self._plan.check}.in_rank", __package__).hooks(own)
         if probe.connection.settings.role == "template":
@@ -38,7 +41,7 @@ class Rehearsing:
 
 # fmt: off
 def for_rehearsals(own: Rehearsal) -> list[Hook]:
-    feature, spare = "--smoke", "The file that it replaces is kept, to be put back"
+    feature, sees = "--smoke", "Sees a save"
     savers = ("torch.serialization:save", "safetensors.torch:save_file", "safetensors.numpy:save_file",
               targets.SCRIPT_MODULE_SAVE, targets.TRACED_MODULE_SAVE)
     return [
@@ -52,6 +55,12 @@ def for_rehearsals(own: Rehearsal) -> list[Hook]:
         Hook(targets.MODULE_CALL, feature, "Sees an evaluation, or a step begin", before=own.module_called),
         Hook("torch.multiprocessing.spawn:start_processes", feature, "The script is started again as one process",
              before=own.spawning),
-        *(Hook(saver, feature, spare, around=own.files.saving) for saver in savers),
+        *(Hook(saver, feature, sees, before=own.writes.saving) for saver in savers),
+        *(Hook(opener, feature, sees, before=own.writes.opening) for opener in ("builtins:open", "io:open")),
+        *(Hook(renamer, feature, "The same; copies what only the overlay keeps from being renamed",
+               around=own.writes.renaming) for renamer in ("os:rename", "os:replace")),
+        Hook(targets.C10D + "init_process_group", feature, "A rendezvous file is not kept for the next run",
+             before=own.writes.joining),
+        Hook("threading:_shutdown", feature, "Whether an uncaught exception is our doing", before=own.script_ended),
     ]
 # fmt: on

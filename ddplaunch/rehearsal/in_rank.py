@@ -8,24 +8,31 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ..keeping.formats import CLOCK_TICK, is_checkpoint
-from ..keeping.undo import UndoLog
+from ..checkpoints.formats import files_at, is_checkpoint
 from ..origins import OWN_FOLDER
+from ..probe.caught import CaughtWatch
 from ..probe.loaders import LoaderEpoch
 from ..probe.max_steps import MaxSteps
 from ..probe.probe import Probe
 from ..probe.shield import Callback, transparent
 from ..probe.torch_api import private
 from ..probe.windows import ALWAYS, Listeners, Window
-from ..protocol import rehearsal
-from ..protocol.rehearsal import UPDATES, Cycle, Plan
-from .spared_files import SparedFiles
+from ..protocol import counters, rehearsal
+from ..protocol.places import short_place
+from ..protocol.rehearsal import KEEP_FILE, UPDATES, Cycle, Plan
+from .held_back.notes import MISSED
+from .writes import Writes
 
 _UPDATES_OF_AN_EPOCH = 6
 _BATCHES_OF_AN_EVALUATION = 4
 _BATCHES_OF_ANOTHER_PASS = 64  # it may be reading ahead for its first update
+_MOST_FAILED_STEPS = 100  # before the first update; a script that catches every error may never end
+_TELL_EVERY = 0.5
+_CLOCK_TICK = 0.02  # a file's time comes from a coarse clock
+_CUT = "_ddplaunch_cut"  # the attribute of a StopIteration that is ours
 
 
 @dataclass
@@ -57,9 +64,13 @@ def _length_of(iterator: Any) -> int | None:
 
 
 class Rehearsal:
-    def __init__(self, probe: Probe, max_steps: MaxSteps, files: SparedFiles, plan: Plan) -> None:
-        self.probe, self.max_steps, self.files, self.plan = probe, max_steps, files, plan
+    """One rank's part, made anew after a fork. The script's threads enter it through hooks."""
+
+    def __init__(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch, plan: Plan) -> None:
+        self.probe, self.max_steps, self._caught, self.plan = probe, max_steps, caught, plan
         self.folder, self._cycle = probe.connection.settings.rehearsal, Cycle()
+        self.writes, self._told_at = Writes(plan, self.folder), 0.0
+        self._keeping: Window | None = None  # until the files have been copied for the next run
         self.on_step_begins = Listeners(probe.shield)  # at the first forward pass of what is trained
         self.on_saved = Listeners(probe.shield)  # (paths of checkpoints), just before that
         self.on_module_call = Listeners(probe.shield)  # (module, its inputs)
@@ -71,12 +82,27 @@ class Rehearsal:
         self._evaluations_by_loader: set[int] = set()
         self._evaluations_by_model: set[int] = set()
         self._is_limited = self._trains_in_eval_mode = False
-        probe.windows.add(Window([range(1)], on_backward=lambda _: setattr(files, "is_training", True)))
+        probe.windows.add(Window([range(1)], on_backward=self._training_begins))
+        probe.windows.add(Window([range(1)], on_forward=self._end_if_no_step_succeeds))
+        probe.windows.add(Window(ALWAYS, on_update=self._updated, on_wrap_up=self._tell))
         probe.windows.add(Window(ALWAYS, on_optimizer=self._optimizer_made, on_wrap_up=self.look_for_saves))
 
     def _tell(self) -> None:
-        if self.probe.connection.channel:
-            rehearsal.write(self.folder, f"cycle-{self.probe.connection.rank}", self._cycle)
+        cycle, connection = self._cycle, self.probe.connection
+        is_idle = cycle == Cycle() and not self._caught.latest  # as the parent of workers, whose rank 0 has our name
+        if is_idle or not connection.channel:
+            return
+        cycle.updates, cycle.backwards = self.probe.windows.updates, self.probe.step.backwards
+        cycle.limit, self._told_at = self.max_steps.limit, time.monotonic()
+        if (caught := self._caught.latest) and not cycle.updates:
+            cycle.caught_where = short_place(caught.frames)
+            cycle.caught = f"{caught.headline}, at {cycle.caught_where}"
+        rehearsal.write(self.folder, f"cycle-{connection.rank}", cycle)
+
+    def _training_begins(self, _: Any) -> None:
+        if self._cycle.trained_at == math.inf:
+            self._cycle.trained_at = time.time() - _CLOCK_TICK
+            self.writes.training_begins()
 
     # ---- Epochs
 
@@ -84,8 +110,11 @@ class Rehearsal:
     def next_batch(self, original: Callback, iterator: Any, /) -> Any:
         if self.probe.shield.safely(self._ends_epoch, iterator):
             self.probe.shield.safely(self.probe.loaders.no_batch_drawn, StopIteration(), iterator)
-            raise StopIteration
-        return original(iterator)
+            vars(end := StopIteration())[_CUT] = True
+            raise end
+        batch = original(iterator)
+        self._cycle.batches += 1
+        return batch
 
     def _ends_epoch(self, iterator: Any) -> bool:
         if (epoch := self.probe.loaders.epochs.get(id(iterator))) is None or not self.probe.connection.channel:
@@ -99,7 +128,7 @@ class Rehearsal:
         return self._has_had_enough(progress)
 
     def _begin(self, length: int | None) -> _Progress:
-        return _Progress(self.probe.windows.updates, self.probe.step.backwards, length, time.time() - CLOCK_TICK)
+        return _Progress(self.probe.windows.updates, self.probe.step.backwards, length, time.time() - _CLOCK_TICK)
 
     def _has_trained_on(self, progress: _Progress) -> bool:
         return self.probe.step.backwards > progress.passes
@@ -118,9 +147,8 @@ class Rehearsal:
         least, length = self.plan.cuts_above, progress.length
         is_cut = is_enough and least is not None and (length is None or length > max(least, progress.batches))
         progress.batches += not is_cut
-        if is_cut and not self.probe.step.backwards:
-            self.files.logs[0].distrust_from(progress.began)
         if is_cut:
+            self._cycle.cut_at = min(self._cycle.cut_at, progress.began)
             self._cycle.has_cut = True
             self._cycle.has_cut_a_stream |= length is None and progress.is_trained_on
             self._tell()
@@ -206,15 +234,49 @@ class Rehearsal:
 
     def look_for_saves(self) -> None:
         """By the files, whichever library has written them."""
-        written, self.files.written = self.files.written, []
-        if saved := [path for path in dict.fromkeys(written) if is_checkpoint(path)]:
+        if saved := [file for path in self.writes.take() for file in files_at(path) if is_checkpoint(file)]:
+            self._cycle.has_saved_over |= self._keeping is not None and not self.plan.tmp
             self._cycle.saves += 1
             self._tell()
             self.on_saved(saved)
 
     def keep_files_for_next_run(self) -> None:
-        """The next run finds the files as they are now, whatever this one goes on to write."""
-        self.files.logs.append(UndoLog(os.path.join(self.folder, f"undo-{os.path.basename(self.folder)}")))
+        """The next run finds the files as they are now, whatever this one goes on to write.
+
+        They are copied at the next update, by which all ranks have finished their saves; or before this rank's next.
+        """
+        self._keeping = Window(ALWAYS, on_update=self._await_copy, on_save=self._await_copy)
+        self.probe.windows.add(self._keeping)
+
+    def _await_copy(self, *_: Any) -> None:
+        if self._keeping and self.plan.tmp:
+            self.probe.windows.remove(self._keeping)
+            self._keeping, request = None, Path(self.folder, KEEP_FILE)
+            os.close(os.open(request, os.O_CREAT))
+            while request.exists():  # the launcher removes it
+                self.probe.connection.page.values[counters.OWN_WORK] += 1
+                time.sleep(0.01)
+
+    # ---- Endings
+
+    def _updated(self, _: Any) -> None:
+        if self.probe.windows.updates == 1 or time.monotonic() - self._told_at > _TELL_EVERY:
+            self._tell()
+
+    def _end_if_no_step_succeeds(self, _: Any = None, __: Any = None) -> None:
+        values = self.probe.connection.page.values
+        if values[counters.FORWARDS] - values[counters.BACKWARDS] > _MOST_FAILED_STEPS and self._caught.latest:
+            self._tell()
+            self.max_steps.stop_at(0)
+            self.max_steps.hold()
+
+    def script_ended(self) -> None:
+        """Whether the exception that has ended it, if any, is our doing."""
+        error = getattr(sys, "last_value", None)
+        causes = [cause for cause in (error, getattr(error, "__cause__", None)) if cause is not None]
+        self._cycle.was_ended_by_a_cut = any(_CUT in vars(cause) for cause in causes)
+        self._cycle.missed = max((vars(cause).get(MISSED, "") for cause in causes), default="")
+        self._tell()
 
     def spawning(self, *_: Any, **__: Any) -> None:
         """Each rank would spawn a job of its own. The launcher begins again, with one process that sees all GPUs."""

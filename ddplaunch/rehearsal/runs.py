@@ -1,24 +1,33 @@
-"""Makes a rehearsal's runs, one after another. Each is an ordinary job."""
+"""Makes a rehearsal's runs, one after another. Each is an ordinary job, inside the sandbox."""
 
 import contextlib
+import math
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import NoReturn
 
 from ..errors import LaunchError
 from ..job.spec import JobSpec
-from ..protocol import rehearsal
-from ..protocol.rehearsal import UNLIMITED, Cycle, Plan, RowState, Run
+from ..protocol import facts, rehearsal
+from ..protocol.rehearsal import HELD_BACK_FILE, KEEP_FILE, UNLIMITED, Cycle, Plan, RowState, Run
+from ..protocol.verdicts import Verdict
 from ..render import screen
 from ..render.last_screen import render_remark
+from ..render.wording import word_verdict_safely
 from ..runs.report import Report
 from ..words import count
+from . import held_back, stops
 from .forked import Forked
+from .progress import Progress
+from .sandbox.guard import Refusal
 from .stage import Stage
 
-_LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # for a run with whole epochs: seconds, and times the run before it
+_LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # for a rerun: seconds, and times the run before it
+_TICK = 0.02
 _WITHOUT_COMPILER = {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 
@@ -29,24 +38,40 @@ class RunFailed(Exception):
     why = "a run failed"  # that later checks were not made
 
 
+class RunInterrupted(RunFailed):
+    state, why = "interrupted", "it was interrupted"
+
+
+class RunStopped(RunFailed):
+    state, why = "stopped", "the sandbox stopped a run"
+
+
 def say(text: str) -> None:
     with contextlib.suppress(OSError, LaunchError):
         print(render_remark(text, screen.columns() if sys.stderr.isatty() else 0), file=sys.stderr, flush=True)
 
 
 def _merged(cycles: list[Cycle]) -> Cycle:
-    return Cycle(*(max(vars(each)[field.name] for each in (Cycle(), *cycles)) for field in fields(Cycle)))
+    """The most that any rank has done, and the earliest of their times."""
+    values = {field.name: [vars(cycle)[field.name] for cycle in (Cycle(), *cycles)] for field in fields(Cycle)}
+    return Cycle(**{name: (min if name.endswith("_at") else max)(found) for name, found in values.items()})
 
 
 class Runs:
+    """Lives on the conductor's one thread, and in its signal handlers."""
+
     def __init__(self, spec: JobSpec, stage: Stage) -> None:
-        self.spec, self._stage = spec, stage
+        self.spec, self._stage, self._sandbox = spec, stage, stage.sandbox
         self.real_ranks, self.restart_arguments = spec.real_ranks, spec.restart_arguments
         self.reports: list[Report] = []
-        self.restored: list[str] = []
+        self.held_back: list[str] = []
         self._spawns = False
         self._current: Forked | None = None
+        self._stop: stops.Stop | None = None
         self._signal = 0
+        self._is_fresh = True  # no run has been made since the files were last cleared
+        self._trained_at = -math.inf  # in the first run since then. What is older may be a download
+        self._has_downloads, self._may_keep_downloads = False, True
         for signum in {*spec.stop_signals, signal.SIGUSR1, signal.SIGUSR2}:
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, self._pass_on)
@@ -64,7 +89,10 @@ class Runs:
         return tempfile.mkdtemp(prefix="run-", dir=self._stage.folder)
 
     def undo(self) -> None:
-        self.restored += self._stage.undo().restored
+        """The next run finds the files as the first did, and what has been downloaded since."""
+        if self._sandbox:
+            self._has_downloads = self._sandbox.reset(self._trained_at if self._may_keep_downloads else -math.inf)
+        self._is_fresh = True
 
     def fail(self, when: str = "") -> NoReturn:
         raise RunFailed(when)
@@ -72,21 +100,25 @@ class Runs:
     def run(self, plan: Plan, *, ranks: int = 0, resumes: bool = False, is_bounded: bool = False) -> Run:
         if self.spec.checks:
             plan = replace(plan, ranks=ranks or self.spec.nproc, real_ranks=self.real_ranks)
-        run = self._run(self._spec_for(plan, ranks, resumes), plan, is_bounded=is_bounded)
-        is_nested = any(each.kind == "nested_job" for each in self.reports[-1].findings)
+        bound = max(_LEAST_BOUND, _BOUND_IN_RUNS * self.reports[-1].seconds) if is_bounded else math.inf
+        has_leftovers = self._is_fresh and self._has_downloads
+        run = self._run(self._spec_for(plan, ranks, resumes), plan, bound)
+        is_nested = any(finding.kind == "nested_job" for finding in self.reports[-1].findings)
         if (run.cycle.spawns or is_nested) and not self._spawns:
             gpus = count(ranks or self.spec.nproc, "GPU")
             say(f"the script spawns its own workers, so it runs as one process that sees {gpus}")
             self._spawns = True
-            self.undo()
-            run = self._run(self._spec_for(plan, ranks, resumes), plan, is_bounded=is_bounded)
-        return run
+        elif has_leftovers and run.ending != "out_of_time" and not run.cycle.backwards:
+            say("it did not train with the files that an earlier run had made before training, so it runs without them")
+            self._may_keep_downloads = False
+        else:
+            return run
+        self.undo()
+        return self._run(self._spec_for(plan, ranks, resumes), plan, bound)
 
     def _spec_for(self, plan: Plan, ranks: int, resumes: bool) -> JobSpec:
         """A check's own runs go as far as their ranks say, and no finding stops them."""
-        spec = replace(
-            self.spec, nproc=ranks or self.spec.nproc, warnings=() if self.spec.checks else self.spec.warnings
-        )
+        spec = replace(self.spec, nproc=ranks or self.spec.nproc, warnings=())
         if resumes:
             spec = replace(
                 spec, program=replace(spec.program, arguments=spec.program.arguments + self.restart_arguments)
@@ -99,26 +131,62 @@ class Runs:
             spec = replace(spec, start="cold" if spec.start == "auto" else spec.start)
         if spec.checks:
             spec = replace(spec, environment={**spec.environment, **_WITHOUT_COMPILER}, restart_arguments=())
+        if self._sandbox:
+            spec = replace(spec, environment={**spec.environment, **self._sandbox.environment, **held_back.VARIABLES})
         return replace(spec, nproc=1, gpus=spec.nproc) if self._spawns else spec
 
-    def _fork(self, spec: JobSpec, plan: Plan) -> Forked:
-        folder = self.new_folder()
-        rehearsal.write(folder, "plan", replace(plan, undo_folder=self._stage.undo_folder))
-        return Forked(spec, folder)
-
-    def _run(self, spec: JobSpec, plan: Plan, *, is_bounded: bool) -> Run:
+    def _run(self, spec: JobSpec, plan: Plan, bound: float) -> Run:
         if self._signal:
-            raise KeyboardInterrupt
-        self._current = self._fork(spec, plan)
-        is_in_time = self._current.run(
-            max(_LEAST_BOUND, _BOUND_IN_RUNS * self.reports[-1].seconds) if is_bounded else None
-        )
-        self._stage.undo_inner_logs()
-        folder, report = self._current.folder, self._current.report()
-        self.reports.append(report)
-        cycle = _merged(list(rehearsal.read_all(folder, "cycle", Cycle).values()))
-        if report.verdict.kind == "interrupted" and (self._signal or is_in_time):
-            self.fail()
-        if report.verdict.kind == "interrupted":
-            return Run(folder, "out_of_time", "", cycle)
-        return Run(folder, "failed" if report.exit_code else "ok", report.verdict.summary, cycle)
+            interrupted = Verdict("interrupted", [], [facts.Interrupted(self._signal)], 128 + self._signal)
+            verdict = word_verdict_safely(interrupted)
+            self.reports.append(Report(verdict.exit_code, verdict))
+            raise RunInterrupted
+        folder, sandbox = self.new_folder(), self._sandbox
+        if sandbox:
+            plan = replace(plan, tmp=sandbox.tmp, real_devices=sandbox.real_devices)
+        rehearsal.write(folder, "plan", plan)
+        self._current, self._stop = Forked(spec, folder, self._stage.enclosure(spec)), None
+        self._watch(self._current, folder, bound)
+        cycle = self._cycle_in(folder)
+        self._trained_at, self._is_fresh = self._end_of_downloads(cycle), False
+        if sandbox:
+            sandbox.end_run(cycle.cut_at)
+        self.reports.append(report := self._current.report())
+        held = Path(folder, HELD_BACK_FILE)
+        run = Run(folder, "ok", report.verdict.summary, cycle, held.read_text().splitlines() if held.exists() else [])
+        self.held_back = list(dict.fromkeys(self.held_back + run.held_back))
+        if sandbox and (self._stop or report.verdict.kind == "crash"):
+            stop = self._stop.verdict(report, sandbox) if self._stop else None
+            if stop := stop or stops.in_place_of_crash(report.verdict, cycle, sandbox):
+                self.reports[-1] = replace(report, verdict=stop, exit_code=stop.exit_code, findings=[], coverage=[])
+                raise RunStopped
+        if report.verdict.kind != "interrupted":
+            return replace(run, ending="failed" if report.exit_code else "ok")
+        if self._signal or not self._current.was_stopped:
+            raise RunInterrupted
+        return replace(run, ending="out_of_time", summary="")
+
+    def _cycle_in(self, folder: str) -> Cycle:
+        return _merged(list(rehearsal.read_all(folder, "cycle", Cycle).values()))
+
+    def _end_of_downloads(self, cycle: Cycle) -> float:
+        """A pass that was cut short may have written a cache with rows missing."""
+        return min(cycle.trained_at, cycle.cut_at) if self._is_fresh and cycle.backwards else self._trained_at
+
+    def _watch(self, forked: Forked, folder: str, bound: float) -> None:
+        def refused(refusal: Refusal, thread: int) -> None:
+            self._stop = self._stop or stops.Stop(refusal, thread, folder)
+
+        sandbox, progress, request = self._sandbox, Progress(folder), Path(folder, KEEP_FILE)
+        deadline = time.monotonic() + bound
+        if sandbox:
+            sandbox.on_refusal = refused
+        while not forked.has_ended():
+            (sandbox.serve if sandbox else time.sleep)(_TICK)
+            if sandbox and request.exists():
+                sandbox.keep(self._end_of_downloads(self._cycle_in(folder)))
+                request.unlink()
+            if time.monotonic() > deadline or (self._stop and self._stop.is_ready):
+                forked.stop()
+            if news := progress.news():
+                say(news)

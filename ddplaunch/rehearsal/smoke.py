@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
+from ..durations import format_duration
+from ..masking import mask_text
 from ..protocol.rehearsal import Cycle, Plan, Rehearsal, Run
+from ..protocol.verdicts import EXIT_CODES
 from ..runs.report import Report, VerdictReport
+from ..words import count
 from .runs import Runs
 
 
@@ -16,32 +20,53 @@ def _may_be_our_doing(report: Report, cycle: Cycle) -> bool:
     return verdict.kind in ("crash", "desync", "hang", "nan")
 
 
-def _is_inside_the_model(verdict: VerdictReport) -> bool:
-    """There the number of batches hardly plays a part, so whole epochs are not worth a long wait."""
-    return "nn/modules/module.py" in verdict.traceback and ", in forward" in verdict.traceback
+def _counts_steps(report: Report, cycle: Cycle) -> bool:
+    """Then the end of a short epoch has ended its training, which would have gone on."""
+    if cycle.was_ended_by_a_cut:
+        return True
+    if report.verdict.kind != "ok" or not cycle.has_cut:
+        return False
+    if not cycle.updates:
+        return not cycle.caught  # it may have been reading ahead, or accumulating
+    was_one_pass = "all_finished" in report.verdict.facts and cycle.epochs == 1
+    return was_one_pass and (cycle.has_cut_a_stream or not (cycle.evaluations or cycle.saves))
 
 
-def _as_rehearsal(run: Run) -> Rehearsal:
-    return Rehearsal(run.cycle.epochs, run.cycle.evaluations, run.cycle.saves, run.cycle.has_cut)
+def _never_trained(cycle: Cycle) -> VerdictReport:
+    seen = f"{count(cycle.batches, 'batch')} from a DataLoader, {count(cycle.backwards, 'backward pass')}"
+    details = [f"Seen: {seen}, and no step of an optimizer."]
+    hints = ["If the script has found a finished run, or was told only to evaluate, give it an empty output folder."]
+    if cycle.caught:
+        details.append(f"It caught {mask_text(cycle.caught)}")
+        hints = ["Mend that error, or let it go uncaught to see its traceback."]
+    elif cycle.batches or cycle.backwards:
+        hints = []
+    verdict = VerdictReport("finding", [], "the script made no update", EXIT_CODES["finding"], details, hints)
+    verdict.where, verdict.facts = cycle.caught_where, {"no_update": {"backwards": cycle.backwards}}
+    return verdict
+
+
+def _concluded(report: Report, run: Run, failed_when_cut: str = "", unconfirmed: str = "") -> Report:
+    cycle = run.cycle
+    rehearsal = Rehearsal(cycle.epochs, cycle.evaluations, cycle.saves, cycle.has_cut, failed_when_cut)
+    report = replace(report, rehearsal=replace(rehearsal, unconfirmed=unconfirmed))
+    if report.verdict.kind == "ok" and not (cycle.updates or any(rank.updates for rank in report.ranks)):
+        verdict = _never_trained(cycle)
+        return replace(report, verdict=verdict, exit_code=verdict.exit_code, coverage=[], checked=[])
+    return report
 
 
 def smoke_test(runs: Runs) -> Report:
     run = runs.run(Plan(cuts_above=None if runs.spec.max_steps else 0))
     report, cycle = runs.reports[-1], run.cycle
-    was_one_pass = "all_finished" in report.verdict.facts and cycle.has_cut and cycle.epochs == 1
-    has_left_early = was_one_pass and (cycle.has_cut_a_stream or not (cycle.evaluations or cycle.saves))
-    counts_steps = has_left_early or (cycle.has_cut and "StopIteration" in report.verdict.traceback)
+    counts_steps = _counts_steps(report, cycle)
     if not (counts_steps or _may_be_our_doing(report, cycle)):
-        return replace(report, rehearsal=_as_rehearsal(run))
+        return _concluded(report, run)
 
-    why = "the script counts steps" if counts_steps else f"{run.summary}, after an epoch was cut short"
-    runs.say(f"{why}; so it runs again with whole epochs" + ("" if counts_steps else ", which less data makes quicker"))
+    why = f"{run.summary}, after an epoch was cut short"
+    runs.say(f"{'the script ended with a short epoch' if counts_steps else why}; so it runs again with whole epochs")
     runs.undo()
-    if counts_steps:
-        whole = runs.run(Plan())
-        return replace(runs.reports[-1], rehearsal=_as_rehearsal(whole))
-    whole = runs.run(Plan(past_epochs=max(cycle.epochs, 1)), is_bounded=_is_inside_the_model(report.verdict))
+    whole = runs.run(Plan(past_epochs=0 if counts_steps else max(cycle.epochs, 1)), is_bounded=True)
     if whole.ending == "out_of_time":
-        return replace(report, rehearsal=_as_rehearsal(run))
-    failed_when_cut = run.summary if whole.ending == "ok" else ""
-    return replace(runs.reports[-1], rehearsal=replace(_as_rehearsal(whole), failed_when_cut=failed_when_cut))
+        return _concluded(report, run, unconfirmed=format_duration(runs.reports[-1].seconds))
+    return _concluded(runs.reports[-1], whole, run.summary if whole.ending == "ok" and not counts_steps else "")

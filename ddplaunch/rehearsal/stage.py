@@ -1,74 +1,51 @@
-"""A rehearsal's private folder, and the promise that the user's files are put back however it ends."""
+"""What all runs of a rehearsal share: one record, a private folder, and the sandbox."""
 
-import fcntl
 import os
-import shutil
-import signal
-import tempfile
+import sys
 from pathlib import Path
 
-from ..errors import LaunchError
-from ..keeping.undo import UndoLog, Undone
-from ..reaper import linux
-from ..runtime.checkpoints import rehearsals_folder
-
-
-def _new_folder() -> Path:
-    """Beside the run records, where a later run will notice it if we are all killed."""
-    try:
-        rehearsals_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(dir=rehearsals_folder())).resolve()
-    except OSError:
-        try:
-            return Path(tempfile.mkdtemp(prefix="ddplaunch-")).resolve()
-        except OSError as error:
-            raise LaunchError(f"a rehearsal needs a folder of its own: {error}") from None
+from ..console.layout import Layout
+from ..job.spec import JobSpec
+from ..masking import mask_command
+from ..runs.records import RunRecord
+from ..runs.remains import Remains, remove_tree
+from ..runtime.enclosure import Enclosure
+from ..runtime.sockets import make_scratch
+from .sandbox.means import find_means
+from .sandbox.sandbox import Sandbox
 
 
 class Stage:
-    def __init__(self, *, removes_new: bool) -> None:
-        self.folder, self._removes_new = _new_folder(), removes_new
-        self.undo_folder = str(self.folder / f"undo-{self.folder.name}")
-        self._lock = open(self.folder / "lock.new", "w")  # noqa: SIM115  (held until all our processes have gone)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        os.rename(self.folder / "lock.new", self.folder / "lock")
-        self._janitor = self._start_janitor()
-
-    def _start_janitor(self) -> int:
-        """It acts only if we are killed, once the job's processes, which inherit the pipe, have gone too."""
-        ours, theirs = os.pipe()
-        if pid := os.fork():
-            os.close(ours)
-            os.set_inheritable(theirs, True)
-            return pid
+    def __init__(self, spec: JobSpec) -> None:
+        means = find_means() if spec.sandbox else None
+        self.folder = means.folder if means else make_scratch()
+        self._scratch, self._runs = os.path.join(self.folder, "s"), 0
+        self.record: RunRecord | None = None
+        self.warnings: list[str] = []
         try:
-            os.close(theirs)
-            os.setsid()
-            linux.set_name("ddp-janitor")
-            for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                signal.signal(signum, signal.SIG_IGN)
-            os.read(ours, 1)
-            self._clear()
-        finally:
-            os._exit(0)
+            command = ["ddplaunch", *mask_command(sys.argv[1:])]
+            self.record = RunRecord.create(command, os.path.join(self._scratch, "socket"), spec.name)
+        except OSError as error:
+            self.warnings.append(f"this run leaves no record, and `ddplaunch ps` will not list it: {error}")
+        self._remains = Remains(self.record, self.folder)
+        self.sandbox = Sandbox(means, self._remains) if means else None
 
-    def undo_inner_logs(self) -> None:
-        """Those that a check's ranks have begun in mid-run."""
-        for log in self.folder.glob("*/undo-*/"):
-            UndoLog(str(log)).undo(removes_new=True)
+    def enclosure(self, spec: JobSpec) -> Enclosure:
+        """For the next run. Its output is in the record as the next attempt's."""
+        layout, home = Layout(spec), self.record.folder if self.record else Path(self.folder)
+        layout.create(str(home / f"run_{self._runs}"))
+        if layout.is_temporary and not spec.checks:
+            print(f"ddplaunch: logs are in {layout.root}", file=sys.stderr)
+        self._runs += 1
+        for folder in (layout.root, self._scratch):
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        own_paths = list(filter(None, [layout.root, spec.debug_log]))
+        wrapper = self.sandbox.wrapper(own_paths) if self.sandbox else []
+        return Enclosure(self.record and self.record.continued(), self._scratch, layout.root, wrapper)
 
-    def undo(self, *, removes_new: bool = True) -> Undone:
-        self.undo_inner_logs()
-        return UndoLog(self.undo_folder).undo(removes_new=removes_new)
-
-    def _clear(self) -> Undone:
-        undone = self.undo(removes_new=self._removes_new)
-        for each in self.folder.glob("run-*") if undone.stuck else [self.folder]:
-            shutil.rmtree(each, ignore_errors=True)
-        return undone
-
-    def close(self) -> Undone:
-        undone = self._clear()
-        os.kill(self._janitor, signal.SIGKILL)
-        os.waitpid(self._janitor, 0)
-        return undone
+    def close(self) -> list[str]:
+        """Returns what the rehearsal has made, and had to leave."""
+        left = self.sandbox.close() if self.sandbox else []
+        remove_tree(self.folder)
+        self._remains.forget()
+        return left

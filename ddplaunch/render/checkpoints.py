@@ -7,10 +7,6 @@ from ..words import count, listing
 _MOST_NAMED = 12
 
 
-def where_kept(places: dict[str, str]) -> list[str]:
-    return [f"The earlier version of {path} is kept as {place}." for path, place in list(places.items())[:12]]
-
-
 def _kept(fact: facts.FilesKept, who: str) -> Words:
     lines = [
         f"{path} as it was before the NaN is kept as {copy}." if copy else f"No copy of {path} could be kept."

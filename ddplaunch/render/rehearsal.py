@@ -28,6 +28,17 @@ def remarks(rehearsal: Rehearsal) -> list[str]:
     lines = []
     if rehearsal.failed_when_cut:
         lines.append(f"In short epochs {rehearsal.failed_when_cut}. That was our doing: it passes with whole ones.")
+    if rehearsal.unconfirmed:
+        lines.append(
+            f"This is the run in short epochs. One with whole epochs had not got as far after {rehearsal.unconfirmed}, "
+            "so it is not known whether the shortening plays a part. With less data it would be."
+        )
+    if rehearsal.held_back:
+        lines.append(f"Held back, as in every rehearsal: {listing(rehearsal.held_back, 8)}.")
+    if rehearsal.left:
+        lines.append(f"It made these, and left them since others may use them: {listing(rehearsal.left, 12)}.")
+    if rehearsal.is_unprotected:
+        lines.append("It ran under --no-sandbox: what it wrote is real, and a real run might resume from it.")
     if rehearsal.restored:
         lines.append(f"Put back as before: {listing(rehearsal.restored, 6)}.")
     if rehearsal.made:

@@ -95,6 +95,7 @@ def read_json(path: Path, kind: type) -> dict[str, Any]:
 class RunRecord:
     folder: Path
     info: RunInfo
+    first_attempt: int = 0  # the number in the record of a job's attempt 0, if it is one of a rehearsal's runs
 
     @classmethod
     def create(cls, command: list[str], socket_path: str, name: str = "") -> "RunRecord":
@@ -118,6 +119,15 @@ class RunRecord:
     @classmethod
     def load(cls, folder: Path) -> "RunRecord":
         return cls(folder, decode(RunInfo, read_json(folder / "run.json", RunInfo)))
+
+    def continued(self) -> "RunRecord":
+        """For a further job, whose attempts follow those that the record has."""
+        return RunRecord(self.folder, self.info, len(list(self.folder.glob("attempt_*"))))
+
+    def discard_if_unused(self) -> None:
+        """For a run that was refused before it began."""
+        if not any(self.folder.glob("attempt_*")):
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     @property
     def attempts_path(self) -> Path:
@@ -167,7 +177,7 @@ class RunRecord:
         return [*self.folder.glob("*/rank*.log*"), *self.folder.glob("journal*")]
 
     def log_path(self, attempt: int, rank: int) -> Path:
-        return self.folder / f"attempt_{attempt}" / f"rank{rank}.log"
+        return self.folder / f"attempt_{self.first_attempt + attempt}" / f"rank{rank}.log"
 
     def open_log(self, attempt: int, rank: int, nproc: int) -> LogFile:
         with contextlib.suppress(OSError):

@@ -1,23 +1,18 @@
 """The supervisor's part in checkpoints: what it tells the ranks' guards, and what it adds to a verdict."""
 
 import contextlib
-import fcntl
 import math
 import os
-import shutil
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ..checkpoints.aftermath import Aftermath
 from ..checkpoints.atomic import partial_name
 from ..checks.nan.records import StoppedBeforeWrite
-from ..keeping.undo import UndoLog
 from ..protocol import counters, facts
 from ..protocol.observations import Fact
 from ..protocol.verdicts import Verdict
-from ..runs.records import runs_folder
 from .output import Output
 from .rank import Rank
 
@@ -36,25 +31,6 @@ def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool)
             values[counters.STEPS_BEFORE], values[counters.IS_UNJUDGED] = rank.view.steps_before, rank in unjudged
             values[counters.IS_ONLY_SAVER], values[counters.IS_STOPPING] = savers == [rank], is_stopping
             values[counters.PEERS_NAN_STEP] = max([values[counters.PEERS_NAN_STEP], *nan_steps])
-
-
-def rehearsals_folder() -> Path:
-    return runs_folder().with_name("rehearsals")
-
-
-def left_by_rehearsals() -> list[str]:
-    """Nothing is put back unasked, since a real run may have saved there since."""
-    warnings = []
-    for folder in rehearsals_folder().glob("*/"):
-        with contextlib.suppress(OSError), open(folder / "lock", "r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            entries = UndoLog(str(folder / f"undo-{folder.name}")).entries()
-            if places := {each.path: each.kept for each in entries if each.kept and os.path.lexists(each.kept)}:
-                kept = [f"The earlier version of {path} is kept as {place}." for path, place in places.items()]
-                warnings.append(f"a rehearsal has not put all files back. {' '.join(kept)}")
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
-    return warnings
 
 
 class Checkpoints:

@@ -99,7 +99,7 @@ class Conclusion:
         report.checked = [each.kind for each in report.coverage if each.state == "held"]
         report.time = self._time(end.verdict.time) or report.time
         self._store(self._spec.report_path, report)
-        self._store(str(record.folder / "report.json") if record else None, report)
+        self._store(str(record.folder / "report.json") if record and not self._spec.rehearsal else None, report)
         if end.verdict.kind not in ("ok", "interrupted"):
             self._store(os.environ.get("TORCHELASTIC_ERROR_FILE"), _as_elastic_error(report.verdict))
         if self._spec.rehearsal:  # whose conductor has the last word

@@ -40,7 +40,8 @@ class Child:
 
 
 class KeeperClient:
-    def __init__(self, loop: Loop, scratch: str, warn: Callable[[str, str], None]) -> None:
+    def __init__(self, loop: Loop, scratch: str, warn: Callable[[str, str], None], wrapper: Sequence[str] = ()) -> None:
+        """`wrapper` is a command of this Python that goes on to become the keeper."""
         self._loop, self._warn = loop, warn
         self._looks_at_stopped, self._next_look = 0, math.inf
         self._ignored: list[int] = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []  # nohup
@@ -57,7 +58,7 @@ class KeeperClient:
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
-            command = [*own_command("ddplaunch.reaper.keeper", "-I", "-S"), str(theirs.fileno()), scratch]
+            command = [*wrapper, *own_command("ddplaunch.reaper.keeper", "-I", "-S"), str(theirs.fileno()), scratch]
             blocked = signal.valid_signals()  # until it has its handlers
             self.pid = os.posix_spawn(sys.executable, command, os.environ, setsigmask=blocked)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import socket
 import sys
 import time
@@ -45,11 +44,6 @@ class Output:
             self.say(f"run {self.record.info.run_id}" + (f" ({self._name})" if self._name else ""))
         if self.layout.is_temporary:
             self.say(f"logs are in {self.layout.root}")
-
-    def discard_record(self) -> None:
-        """For a run that was refused before it began."""
-        if self.record and not any(self.record.folder.glob("attempt_*")):
-            shutil.rmtree(self.record.folder, ignore_errors=True)
 
     def routes(self, attempt: int, local_rank: int, rank: int) -> list[Route]:
         return [self.layout.route(stream, attempt, local_rank, rank, self.host) for stream in (STDOUT, STDERR)]

@@ -1,7 +1,6 @@
 """The loop: events from the adapters go into the core, and its commands go back out to them."""
 
 import contextlib
-import functools
 import gc
 import os
 import resource
@@ -29,12 +28,14 @@ from ..render.facts import words_for
 from ..render.last_screen import one_line, render_warning
 from ..render.wording import word_finding, word_verdict_safely
 from ..runs import pruning
+from ..runs.remains import warnings_about_killed_rehearsals
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
 from .answers import Answers
-from .checkpoints import Checkpoints, left_by_rehearsals
+from .checkpoints import Checkpoints
 from .conclusion import Conclusion
 from .control import Control
+from .enclosure import Enclosure
 from .gpu_watch import GpuWatch
 from .journal import Journal
 from .keeper_client import KeeperClient
@@ -54,7 +55,6 @@ from .starter import Starter
 from .terminal import terminal_restored
 
 _DESCRIPTORS_A_RANK = 9
-GO, CALLED_OFF = b"1", b"0"
 
 
 def rules_of(spec: JobSpec) -> Rules:
@@ -80,18 +80,18 @@ def check_file_limit(nproc: int) -> None:
 
 
 class Supervisor:
-    def __init__(self, spec: JobSpec, cue: int | None = None) -> None:
-        """With the pipe `cue`, the imports are made at once, but the job starts or is called off by a byte from it."""
-        self._cue = cue
+    def __init__(self, spec: JobSpec, enclosure: Enclosure | None = None) -> None:
+        self._enclosure = enclosure
         debug_log.write_to(spec.debug_log)
         check_file_limit(spec.nproc)
         self._spec, self._job, self._loop = spec, Job(rules_of(spec)), Loop()
         listen_for_signals(self._loop, spec.stop_signals)
         self._output = Output(spec, self._loop)
         self._conclusion = Conclusion(spec, self._output)
-        self._scratch = make_scratch(spec.scratch_parent)
+        self._scratch = enclosure.scratch if enclosure else make_scratch(spec.scratch_parent)
         self._checkpoints = Checkpoints(self._output)
-        self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn)
+        wrapper = enclosure.wrapper if enclosure else []
+        self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn, wrapper)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
         self._agent = (
             AgentClient(self._loop, self._keeper, self._output, self._hear_aside) if spec.rendezvous.backend else None
@@ -121,7 +121,8 @@ class Supervisor:
                         self._obey(command)
         shutil.rmtree(self._scratch, ignore_errors=True)
         if job.refusal and not job.verdict:
-            self._output.discard_record()
+            if self._output.record and not self._enclosure:
+                self._output.record.discard_if_unused()
             raise LaunchError(job.refusal.why, job.refusal.exit_code)
         if self._conclusion.report and self._spec.notify:
             self._notify_of_end(self._conclusion.report)
@@ -165,13 +166,16 @@ class Supervisor:
     def _open(self) -> None:
         output = self._output
         try:
-            output.open_record(self._scratch, self._socket_path)
+            if self._enclosure:
+                output.record, output.layout.root = self._enclosure.record, self._enclosure.log_root
+            else:
+                output.open_record(self._scratch, self._socket_path)
         except LaunchError as error:
             self._refuse(error)
         if output.record:
             self._journal = Journal(output.record.folder, self._job, output.relay.keep)
         threading.Thread(target=pruning.prune, daemon=True).start()
-        self._loop.in_thread(left_by_rehearsals, self._warn_of_each)
+        self._loop.in_thread(warnings_about_killed_rehearsals, self._warn_of_each)
         if self._spec.cpu:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
         if missing := abilities.missing():
@@ -275,7 +279,7 @@ class Supervisor:
     def _conclude(self, end: do.WriteReport) -> None:
         conclusion = self._conclusion
         with self._output.shielded("writing the report"):
-            verdict = end.verdict if self._spec.rehearsal else self._checkpoints.add_to(end.verdict)
+            verdict = self._checkpoints.add_to(end.verdict)
             conclusion.write(replace(end, verdict=verdict), self._starter.start)
             return
         conclusion.report = conclude_barely(end, conclusion.report, self._spec.report_path, self._output)
@@ -311,18 +315,7 @@ class Supervisor:
                         failed = FailedSave(name, cause, is_whole=is_atomic)
                         self._output.show_finding(Finding(FailedSave.tag, [], [failed], name))
 
-    def _take_cue(self, cue: int, member: Member) -> None:
-        self._loop.unwatch(cue)
-        self._cue = None
-        if os.read(cue, 1) == GO:
-            self._gather(member)
-        else:
-            self._refuse(LaunchError("it was called off"))
-
     def _gather(self, member: Member) -> None:
-        if self._cue is not None:
-            self._loop.watch(self._cue, functools.partial(self._take_cue, self._cue, member))
-            return
         self._starter.begin_attempt(member.attempt)
         if self._agent:
             self._agent.tell(Join(self._spec.rendezvous, member, self._spec.debug_log))
@@ -363,8 +356,10 @@ class Supervisor:
         with output.shielded("writing the report"):
             self._conclusion.note_attempt(ranks)
         is_one_node = self._placement is None or len(self._placement.members) == 1
-        with output.shielded("looking at checkpoints"):
-            self._checkpoints.end_attempt(verdict, [*ranks.all_ranks, *ranks.workers.unjudged], is_one_node=is_one_node)
+        if not self._spec.rehearsal:  # whose paths are the sandbox's, and not the files that we see
+            with output.shielded("looking at checkpoints"):
+                everyone = [*ranks.all_ranks, *ranks.workers.unjudged]
+                self._checkpoints.end_attempt(verdict, everyone, is_one_node=is_one_node)
         output.log_event("attempt_ended", attempt=ranks.attempt, verdict=verdict.kind)
         if self._spec.nccl_logs:
             logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]

@@ -15,7 +15,7 @@ def checking(repeats):
             assert run.process.wait() in (0, 66)
             return time.monotonic() - run.began
 
-    flags = ["--smoke", "--check resume --restart-args=--resume", "--check scaling"]
+    flags = ["--smoke", "--smoke --no-sandbox", "--check resume --restart-args=--resume", "--check scaling"]
     for name, seconds in zip(flags, paired(measure, repeats, [f"ddplaunch {each}" for each in flags]), strict=True):
         show(name, seconds)
 

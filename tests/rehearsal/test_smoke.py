@@ -2,14 +2,18 @@
 
 import re
 import signal
+import sys
+from pathlib import Path
 
 import pytest
-from harness import until
+from confined import has_overlay
+from harness import DDPLAUNCH, until
 
 slow = pytest.mark.slow
+needs_overlay = pytest.mark.skipif(not has_overlay(), reason="this container allows no overlay")
 HEAD = """\
 import torch, torch._dynamo, torch.distributed as dist
-import os, shutil, sys, time
+import os, shutil, sys, tempfile, time
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 dist.init_process_group("nccl")
@@ -39,6 +43,7 @@ def smoke(lab, code, *flags, head=HEAD, **options):
     return lab.start("--smoke", "--start", "warm", *flags, lab.write(code, preamble=head), **options)
 
 
+@needs_overlay
 def test_twenty_updates_cover_epochs_evaluations_and_saves_and_spare_real_files(lab):
     for name in ("last.pt", "old/step-1/shard.pt", "log.txt"):
         lab.write("three weeks", name)
@@ -50,30 +55,125 @@ def test_twenty_updates_cover_epochs_evaluations_and_saves_and_spare_real_files(
                 seen = sum(len(model(x)) for x in validation)
             assert len(loader) == 50 and 0 < seen < 400
             if RANK == 0:
-                shutil.rmtree("old", ignore_errors=True)
+                os.rename("old" if epoch == 0 else f"old{epoch - 1}", f"old{epoch}")
+                os.replace(tempfile.mkstemp()[1], "status")
                 torch.save(model.state_dict(), "best.pt")
                 torch.save(model.state_dict(), "new.pt")
                 os.replace("new.pt", f"epoch{epoch}.pt")
                 open("log.txt", "a").write("more")
     """
-    says = "Ran: 4 short epochs, 3 evaluations, 3 saves.", "might resume from: epoch0.pt, epoch1.pt, epoch2.pt."
-    job = smoke(lab, script).expect("ok", None, "every rank made 20 updates", *says)
+    smoke(lab, script).expect("ok", None, "every rank made 20 updates", "Ran: 4 short epochs, 3 evaluations, 3 saves.")
     assert [lab.read(name) for name in ("last.pt", "best.pt", "old/step-1/shard.pt", "log.txt")] == ["three weeks"] * 4
     after = (lab.folder / "last.pt").stat()
     assert (after.st_ino, after.st_mtime_ns, after.st_nlink) == (before.st_ino, before.st_mtime_ns, 1)
-    assert job.report["rehearsal"]["restored"][0] == "last.pt" and not list(lab.folder.rglob("undo*"))
+    assert not list(lab.folder.glob("epoch*"))
 
 
-@pytest.mark.parametrize("signum", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=slow)])
-def test_files_come_back_when_the_launcher_is_stopped(lab, signum):
+def on(kernel):
+    return {"launcher": (sys.executable, Path(__file__).with_name("confined.py"), kernel, DDPLAUNCH)}
+
+
+WAITS = "import time\nopen('toy.pt', 'w').write('toy')\nprint('ready')\ntime.sleep(1000)"
+
+
+@pytest.mark.parametrize(
+    ("writer", "who"),
+    [
+        ("torch.save(model.state_dict(), 'last.pt')", "the script was about to overwrite"),
+        ("os.system('rm last.pt')", "`rm`, which the script ran, was about to remove"),
+    ],
+)
+def test_without_an_overlay_it_is_stopped_before_it_changes_a_real_file(lab, writer, who):
     lab.write("three weeks", "last.pt")
-    code = "import time\nopen('last.pt', 'w').write('toy')\nopen('ready0', 'w')\ntime.sleep(1000)"
-    job = smoke(lab, code, "--nproc", 1, head="")
-    lab.await_ready(1)
-    job.process.send_signal(signum)
-    job.wait()
-    until(lambda: not lab.processes())
-    assert lab.read("last.pt") == "three weeks"
+    script = f"""
+        for epoch in epochs():
+            os.makedirs("new", exist_ok=True)
+            torch.save(model.state_dict(), f"new/{{RANK}}.pt")
+            if RANK == 1:
+                {writer}
+    """
+    job = smoke(lab, script, **on("user+no_namespaces"))
+    job.expect("stopped", [1], f"{who} last.pt", lab.line("last.pt"), "an empty output folder", code=73)
+    assert lab.read("last.pt") == "three weeks" and not (lab.folder / "new").exists()
+
+
+def test_after_a_kill_the_next_run_names_what_was_made(lab):
+    job = smoke(lab, WAITS, "--nproc", 1, head="", **on("no_namespaces"))
+    until(lambda: "ready" in job.out)
+    lab.kill_all()
+    (made,) = lab.folder.glob("state/ddplaunch/runs/*/made.jsonl")
+    own_folder = Path(made.read_text().split('"')[1])
+    later = lab.plain("print('ready'); wait_for('go')", n=1)
+    until(lambda: "was killed" in later.err)
+    lab.touch("go")
+    assert "toy.pt" in later.expect("ok").err and lab.read("toy.pt") == "toy" and not own_folder.exists()
+
+
+def test_ctrl_c_interrupts_a_check_whose_one_record_is_running_meanwhile(lab):
+    job = lab.start("--check", "all", "--nproc", 1, lab.write(WAITS), **on("no_namespaces"))
+    until(lambda: "ready" in "".join(log.read_text() for log in lab.folder.glob("state/**/rank0.log")))
+    assert "running" in lab.run("ps", "--json").out
+    job.process.send_signal(signal.SIGINT)
+    job.expect("interrupted", code=130)
+    assert [row["state"] for row in job.report["rehearsal"]["rows"]] == ["interrupted", "not run", "not run"]
+    assert not (lab.folder / "toy.pt").exists()
+
+
+def test_with_neither_means_it_is_refused_and_no_sandbox_says_so(lab):
+    kernel, script = on("no_namespaces+no_listener"), "list(epochs())\ntorch.save(1, 'toy.pt')"
+    job = smoke(lab, script, **kernel).wait()
+    assert job.code == 2 and "--no-sandbox" in job.err and not list(lab.folder.glob("state/*/runs/*"))
+    script = "for _ in epochs():\n    torch.save(model.state_dict(), f'toy{RANK}.pt')"
+    smoke(lab, script, "--no-sandbox", **kernel).expect("ok", None, "what it wrote is real")
+    assert (lab.folder / "toy0.pt").exists()
+
+
+def test_a_check_fetches_its_data_once_and_is_one_record(lab):
+    script = """
+        if RANK == 0 and not os.path.exists("data/set"):
+            print("fetching")
+            os.makedirs("data")
+            open("data/set", "w").write("rows")
+            time.sleep(0.1)
+        dist.barrier()
+        first = 0
+        if os.path.exists("out/last.pt"):
+            state = torch.load("out/last.pt")
+            model.load_state_dict(state["model"])
+            first = state["epoch"] + 1
+        loader = DataLoader(data[:40], 4, sampler=(sampler := DistributedSampler(data[:40])))
+        for epoch in range(first, 100):
+            sampler.set_epoch(epoch)
+            for x in loader:
+                update(x)
+            if RANK == 0:
+                os.makedirs("out", exist_ok=True)
+                torch.save({"model": model.state_dict(), "epoch": epoch}, "out/last.pt")
+    """
+    words = "--smoke", "--check", "resume", "--start", "warm", lab.write(script, preamble=HEAD)
+    assert "resume_differs" in lab.start(*words, **on("no_namespaces")).expect("ok").report["checked"]
+    (record,) = lab.folder.glob("state/ddplaunch/runs/*")
+    logs = [log.read_text() for log in sorted(record.glob("attempt_*/rank0.log"))]
+    assert ["fetching" in log for log in logs] == [True, False, False]
+    assert not any((lab.folder / name).exists() for name in ("data", "out"))
+
+
+def test_a_script_whose_every_step_fails_does_not_pass(lab):
+    script = """
+        while True:
+            try:
+                update(data[:4, :3])
+            except RuntimeError:
+                pass
+    """
+    smoke(lab, script).expect("finding", [], "made no update", "0 backward passes", "shapes cannot be multiplied")
+
+
+def test_a_slow_run_shows_its_progress(lab):
+    job = smoke(lab, "for x in loader:\n    update(x)\n    time.sleep(0.3)", "--max-steps", 10000, "--nproc", 1)
+    until(lambda: re.search(r"update \d+ of 10000", job.err))
+    job.process.send_signal(signal.SIGINT)
+    job.expect("interrupted")
 
 
 def test_a_crash_in_evaluation_is_found_and_annotated(lab):
@@ -162,6 +262,7 @@ def test_a_script_that_spawns_sees_two_gpus_and_its_workers_are_compared(lab):
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).cuda(rank))
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / (rank + 1))
             torch.manual_seed(rank)
+            assert torch.get_num_threads() == 1
             while True:
                 model(torch.randn(4, 4)).square().mean().backward()
                 optimizer.step()
@@ -199,6 +300,8 @@ def test_what_the_cpu_lacks_is_computed_as_on_a_gpu_and_its_branch_is_named(lab)
         assert total == 1.5
         if total.device.type == "cuda":
             pass
+        assert len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) == torch.cuda.device_count() == 2
+        list(epochs())
     """
     smoke(lab, script).expect("ok", None, f"branch for GPUs was not run at {lab.line('device.type')}", "its kernel")
 
@@ -207,4 +310,4 @@ def test_an_ordinary_run_loads_nothing_of_a_rehearsal(lab):
     job = lab.ddp("update(loss_of())\nprint(*sys.modules)", "--max-restarts", 1, n=1).expect("ok")
     ours = [name for name in job.out.split() if "ddplaunch." in name]
     assert any(name.endswith("restarts.watch") for name in ours)
-    assert not [name for name in ours if re.search("rehears|scaling|in_rank|fingerprints|undo|spared", name)]
+    assert not [name for name in ours if re.search("rehears|scaling|in_rank|fingerprints|sandbox", name)]

@@ -54,6 +54,9 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
     before, save = rehearsal.read_all(first.folder, "trace", Trace), rehearsal.read(shared, "save", Save)
     if save is None:
         return _never_saved(before, awaited), first.cycle.has_cut
+    if first.cycle.has_saved_over:
+        why = "under --no-sandbox a later save has replaced the one to resume from; make it save less often"
+        return Result(Outcome("not_checked", why)), first.cycle.has_cut
     runner.say("resume: starting it again")
     second = runner.run(resumed, resumes=True, is_bounded=is_whole)
     has_cut = first.cycle.has_cut or second.cycle.has_cut
@@ -63,6 +66,10 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
         return None, has_cut
     after = rehearsal.read_all(second.folder, "trace", Trace)
     outcome = compare(save, before, after, has_arguments=bool(runner.restart_arguments))
+    uploads = [what for what in first.held_back if "://" in what or what.startswith("uploads")]
+    if uploads and any(finding.kind == "not_resumed" for finding in outcome.findings):
+        why = f"it did not resume, which may be because we held back {listing(uploads, 2)}; have it save to a folder"
+        return Result(Outcome("not_checked", why)), has_cut
     if not (awaited or tried) and any(each.kind == "not_resumed" for each in outcome.findings):
         runner.undo()  # the first save may have been of another file than the script resumes from
         later, was_cut = _try(runner, cuts_above, save.paths)

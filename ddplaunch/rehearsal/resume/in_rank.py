@@ -95,6 +95,8 @@ class Tracer:
                 sleep(0.01)
             if rehearsal.read(self._own.plan.shared_folder, "save", Save) is None:
                 save.followed = updates_to_follow(save.updates, self._to_next_epoch(), self._seconds_of_an_update())
+                if not self._own.plan.tmp:  # without the sandbox nothing is kept, so stop before the next save
+                    save.followed = min(save.followed, max(save.updates - 1, 1))
                 rehearsal.write(self._own.plan.shared_folder, "save", save)
 
     def _to_next_epoch(self) -> int | None:

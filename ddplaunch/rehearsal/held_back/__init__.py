@@ -1,0 +1,10 @@
+"""Keeps a rehearsal's runs from trackers, and its uploads from stores. The script's calls still work."""
+
+# For Pythons that the script starts, which have no hooks. In a rank, a mode that the script passes would beat these.
+VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}

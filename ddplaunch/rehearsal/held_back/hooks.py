@@ -1,0 +1,32 @@
+"""The table of the clients whose writes a rehearsal holds back."""
+
+from ...probe.patching import Hook
+from .aws import Aws
+from .hub import Hub
+from .mlflow import Mlflow
+from .notes import Notes
+from .remote_files import RemoteFiles
+from .trackers import Trackers
+
+
+# fmt: off
+def for_holding_back(notes: Notes) -> list[Hook]:
+    feature, trackers, mlflow, hub, aws = "sandbox", Trackers(notes), Mlflow(notes), Hub(notes), Aws(notes)
+    disabled = "`init` is in the mode `disabled`, and `login` does nothing"
+    return [
+        Hook("wandb", feature, disabled, after=trackers.wandb),
+        Hook("swanlab", feature, disabled, after=trackers.swanlab),
+        Hook("comet_ml", feature, "An experiment is disabled or offline", after=trackers.comet),
+        Hook("clearml", feature, "Offline, and stays so", after=trackers.clearml),
+        Hook("mlflow.tracking._tracking_service.registry", feature, "Runs go to a local store", after=mlflow.tracking),
+        Hook("mlflow.tracking._model_registry.registry", feature, "So do models", after=mlflow.models),
+        Hook("mlflow.store.artifact.artifact_repository_registry", feature, "No other place gets an artifact",
+             after=mlflow.artifacts),
+        Hook("huggingface_hub.hf_api", feature, "The methods of `HfApi` that write do nothing", after=hub.api),
+        Hook("huggingface_hub.utils._http", feature, "A repository that was not made looks empty", after=hub.errors),
+        Hook("botocore.client", feature, "Only operations that read are sent", after=aws.botocore),
+        Hook("aiobotocore.client", feature, "The same", after=aws.aiobotocore),
+        Hook("boto3.s3.transfer", feature, "Uploads go through botocore", after=aws.transfers),
+        Hook("fsspec.spec", feature, "Writes to a remote store go to a local folder", after=RemoteFiles(notes).fsspec),
+    ]
+# fmt: on

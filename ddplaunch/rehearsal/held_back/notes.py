@@ -1,0 +1,38 @@
+"""What has been held back, in a file that all processes of a run add to."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...protocol.rehearsal import HELD_BACK_FILE
+
+MISSED = "_ddplaunch_missed"  # the attribute of an exception, with the target that a read did not find
+
+
+class Notes:
+    def __init__(self, run_folder: str, tmp: str) -> None:
+        self._file, self._said = Path(run_folder, HELD_BACK_FILE), set[str]()
+        self.folder = os.path.join(tmp, "ddplaunch-held-back")  # takes what would have been sent
+
+    def add(self, what: str) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            with contextlib.suppress(OSError), open(self._file, "a", errors="replace") as file:
+                file.write(" ".join(what.splitlines()) + "\n")
+
+    def read(self) -> list[str]:
+        return self._file.read_text(errors="replace").splitlines() if self._file.exists() else []
+
+
+def replace(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
+    """`stand_in` is given the original, and then the call's arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return stand_in(original, *args, **kwargs)
+
+    setattr(owner, name, call)

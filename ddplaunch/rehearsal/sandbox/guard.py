@@ -1,0 +1,169 @@
+"""Decides each held call: a rehearsal may make files and change those, and no others."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .calls import Call
+from .made import Made, is_a_folder
+from .places import Places
+
+_SQLITE = b"SQLite format 3\0"
+_LOCK_ENDINGS = (".lock", ".lck", "/lock", "/LOCK")
+_WORTH_MEASURING = 1 << 26
+
+
+@dataclass
+class Refusal:
+    path: str
+    verb: str
+    is_too_large: bool = False  # for the overlay, which would copy it
+    is_shared: bool = False  # the rehearsal had made it, and another process has written it since
+
+
+class _Denied(Exception):
+    """The call fails with this error number. With a refusal, the rehearsal is over."""
+
+    def __init__(self, number: int, refusal: Refusal | None = None) -> None:
+        self.number, self.refusal = number, refusal
+
+
+def _tree(path: str) -> Iterator[str]:
+    yield path
+    for parent, folders, files in os.walk(path) if is_a_folder(path) else []:
+        yield from (os.path.join(parent, name) for name in (*folders, *files))
+
+
+def _is_a_database(path: str) -> bool:
+    database = path.removesuffix("-wal").removesuffix("-shm")
+    if not (os.path.isfile(database) and os.access(database, os.R_OK)):
+        return False
+    with open(database, "rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE
+
+
+class Guard:
+    def __init__(self, places: Places, made: Made, own_folder: str, refuse: Callable[[Refusal, int], None]) -> None:
+        """`refuse` is given the thread too, while that still stands in its call."""
+        self._places, self._made, self._own_folder, self._refuse = places, made, own_folder, refuse
+        self._locks: set[str] = set()  # which were empty at first
+        self.read_only_databases: list[str] = []
+
+    def judge(self, call: Call) -> int:
+        """The error number that the call gets; 0 if it may go on."""
+        self._made.read_events()
+        try:
+            match call.action, call.paths:
+                case "open", [path]:
+                    self._open(path, call.flags, call.thread)
+                case "rename", [old, new]:
+                    self._rename(old, new)
+                case "link", [old, new]:
+                    self._link(old, new)
+                case "mkdir", [path] if self._is_new(path):
+                    self._made.making_folder(path)
+                case "make", [path] if self._is_new(path):
+                    self._made.making(path)
+                case "remove", [path] if is_a_folder(path):
+                    self._remove_folder(path)
+                case "remove" | "change", [path] if not self._is_free(path):
+                    self._use(path, call.action)
+        except _Denied as denial:
+            if denial.refusal:
+                self._refuse(denial.refusal, call.thread)
+            return denial.number
+        return 0
+
+    def _is_free(self, path: str) -> bool:
+        """Bytecode is noted only where it would keep a folder of the rehearsal's from being removed."""
+        source, is_bytecode, _ = (path + "/").partition("/__pycache__/")
+        return self._places.is_free(path) or (bool(is_bytecode) and source not in self._made.folders)
+
+    def _is_new(self, path: str) -> bool:
+        """Whether a call will make something there that must be noted."""
+        if self._is_free(path) or os.path.lexists(path) or not os.access(os.path.dirname(path), os.W_OK):
+            return False
+        self._spare_git(path)
+        return True
+
+    def _spare_git(self, path: str) -> None:
+        """A repository is read-only, and that is no stop: `git diff` then leaves the index as it is, and goes on."""
+        repository, is_gits, _ = path.partition("/.git/")
+        if is_gits and f"{repository}/.git" not in self._made.folders:
+            raise _Denied(errno.EROFS)
+
+    def _is_guarded(self, path: str) -> bool:
+        try:
+            status = os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        if path.endswith(_LOCK_ENDINGS) and not status.st_size:
+            self._locks.add(path)
+        is_exempt = path in self._locks or "/__pycache__/" in path or self._places.is_in_dataset_cache(path)
+        is_a_file = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+        return is_a_file and not is_exempt and not self._made.owns(path)
+
+    def _check(self, path: str, verb: str) -> None:
+        if self._is_guarded(path):
+            self._spare_git(path)
+            raise _Denied(errno.EROFS, Refusal(path, verb, is_shared=path in self._made.files))
+
+    def _use(self, path: str, verb: str, *, opener: int = 0) -> None:
+        self._check(path, verb)
+        if self._made.owns(path):
+            self._made.using(path, opener=opener)
+
+    def _open(self, path: str, flags: int, thread: int) -> None:
+        writes = bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC))
+        if self._is_free(path):
+            if writes and not flags & os.O_TRUNC and self._places.is_overlaid(path):
+                self._check_room(path)
+        elif flags & os.O_CREAT and self._is_new(path):
+            self._made.making(path, opener=thread if writes else 0)
+        elif writes and not flags & os.O_EXCL and not os.path.islink(path):  # with those the call fails by itself
+            if self._is_guarded(path) and not os.access(path, os.W_OK):
+                raise _Denied(errno.EACCES)
+            if self._is_guarded(path) and flags & os.O_NOFOLLOW and not flags & os.O_TRUNC and _is_a_database(path):
+                self.read_only_databases.append(path)
+                raise _Denied(errno.EACCES)  # SQLite, whose flags these are, then opens it for reading
+            self._use(path, "overwrite" if flags & os.O_TRUNC else "write to", opener=thread)
+
+    def _check_room(self, path: str) -> None:
+        size = os.path.getsize(path) if os.path.isfile(path) else 0
+        is_copied = Path(self._own_folder, "upper", os.path.relpath(path, self._places.overlay)).exists
+        if size > _WORTH_MEASURING and not is_copied() and size > shutil.disk_usage(self._own_folder).free / 2:
+            raise _Denied(errno.EROFS, Refusal(path, "write to", is_too_large=True))
+
+    def _remove_folder(self, path: str) -> None:
+        if not self._is_free(path):
+            self._made.removing_folder(path)
+
+    def _link(self, old: str, new: str) -> None:
+        """Through a second name, a real file could be written."""
+        if self._places.is_overlaid(old) or self._places.is_overlaid(new):
+            return  # the kernel links nothing into an overlay, or out of it
+        if not self._is_free(old):
+            self._check(old, "link to")
+        if self._is_new(new):
+            self._made.linking(old, new)
+
+    def _rename(self, old: str, new: str) -> None:
+        if self._places.is_overlaid(old) or self._places.is_overlaid(new) or not os.path.lexists(old):
+            return
+        for path in [] if self._is_free(old) else _tree(old):
+            self._check(path, "rename")
+        for path in [] if self._is_free(new) else _tree(new):
+            self._check(path, "overwrite")
+        is_noted = self._is_new(new) or (os.path.lexists(new) and not self._is_free(new))
+        for path in _tree(old):
+            target = new + path.removeprefix(old)
+            if is_a_folder(path):
+                self._remove_folder(path)
+                if is_noted and not os.path.lexists(target):
+                    self._made.making_folder(target)
+            elif is_noted:
+                self._made.moving(path, target, is_in_a_folder=path != old)

@@ -1,0 +1,69 @@
+"""The paths that are not guarded: the kernel's, the caches, and the rehearsal's own."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ...checkpoints.formats import is_within
+from .mounts import KERNELS_FOLDERS
+
+# Names of POSIX shared memory, which torch, NCCL, CUDA, OpenMP and Python make and remove all the time.
+_SHARED_MEMORY = ("torch_", "nccl-", "cuda", "sem.", "psm_", "pym-", "__KMP_")
+
+
+def dataset_cache(environ: Mapping[str, str]) -> str:
+    return _real(environ.get("HF_DATASETS_CACHE") or f"{_hub_home(environ)}/datasets")
+
+
+def _cache_home(environ: Mapping[str, str]) -> str:
+    return environ.get("XDG_CACHE_HOME") or "~/.cache"
+
+
+def _hub_home(environ: Mapping[str, str]) -> str:
+    return environ.get("HF_HOME") or f"{_cache_home(environ)}/huggingface"
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def cache_folders(environ: Mapping[str, str], working_folder: str) -> list[str]:
+    """docs/smoke-test.md lists them. Not all of ~/.cache or $HF_HOME, where some trainers keep their checkpoints."""
+    cache, hub = _cache_home(environ), _hub_home(environ)
+    torch, config = environ.get("TORCH_HOME") or f"{cache}/torch", environ.get("XDG_CONFIG_HOME") or "~/.config"
+    folders = [f"{hub}/{name}" for name in ("hub", "datasets", "xet", "assets", "modules", "metrics", "evaluate")]
+    folders += [f"{torch}/hub", f"{torch}/kernels", "~/.triton", "~/.nv"]
+    folders += [f"{cache}/{name}" for name in ("torch_extensions", "matplotlib", "fontconfig", "pip", "uv")]
+    folders += [f"{config}/matplotlib", f"{config}/Ultralytics"]
+    variables = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_DATASETS_CACHE", "MPLCONFIGDIR"]
+    variables += ["TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
+    folders += filter(None, map(environ.get, variables))
+    real = dict.fromkeys(_real(folder) for folder in folders if not os.path.expanduser(folder).startswith("~"))
+    return [folder for folder in real if not any(is_within(held, folder) for held in (working_folder, _real("~")))]
+
+
+@dataclass
+class Places:
+    overlay: str = ""  # the working folder, if it has one
+    caches: list[str] = field(default_factory=list)
+    dataset_cache: str = ""  # the one cache that a shortened pass may fill
+    own: list[str] = field(default_factory=list)
+
+    def is_in_dataset_cache(self, path: str) -> bool:
+        return self.dataset_cache in self.caches and is_within(path, self.dataset_cache)
+
+    def is_overlaid(self, path: str) -> bool:
+        return bool(self.overlay) and is_within(path, self.overlay) and not self._is_a_passage(path)
+
+    def _is_a_passage(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in (*self.own, *self.caches))
+
+    def is_free(self, path: str) -> bool:
+        """Nothing is guarded there, and nothing noted."""
+        if self.is_in_dataset_cache(path):
+            return False
+        if self._is_a_passage(path) or self.is_overlaid(path):
+            return True
+        if path.startswith("/dev/shm/"):
+            return path.removeprefix("/dev/shm/").startswith(_SHARED_MEMORY) and path.count("/") == 3
+        return path.startswith(KERNELS_FOLDERS)
