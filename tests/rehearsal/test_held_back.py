@@ -113,6 +113,8 @@ CLIENTS = {
     """,
     "uploads to me/model on the Hub": """
         import huggingface_hub as hub, transformers
+        hub.login("hf_other")
+        assert hub.get_token() == "hf_other"
         assert open(hub.hf_hub_download("them/pretrained", "config.json")).read() == "real"
         assert hub.create_repo("me/model").repo_id == "me/model"
         assert hub.upload_file(path_or_fileobj="toy.pt", path_in_repo="toy.pt", repo_id="me/model").commit_url

@@ -24,6 +24,7 @@ def for_holding_back(notes: Notes) -> list[Hook]:
              after=mlflow.artifacts),
         Hook("huggingface_hub.hf_api", feature, "The methods of `HfApi` that write do nothing", after=hub.api),
         Hook("huggingface_hub.utils._http", feature, "A repository that was not made looks empty", after=hub.errors),
+        Hook("huggingface_hub._login", feature, "`login` sets `HF_TOKEN`, and stores nothing", after=hub.login),
         Hook("botocore.client", feature, "Only operations that read are sent", after=aws.botocore),
         Hook("aiobotocore.client", feature, "The same", after=aws.aiobotocore),
         Hook("boto3.s3.transfer", feature, "Uploads go through botocore", after=aws.transfers),

@@ -21,7 +21,7 @@ _ON_THE_HUB = " on the Hub"
 
 
 class Hub:
-    """`api` and `errors` are each given a module of huggingface_hub's, once that is imported."""
+    """Each public method is given a module of huggingface_hub's, once that is imported."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
@@ -58,6 +58,15 @@ class Hub:
         future = Future[Any]()
         future.set_result(result)
         return future
+
+    def login(self, module: Any) -> None:
+        """The real one would overwrite the user's stored token."""
+
+        def log_in(_: Callback, /, token: str | None = None, **__: Any) -> None:
+            if token:
+                os.environ["HF_TOKEN"] = token
+
+        replace(module, "login", log_in)
 
     def errors(self, module: Any) -> None:
         replace(module, "hf_raise_for_status", self._raise_for_status)
