@@ -214,7 +214,7 @@ def nan(repeats):
 
 
 def large_save(repeats):
-    """torch.save of 2 GB over the file before it, with the step after it, in which the kept file is given up."""
+    """torch.save of 2 GB over the file before it, with the look at the weights and the step after it."""
 
     def measure(launcher):
         with running(launcher, 1, "large_save.py", stdout=subprocess.PIPE) as run:

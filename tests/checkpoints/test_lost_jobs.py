@@ -145,6 +145,17 @@ def test_a_handler_and_a_finally_that_save_do_no_harm_and_hold_nothing_up(lab):
     assert is_finite(lab.folder / "last.pt") and not job.report["warnings"]
 
 
+def test_a_handler_that_calls_a_collective_does_not_hold_the_stop_up(lab):
+    code = """
+        signal.signal(signal.SIGTERM, lambda *_: dist.broadcast(torch.ones(1), 0))
+        for step in range(10**9):
+            update(loss_of(torch.nan if step == 2 else 1))
+            RANK or torch.save(model.state_dict(), "last.pt")
+            dist.barrier()
+    """
+    lab.ddp(code, "--shutdown-timeout", "1h").expect("nan", None, "before it saved them")
+
+
 def test_a_forked_worker_is_stopped_too(lab):
     lab.write("""
         import torch, torch.distributed as dist

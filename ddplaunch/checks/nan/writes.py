@@ -10,6 +10,7 @@ from ...probe import stacks
 from ...probe.patching import Hook, for_the_root_module
 from ...probe.probe import Probe
 from ...probe.tensors.nested import bytes_of, saved_tensors_in
+from ...probe.windows import ALWAYS, Window
 from ...protocol import counters
 from ...protocol.places import short_place
 from ...protocol.verdicts import EXIT_CODES
@@ -144,6 +145,7 @@ class Writes:
         self._connection.send(StoppedBeforeWrite(act, path, short_place(stacks.here()), is_distributed))
         self._nan.close()
         self._held_thread = threading.get_ident()
+        self._probe.windows.add(Window(ALWAYS, on_collective=self._collective_begins))
         deadline = monotonic() + _LONGEST_HOLD
         while monotonic() < deadline:
             if self._value(counters.IS_STOPPING) and not self._value(counters.SAVING):
@@ -151,6 +153,11 @@ class Writes:
                 os._exit(EXIT_CODES["nan"])  # a handler may only set a flag, and a `finally` may save
             sleep(0.01)
         self._held_thread = 0
+
+    def _collective_begins(self) -> None:
+        """In a signal handler, as in Lightning's. The peers wait for the save elsewhere, and would never join it."""
+        if self.is_holding and self._value(counters.IS_STOPPING) and not self._value(counters.SAVING):
+            os._exit(EXIT_CODES["nan"])
 
 
 def _is_stateful(value: Any) -> bool:
