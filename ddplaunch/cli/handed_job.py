@@ -1,6 +1,8 @@
 """The supervisor of a job that a launcher has handed over: that launcher's settings, with our flags on top."""
 
 import os
+import pickle
+import signal
 import sys
 from dataclasses import replace
 from typing import Any
@@ -9,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from ..errors import LaunchError
-from ..handover.messages import Launch, LaunchEnded, ask, call, stderr_identity
+from ..handover.messages import Launch, LaunchEnded, ToRehearse, ask, call, stderr_identity
 from ..handover.order import DEEPSPEED_MARK, Order
 from ..job.ranks import ONLY_TORCHRUNS
 from ..job.spec import JobSpec
@@ -45,6 +47,7 @@ def _merged_flags(parser: click.Command, order: Order, words: list[str]) -> dict
             flag, ours, tools = name.replace("_", "-"), _as_typed(own[name]), _as_typed(flags[name])
             raise LaunchError(f"--{flag} {ours} contradicts the command, which asks for {tools}; leave out --{flag}")
         flags[name] = own[name]
+    flags["cpu"] |= bool(order.shown_gpus)
     return flags | {"gpus": flags["gpus"] if "gpus" in theirs else None, "debug": "debug" in theirs}
 
 
@@ -79,12 +82,19 @@ def supervise(parser: click.Command, words: list[str], *, reads_pet: bool = Fals
     order = Order.inherited()
     order.leave_environment()
     sys.argv[1:] = order.words  # for the record and the report
+    for signum in (signal.SIGINT, signal.SIGQUIT):  # a shell's `&` has them ignored, but the front passes them on
+        signal.signal(signum, signal.SIG_DFL)
     front = call(order.socket)
-    answer = ask(front, Launch(os.getpid(), words, os.getcwd(), dict(os.environ), stderr_identity()))
+    if order.is_rehearsal:
+        try:
+            pickled = pickle.dumps(spec_of(parser, order, words, reads_pet=reads_pet)).hex()
+            ask(front, ToRehearse(os.getcwd(), dict(os.environ), pickled))
+        except LaunchError as error:
+            ask(front, ToRehearse("", {}, error=str(error), code=error.exit_code))
+        raise LaunchError("--smoke and --check run on one node, and the command has started a launcher elsewhere")
+    answer = ask(front, Launch(os.getpid(), words, stderr_identity()))
     if answer and answer.stop_signal:
         return 128 + answer.stop_signal
-    if order.is_rehearsal:
-        raise LaunchError("--smoke and --check run on one node, and the command has started a launcher elsewhere")
     try:
         spec = spec_of(parser, order, words, reads_pet=reads_pet)
         if answer:

@@ -1,5 +1,6 @@
 """`ddplaunch [flags] COMMAND...`: from the flags to a run of the front."""
 
+import functools
 import os
 import sys
 import time
@@ -32,11 +33,10 @@ def run_command(flags: Mapping[str, Any], command: Sequence[str]) -> int:
     if VARIABLE in os.environ:
         raise LaunchError("ddplaunch is in front of a command that runs ddplaunch in front of another; keep only one")
     spec = build_spec({**flags, **dict.fromkeys(_OF_THE_RANKS), "no_python": True, "standalone": True}, command)
-    if spec.smoke or spec.checks:
-        raise LaunchError("--smoke and --check need a script, and cannot rehearse a command")
     if flags["dry_run"]:
         click.echo(f"# its ranks are known only when it runs, and are then taken over\n{advice.shown(command)}")
         return 0
+    gpus = flags["nproc"] if isinstance(flags["nproc"], int) else len(flags["gpus"] or ()) or _SHOWN_GPUS
     order = Order(
         supervisor=_supervisor_command(),
         words=sys.argv[1:],
@@ -44,12 +44,17 @@ def run_command(flags: Mapping[str, Any], command: Sequence[str]) -> int:
         had_python_path=bool(os.environ.get("PYTHONPATH")),
         terminal=spec.terminal,
         chosen_gpus=list(spec.devices.entries) if flags["gpus"] else [],
-        shown_gpus=max(spec.nproc, _SHOWN_GPUS) if spec.cpu else 0,
+        shown_gpus=gpus if spec.cpu else 0,
         is_rehearsal=bool(spec.smoke or spec.checks),
     )
+    if order.is_rehearsal:
+        from ..handover.rehearsing import first_job
+        from ..rehearsal.conductor import rehearse
+
+        return rehearse(spec, functools.partial(first_job, spec, order, command))
     started = time.time()
     with terminal_restored():
-        outcome = Front(spec, order).run(command)
+        outcome = Front(spec, order).run(command, {})
     from ..handover.last_screen import conclude
 
     return conclude(spec, outcome, started)

@@ -29,6 +29,7 @@ def about_hidden_launcher(launcher: Sequence[str]) -> tuple[str, str]:
 
 
 NO_LAUNCH = (
-    "the command has started no ranks through torchrun, accelerate or DeepSpeed, so it ran unwatched",
-    "If it runs a training script directly, name that script:  ddplaunch --nproc N SCRIPT",
+    "the command has handed over no ranks, so it ran unwatched",
+    "Ranks are taken over from torchrun, accelerate and DeepSpeed, on this machine. If the command is meant for each "
+    "rank, write:  ddplaunch --nproc N --no-python COMMAND",
 )

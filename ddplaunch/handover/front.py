@@ -1,7 +1,7 @@
 """The front: runs the command once under a keeper, hears of its jobs, and sees that nothing is left of it.
 
 Each Python of the command gets `hooks.py`. Where that finds a launcher about to start ranks, it starts an ordinary
-supervisor in their place (`cli/handover.py`), which calls the front before and after its job.
+supervisor in their place (`cli/handed_job.py`), which calls the front before and after its job.
 """
 
 import functools
@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..core import events
 from ..core.commands import Sweep
@@ -30,9 +30,10 @@ from ..runtime.loop import Loop
 from ..runtime.signals import listen_for_signals, suspend_ourselves
 from ..runtime.sockets import Listener, make_scratch
 from . import advice
-from .messages import Launch, LaunchEnded, NotTaken, Proceed, stderr_identity
+from .messages import Launch, LaunchEnded, NotTaken, Proceed, ToRehearse, stderr_identity
 from .order import Order
 from .outcome import EndedJob, Outcome
+from .shown_gpus import write_nvidia_smi
 
 _LOOK_EVERY = 0.5
 
@@ -50,11 +51,15 @@ def say(text: str) -> None:
 class Front:
     """`spec` has the command as its program. Only the main thread enters."""
 
-    def __init__(self, spec: JobSpec, order: Order) -> None:
+    def __init__(
+        self, spec: JobSpec, order: Order, wrapper: Sequence[str] = (), serve: Callable[[], None] | None = None
+    ) -> None:
+        """`wrapper` puts the command into a sandbox, which `serve` must then attend to between our turns."""
+        self._serve_sandbox = serve
         self._spec, self._order, self._loop = spec, order, Loop()
         listen_for_signals(self._loop, [*spec.stop_signals, signal.SIGWINCH])
-        self._scratch = make_scratch()
-        self._keeper = KeeperClient(self._loop, self._scratch, lambda _, text: say(f"warning: {text}"))
+        self._scratch = make_scratch(spec.scratch_parent)
+        self._keeper = KeeperClient(self._loop, self._scratch, lambda _, text: say(f"warning: {text}"), wrapper)
         self._listener = Listener(self._loop, os.path.join(self._scratch, "front"), self._serve)
         self._command = Child("")
         self._jobs: dict[Channel, tuple[Launch, int]] = {}  # that are running, each with its supervisor's pid
@@ -63,16 +68,16 @@ class Front:
         self._leftovers: LeftoverWait | None = None
         self._stopped_at, self._give_up_at = math.inf, math.inf
         self.outcome = Outcome()
+        self.to_rehearse: ToRehearse | None = None
 
-    def run(
-        self,
-        command: Sequence[str],
-    ) -> Outcome:
-        environment = self._order._replace(socket=self._listener.path).added_to(self._environment())
+    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Outcome:
+        if self._order.shown_gpus:
+            write_nvidia_smi(self._scratch, self._order.shown_gpus)
+        environment = self._order._replace(socket=self._listener.path).added_to({**self._environment(), **variables})
         self._command = self._keeper.spawn(command, environment, {}, lambda _: self._look())
         next_look = time.monotonic() + _LOOK_EVERY
         while not self._is_over():
-            for event in self._loop.wait(min(next_look, self._give_up_at if not self._jobs else math.inf)):
+            for event in self._wait(min(next_look, self._give_up_at if not self._jobs else math.inf)):
                 match event:
                     case events.Signalled(signum):
                         self._take_signal(signum)
@@ -81,21 +86,35 @@ class Front:
                         if any(linux.has_loaded(process.pid, "libtorch_python.so") for process in leftovers):
                             self._leftovers.worked_at = self._leftovers.clock  # as after `nohup torchrun ... &`
                     case events.KeeperDied(code):
-                        self._command.exit_code, self._give_up_at = code or 1, 0.0
+                        self._command.exit_code = code or 1
+                        self.give_up()
                     case events.Tick():
                         next_look = time.monotonic() + _LOOK_EVERY
                         self._look()
         self.outcome.code = 1 if self._command.failure else self._command.exit_code
         if self._leftovers:
             self.outcome.ended = self._leftovers.remaining(self._rules)
-        self._sweep(Sweep(1, "attempt"))
+        if self._give_up_at:
+            self._sweep(Sweep(1, "attempt"))  # which asks before it kills
         self._sweep(Sweep(2, "all"))
         shutil.rmtree(self._scratch, ignore_errors=True)
         return self.outcome
 
+    def give_up(self) -> None:
+        """Kills the command without a warning."""
+        self._give_up_at = 0.0
+
+    def _wait(self, deadline: float) -> list[Message]:
+        if self._serve_sandbox:
+            self._serve_sandbox()
+            self._loop.wake()
+        return self._loop.wait(deadline)
+
     def _environment(self) -> dict[str, str]:
         """The command sees the GPUs that its ranks may use. The NCCL flags come later, on top of its own settings."""
         masks = {name: value for name, value in self._spec.environment.items() if name.endswith("_VISIBLE_DEVICES")}
+        if self._order.shown_gpus:
+            masks = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self._order.shown_gpus)))}
         return {name: value for name, value in {**os.environ, **masks}.items() if value is not None}
 
     def _is_over(self) -> bool:
@@ -107,7 +126,8 @@ class Front:
         if not self._command.is_over:
             return False
         if self.outcome.stop_signal:  # a shell dies at once, and its children may still be saving
-            return not self._keeper.strays()
+            signalled = [process for process in self._keeper.strays() if process.group == self._command.pid]
+            return all(linux.catches(process.pid, self.outcome.stop_signal) is False for process in signalled)
         if self._leftovers is None:
             self._leftovers = LeftoverWait(now)
             self._watch.look()
@@ -121,7 +141,7 @@ class Front:
         self._keeper.sweep(sweep)
         limit = time.monotonic() + Timings.sweep
         while True:
-            for event in self._loop.wait(limit):
+            for event in self._wait(limit):
                 if isinstance(event, events.Swept):
                     self.outcome.survivors += event.survivors
                     return
@@ -163,10 +183,16 @@ class Front:
             case Launch():
                 self._jobs[channel], self._leftovers = (message, pid or message.pid), None
                 answer.shares_stderr = message.stderr == stderr_identity()
+            case ToRehearse():
+                self.to_rehearse = self.to_rehearse or message
+                self.give_up()
+                return
             case LaunchEnded():
                 self._end_job(channel, message)
             case NotTaken():
                 self._note(message)
+                if must_watch(self._spec):  # it waits to be stopped
+                    return
         channel.send(answer, wait=False)
 
     def _end_job(self, channel: Channel, end: LaunchEnded) -> None:
@@ -212,9 +238,9 @@ class Front:
         self._stopped_at = min(self._stopped_at, now)
         if signum == signal.SIGINT and now - self._stopped_at > Timings.same_keypress:
             self._give_up_at = now
-        if self._jobs:
-            self._keeper.signal([], signum, pids=self._supervisors)
-        else:
+        within_reach = {process.pid for process in tree.descendants(self._keeper.pid)}  # not one that srun has started
+        self._keeper.signal([], signum, pids=self._supervisors)
+        if not (self._jobs and within_reach.issuperset(self._supervisors)):
             self._stop_command(signum)
 
     def _stop_command(self, signum: int) -> None:

@@ -1,4 +1,4 @@
-"""What the command's processes and the front tell each other. Each waits for `Proceed` after it has spoken."""
+"""What the command's processes and the front tell each other. Each then waits for `Proceed`, or to be ended."""
 
 import os
 
@@ -11,9 +11,17 @@ class Launch(Message):
 
     pid: int
     words: list[str]  # the launcher's settings as flags of ours, the script and its arguments
+    stderr: list[int]  # the device and the inode
+
+
+class ToRehearse(Message):
+    """In place of a `Launch`. The spec is made inside the sandbox, since the command may have written the script."""
+
     folder: str
     environment: dict[str, str]
-    stderr: list[int]  # the device and the inode
+    spec: str = ""  # pickled, in hex
+    error: str = ""  # if the job is refused
+    code: int = 0
 
 
 class LaunchEnded(Message):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..origins import OWN_FOLDER
@@ -22,6 +22,7 @@ class Order(NamedTuple):
     shown_gpus: int  # under --cpu; otherwise 0
     is_rehearsal: bool
     socket: str = ""  # the front's
+    held_back: Sequence[str] = ()  # in the sandbox, the folder for notes on uploads, and the one for their files
 
     @classmethod
     def inherited(cls) -> "Order":
@@ -29,7 +30,13 @@ class Order(NamedTuple):
 
     def added_to(self, environment: Mapping[str, str]) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [_BOOT_FOLDER, environment.get("PYTHONPATH")]))
+        if self.shown_gpus:
+            environment = {**environment, "PATH": self._own_programs + environment.get("PATH", os.defpath)}
         return {**environment, "PYTHONPATH": path, VARIABLE: json.dumps(self)}
+
+    @property
+    def _own_programs(self) -> str:
+        return os.path.dirname(self.socket) + os.pathsep
 
     def python_path(self) -> list[str]:
         """As it would be without us. `PYTHONPATH=src:$PYTHONPATH` would have an empty entry, the working folder."""
@@ -41,5 +48,7 @@ class Order(NamedTuple):
     def leave_environment(self) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(path := self.python_path())
         del os.environ[VARIABLE]
+        if self.shown_gpus and "PATH" in os.environ:
+            os.environ["PATH"] = os.environ["PATH"].replace(self._own_programs, "")
         if not path:
             del os.environ["PYTHONPATH"]

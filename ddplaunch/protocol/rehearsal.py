@@ -88,6 +88,7 @@ class Rehearsal:
     left: list[str] = field(default_factory=list)  # paths that it has made, and that another process has used
     held_back: list[str] = field(default_factory=list)
     is_unprotected: bool = False
+    is_first_job: bool = False  # of a command, whose rest was not run
 
 
 @dataclass

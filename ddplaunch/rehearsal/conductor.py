@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import LaunchError
@@ -28,12 +29,18 @@ from .stops import shown
 _UNPROTECTED = "--no-sandbox: this rehearsal writes to your real files, trackers and stores, and leaves what it makes"
 
 
-def rehearse(spec: JobSpec) -> int:
+def rehearse(spec: JobSpec, first_job: Callable[[Stage], JobSpec | Report] | None = None) -> int:
+    """`first_job` runs a command, up to the job that is to be rehearsed."""
     started, began, stage = time.time(), time.monotonic(), Stage(spec)
     try:
         runs = Runs(spec, stage)
         warnings = _open(spec, stage)
-        report = Checking(runs).report() if spec.checks else smoke_test(runs)
+        job = first_job(stage) if first_job else spec
+        if isinstance(job, Report):
+            report = job
+        else:
+            runs = Runs(job, stage) if first_job else runs
+            report = Checking(runs).report() if spec.checks else smoke_test(runs)
     except RunFailed:
         report = runs.reports[-1]
     except LaunchError:
@@ -45,7 +52,8 @@ def rehearse(spec: JobSpec) -> int:
     rehearsal = replace(
         report.rehearsal or Rehearsal(),
         left=[shown(path) for path in left if os.path.dirname(path.rstrip(os.sep)) + os.sep not in left],
-        held_back=list(map(mask_text, runs.held_back)),
+        held_back=list(map(mask_text, dict.fromkeys(stage.held_back + runs.held_back))),
+        is_first_job=bool(first_job and runs.reports),
         is_unprotected=not spec.sandbox,
     )
     report = replace(

@@ -22,6 +22,9 @@ class Stage:
         self._scratch, self._runs = os.path.join(self.folder, "s"), 0
         self.record: RunRecord | None = None
         self.warnings: list[str] = []
+        # From a command that has run first: what it could not send, and words that take each run into its folder.
+        self.held_back: list[str] = []
+        self.inner_wrapper: list[str] = []
         try:
             command = ["ddplaunch", *mask_command(sys.argv[1:])]
             self.record = RunRecord.create(command, os.path.join(self._scratch, "socket"), spec.name)
@@ -41,7 +44,9 @@ class Stage:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         own_paths = list(filter(None, [layout.root, spec.debug_log]))
         wrapper = self.sandbox.wrapper(own_paths) if self.sandbox else []
-        return Enclosure(self.record and self.record.continued(), self._scratch, layout.root, wrapper)
+        return Enclosure(
+            self.record and self.record.continued(), self._scratch, layout.root, wrapper + self.inner_wrapper
+        )
 
     def close(self) -> list[str]:
         """Returns what the rehearsal has made, and had to leave."""

@@ -33,6 +33,8 @@ def remarks(rehearsal: Rehearsal) -> list[str]:
             f"This is the run in short epochs. One with whole epochs had not got as far after {rehearsal.unconfirmed}, "
             "so it is not known whether the shortening plays a part. With less data it would be."
         )
+    if rehearsal.is_first_job:
+        lines.append("This was the command's first job. What the command does after it was not run.")
     if rehearsal.held_back:
         lines.append(f"Held back, as in every rehearsal: {listing(rehearsal.held_back, 8)}.")
     if rehearsal.left:

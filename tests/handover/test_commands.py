@@ -107,6 +107,16 @@ def test_a_signal_leaves_nothing_and_lets_the_ranks_save(lab, signum, tmp_path_f
     assert not (lab.folder / "went_on").exists() and not list(scratch.glob("ddplaunch-*"))
 
 
+@pytest.mark.fast
+def test_ctrl_c_reaches_jobs_side_by_side_in_the_background(lab):
+    lab.write("open(f'ready{sys.argv[1]}', 'w'); wait_for('never')", preamble=PLAIN)
+    job = lab.start(lab.write("ddplaunch train.py 0 & ddplaunch train.py 1 & wait", "run.sh"))
+    lab.await_ready()
+    job.process.send_signal(signal.SIGINT)
+    job.expect("interrupted", code=130)
+    assert not lab.processes()
+
+
 def test_two_nodes_have_one_verdict(lab):
     lab.write("ready(); sys.exit(7) if RANK else wait_for('never')", preamble=PLAIN)
     words = [TORCHRUN, "--nnodes", 2, "--master-port", free_port(), "--node-rank"]

@@ -27,7 +27,17 @@ def copy_layer(layer: str, copy: str, trained_at: float) -> None:
             elif stat.S_ISREG(mode):
                 shutil.copy2(source, target)
 
-    shutil.copytree(layer, copy, symlinks=True, copy_function=copy_file)
+    shutil.copytree(layer, copy, symlinks=True, copy_function=copy_file, dirs_exist_ok=True)
+
+
+def remove_files_of(copy: str, layer: str) -> None:
+    """From the layer, all that its copy has, except folders."""
+    for parent, inner, names in os.walk(copy):
+        for path in (os.path.join(parent, name) for name in (*inner, *names)):
+            own = layer + path.removeprefix(copy)
+            is_behind_a_link = os.path.realpath(os.path.dirname(own)) != os.path.dirname(own)  # to real files
+            if not is_behind_a_link and not (is_a_folder(path) and is_a_folder(own)):
+                remove_tree(own)
 
 
 def keep_only_downloads(layer: str, lower: str | None, trained_at: float) -> bool:

@@ -44,6 +44,7 @@ class Sandbox:
         self._settled_at = 0.0
         self._kept: dict[str, tuple[State | None, str]] | None = None  # the made files, each with its copy
         self._kept_folders: set[str] = set()
+        self._for_all_runs: set[str] | None = None  # outside the layers, which have a copy
         os.mkdir(self.tmp, 0o700)
         os.mkdir(self.upper)
         shutil.copymode(self.working_folder, self.upper)
@@ -119,6 +120,18 @@ class Sandbox:
 
     # ---- The files, from one run to the next
 
+    def keep_for_all_runs(self) -> None:
+        """A reset will go back to the files as they are now."""
+        self._for_all_runs = {*self._made.files, *self._made.folders}
+        self._copy_layers(self.folder, os.path.join(self.folder, "first"))
+
+    def _copy_layers(self, source: str, target: str) -> None:
+        try:
+            for name in _LAYERS:
+                layers.copy_layer(os.path.join(source, name), os.path.join(target, name), math.inf)
+        except OSError as error:
+            raise LaunchError(f"the command's files could not be copied into {self.folder}: {error}", 1) from None
+
     def keep(self, trained_at: float) -> None:
         """Once this run has ended, its files will be as they are now."""
         if self._kept is not None:
@@ -158,11 +171,16 @@ class Sandbox:
     def reset(self, trained_at: float = -math.inf) -> bool:
         """Removes what the runs have made, except downloads from before that time. Whether there are any."""
         self._made.settle(is_run_over=True)
-        times = {path: state[2] / 1e9 for path in self._made.files if (state := state_of(path))}
-        kept = downloads(times, self._made.folders, trained_at)
-        self._made.remove_all_but(kept)
+        given, first = self._for_all_runs or set(), os.path.join(self.folder, "first")
+        times = {path: state[2] / 1e9 for path in self._made.files.keys() - given if (state := state_of(path))}
+        kept = downloads(times, self._made.folders - given, trained_at)
+        self._made.remove_all_but(kept | given)
+        for name in _LAYERS:
+            layers.remove_files_of(os.path.join(first, name), os.path.join(self.folder, name))
         in_layers = [layers.keep_only_downloads(self.upper, self.working_folder, trained_at)]
         in_layers.append(layers.keep_only_downloads(self.tmp, None, trained_at))
+        if self._for_all_runs is not None:
+            self._copy_layers(first, self.folder)
         return bool(kept) or any(in_layers)
 
     def close(self) -> list[str]:
