@@ -24,6 +24,8 @@ MASKING_EXAMPLES = {
     *("--max-tokens", "--tokenizer", "--key-dim", "--eos-token", "--sort-key"),
 }
 FOREIGN_FLAGS = {
+    *("--config_file", "--deepspeed", "--hostfile", "--no_ssh", "--enable_each_rank_log", "--bind_cores_to_rank"),
+    "--save_pid",
     "--rounds",
     "--savers",
     "--backend",
