@@ -35,6 +35,7 @@ FOREIGN_FLAGS = {
     "--data",
     "--fast",
     "--rehearse",
+    "--continue",
     "--steps",
     "--checkpoint",
     "--crash-at",

@@ -30,7 +30,7 @@ class Survey:
 def survey(target: str, *, is_module: bool) -> Survey:
     result, text_left = Survey(), _MOST_TEXT
     queue = [*_files_of(target), *_files_of(f"{target}.__main__")] if is_module else [(os.path.abspath(target), "")]
-    result.is_partial = not queue  # an installed module
+    result.is_partial = result.needs_compiler = not queue  # an installed module
     seen, located = set(), set()
     for path, package in queue:
         if path in seen:
