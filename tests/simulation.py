@@ -89,6 +89,7 @@ class Node:
         self.is_killed = self.is_frozen = self.was_frozen = self.was_told_to_stop = False
         self.keeper = "fine"  # or "frozen", or "dead"
         self.template_takes, self.gpus_answer, self.gpus_held_until = 0.1, True, 0.0
+        self.gpu_faults = []
         self.commands, self.history, self.reports, self.ended_at = [], [], [], None
         self.processes, self.placement, self.answered, self.stop_began = {}, None, 0, math.inf
         self.leftovers, self._looked_at = lambda seconds: [], None  # by the time since the ranks ended
@@ -202,7 +203,9 @@ class Node:
             case do.PrepareTemplate():
                 world.after(self.template_takes, lambda: self.send(events.TemplateSettled()))
             case do.CheckGpus() if self.gpus_answer:
-                self.send(events.GpusChecked(held={"0": 1 << 30} if world.now < self.gpus_held_until else {}))
+                self.send(
+                    events.GpusChecked(self.gpu_faults, {"0": 1 << 30} if world.now < self.gpus_held_until else {})
+                )
             case do.StartRanks(placement):
                 assert not self.living, "the last attempt's ranks are still there"
                 self.placement, self.processes, self.answered, self.stop_began = placement, {}, 0, math.inf
@@ -407,6 +410,6 @@ class Agent:
         store = self.store
         silent = [node for node, beat in store.beats.items() if self.world.now - beat > self.world.rules.timings.lost]
         if silent and not store.decision:
-            self.node.send(cluster.NodesSilent(silent))
+            self.node.send(cluster.NodesSilent(silent, [f"n{node}" for node in silent]))
         elif silent and self.leave and self.leave.restarts:
-            self._end_round(cluster.NodesSilent(silent))
+            self._end_round(cluster.NodesSilent(silent, [f"n{node}" for node in silent]))

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "checkpoints": {"protocol", "reaper", "probe", "checks"},
     "core": {"protocol", "diagnose", "checks"},
     "warmstart": {"protocol", "reaper"},
-    "cluster": {"protocol", "job", "reaper", "checks"},
+    "cluster": {"protocol", "job", "reaper", "checks", "gpu"},
     "rank": {"protocol", "checkpoints", "probe", "checks", "warmstart", "cluster", "rehearsal"},
     "gpu": {"protocol", "reaper"},
     "runs": {"protocol", "reaper", "diagnose", "checks", "gpu"},

@@ -5,16 +5,19 @@ import difflib
 import math
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..checks.catalog import BY_EXPERIMENT, MISTAKES
+from ..cluster import slurm
 from ..durations import parse_duration
 from ..errors import NOT_FOUND, LaunchError
 from ..job.checks import check_program, other_environment_warning
 from ..job.spec import STDERR, STDOUT, JobSpec, Logs, Program
-from ..protocol.cluster import RendezvousSettings
+from ..protocol.cluster import RendezvousSettings, SlurmJob
 from ..words import count, number_ranges
 from . import debugging, hardware, values
 from .command_names import COMMANDS
@@ -58,7 +61,11 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         )
     if flags["check"] and rendezvous.max_nodes > 1:
         raise LaunchError("--check runs on one node; leave out --nnodes")
-    is_resumed = flags["max_restarts"] or "resume" in (flags["check"] or ())
+    slurm_job = None if flags["smoke"] or flags["check"] else slurm.current_job(os.environ, words)
+    requeue, restart_arguments = _requeue(flags, slurm_job, warnings), flags["restart_args"] or ()
+    if slurm_job and slurm_job.requeues:  # then even our first attempt is a later one
+        program, restart_arguments = replace(program, arguments=program.arguments + restart_arguments), ()
+    is_resumed = slurm_job or flags["max_restarts"] or "resume" in (flags["check"] or ())
     if flags["restart_args"] and not is_resumed and rendezvous.min_nodes == rendezvous.max_nodes:
         warnings.append("--restart-args has no effect without --max-restarts")
     if flags["notify"] and not shutil.which(flags["notify"][0]):
@@ -91,19 +98,33 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         debugpy=flags["debugpy"],
         name=flags["name"] or "",
         notify=flags["notify"] or (),
-        restart_arguments=flags["restart_args"] or (),
+        restart_arguments=restart_arguments,
         max_restarts=0 if terminal else flags["max_restarts"],
         restart_on_nan=flags["restart_on_nan"],
+        slurm_job=slurm_job,
+        requeue=requeue,
         shutdown_timeout=JobSpec.shutdown_timeout if shutdown_timeout is None else shutdown_timeout,
         outwaits_saves=shutdown_timeout is None,
         leftover_timeout=flags["leftover_timeout"],
         exit_barrier_timeout=exit_barrier_timeout,
-        stop_signals=list(flags["signals_to_handle"]),
+        stop_signals=[signum for signum in flags["signals_to_handle"] if not (requeue and signum == signal.SIGUSR1)],
         tick=max(min(flags["monitor_interval"] or JobSpec.tick, JobSpec.tick), 0.05),
         nccl_logs=bool(flags["nccl_debug"]) and "NCCL_DEBUG_FILE" not in environment,
         report_path=report_path,
         warnings=tuple(warnings),
     )
+
+
+def _requeue(flags: Mapping[str, Any], job: SlurmJob | None, warnings: list[str]) -> bool:
+    if not flags["requeue"] or flags["smoke"] or flags["check"]:
+        return False
+    if job is None:
+        warnings.append("--requeue has no effect outside a Slurm job")
+    elif not shutil.which("scontrol"):
+        warnings.append("--requeue has no effect: scontrol was not found, so this job will end at its time limit")
+    else:
+        return True
+    return False
 
 
 def _with_checks(flags: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -152,7 +173,7 @@ def _check_probe_level(flags: Mapping[str, Any]) -> None:
     need_hooks = {"--on-nan skip": flags["on_nan"] == "skip", "--set-device": flags["set_device"]}
     need_hooks |= {
         f"--{name}".replace("_", "-"): flags[name]
-        for name in ("smoke", "check", "cpu", "max_steps", "strict", "require", "debug")
+        for name in ("smoke", "check", "cpu", "max_steps", "strict", "require", "debug", "requeue")
     }
     need_hooks["--trace-nan"] = flags["trace_nan"] or flags["trace_nan_from"] is not None
     need_a_probe = {

@@ -9,5 +9,5 @@ COMMANDS = {
     "stop": "Stop a job in good order.",
     "report": "A past run's closing report, stacks and logs.",
     "clean": "End ranks whose launcher is gone, torchrun's too.",
-    "doctor": "Test this machine's GPUs, P2P and limits.",
+    "doctor": "Test this machine's GPUs, P2P and limits, or the network between nodes.",
 }

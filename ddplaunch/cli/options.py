@@ -101,6 +101,8 @@ GROUPS: dict[str, list[Option]] = {
         _value("--restart-args", "TEXT", values.words, "Add these to the script's arguments from the second attempt "
                "on: \"--resume last.pt\"."),
         _switch("--restart-on-nan", "Restart after a NaN verdict too."),
+        _switch("--requeue", "At Slurm's warning of the time limit (SIGUSR1), let the ranks save, stop, and go back "
+                "into the queue."),
         _value("--shutdown-timeout", "TIME", parse_duration, "From the stop signal to SIGKILL. Default: 30s, or as "
                "long as a checkpoint's file grows.", torchrun=True),
         _value("--leftover-timeout", "TIME", parse_duration, "How long a finished job waits for what its script left "
@@ -161,8 +163,8 @@ GROUPS: dict[str, list[Option]] = {
     ],
     "Several nodes": [
         _value("--nnodes", "N|MIN:MAX", values.node_range, "Default: 1, or what srun started.", torchrun=True),
-        _value("--node-rank", "N", whole_number(0, values.MOST_NODES), "This node's number, with the static backend.",
-               torchrun=True),
+        _value("--node-rank", "N", whole_number(0, values.MOST_NODES), "This node's number. Default with c10d: "
+               "by host name.", torchrun=True),
         _value("--master-addr", "HOST", values.host, "Node 0's address. Default: 127.0.0.1.",
                torchrun=True),
         _value("--master-port", "PORT", whole_number(0, 65535), "Default: a free one on one node, else 29500.",

@@ -67,7 +67,9 @@ class _Reader:
 
     def dynamic(self) -> RendezvousSettings:
         base, host, port, endpoint = self._base, self._host, self._port, self._flags["rdzv_endpoint"] or ""
-        self._unused(f"with the {self.backend} backend", "node_rank", "master_addr", "master_port")
+        self._unused(f"with the {self.backend} backend", "master_addr", "master_port")
+        asked_rank = self._flags["node_rank"]
+        base = replace(base, asked_rank=self._step.node_rank if asked_rank is None and self._step else asked_rank)
         if self.backend == "c10d" and base.max_nodes == 1:
             return self._alone
         if self._step and not endpoint:

@@ -1,7 +1,9 @@
 """Listening sockets for torch's store, and the addresses that others reach us by."""
 
+import contextlib
 import errno
 import ipaddress
+import os
 import socket
 
 from ..errors import LaunchError
@@ -59,6 +61,42 @@ def _holder(port: int) -> str:
     except (psutil.Error, OSError):
         pass
     return ""
+
+
+def is_listening_on(port: int) -> bool:
+    """This very process. Its own descriptors tell even where the kernel has no table of sockets, as in gVisor."""
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            candidate = socket.socket(fileno=fd)
+            try:
+                is_listener = candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if is_listener and candidate.getsockname()[1:2] == (port,):
+                    return True
+            finally:
+                candidate.detach()
+    return False
+
+
+def interfaces() -> list[tuple[str, str]]:
+    """The name and the address of those that are up, IPv4 first. Link-local ones are of no use without a scope."""
+    import psutil
+
+    try:
+        down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
+    except OSError:  # a sandbox may not tell
+        down = set()
+    known = psutil.net_if_addrs()
+    return [
+        (name, entry.address)
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name, entries in known.items()
+        for entry in entries
+        if entry.family == family and name not in down and not entry.address.startswith("fe80")
+    ]
+
+
+def is_own(address: str) -> bool:
+    return is_loopback(address) or any(address == ours for _, ours in interfaces())
 
 
 def address_towards(host: str) -> str:

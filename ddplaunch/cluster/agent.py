@@ -5,14 +5,13 @@ import os
 import select
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import debug_log
 from ..checks import catalog  # noqa: F401  (only the records that are imported can be decoded)
 from ..errors import LaunchError
-from ..protocol import cluster
+from ..protocol import cluster, node_facts  # noqa: F401  (likewise)
 from ..protocol.cluster import LOST_AFTER, SUSPECT_AFTER, Member, RendezvousSettings
 from ..protocol.codec import Message
 from ..protocol.wire import SERVICE_FD, Channel
@@ -20,7 +19,7 @@ from ..reaper.services import become_service
 from .dynamic import DynamicRendezvous
 from .inquiries import Inquiries
 from .liveness import Heartbeats
-from .rendezvous import JobOver, NotGathered, Rendezvous
+from .rendezvous import JobOver, NotGathered, Rendezvous, Tell
 from .shared_state import SharedState
 from .static import StaticRendezvous
 
@@ -30,21 +29,24 @@ _SUPERVISOR_SILENCE = 3.0
 _SIGN_OF_LIFE_EVERY = 10.0
 
 
+def rendezvous_for(settings: RendezvousSettings, tell: Tell) -> Rendezvous:
+    return StaticRendezvous(settings, tell) if settings.backend == "static" else DynamicRendezvous(settings, tell)
+
+
 class Agent:
     def __init__(self, channel: Channel, settings: RendezvousSettings) -> None:
         self._channel, self._settings = channel, settings
-        kind = StaticRendezvous if settings.backend == "static" else DynamicRendezvous
-        self._rendezvous: Rendezvous = kind(settings, self._tell_status)
+        self._rendezvous = rendezvous_for(settings, self._tell_status)
         self._status = ""
         self._awaits_restart = False
 
     def _tell(self, message: Message) -> None:
         self._channel.send(message, wait=False)
 
-    def _tell_status(self, status: str) -> None:
-        if status and status != self._status:
-            self._status = status
-            self._tell(cluster.GatheringStatus(status))
+    def _tell_status(self, status: cluster.GatheringStatus) -> None:
+        if status.text and status.text != self._status:
+            self._status = status.text
+            self._tell(status)
 
     @contextlib.contextmanager
     def _showing_life(self) -> Iterator[None]:
@@ -66,8 +68,7 @@ class Agent:
         try:
             with self._showing_life():
                 found = self._rendezvous.gather(replace(member, hosts_store=self._rendezvous.hosts_store))
-            members = _told_apart(found.members)
-            self._tell(cluster.Placement(members, found.shared.node, found.master_addr, found.master_port))
+            self._tell(cluster.Placement(found.members, found.shared.node, found.master_addr, found.master_port))
             self._carry(found.shared)
         except LaunchError as refusal:
             self._tell(cluster.JoinRefused(str(refusal), refusal.exit_code))
@@ -155,7 +156,8 @@ class Agent:
             return False
         heartbeats.see(dict(enumerate(shared.beats())), now)  # it may not have gone alone
         if is_lost := shared.neighbour in heartbeats.silent(LOST_AFTER, now):
-            self._tell(cluster.NodesSilent(heartbeats.silent(LOST_AFTER - 2 * SUSPECT_AFTER, now)))
+            silent = heartbeats.silent(LOST_AFTER - 2 * SUSPECT_AFTER, now)
+            self._tell(cluster.NodesSilent(silent, shared.hosts(silent)))
         return is_lost
 
     def _is_round_over(self, shared: SharedState, heartbeats: Heartbeats) -> bool:
@@ -165,7 +167,7 @@ class Agent:
         if shared.neighbour in heartbeats.silent(LOST_AFTER, time.monotonic()):
             shared.declare_lost([shared.neighbour])
         if lost := shared.lost():
-            self._tell(cluster.NodesSilent(lost))
+            self._tell(cluster.NodesSilent(lost, shared.hosts(lost)))
             time.sleep(3 * POLL)  # for the others to read it, in case the store is ours
         return bool(lost)
 
@@ -178,14 +180,6 @@ class Agent:
         while is_host and time.monotonic() < deadline and shared.sign_off(0) < shared.nodes - leave.lost:
             time.sleep(0.02)
         self._rendezvous.close(job_is_over=leave.job_is_over and is_host)
-
-
-def _told_apart(members: list[Member]) -> list[Member]:
-    namesakes = Counter(member.host for member in members)
-    return [
-        replace(member, host=f"{member.host} (node {node})") if namesakes[member.host] > 1 else member
-        for node, member in enumerate(members)
-    ]
 
 
 def main() -> None:

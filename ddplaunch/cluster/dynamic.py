@@ -2,28 +2,53 @@
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import psutil
 from torch.distributed import PrefixStore
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from ..protocol.cluster import Member, RendezvousSettings
+from ..protocol.cluster import GatheringStatus, Member, RendezvousSettings
 from ..protocol.codec import dumps, loads
 from ..words import listing
-from . import addresses
+from . import addresses, reach
+from .order import Arrival, in_order
 from .rendezvous import Gathered, JobIdentity, JobOver, NotGathered, Refused, Tell, check_same_job, connect, serve
 from .shared_state import SharedState
 
 _DEFAULT_JOIN_TIMEOUT = 600.0
 _LAST_CALL_WHEN_REGROUPING = timedelta(seconds=5)
 _OWNER_KEY = "ddplaunch/owner"
+_KNOCK_EVERY = 1.0
+
+
+def _handler_for(settings: RendezvousSettings, **conf: object) -> Any:
+    place = settings.backend, settings.endpoint, settings.job_id, settings.min_nodes, settings.max_nodes
+    parameters = elastic.RendezvousParameters(*place, settings.local_addr or None, **{**settings.conf, **conf})
+    try:
+        return get_rendezvous_handler(parameters)
+    except socket.gaierror:  # torch looks up this host's own name, to tell whether it is to serve the rendezvous
+        if conf:
+            raise
+        found = reach.knock(settings.host, settings.port)
+        return _handler_for(settings, is_host=found.outcome == "refused" and addresses.is_own(found.address))
+
+
+def _open_handler(settings: RendezvousSettings, opened: Future[Any]) -> None:
+    while not opened.done():
+        try:
+            opened.set_result(_handler_for(settings))
+        except elastic.RendezvousConnectionError:  # its host may be later than one read timeout
+            time.sleep(1)
+        except Exception as error:  # raised again where the result is taken
+            opened.set_exception(error)
 
 
 class DynamicRendezvous:
@@ -32,6 +57,7 @@ class DynamicRendezvous:
         self._where = settings.endpoint or addresses.with_port(settings.host, settings.port)
         self._handler: Any = None
         self._ranks_store: Any = None
+        self._is_tcp = settings.backend == "c10d" and settings.conf.get("store_type", "tcp") == "tcp"
         self.hosts_store = False
         # The handler would hand the ranks one store for all attempts, stale keys included.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -53,9 +79,9 @@ class DynamicRendezvous:
             ) from None
         self._shorten_last_call()
         self._meeting_store = found.store  # one written in Python, as etcd's is, loses its methods once unreferenced
-        shared = SharedState(PrefixStore("ddplaunch", found.store), found.rank, found.world_size)
+        shared = self._take_place(PrefixStore("ddplaunch", found.store), found.rank, found.world_size, member.host)
         member = replace(member, hosts_store=self.hosts_store)
-        if found.rank == 0:
+        if shared.node == 0:
             shared.open()
             address = self._own_address()
             self._ranks_store = serve(address, 0)
@@ -63,39 +89,55 @@ class DynamicRendezvous:
             if not self._settings.serve_store:
                 self._ranks_store = None
         shared.introduce(member)
-        members = shared.members()
+        members = shared.tell_shape() if shared.node == 0 else shared.hear_shape()
         return Gathered(shared, members, members[0].address, members[0].port)
+
+    def _take_place(self, store: Any, torchs_rank: int, nodes: int, host: str) -> SharedState:
+        """torch sorts the nodes' addresses as text. Its first node numbers them all anew."""
+        store.set(f"arrival/{torchs_rank}", dumps(Arrival(host, self._settings.asked_rank)))
+        if torchs_rank == 0:
+            arrivals = store.multi_get([f"arrival/{rank}" for rank in range(nodes)])
+            order = in_order([loads(Arrival, arrival) for arrival in arrivals])
+            store.multi_set([f"place/{rank}" for rank in order], [str(node) for node in range(nodes)])
+        return SharedState(store, int(store.get(f"place/{torchs_rank}")), nodes)
 
     def _own_address(self) -> str:
         return self._settings.local_addr or addresses.address_towards(self._settings.host)
 
     def _connect(self) -> None:
         settings = self._settings
-        parameters = elastic.RendezvousParameters(
-            *(settings.backend, settings.endpoint, settings.job_id, settings.min_nodes, settings.max_nodes),
-            settings.local_addr or None,
-            **settings.conf,
-        )
         deadline = time.monotonic() + float(settings.conf.get("join_timeout", _DEFAULT_JOIN_TIMEOUT))
-        self._tell(f"waiting for the rendezvous at {self._where}")
-        while self._handler is None:
-            try:
-                self._handler = get_rendezvous_handler(parameters)
-            except elastic.RendezvousConnectionError:  # its host may be later than one read timeout
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(1)
-            except (ValueError, ImportError) as error:
-                raise Refused(f"--rdzv-backend {settings.backend}: {error}") from None
-        if settings.backend == "c10d" and settings.conf.get("store_type", "tcp") == "tcp":
+        self._tell(GatheringStatus(f"waiting for the rendezvous at {self._where}"))
+        # In a thread, since torch is silent while it tries, and waits for ever where something else listens.
+        opened: Future[Any] = Future()
+        threading.Thread(target=_open_handler, args=(settings, opened), daemon=True).start()
+        while not wait([opened], _KNOCK_EVERY).done:
+            if self._is_tcp:
+                self._tell(self._why_unreached())
+            if time.monotonic() > deadline and not opened.done():
+                raise NotGathered("the nodes did not gather in time")
+        try:
+            self._handler = opened.result()
+        except (ValueError, ImportError) as error:
+            raise Refused(f"--rdzv-backend {settings.backend}: {error}") from None
+        if self._is_tcp:
             self._check_owner()
+
+    def _why_unreached(self) -> GatheringStatus:
+        host, port = self._settings.host, self._settings.port
+        _, found = connect(host, port)
+        status = reach.waiting_for("the rendezvous", host, port, found)
+        if found.outcome == "refused" and addresses.is_own(found.address):
+            status.fix = (
+                f"{found.address} is this machine. If this launcher is to serve it, pass --rdzv-conf is_host=1."
+            )
+        return status
 
     def _check_owner(self) -> None:
         """A store that a launcher hosts ends with that launcher's job, so no other job may use it."""
         settings = self._settings
-        listening = (c for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN)
-        self.hosts_store = any(connection.laddr[1:] == (settings.port,) for connection in listening)
-        store = connect(settings.host, settings.port)
+        self.hosts_store = addresses.is_listening_on(settings.port)
+        store, _ = connect(settings.host, settings.port)
         if store is None:
             return
         nnodes = ":".join(map(str, sorted({settings.min_nodes, settings.max_nodes})))
@@ -115,9 +157,15 @@ class DynamicRendezvous:
         done = threading.Event()
 
         def call() -> None:
+            settings, listening = self._settings, None
             while not done.wait(0.3):
                 with contextlib.suppress(AttributeError, RuntimeError):  # a plugin keeps its state otherwise
-                    self._tell(self._status(self._handler._state_holder.state))
+                    state = self._handler._state_holder.state
+                    status = GatheringStatus(self._status(state))
+                    if self.hosts_store and not state.complete and len(state.participants) < settings.min_nodes:
+                        listening = listening or reach.listening("this node", settings.host, settings.port)
+                        status = GatheringStatus(f"{status.text}; {listening.text}", listening.fix)
+                    self._tell(status)
 
         thread = threading.Thread(target=call, daemon=True)
         thread.start()

@@ -1,6 +1,5 @@
 """What both ways of gathering nodes share: their result, their errors, and reaching torch's store."""
 
-import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +9,14 @@ from typing import Any, Protocol, TypeVar
 from torch.distributed import TCPStore
 
 from ..errors import LaunchError
-from ..protocol.cluster import Member
+from ..protocol.cluster import GatheringStatus, Member
 from . import addresses
+from .reach import Knock, knock
 from .shared_state import SharedState
 from .store import open_server
 
 Result = TypeVar("Result")
-Tell = Callable[[str], None]
+Tell = Callable[[GatheringStatus], None]
 
 STORE_TIMEOUT = timedelta(seconds=60)
 POLL = 0.05
@@ -87,18 +87,17 @@ def within(seconds: float, work: Callable[[], Result]) -> Result | None:
     return results[0] if results else None
 
 
-def connect(host: str, port: int) -> Any:
-    """A client, or None if no store answers there yet."""
-    try:
-        socket.create_connection((host, port), timeout=2).close()
-    except OSError:
-        return None
-    store = within(
-        5, lambda: TCPStore(host, port, is_master=False, wait_for_workers=False, timeout=timedelta(seconds=3))
-    )
-    if store is not None:
-        store.set_timeout(STORE_TIMEOUT)
-    return store
+def connect(host: str, port: int) -> tuple[Any, Knock]:
+    """A client, or None and why no store answers there."""
+    found = knock(host, port)
+    if found.outcome != "open":
+        return None, found
+    options = {"is_master": False, "wait_for_workers": False, "timeout": timedelta(seconds=3)}
+    store = within(5, lambda: TCPStore(found.address, port, **options))
+    if store is None:
+        return None, Knock("stranger", found.address)
+    store.set_timeout(STORE_TIMEOUT)
+    return store, found
 
 
 def check_same_job(theirs: JobIdentity, ours: JobIdentity, where: str) -> None:

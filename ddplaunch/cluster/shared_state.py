@@ -1,9 +1,12 @@
 """The keys that nodes share in torch's store during one attempt.
 
 Each node writes its own heartbeat and summary, and reads its neighbour's heartbeat, so its traffic does not grow with
-the job. Node 0 alone reads the others' views, and only those that have changed.
+the job. Node 0 alone reads the others' views, and only those that have changed. Likewise it alone reads
+every member, and tells the others only the job's shape.
 """
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +32,22 @@ class News:
 class _Published:
     view: NodeView  # without its details, which have a key of their own
     details_version: int
+
+
+@dataclass
+class _Alike:
+    """Neighbours that differ only in their hosts."""
+
+    count: int
+    member: Member
+
+
+def _told_apart(members: list[Member]) -> list[Member]:
+    namesakes = Counter(member.host for member in members)
+    return [
+        replace(member, host=f"{member.host} (node {node})") if namesakes[member.host] > 1 else member
+        for node, member in enumerate(members)
+    ]
 
 
 class SharedState:
@@ -57,8 +76,26 @@ class SharedState:
     def member(self, node: int) -> Member:
         return loads(Member, self.store.get(f"member/{node}"))
 
-    def members(self) -> list[Member]:
-        return [loads(Member, member) for member in self.store.multi_get(self._of_all("member"))]
+    def tell_shape(self) -> list[Member]:
+        """By node 0, once all have introduced themselves."""
+        members = _told_apart([loads(Member, text) for text in self.store.multi_get(self._of_all("member"))])
+        nameless = (member if member.hosts_store else replace(member, host="") for member in members[1:])
+        shape = [
+            _Alike(1, members[0]),
+            *(_Alike(len(list(run)), member) for member, run in itertools.groupby(nameless)),
+        ]
+        self.store.multi_set([*self._of_all("host"), "shape"], [*(member.host for member in members), dumps(shape)])
+        return members
+
+    def hear_shape(self) -> list[Member]:
+        """By any other node. It waits for node 0."""
+        shape = loads(list[_Alike], self.store.get("shape"))
+        members = [alike.member for alike in shape for _ in range(alike.count)]
+        members[self.node] = replace(members[self.node], host=self.hosts([self.node])[0])
+        return members
+
+    def hosts(self, nodes: list[int]) -> list[str]:
+        return [host.decode() for host in self._get_of(nodes, "host").values()]
 
     def beat(self) -> None:
         self.store.add(f"beat/{self.node}", 1)

@@ -1,14 +1,16 @@
-"""The job's shape, read from the Slurm step that started this launcher."""
+"""The Slurm job and the step that started this launcher: their shape, and what we ask of scontrol."""
 
+import hashlib
 import os
 import re
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import LaunchError
+from ..protocol.cluster import SlurmJob
 from ..reaper import linux
 from ..words import count
 
@@ -67,8 +69,54 @@ def address_of(node_name: str) -> str:
     with suppress(OSError):
         socket.getaddrinfo(node_name, None)
         return node_name
-    with suppress(OSError, subprocess.SubprocessError):
-        shown = subprocess.run(["scontrol", "show", "node", node_name], capture_output=True, text=True, timeout=20)
-        if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
-            return found[1]
+    with suppress(LaunchError):
+        return _shown("node", node_name).get("NodeAddr", node_name)
     return node_name
+
+
+def current_job(environment: Mapping[str, str], command: Sequence[str]) -> SlurmJob | None:
+    job, requeues = environment.get("SLURM_JOB_ID", ""), environment.get("SLURM_RESTART_COUNT", "")
+    array, task = environment.get("SLURM_ARRAY_JOB_ID", ""), environment.get("SLURM_ARRAY_TASK_ID", "")
+    if not job.isdecimal():
+        return None
+    if array.isdecimal() and task.isdecimal():  # the last task has the array's own id, which stands for all of them
+        job = f"{array}_{task}"
+    digest = hashlib.sha256(repr([environment.get("SLURM_CLUSTER_NAME"), *command]).encode()).hexdigest()
+    return SlurmJob(job, int(requeues) if requeues.isdecimal() else 0, f"{job}-{digest[:12]}")
+
+
+def _scontrol(*words: str) -> str:
+    environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+    try:
+        done = subprocess.run(
+            ["scontrol", *words], capture_output=True, text=True, errors="replace", timeout=60, env=environment
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise LaunchError(f"scontrol failed: {error}") from None
+    if done.returncode:
+        raise LaunchError(f"scontrol failed: {(done.stderr or done.stdout).strip()[:200]}")
+    return done.stdout
+
+
+def _shown(kind: str, name: str) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", kind, name)))
+
+
+@dataclass(frozen=True)
+class JobState:
+    state: str
+    may_requeue: bool
+    ends_at: int  # since the epoch; 0 if unknown
+
+
+def job_state(job: str) -> JobState:
+    shown = _shown("job", job)
+    end, may_requeue = shown.get("EndTime", ""), "0" not in (shown.get("Requeue"), shown.get("BatchFlag"))
+    return JobState(shown.get("JobState", ""), may_requeue, int(end) if end.isdecimal() else 0)
+
+
+def requeue(job: str) -> None:
+    """Slurm would requeue a job that has just been cancelled too."""
+    if (state := job_state(job).state) not in ("RUNNING", ""):
+        raise LaunchError(f"its state is {state}")
+    _scontrol("requeue", job)

@@ -3,6 +3,7 @@
 torch's static handler does no more than open this store, and blocks without telling who is missing.
 """
 
+import contextlib
 import os
 import time
 from dataclasses import replace
@@ -10,10 +11,10 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
-from ..protocol.cluster import Member, RendezvousSettings
+from ..protocol.cluster import GatheringStatus, Member, RendezvousSettings
 from ..protocol.codec import dumps, loads
 from ..words import listing, number_ranges
-from . import addresses
+from . import addresses, reach
 from .liveness import Heartbeats
 from .rendezvous import (
     POLL,
@@ -30,9 +31,10 @@ from .rendezvous import (
 )
 from .shared_state import SharedState
 
-_PREFIX = "ddplaunch"
+_PREFIX, _COMPLETE = "ddplaunch", b"complete"
 _PRESENT_WITHIN = 2.0
 _DEFAULT_TIMEOUT = 900.0
+_SLOWEST_POLL, _POLLS_A_SECOND = 0.5, 1000  # the latter of all nodes together
 _OWN_NODE_RANK = "give each node its own --node-rank"
 
 
@@ -42,33 +44,42 @@ class StaticRendezvous:
         self._where = addresses.with_port(settings.host, settings.port)
         self._job = JobIdentity(settings.job_id, str(settings.max_nodes), os.urandom(8).hex())
         self._store: Any = None
+        self._pause = min(max(POLL, settings.max_nodes / _POLLS_A_SECOND), _SLOWEST_POLL)
+        self._heard = ""  # who was here and who was missing, as node 0 last told us
         self.hosts_store = settings.node_rank == 0
 
     def gather(self, member: Member) -> Gathered:
         settings = self._settings
         timeout = float(settings.conf.get("timeout", _DEFAULT_TIMEOUT))
-        self._deadline, self._store = time.monotonic() + timeout, None
+        self._deadline, self._store, self._heard = time.monotonic() + timeout, None, ""
+        if self.hosts_store:
+            shared = self._host(member)
+            members = shared.tell_shape()
+            shared.store.set("status", _COMPLETE)
+            return Gathered(shared, members, settings.host, settings.port)
         while True:
-            try:
-                shared = self._host(member) if self.hosts_store else self._join(member)
-                if shared:
-                    return Gathered(shared, shared.members(), settings.host, settings.port)
-            except STORE_ERRORS:  # the last attempt's store, on its way out; or node 0 was started anew
-                if self.hosts_store:
-                    raise
-            self._wait(f"waiting for node 0 at {self._where}")
+            self._store, found = connect(settings.host, settings.port)
+            # The last attempt's store may be on its way out; or node 0 is started anew.
+            with contextlib.suppress(*STORE_ERRORS):
+                if self._store and not (shared := self._shared_state()).store.check(["job"]):
+                    found = replace(found, outcome="other_store")
+                elif self._store and self._join(shared, member):
+                    return Gathered(shared, shared.hear_shape(), settings.host, settings.port)
+            status = reach.waiting_for("node 0", settings.host, settings.port, found)
+            status.text += f"; before that, {self._heard}" if self._heard else ""
+            self._wait(status, self._pause if found.outcome in ("open", "refused") else _SLOWEST_POLL)
 
-    def _wait(self, status: str) -> None:
+    def _wait(self, status: GatheringStatus, pause: float) -> None:
         self._tell(status)
         if time.monotonic() > self._deadline:
-            raise NotGathered(f"the nodes did not gather in time: {status}")
-        time.sleep(POLL)
+            raise NotGathered("the nodes did not gather in time")
+        time.sleep(pause)
 
     def _shared_state(self) -> SharedState:
         return SharedState(PrefixStore(_PREFIX, self._store), self._settings.node_rank, self._settings.max_nodes)
 
     def _refuse_second_node_zero(self, host: str) -> None:
-        other = connect(host, self._settings.port)
+        other, _ = connect(host, self._settings.port)
         known = other and within(3, lambda: other.check([f"{_PREFIX}/job"]) and other.get(f"{_PREFIX}/job"))
         if known and (theirs := loads(JobIdentity, known)).token != self._job.token:
             check_same_job(theirs, self._job, self._where)
@@ -83,10 +94,10 @@ class StaticRendezvous:
         shared, heartbeats = self._shared_state(), Heartbeats()
         shared.open()
         shared.introduce(member)
-        shared.store.multi_set(["status", "complaint"], ["", ""])
+        shared.store.multi_set(["status", "complaint"], [dumps(GatheringStatus("")), ""])
         shared.store.set("job", dumps(replace(self._job, attempt=member.attempt)))
         hosts: dict[int, str] = {}
-        next_check = time.monotonic()
+        next_check, listening = time.monotonic() + _SLOWEST_POLL, None
         while True:
             shared.beat()
             beats, now = shared.beats(), time.monotonic()
@@ -94,26 +105,25 @@ class StaticRendezvous:
             gone = set(heartbeats.silent(_PRESENT_WITHIN, now))
             here = [node for node, beat in enumerate(beats) if beat != b"0" and node not in gone]
             if len(here) == shared.nodes:
-                shared.store.set("complete", "yes")
                 return shared
             hosts = {node: hosts.get(node) or shared.member(node).host for node in here}
             missing = number_ranges(set(range(shared.nodes)) - set(here))
             arrived = listing([f"{node} ({host})" for node, host in hosts.items()], 8)
-            status = f"{len(here)} of {shared.nodes} nodes at {self._where}; here: {arrived}; missing: {missing}"
-            status += shared.store.get("complaint").decode()
-            shared.store.set("status", status)
+            status = GatheringStatus(f"{len(here)} of {shared.nodes} nodes at {self._where}")
+            status.text += f"; here: {arrived}; missing: {missing}{shared.store.get('complaint').decode()}"
+            if listening:
+                status = GatheringStatus(f"{status.text}; {listening.text}", listening.fix)
+            shared.store.set("status", dumps(status))
+            self._wait(status, POLL)
             if now >= next_check:  # the address may well be another machine's, whose launcher is node 0 too
                 self._refuse_second_node_zero(self._settings.host)
+                listening = listening or reach.listening("node 0", self._settings.host, self._settings.port)
                 next_check = time.monotonic() + 3
-            self._wait(status)
 
-    def _join(self, member: Member) -> SharedState | None:
-        self._store = connect(self._settings.host, self._settings.port)
-        if self._store is None or not (shared := self._shared_state()).store.check(["job"]):
-            return None
+    def _join(self, shared: SharedState, member: Member) -> bool:
         job = loads(JobIdentity, shared.store.get("job"))
         if job.attempt < member.attempt:
-            return None
+            return False
         try:
             check_same_job(job, self._job, self._where)
             self._claim_rank(shared)
@@ -123,9 +133,11 @@ class StaticRendezvous:
         shared.introduce(member)
         while True:
             shared.beat()
-            if shared.store.check(["complete"]):
-                return shared
-            self._wait(shared.store.get("status").decode())
+            if (told := shared.store.get("status")) == _COMPLETE:
+                return True
+            status = loads(GatheringStatus, told)
+            self._heard = status.text
+            self._wait(status, self._pause)
 
     def _claim_rank(self, shared: SharedState) -> None:
         """A claim lapses with its heartbeat, so that a launcher can be stopped and started again while others wait."""
@@ -133,7 +145,7 @@ class StaticRendezvous:
             return
         before = shared.beats()[shared.node]
         time.sleep(_PRESENT_WITHIN)
-        if shared.beats()[shared.node] != before or shared.store.check(["complete"]):
+        if shared.beats()[shared.node] != before or shared.store.get("status") == _COMPLETE:
             owner = shared.member(shared.node).host
             raise Refused(f"node rank {shared.node} is taken by a launcher on {owner}", _OWN_NODE_RANK)
 

@@ -21,6 +21,10 @@ class StopAsked(Message):
     by: StoppedBy
 
 
+class SliceOver(Message):
+    """Under --requeue: the ranks have saved after the warning of the time limit, or have had their time for it."""
+
+
 class TemplateSettled(Message):
     """Ranks can now be started, warm or cold."""
 

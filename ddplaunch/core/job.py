@@ -38,6 +38,7 @@ from ..diagnose.findings import find_self_evident
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
+from ..protocol.node_facts import TimeLimitNear
 from ..protocol.observations import EndedProcess, Fact, SaveCause
 from ..protocol.verdicts import Verdict
 from . import commands as do
@@ -46,7 +47,7 @@ from .farewell import Farewell
 from .gpus import GpuChecks
 from .judging import Judging
 from .leftovers import LeftoverWait
-from .restart import Backoff, may_restart
+from .restart import Backoff, lost_gpus, may_restart, without_restart
 from .round import Round
 from .rules import NEVER, Rules
 from .saves import SaveWait
@@ -116,6 +117,7 @@ class Job:
     stop: facts.Interrupted | None = None
     first_ctrl_c: float | None = None
     is_urgent: bool = False  # Ctrl-C again
+    is_time_short: bool = False  # under --requeue, Slurm has warned of the time limit
     keeper_exit: int | None = None
     has_killed_keeper: bool = False
     refusal: cluster.JoinRefused | None = None
@@ -292,6 +294,11 @@ class Job:
                 is_ending_anyway = self.verdict or (self.round.decision and self.round.decision.next == "end")
                 if not (by == "closed_output" and is_ending_anyway):
                     self._take_stop(facts.Interrupted(_STOP_SIGNAL_OF[by], by))
+            case events.SliceOver():
+                if self.phase in WATCHING:
+                    verdict = self._interrupted(facts.Interrupted(signal.SIGTERM))
+                    verdict.facts[0] = TimeLimitNear()
+                    self.round.propose(Decision(verdict), self.now, self.rules, self.out)
             case events.TemplateSettled():
                 self.is_template_settled = True
             case events.AttemptEvent(number):
@@ -335,6 +342,7 @@ class Job:
         return min(max((self.now - self.phase_began) / 10, _QUICK_LOOK), _SLOW_LOOK)
 
     def _take_signal(self, signum: int) -> None:
+        self.is_time_short |= self.rules.requeue and signum == signal.SIGUSR1
         if signum in self.rules.stop_signals:
             self._take_stop(facts.Interrupted(signum))
         elif signum == signal.SIGTSTP:
@@ -439,15 +447,18 @@ class Job:
             return False
         return self.farewell.may_await_gathering(self.now, self.rules)
 
+    def _interrupted(self, stop: facts.Interrupted) -> Verdict:
+        with Shield(self.out):
+            if self.phase not in WATCHING:
+                return verdicts.interrupted(stop, [])
+            verdict = verdicts.interrupted(stop, self.round.own.views)
+            views = self.round.everyone() if self.round.is_judge else self.round.own.views
+            return summed_up(verdict, views, self.rules.policy, self._current.judging.warned) if views else verdict
+        return Verdict("interrupted", [], [stop], 128 + stop.signum)
+
     def _outside_verdict(self) -> Verdict:
         if self.stop:
-            with Shield(self.out):
-                if self.phase not in WATCHING:
-                    return verdicts.interrupted(self.stop, [])
-                verdict = verdicts.interrupted(self.stop, self.round.own.views)
-                views = self.round.everyone() if self.round.is_judge else self.round.own.views
-                return summed_up(verdict, views, self.rules.policy, self._current.judging.warned) if views else verdict
-            return Verdict("interrupted", [], [self.stop], 128 + self.stop.signum)
+            return self._interrupted(self.stop)
         code = -signal.SIGKILL if self.keeper_exit is None else self.keeper_exit
         return Verdict("crash", [], [facts.KeeperExited(code)], 128 - code if code < 0 else code or 1)
 
@@ -562,6 +573,8 @@ class Job:
             verdict = replace(verdict, gpu_faults=verdict.gpu_faults + own)
         if self.round.decision == attempt.decision:
             self.round.decision = replace(attempt.decision, verdict=verdict)
+            if attempt.decision.next == "restart" and lost_gpus(verdict):  # reported only after the decision
+                self.round.decision = without_restart(verdict)
         if attempt.decision.next == "restart":
             has_trained = any(view.backwards or view.beats for view in self.round.own.views)
             self.backoff.note(lasted, trained=has_trained)
@@ -582,7 +595,9 @@ class Job:
         goes_on = shared.decision.next != "end" and not self.survivors
         self.farewell = Farewell(is_needed=not shared.can_go_on_without_us(self.rules)) if goes_on else None
         patience = self.rules.shutdown_timeout + 5
-        restarts = shared.decision.next == "restart" and not (self._must_leave or self.survivors)
+        # A requeue ends the job on all nodes, so like a restart it waits for each one's save.
+        needs_all = shared.decision.next == "restart" or (self.is_time_short and shared.decision.next == "end")
+        restarts = needs_all and not (self._must_leave or self.survivors)
         leave = cluster.Leave(patience, shared.decision.lost, shared.decision.next == "end", restarts)
         self.out.append(do.TellAgent(leave))
         if not restarts:  # otherwise all stay until the last has stopped its ranks, or has fallen silent

@@ -1,13 +1,30 @@
 """Whether to try again, and how soon."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from ..protocol.cluster import Decision
+from ..protocol.node_facts import NoRestartOnLostGpu
+from ..protocol.observations import GpuFault
+from ..protocol.verdicts import Verdict
 
 _RESTARTABLE = {"crash", "hang", "desync"}
 _SHORT_ATTEMPT = 60.0
+# Unreachable, fallen off the bus, or in need of a reset or a reboot. A new process mends none of these.
+_LOST = {("lost", 0), ("xid", 79), ("recovery", 1), ("recovery", 2)}
 
 
 def may_restart(kind: str, restarts_left: int, *, on_nan: bool) -> bool:
     return restarts_left > 0 and (kind in _RESTARTABLE or (on_nan and kind == "nan"))
+
+
+def lost_gpus(verdict: Verdict) -> list[GpuFault]:
+    return [fault for fault in verdict.gpu_faults if (fault.kind, fault.number) in _LOST]
+
+
+def without_restart(verdict: Verdict) -> Decision:
+    """In place of a restart on a GPU that is lost."""
+    hosts = list(dict.fromkeys(fault.host for fault in lost_gpus(verdict)))
+    return Decision(replace(verdict, facts=[*verdict.facts, NoRestartOnLostGpu(hosts)]))
 
 
 @dataclass

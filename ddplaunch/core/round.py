@@ -8,13 +8,14 @@ so no restart ever counts on a node that has gone.
 
 from dataclasses import dataclass, field, fields, replace
 
-from ..protocol import cluster, facts
+from ..protocol import cluster, facts, node_facts
 from ..protocol.cluster import Decision, EvidenceRequest, NodeView, Placement
 from ..protocol.codec import Message
 from ..protocol.observations import Fact, GpuFault, RankSummary, RankView
 from ..protocol.verdicts import STALL, Verdict
 from .commands import Say, TellAgent
 from .events import AgentDied
+from .restart import lost_gpus, without_restart
 from .rules import NEVER, Rules
 
 
@@ -51,6 +52,7 @@ class Round:
     beat_at: float = 0.0
     has_left: bool = False
     status: str = ""  # of the gathering
+    fix: str = ""  # for that status
     say_status_at: float = NEVER
     published: NodeView | None = None
     published_at: float = 0.0
@@ -160,7 +162,9 @@ class Round:
 
     def propose_restart(self, verdict: Verdict, now: float, rules: Rules, out: list[Message]) -> None:
         assert self.placement
-        if self.released and not self._can_go_on_without([], rules):
+        if lost_gpus(verdict):
+            self.propose(without_restart(verdict), now, rules, out)
+        elif self.released and not self._can_go_on_without([], rules):
             gone = facts.NoRestartWithout([self.placement.members[node].host for node in self.released])
             self.propose(Decision(replace(verdict, facts=[*verdict.facts, gone])), now, rules, out)
         else:
@@ -173,6 +177,8 @@ class Round:
             node = self.placement.node_rank
             verdict.launcher = self.placement.members[node].host
             decision.next = "regroup" if not whole_job and self._can_go_on_without([node], rules) else "end"
+        elif self.is_open and self.status:
+            verdict.facts.append(node_facts.NotMet(self.status, self.fix))
         self.propose(decision, now, rules, out)
         self.decide_by = now + rules.timings.withdrawal
 
@@ -189,17 +195,17 @@ class Round:
         assert self.placement
         return self._can_go_on_without([self.placement.node_rank], rules)
 
-    def _lost(self, nodes: list[int], cause: Fact) -> Verdict:
+    def _lost(self, nodes: list[int], *causes: Fact, hosts: list[str] | None = None) -> Verdict:
         placement = self.placement
         ranks = [rank for node in nodes for rank in placement.ranks_of(node)] if placement else []
-        hosts = [placement.members[node].host for node in nodes] if placement else []
-        return replace(Verdict.of("node_lost", ranks, cause), hosts=hosts)
+        hosts = hosts or ([placement.members[node].host for node in nodes] if placement else [])
+        return replace(Verdict.of("node_lost", ranks, *causes), hosts=hosts)
 
-    def _break_off(self, nodes: list[int], cause: Fact) -> None:
+    def _break_off(self, nodes: list[int], *causes: Fact) -> None:
         """We can no longer hear the others. A decision to end stands; one to go on together cannot."""
         self.is_open = False
         if not self.decision or self.decision.next == "restart":
-            self.decision = Decision(self._lost(nodes, cause))
+            self.decision = Decision(self._lost(nodes, *causes))
 
     def _lose_store(self, error: str | None, rules: Rules) -> None:
         host = self.placement.store_node if self.placement else None
@@ -213,10 +219,12 @@ class Round:
         match message:
             case Placement() if not (self.placement or self.decision):
                 self.placement = message
-            case cluster.GatheringStatus(text):
-                self.status, self.say_status_at = text, min(self.say_status_at, now + rules.timings.gathering_status)
+            case cluster.GatheringStatus(text, fix):
+                self.status, self.fix = text, fix
+                self.say_status_at = min(self.say_status_at, now + rules.timings.gathering_status)
             case cluster.NodesDidNotGather(why):
-                self._break_off([], facts.GatheringFailed(why))
+                failure = facts.GatheringFailed(f"{why}: {self.status}" if self.status else why)
+                self._break_off([], failure, node_facts.NotMet("", self.fix))
             case AgentDied():
                 self._break_off([], facts.AgentLost(has_exited=True))
             case cluster.StoreLost(why) if self.is_open:
@@ -235,8 +243,8 @@ class Round:
             case cluster.PeerViews(changed):
                 for number, view in changed.items():
                     self.nodes.setdefault(number, Node()).update(view)
-            case cluster.NodesSilent(nodes):
-                verdict = self._lost(nodes, facts.NodeSilent(rules.timings.lost))
+            case cluster.NodesSilent(nodes, hosts):
+                verdict = self._lost(nodes, facts.NodeSilent(rules.timings.lost), hosts=hosts)
                 goes_on = self._can_go_on_without(nodes, rules)
                 if self.decision and self.decision.next == "restart" and not goes_on:
                     self.decision = Decision(verdict)

@@ -57,6 +57,7 @@ class Rules:
     policy: Policy = field(default_factory=Policy)
     max_restarts: int = 0
     restart_on_nan: bool = False
+    requeue: bool = False
     shutdown_timeout: float = 30.0
     outwaits_saves: bool = True  # past that timeout, which the user has not set
     leftover_timeout: float = 3600.0

@@ -15,13 +15,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_REPEATS = 3
+_REPEATS, _PERIOD = 3, 251
+
+
+def versions(backend: str) -> dict[str, str]:
+    nccl = ".".join(map(str, torch.cuda.nccl.version())) if backend == "nccl" else ""
+    found = {"python": sys.version.split()[0], "torch": torch.__version__, "CUDA": torch.version.cuda, "NCCL": nccl}
+    return {name: version for name, version in found.items() if version}
 
 
 def main(folder: str, backend: str, direct_copies: bool) -> None:
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     on_gpu = backend == "nccl"
-    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     large = (16 << 20) if on_gpu else (1 << 20)
 
     def note(**finding: Any) -> None:
@@ -29,7 +35,7 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
             file.write(json.dumps(finding) + "\n")
 
     def pattern(length: int, seed: int) -> Any:
-        return ((torch.arange(length) + seed) % 251 + 1).float()  # never zero, and exact in any sum
+        return ((torch.arange(length) + seed) % _PERIOD + 1).float()  # never zero, and exact in any sum
 
     def check(name: str, case: str, prepare: Callable[[], Any], move: Callable[[Any], Any], expected: Any) -> None:
         note(check=name, case=case, state="began")
@@ -51,7 +57,8 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
             dist.all_reduce(tensor)
             return tensor
 
-        total = sum(pattern(length, each) for each in range(world))
+        period = sum(pattern(_PERIOD, other) for other in range(world))
+        total = torch.as_tensor(period).repeat(length // _PERIOD + 1)[:length]
         check("all-reduce", case, lambda: pattern(length, rank).to(device), move, total)
 
     def send(source: int, target: int) -> None:
@@ -66,21 +73,14 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
         sent = pattern(large // 4, source)
         check("copy", f"{source}>{target}", lambda: sent.to(f"cuda:{source}"), lambda t: t.to(f"cuda:{target}"), sent)
 
-    nccl = ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else ""
-    note(
-        versions={
-            "python": sys.version.split()[0],
-            "torch": torch.__version__,
-            "CUDA": torch.version.cuda,
-            "NCCL": nccl,
-        }
-    )
+    note(versions=versions(backend))
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group(backend)
     all_reduce(8, "small")
     all_reduce(large, "large")
-    pairs = list(itertools.permutations(range(world), 2))
+    is_one_node = os.environ["GROUP_WORLD_SIZE"] == "1"
+    pairs = list(itertools.permutations(range(world), 2)) if is_one_node else []
     for source, target in pairs:
         if rank in (source, target):
             send(source, target)
@@ -91,4 +91,7 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], direct_copies=sys.argv[3] == "on")
+    if sys.argv[1] == "--versions":
+        print(json.dumps(versions(sys.argv[2])))
+    else:
+        main(sys.argv[1], sys.argv[2], direct_copies=sys.argv[3] == "on")

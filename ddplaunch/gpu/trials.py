@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ..reaper.services import own_command
 _START_ALLOWANCE = 300.0
 _LONGEST_WAIT = 86400.0  # poll() overflows on a few weeks
 _HANGS = "hangs"
+_SELFTEST = str(Path(__file__).with_name("selftest.py"))
 
 
 @dataclass
@@ -25,10 +26,28 @@ class Trial:
     hangs: bool = False  # that is its `problem`
 
 
+def versions_in(python: str, backend: str) -> dict[str, str]:
+    """Empty if that interpreter has no torch with this backend."""
+    try:
+        done = subprocess.run([python, _SELFTEST, "--versions", backend], capture_output=True, timeout=_START_ALLOWANCE)
+        return dict(json.loads(done.stdout.splitlines()[-1]))
+    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+        return {}
+
+
 def run_trial(
-    p2p: str, backend: str, nproc: int, python: str, deadline: float, changes: Mapping[str, str | None]
+    p2p: str,
+    backend: str,
+    nproc: int,
+    python: str,
+    deadline: float,
+    changes: Mapping[str, str | None],
+    meeting: Sequence[str] = (),
 ) -> Trial:
-    """Under ddplaunch itself, so that even a rank spinning in the driver is not left behind."""
+    """Under ddplaunch itself, so that even a rank spinning in the driver is not left behind.
+
+    `meeting` has the flags by which it finds the same trial on other nodes.
+    """
     wanted = {**os.environ, **changes, "NCCL_P2P_DISABLE": "1" if p2p == "off" else "0"}
     # The user's settings for their own job, and their allocation's other nodes, have no part in this one.
     foreign = ("DDPLAUNCH_", "PET_", "SLURM_", "TORCHELASTIC_")
@@ -37,7 +56,7 @@ def run_trial(
         command = [
             *own_command("ddplaunch.cli.main"),
             *("--nproc", str(nproc), "--python", python, "--hang-timeout", str(deadline), "--shutdown-timeout", "1"),
-            *("--report", f"{folder}/report.json", str(Path(__file__).with_name("selftest.py")), folder, backend, p2p),
+            *("--report", f"{folder}/report.json", *meeting, _SELFTEST, folder, backend, p2p),
         ]
         try:
             done = subprocess.run(
@@ -74,7 +93,7 @@ def _read_findings(p2p: str, folder: Path, failure: str) -> Trial:
     for path in sorted(folder.glob("rank*.jsonl")):
         latest = {}
         for line in map(json.loads, path.read_text().splitlines()):
-            trial.versions |= {name: version for name, version in line.get("versions", {}).items() if version}
+            trial.versions |= line.get("versions", {})
             if "check" in line:
                 latest[line["check"], line["case"]] = line["state"]
             if line.get("state") == "ok" and line["case"] != "small":

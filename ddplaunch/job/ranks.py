@@ -46,7 +46,7 @@ def job_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]
         "LOCAL_WORLD_SIZE": str(spec.nproc),
         "ROLE_NAME": spec.role,
         "TORCHELASTIC_RUN_ID": spec.rendezvous.job_id,
-        "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
+        "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts + spec.requeues),
         "TORCHELASTIC_USE_AGENT_STORE": str(spec.rendezvous.serve_store),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(map(signal_name, spec.stop_signals)),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
@@ -81,7 +81,7 @@ def rank_variables(spec: JobSpec, placement: Placement, local_rank: int) -> dict
         "ROLE_WORLD_SIZE": sum(same_role),
         "MASTER_ADDR": placement.master_addr,
         "MASTER_PORT": placement.master_port,
-        "TORCHELASTIC_RESTART_COUNT": placement.restarts,
+        "TORCHELASTIC_RESTART_COUNT": placement.restarts + spec.requeues,
     }
     if spec.devices.virtual_local_rank:
         own = spec.devices.entries[local_rank] if spec.devices.entries else local_rank

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, cast
 
-from ..protocol.cluster import RendezvousSettings
+from ..protocol.cluster import RendezvousSettings, SlurmJob
 
 MOST_RANKS = 1024  # on one node
 STDOUT, STDERR = 1, 2
@@ -79,6 +79,8 @@ class JobSpec:
     restart_arguments: tuple[str, ...] = ()
     max_restarts: int = 0
     restart_on_nan: bool = False
+    slurm_job: SlurmJob | None = None
+    requeue: bool = False
     shutdown_timeout: float = 30.0
     outwaits_saves: bool = True  # past that timeout, which the user has not set
     leftover_timeout: float = 3600.0
@@ -90,6 +92,11 @@ class JobSpec:
     scratch_parent: str = ""  # under a command, the front's folder, which goes even if all are killed
     defers_failure: bool = False  # the front will show its last screen, after the command's own output
     warnings: tuple[str, ...] = ()  # found while checking the flags
+
+    @property
+    def requeues(self) -> int:
+        """To the script, each is one more restart."""
+        return self.slurm_job.requeues if self.slurm_job else 0
 
     def passed_to(self, kind: type[Record], **others: Any) -> Record:
         """A record of that kind, whose fields get the flags of the same names."""

@@ -24,9 +24,22 @@ class RendezvousSettings:
     min_nodes: int = 1
     max_nodes: int = 1
     node_rank: int = 0
+    asked_rank: int | None = None  # with a backend of torch's, where the nodes are numbered once they have met
     local_addr: str = ""
     conf: Mapping[str, str] = field(default_factory=dict)
     serve_store: bool = True
+
+    @property
+    def meeting(self) -> str:
+        """The same on all nodes of a job. Empty for one node on its own."""
+        return f"{self.job_id} {self.host} {self.port}" if self.backend else ""
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str  # as scontrol takes it
+    requeues: int  # so far, by anyone
+    key: str  # of this command in this job, the same in every slice
 
 
 @dataclass
@@ -45,7 +58,7 @@ class Member:
 class Placement(Message):
     """This node's place in one attempt."""
 
-    members: list[Member]
+    members: list[Member]  # only node 0 has every host; the others have their own, node 0's and the store's
     node_rank: int
     master_addr: str
     master_port: int
@@ -188,6 +201,7 @@ class InTouch(Message):
 
 class GatheringStatus(Message):
     text: str
+    fix: str = ""  # for the last screen, should the nodes never meet
 
 
 class JoinRefused(Message):
@@ -213,6 +227,7 @@ class PeerViews(Message):
 
 class NodesSilent(Message):
     nodes: list[int]
+    hosts: list[str]
 
 
 class Newcomer(Message):

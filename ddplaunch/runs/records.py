@@ -39,6 +39,7 @@ class RunInfo:
     machine: str = ""  # tells apart hosts and containers that share a name and a home folder
     format: int = FORMAT
     name: str = ""
+    meeting: str = ""  # where it was to meet its job's other nodes
 
 
 def runs_folder() -> Path:
@@ -98,7 +99,7 @@ class RunRecord:
     first_attempt: int = 0  # the number in the record of a job's attempt 0, if it is one of a rehearsal's runs
 
     @classmethod
-    def create(cls, command: list[str], socket_path: str, name: str = "") -> "RunRecord":
+    def create(cls, command: list[str], socket_path: str, name: str = "", meeting: str = "") -> "RunRecord":
         runs = runs_folder()
         runs.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         runs.mkdir(mode=0o700, exist_ok=True)
@@ -109,6 +110,7 @@ class RunRecord:
         process = linux.describe(os.getpid())
         info = RunInfo(folder.name, socket.gethostname(), os.getpid(), command, time.time(), os.getcwd(), socket_path)
         info.process_start, info.machine, info.name = process.started if process else 0, this_machine(), name
+        info.meeting = meeting
         try:
             write_json(folder / "run.json", info)
         except OSError:

@@ -414,18 +414,19 @@ class LocalRanks:
         pids = [worker.view.pid for worker in self.workers.living] if children else []
         self._keeper.signal(children, signum, signal.SIGCONT, groups=self._spec.program.kind == "executable", pids=pids)
 
-    def pass_on(self, signum: int) -> None:
-        """Only to processes that handle it: to any other, SIGUSR1 and SIGUSR2 are fatal."""
+    def pass_on(self, signum: int) -> bool:
+        """Only to processes that handle it: to any other, SIGUSR1 and SIGUSR2 are fatal. False if none does."""
         living = [rank for rank in self.all_ranks if rank.view.alive and rank.view.pid]
         if linux.catches(os.getpid(), signum) is None:
             for probe in filter(None, (rank.probe for rank in living)):
                 probe.channel.send(messages.SignalIfHandled(signum), wait=False)
-            return
+            return True
         pids = {pid for rank in living for pid in _handler_of(rank, signum)}
         self._keeper.signal([], signum, pids=sorted(pids))
         if not pids:
             text = f"no rank has a handler for {signal_name(signum)}, so none was sent it"
             self._output.warn(text, text)
+        return bool(pids)
 
     def set_suspended(self, suspended: bool) -> None:
         self._was_suspended = True

@@ -26,6 +26,7 @@ _MOST_WARNINGS = 200
 class Output:
     def __init__(self, spec: JobSpec, loop: Loop) -> None:
         self._logs_events, self._name = spec.logs.events, spec.name
+        self._meeting = spec.rendezvous.meeting
         self.host = socket.gethostname()
         self.relay = Relay(loop, spec.logs, self.warn)
         self.layout = Layout(spec)
@@ -36,7 +37,9 @@ class Output:
 
     def open_record(self, scratch: str, socket_path: str) -> None:
         try:
-            self.record = RunRecord.create(["ddplaunch", *mask_command(sys.argv[1:])], socket_path, self._name)
+            self.record = RunRecord.create(
+                ["ddplaunch", *mask_command(sys.argv[1:])], socket_path, self._name, self._meeting
+            )
         except OSError as error:
             self.warn("record", f"this run leaves no record, and `ddplaunch ps` will not list it: {error}")
         self.layout.create(str(self.record.folder) if self.record else scratch)

@@ -33,7 +33,8 @@ OnChange = Callable[[Child], None]
 
 
 def settings_for(spec: JobSpec, role: Role) -> Settings:
-    may_restart = spec.max_restarts > 0 or spec.rendezvous.min_nodes < spec.rendezvous.max_nodes
+    is_elastic = spec.rendezvous.min_nodes < spec.rendezvous.max_nodes
+    may_restart = spec.max_restarts > 0 or is_elastic or spec.slurm_job is not None
     return spec.passed_to(Settings, role=role, level=spec.probe, may_restart=may_restart, ranks=spec.nproc)
 
 

@@ -27,7 +27,7 @@ from ..reaper import abilities
 from ..render.facts import words_for
 from ..render.last_screen import one_line, render_warning
 from ..render.wording import word_finding, word_verdict_safely
-from ..runs import pruning
+from ..runs import pruning, slices
 from ..runs.remains import warnings_about_killed_rehearsals
 from ..runs.report import Report, VerdictReport
 from .agent_client import AgentClient, Aside
@@ -48,6 +48,7 @@ from .masked_events import masked
 from .notifier import Event, Notifier
 from .output import Output
 from .rank import Rank
+from .requeue import Requeuer
 from .save_watch import SaveWatch
 from .signals import listen_for_signals, suspend_ourselves
 from .sockets import make_scratch
@@ -98,6 +99,8 @@ class Supervisor:
         )
         self._lone_node = LoneNode(spec)
         self._gpus = GpuWatch(spec, self._loop, self._output)
+        slurm_job = spec.slurm_job if spec.requeue else None
+        self._requeuer = Requeuer(slurm_job.id, self._job, self._loop, self._output) if slurm_job else None
         self._journal: Journal | None = None
         self._attempt: tuple[LocalRanks, SaveWatch, LeftoverWatch] | None = None
         self._earlier_ranks: LocalRanks | None = None
@@ -126,6 +129,8 @@ class Supervisor:
             raise LaunchError(job.refusal.why, job.refusal.exit_code)
         if self._conclusion.report and self._spec.notify:
             self._notify_of_end(self._conclusion.report)
+        if self._requeuer:
+            self._requeuer.finish(self._conclusion.exit_code)
         return self._conclusion.exit_code
 
     def _is_to_notify(self, verdict: Verdict | None = None) -> bool:
@@ -174,7 +179,7 @@ class Supervisor:
             self._refuse(error)
         if output.record:
             self._journal = Journal(output.record.folder, self._job, output.relay.keep)
-        threading.Thread(target=pruning.prune, daemon=True).start()
+        threading.Thread(target=pruning.prune, kwargs={"has_peers": bool(self._agent)}, daemon=True).start()
         self._loop.in_thread(warnings_about_killed_rehearsals, self._warn_of_each)
         if self._spec.cpu:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
@@ -280,6 +285,7 @@ class Supervisor:
         conclusion = self._conclusion
         with self._output.shielded("writing the report"):
             verdict = self._checkpoints.add_to(end.verdict)
+            verdict = self._requeuer.add_to(verdict) if self._requeuer else verdict
             conclusion.write(replace(end, verdict=verdict), self._starter.start)
             return
         conclusion.report = conclude_barely(end, conclusion.report, self._spec.report_path, self._output)
@@ -308,7 +314,9 @@ class Supervisor:
             case do.SignalRanks(local_ranks, signum):
                 ranks.signal(local_ranks, signum)
             case do.PassOn(signum):
-                ranks.pass_on(signum)
+                sent_at = time.monotonic()
+                if ranks.pass_on(signum) and self._requeuer and signum == signal.SIGUSR1:
+                    self._requeuer.ranks_were_warned(sent_at)
             case do.WarnOfCutSaves(dumps_are_saves, cause):
                 with self._output.shielded("watching checkpoints"):
                     for name, is_atomic in saves.unfinished(dumps_are_saves).items():
@@ -343,6 +351,10 @@ class Supervisor:
         )
         if self._earlier_ranks:
             ranks.inherit_from(self._earlier_ranks)
+        elif self._spec.slurm_job and self._spec.requeues and placement.node_rank == 0:
+            slices.inherit(self._spec.slurm_job.key, [started.rank.view for started in ranks.started])
+        if self._requeuer:
+            self._requeuer.begin_attempt(ranks)
         self._earlier_ranks = ranks
         leftovers = LeftoverWatch(self._loop, self._keeper, placement.attempt)
         self._attempt = ranks, SaveWatch(self._loop, ranks, self._saves), leftovers
@@ -351,7 +363,12 @@ class Supervisor:
 
     def _end_attempt(self, ranks: LocalRanks, verdict: Verdict) -> None:
         output, self._attempt = self._output, None
+        if self._requeuer:
+            self._requeuer.end_attempt()
         ranks.close()
+        if self._spec.slurm_job and self._placement and self._placement.node_rank == 0:
+            with output.shielded("keeping notes for the next slice"):
+                slices.leave(self._spec.slurm_job.key, [started.rank.view for started in ranks.started])
         self._gpus.end_attempt([child.pid for child in ranks.children])
         with output.shielded("writing the report"):
             self._conclusion.note_attempt(ranks)

@@ -24,7 +24,7 @@ BENCHMARKS = {
             one_node.real_imports,
             one_node.planning,
         ),
-        *(one_node.checks, one_node.leaks, many_nodes.store, many_nodes.judging),
+        *(one_node.checks, one_node.leaks, many_nodes.store, many_nodes.gathering, many_nodes.judging),
         *(everyday.ordinary, everyday.leaving, everyday.commands),
         *(rehearsals.checking, rehearsals.half_precision),
     )

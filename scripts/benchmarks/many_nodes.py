@@ -1,16 +1,24 @@
 """Benchmarks of large jobs: simulated nodes on one real TCPStore, and simulated ranks before the real judge."""
 
+import itertools
+import math
+import multiprocessing
+import os
 import random
+import resource
+import socket
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 from common import show
 
 from ddplaunch.core.rules import Timings
 from ddplaunch.core.verdicts import judge
 from ddplaunch.diagnose.places import located
-from ddplaunch.protocol.cluster import Decision, NodeView
+from ddplaunch.protocol.cluster import Decision, Member, NodeView, RendezvousSettings
 from ddplaunch.protocol.facts import GatheringFailed
 from ddplaunch.protocol.frames import Frame, Stack
 from ddplaunch.protocol.observations import Call, Collective, Evidence, Group, RankSummary, RankView
@@ -19,6 +27,8 @@ from ddplaunch.protocol.verdicts import Policy, Verdict
 from ddplaunch.render.last_screen import render
 from ddplaunch.render.wording import word_verdict
 from ddplaunch.runs.report import Report
+
+_LONGEST_GATHERING = 45
 
 
 def _simulate(nodes, seconds):
@@ -29,7 +39,7 @@ def _simulate(nodes, seconds):
     from ddplaunch.reaper.linux import tcp_bytes_received
 
     server = serve("127.0.0.1", 0)
-    boards = [SharedState(connect("127.0.0.1", server.port), node, nodes) for node in range(nodes)]
+    boards = [SharedState(connect("127.0.0.1", server.port)[0], node, nodes) for node in range(nodes)]
     boards[0].open()
     heard = []
 
@@ -74,6 +84,69 @@ def store(repeats):
         traffic, delay = _simulate(nodes, seconds=10)
         show(f"store traffic for each of {nodes} nodes", traffic, unit="B/s", digits=0)
         show("  until the last has heard a verdict", delay)
+
+
+def _gather_as_we_do(backend, node, nodes, port):
+    from ddplaunch.cluster.agent import rendezvous_for
+
+    conf, endpoint = {"is_host": str(int(node == 0))}, f"127.0.0.1:{port}"
+    settings = RendezvousSettings(
+        backend, "job", "127.0.0.1", port, endpoint, nodes, nodes, node, node, "127.0.0.1", conf
+    )
+    rendezvous = rendezvous_for(settings, lambda status: None)
+    return rendezvous, rendezvous.gather(Member(f"node{node}", 8, "default"))
+
+
+def _gather_as_torchrun_does(backend, node, nodes, port):
+    from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
+    from torch.distributed.elastic.rendezvous import RendezvousParameters
+    from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+    conf = {"is_host": node == 0, "rank": node, "timeout": 600}
+    handler = get_rendezvous_handler(
+        RendezvousParameters(backend, f"127.0.0.1:{port}", "job", nodes, nodes, "127.0.0.1", **conf)
+    )
+    found, spec = handler.next_rendezvous(), SimpleNamespace(role="default", local_world_size=8)
+    SimpleElasticAgent._assign_worker_ranks(None, found.store, found.rank, found.world_size, spec)
+    return handler, found
+
+
+def _time_gathering(gather, backend, nodes, results):
+    """Each node is a thread. The others start once node 0 listens, since torch's client backs off for seconds."""
+    import ddplaunch.cluster.agent  # noqa: F401  (and with it torch, before the clock runs)
+    from ddplaunch.cluster.addresses import is_listening_on
+    from ddplaunch.reaper.linux import tcp_bytes_received
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    pool = ThreadPoolExecutor(nodes)
+    launchers = [pool.submit(gather, backend, 0, nodes, port)]
+    while not (is_listening_on(port) or launchers[0].done()):
+        time.sleep(0.01)
+    began = time.monotonic()
+    launchers += [pool.submit(gather, backend, node, nodes, port) for node in range(1, nodes)]
+    for launcher in launchers:
+        launcher.result()
+    results.send((time.monotonic() - began, sum(tcp_bytes_received().values()) / nodes))
+
+
+def gathering(repeats):
+    """Until the last of 8, 64 and 512 simulated nodes knows its ranks, and the bytes for each node. One run each."""
+    os.environ |= {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # the store looks up every caller
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    context = multiprocessing.get_context("fork")
+    for backend, nodes in itertools.product(("static", "c10d"), (8, 64, 512)):
+        figures = []
+        for gather in (_gather_as_we_do, _gather_as_torchrun_does):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_time_gathering, args=(gather, backend, nodes, theirs))
+            process.start()
+            figures.append(ours.recv() if ours.poll(_LONGEST_GATHERING) else (math.nan, math.nan))
+            process.kill()
+            process.join()
+        seconds, traffic = zip(*figures, strict=True)
+        show(f"gathering {nodes} nodes, {backend} (nan: over {_LONGEST_GATHERING} s)", *seconds)
+        show("  for each node", *traffic, unit="B", digits=0)
 
 
 def _stalled_job(ranks, odd_one_waits):

@@ -76,7 +76,7 @@ def test_the_guilty_node_says_what_a_lone_node_would(victim, guilty, policy):
 @pytest.mark.fast
 def test_no_name_is_withheld_by_oversight():
     """A new field that only names something belongs in NAMING_FIELDS, and one with free text here."""
-    free_text = {"code", "error", "headline", "lines", "tail", "text", "traceback", "what"}
+    free_text = {"code", "command", "error", "headline", "lines", "tail", "text", "traceback", "what"}
     never_sent = {"last_status", "sizes", "status", "values"}
     kinds = [
         kind

@@ -1,9 +1,11 @@
 """A private slurmctld, two slurmd and munged, all on loopback."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -17,13 +19,14 @@ ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoCtldInAddrAny
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
 SlurmUser=root
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/{tracking}
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
@@ -33,6 +36,7 @@ NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
 NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
 PartitionName=all Nodes=node[1-2] Default=YES State=UP
 """
+TRAP = "trap exit TERM;"  # as in examples/job.sbatch
 SAVING = """
     asked = []
     for signum in signal.SIGTERM, signal.SIGUSR1:
@@ -49,6 +53,14 @@ SAVING = """
 """
 
 
+def tracking_of_processes(folder):
+    """Slurm's default, where it can make cgroups without asking systemd."""
+    has_freezer = os.access("/sys/fs/cgroup/freezer/tasks", os.W_OK)
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    print(f"\nSlurm tracks processes by {'cgroup' if has_freezer else 'linuxproc'}")
+    return "cgroup" if has_freezer else "linuxproc"
+
+
 @pytest.fixture(scope="module")
 def configuration():
     with tempfile.TemporaryDirectory() as name:
@@ -56,7 +68,8 @@ def configuration():
         folder.chmod(0o755)
         ports = [free_port() + 3000 * position for position in (-1, -2, -3)]
         path = folder / "slurm.conf"
-        path.write_text(CONFIGURATION.format(host=socket.gethostname().split(".")[0], ports=ports, folder=folder))
+        host, tracking = socket.gethostname().split(".")[0], tracking_of_processes(folder)
+        path.write_text(CONFIGURATION.format(host=host, ports=ports, folder=folder, tracking=tracking))
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o600)
         environment = os.environ | {"SLURM_CONF": str(path)}
@@ -78,6 +91,9 @@ def configuration():
             for daemon in daemons[::-1]:
                 daemon.terminate()
                 daemon.wait()
+            for name in ("node1", "node2"):
+                with contextlib.suppress(OSError):
+                    os.rmdir(f"/sys/fs/cgroup/freezer/slurm_{name}")
 
 
 @pytest.fixture
@@ -89,7 +105,7 @@ def slurm(lab, configuration):
 def submit(lab, slurm, *flags):
     lab.write(SAVING, preamble=DDP)
     submitted = slurm(
-        "sbatch", "--parsable", "--nodes", 2, "--output", "log", *flags, "--wrap", "srun ddplaunch train.py"
+        "sbatch", "--parsable", "--nodes", 2, "--output", "log", *flags, "--wrap", f"{TRAP} srun ddplaunch train.py"
     )
     until(lambda: len(list(lab.folder.glob("ready?"))) == 2)
     return submitted.out.strip()
@@ -132,3 +148,62 @@ def test_a_warning_signal_and_then_the_time_limit(lab, slurm):
     until(lambda: len(list(lab.folder.glob("warned?"))) == 2)
     assert not list(lab.folder.glob("saved?"))
     await_saved_end(lab)
+
+
+SLICED = """
+    asked, first = [], 0
+    signal.signal(signal.SIGUSR1, lambda *_: asked.append(1))
+    if "--resume" in sys.argv:
+        saved = torch.load("last.pt")
+        model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
+        first = saved["step"]
+    piece = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    for step in range(first, 60):
+        torch.manual_seed(step * 2 + RANK)
+        update(loss_of())
+        if "--slowly" in sys.argv and step in (19, 39):  # the step in which the time runs out
+            open(f"waiting{piece}.{RANK}", "w").close()
+            while not asked:
+                __import__("ddplaunch").beat(), time.sleep(0.1)
+            RANK or torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}, "last.pt")
+            time.sleep(1000)
+    RANK or print("slice", piece, "weights", model.module.weight.tolist())
+    dist.barrier()
+"""
+
+
+def submit_sliced(lab, slurm, *flags):
+    command = f"{TRAP} srun --kill-on-bad-exit ddplaunch --requeue --restart-args=--resume train.py --slowly"
+    words = ["--parsable", "--nodes", 2, "--output", "log", "--open-mode", "append", "--time", 2, *flags]
+    return slurm("sbatch", *words, "--wrap", command).out.strip()
+
+
+def await_end(slurm, job):
+    until(lambda: time.sleep(1) or not slurm("squeue", "--noheader", "--jobs", job).out, 400)
+    return slurm("scontrol", "show", "job", job).out
+
+
+def test_a_job_of_three_slices_ends_with_the_weights_of_an_unbroken_one(lab, slurm):
+    lab.write(SLICED, preamble=DDP)
+    unbroken = slurm("srun", "--nodes", 2, "ddplaunch", "train.py").out.partition("weights")[2]
+    shown, log = await_end(slurm, submit_sliced(lab, slurm, "--signal", "USR1@60")), lab.read("log")
+    assert "JobState=COMPLETED" in shown and "Restarts=2" in shown, log
+    assert unbroken and f"slice 2 weights{unbroken}" in log and "warning" not in log, log
+
+
+def test_scancel_ends_a_job_for_good_even_after_the_warning(lab, slurm):
+    lab.write(
+        SLICED.replace("time.sleep(1000)", "RANK or os.system('scancel $SLURM_JOB_ID'); time.sleep(1000)"), preamble=DDP
+    )
+    job = submit_sliced(lab, slurm)
+    until(lambda: len(list(lab.folder.glob("waiting0.?"))) == 2)
+    slurm("scancel", "--signal", "USR1", job)
+    shown = await_end(slurm, job)
+    assert "JobState=CANCELLED" in shown and "Restarts=0" in shown and "is not requeued" in lab.read("log"), lab.read(
+        "log"
+    )
+
+
+def test_the_doctor_needs_no_flags(slurm):
+    job = slurm("srun", "--nodes", 2, "ddplaunch", "doctor")
+    assert job.code == 0 and job.out.count("GB/s") == 1 and "srun ddplaunch train.py" in job.out, job.out + job.err

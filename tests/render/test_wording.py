@@ -8,7 +8,7 @@ import typing
 import pytest
 
 from ddplaunch import checks
-from ddplaunch.protocol import crash_causes, facts, observations, probe
+from ddplaunch.protocol import crash_causes, facts, node_facts, observations, probe
 from ddplaunch.protocol.codec import dumps, loads
 from ddplaunch.protocol.observations import Fact
 from ddplaunch.protocol.verdicts import Verdict
@@ -31,7 +31,7 @@ ONLY_FOR_DETECTORS |= {"replica", "unwrapped", "learning", "first_batches", "tra
 ONLY_FOR_DETECTORS |= {"saved_files", "points", "loaded_onto_gpu", "loaded_before_training", "step_limit", "cpu_branch"}
 FACTS = {
     kind.tag: kind
-    for module in (facts, probe, observations, crash_causes, resume, scaling, *checks.modules("records"))
+    for module in (facts, node_facts, probe, observations, crash_causes, resume, scaling, *checks.modules("records"))
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, Fact) and kind.tag not in ONLY_FOR_DETECTORS
 }

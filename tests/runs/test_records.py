@@ -6,6 +6,7 @@ import io
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from harness import DDPLAUNCH, ROOT
 from ddplaunch.cli.commands import commands
 from ddplaunch.errors import LaunchError
 from ddplaunch.runs import pruning, records
-from ddplaunch.runs.pruning import PastRun, surplus
+from ddplaunch.runs.pruning import PastRun, surplus, too_bulky
 from ddplaunch.runs.validation import fault_in
 
 pytestmark = pytest.mark.fast
@@ -47,6 +48,26 @@ def test_the_runs_that_ended_first_are_surplus(sizes, kept_runs, removed):
     assert [run.ended for run in surplus(past, kept_runs, kept_bytes=10)] == removed
 
 
+def test_a_job_on_many_nodes_counts_once():
+    earlier = [PastRun(Path(), ended, 1, ended) for ended in range(98)]
+    first, again = ([PastRun(Path(), at + 200, 5, at + node, "job a 1") for node in range(128)] for at in (100, 400))
+    assert surplus(earlier + first + again, 100, kept_bytes=200) == []
+    assert surplus(earlier + first + again, 1, kept_bytes=200) == first + earlier[::-1]
+    assert too_bulky(earlier + first + again, kept_bytes=200) == first[:-1]
+    assert too_bulky(earlier + first + again, kept_bytes=2000) == []
+
+
+def test_one_of_a_jobs_nodes_prunes_for_all(runs, monkeypatch):
+    monkeypatch.setattr(pruning, "KEPT_RUNS", 1)
+    monkeypatch.setattr(pruning, "_TURN", 10**12)
+    nodes = {store(runs, f"node{node}", started=5, ended=9, meeting="job a 1") for node in range(3)}
+    store(runs, "older", ended=2)
+    pruning.prune(has_peers=True)
+    spared = store(runs, "spared", ended=2)
+    pruning.prune(has_peers=True)
+    assert set(runs.iterdir()) == {*nodes, spared}
+
+
 def test_a_long_run_that_has_just_ended_is_kept_and_comes_first(lab, runs, monkeypatch):
     monkeypatch.setattr(pruning, "KEPT_RUNS", 3)
     store(runs, "crashed", started=1000, ended=9000)
@@ -63,8 +84,9 @@ def test_pruning_spares_live_launchers_and_other_hosts(runs, monkeypatch):
     running, closing = (records.RunRecord.create(["x"], "").folder for _ in range(2))
     shutil.copy(STORED / "report.json", closing)
     os.utime(closing / "report.json", (1, 1))
-    elsewhere = store(runs, "elsewhere", started=1, ended=1)
-    (elsewhere / "report.json").unlink()
+    elsewhere = store(runs, "elsewhere", started=1, ended=time.time() - 86400)
+    for folder in elsewhere, store(runs, "expired", started=1, ended=1):
+        (folder / "report.json").unlink()
     store(runs, "older", ended=2)
     newer = store(runs, "newer", ended=3)
     pruning.prune()
