@@ -124,8 +124,8 @@ def test_the_example_of_mail_gets_the_summary_as_its_subject(lab):
 def test_commands_for_clusters_parse(lab):
     lab.write("")
     shown = (ROOT / "docs/several-nodes.md").read_text() + (ROOT / "examples/job.sbatch").read_text()
-    found = re.findall(r"^(?:srun )?ddplaunch (.*)", shown, re.MULTILINE)
-    assert [lab.run("--dry-run", *command.split()).code for command in found] == [0] * 4
+    found = re.findall(r"^(?:srun )?ddplaunch (?!doctor)(.*)", shown, re.MULTILINE)
+    assert [lab.run("--dry-run", *command.split()).code for command in found] == [0] * 5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
