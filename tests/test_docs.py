@@ -30,6 +30,7 @@ FOREIGN_FLAGS = {
     "--savers",
     "--backend",
     "--signal",
+    "--open-mode",
     "--pty",
     "--batch-size",
     "--data",
