@@ -4,6 +4,7 @@ import argparse
 import base64
 import json
 import os
+import signal
 import sys
 
 from . import advice
@@ -44,6 +45,9 @@ def take_over(order: Order, words: list[str]) -> None:
     variables |= {"CROSS_RANK": given.node_rank, "CROSS_SIZE": str(len(nodes)), DEEPSPEED_MARK: "1"}
     local_rank = [] if given.no_local_rank else ["--local_rank=${local_rank}"]
     code = run_job(order, flags, [given.script, *local_rank, *given.arguments], {**os.environ, **variables})
+    if code == 128 + signal.SIGINT:  # a shell leaves its script only if the child dies of that signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     os._exit(code)
 
 

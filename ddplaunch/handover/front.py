@@ -4,6 +4,7 @@ Each Python of the command gets `hooks.py`. Where that finds a launcher about to
 supervisor in their place (`cli/handed_job.py`), which calls the front before and after its job.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -66,6 +67,7 @@ class Front:
         self._watch = LeftoverWatch(self._loop, self._keeper, 0)
         self._rules = Rules(0, leftover_timeout=spec.leftover_timeout)
         self._leftovers: LeftoverWait | None = None
+        self._outlived_a_job: set[int] = set()
         self._stopped_at, self._give_up_at = math.inf, math.inf
         self.outcome = Outcome()
         self.to_rehearse: ToRehearse | None = None
@@ -83,8 +85,8 @@ class Front:
                         self._take_signal(signum)
                     case events.LeftoversSeen(_, leftovers) if self._leftovers:
                         self._leftovers.see(leftovers, time.monotonic())
-                        if any(linux.has_loaded(process.pid, "libtorch_python.so") for process in leftovers):
-                            self._leftovers.worked_at = self._leftovers.clock  # as after `nohup torchrun ... &`
+                        if any(self._may_yet_train(process.pid) for process in leftovers):
+                            self._leftovers.worked_at = self._leftovers.clock
                     case events.KeeperDied(code):
                         self._command.exit_code = code or 1
                         self.give_up()
@@ -136,6 +138,10 @@ class Front:
             names = ", ".join(process.name for process in self._leftovers.remaining(self._rules))
             say(f"the command has ended; waiting for what it has left running: {names}")
         return is_over
+
+    def _may_yet_train(self, pid: int) -> bool:
+        """As after `nohup torchrun ... &`. One that has outlived a job is rather its server, such as vLLM."""
+        return pid not in self._outlived_a_job and linux.has_loaded(pid, "libtorch_python.so")
 
     def _sweep(self, sweep: Sweep) -> None:
         self._keeper.sweep(sweep)
@@ -199,6 +205,7 @@ class Front:
         if channel not in self._jobs:
             return
         words = self._jobs.pop(channel)[0].words
+        self._outlived_a_job = {process.pid for process in tree.descendants(self._keeper.pid)}
         report = loads(Report, end.report) if end.report else None
         self.outcome.jobs.append(
             EndedJob(words[words.index("--") + 1 :] if "--" in words else words, end.code, report, end.error)
@@ -245,4 +252,8 @@ class Front:
 
     def _stop_command(self, signum: int) -> None:
         self._give_up_at = min(self._give_up_at, time.monotonic() + self._spec.shutdown_timeout)
-        self._keeper.signal([self._command], signum, signal.SIGCONT, groups=True)
+        if self._command.pid and not self._command.is_over:
+            with contextlib.suppress(OSError):  # at once, or a shell would get to its next line first
+                os.killpg(self._command.pid, signum)
+        else:
+            self._keeper.signal([self._command], signum, groups=True)
