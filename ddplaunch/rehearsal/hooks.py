@@ -12,6 +12,7 @@ from ..probe.torch_api import private, targets
 from ..protocol import rehearsal
 from ..protocol.rehearsal import LINE_FILE, LINE_SIGNAL
 from ..protocol.settings import Settings
+from . import lightning_devices
 from .held_back.hooks import for_holding_back
 from .held_back.notes import Notes
 from .in_rank import Rehearsal
@@ -31,6 +32,8 @@ class Rehearsing:
     def hooks(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch) -> list[Hook]:
         own = Rehearsal(probe, max_steps, caught, self._plan)
         hooks = for_rehearsals(own) + (for_holding_back(self._notes) if self._plan.tmp else [])
+        if self._plan.ranks:
+            hooks += lightning_devices.hooks(self._plan.ranks, self._plan.real_ranks)
         if self._plan.check:  # by a relative name, since a rank loads this package as `_ddplaunch`
             hooks += import_module(f".{self._plan.check}.in_rank", __package__).hooks(own)
         if probe.connection.settings.role == "template":
