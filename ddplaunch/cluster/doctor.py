@@ -28,7 +28,7 @@ from .survey import Plan, Survey, grouped, plan_for
 
 Value = TypeVar("Value")
 
-_GATHER_WITHIN, _ANSWER_WITHIN, _KNOCK_PATIENCE = 120, 180.0, 4.0
+_GATHER_WITHIN, _ANSWER_WITHIN = 120, 180.0
 _MOST_PEERS = 8  # that a node tries, so that the work does not grow with the square of the nodes
 _OWN_TO_A_NODE = ("NCCL_DEBUG_FILE", "NCCL_HOSTID")
 _NCCL_REMEDIES = {"--nccl-ib-off": "NCCL_IB_DISABLE", "--nccl-p2p-off": "NCCL_P2P_DISABLE"}
@@ -54,7 +54,7 @@ def _answer_knocks(listener: socket.socket, token: str) -> None:
 def _knock(peer: Survey, address: str) -> reach.Outcome:
     """The token tells the peer from another host that has the same private address, such as our own."""
     try:
-        with socket.create_connection((address, peer.port), _KNOCK_PATIENCE) as connection:
+        with socket.create_connection((address, peer.port), reach.PATIENCE) as connection:
             return "open" if connection.recv(len(peer.token)) == peer.token.encode() else "stranger"
     except OSError as error:
         return reach.outcome_of(error)

@@ -11,7 +11,7 @@ from . import addresses
 
 # "stranger" and "other_store" are for the caller to find, on a port that is open.
 Outcome = Literal["open", "unknown_name", "refused", "no_route", "silent", "stranger", "other_store"]
-_PATIENCE = 4.0  # longer than the kernel looks for a neighbour, so that a host which is down has one outcome
+PATIENCE = 4.0  # longer than the kernel looks for a neighbour, so that a host which is down has one outcome
 
 WHAT_HAPPENED: dict[Outcome, str] = {
     "unknown_name": "the name does not resolve",
@@ -52,7 +52,7 @@ def outcome_of(error: OSError) -> Outcome:
     return "silent" if isinstance(error, TimeoutError) or error.errno == errno.ETIMEDOUT else "no_route"
 
 
-def knock(host: str, port: int, patience: float = _PATIENCE) -> Knock:
+def knock(host: str, port: int, patience: float = PATIENCE) -> Knock:
     failures = []
     for address in resolve(host):
         try:

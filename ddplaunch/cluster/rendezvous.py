@@ -11,7 +11,7 @@ from torch.distributed import TCPStore
 from ..errors import LaunchError
 from ..protocol.cluster import GatheringStatus, Member
 from . import addresses
-from .reach import Knock, knock
+from .reach import PATIENCE, Knock, knock
 from .shared_state import SharedState
 from .store import open_server
 
@@ -87,9 +87,9 @@ def within(seconds: float, work: Callable[[], Result]) -> Result | None:
     return results[0] if results else None
 
 
-def connect(host: str, port: int) -> tuple[Any, Knock]:
+def connect(host: str, port: int, patience: float = PATIENCE) -> tuple[Any, Knock]:
     """A client, or None and why no store answers there."""
-    found = knock(host, port)
+    found = knock(host, port, patience)
     if found.outcome != "open":
         return None, found
     options = {"is_master": False, "wait_for_workers": False, "timeout": timedelta(seconds=3)}

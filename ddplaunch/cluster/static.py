@@ -57,7 +57,9 @@ class StaticRendezvous:
             members = shared.tell_shape()
             shared.store.set("status", _COMPLETE)
             return Gathered(shared, members, settings.host, settings.port)
+        found = reach.Knock("open")
         while True:
+            before = found
             self._store, found = connect(settings.host, settings.port)
             # The last attempt's store may be on its way out; or node 0 is started anew.
             with contextlib.suppress(*STORE_ERRORS):
@@ -65,7 +67,9 @@ class StaticRendezvous:
                     found = replace(found, outcome="other_store")
                 elif self._store and self._join(shared, member):
                     return Gathered(shared, shared.hear_shape(), settings.host, settings.port)
-            status = reach.waiting_for("node 0", settings.host, settings.port, found)
+            # Node 0's own store looks like a stranger for a moment, as it opens or closes.
+            is_doubtful = found.outcome in ("stranger", "other_store") and found != before
+            status = reach.waiting_for("node 0", settings.host, settings.port, before if is_doubtful else found)
             status.text += f"; before that, {self._heard}" if self._heard else ""
             self._wait(status, self._pause if found.outcome in ("open", "refused") else _SLOWEST_POLL)
 
@@ -79,7 +83,7 @@ class StaticRendezvous:
         return SharedState(PrefixStore(_PREFIX, self._store), self._settings.node_rank, self._settings.max_nodes)
 
     def _refuse_second_node_zero(self, host: str) -> None:
-        other, _ = connect(host, self._settings.port)
+        other, _ = connect(host, self._settings.port, _PRESENT_WITHIN)
         known = other and within(3, lambda: other.check([f"{_PREFIX}/job"]) and other.get(f"{_PREFIX}/job"))
         if known and (theirs := loads(JobIdentity, known)).token != self._job.token:
             check_same_job(theirs, self._job, self._where)

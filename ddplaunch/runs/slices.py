@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..masking import mask_text
+from ..protocol.cluster import SlurmJob
 from ..protocol.codec import dumps, loads
 from ..protocol.observations import Observation, RankView
 from ..protocol.texts import map_texts
@@ -16,7 +17,7 @@ def slices_folder() -> Path:
     return runs_folder().with_name("slices")
 
 
-def leave(key: str, views: Sequence[RankView]) -> None:
+def leave(job: SlurmJob, views: Sequence[RankView]) -> None:
     carried = [RankView(view.rank) for view in views]
     for view, following in zip(views, carried, strict=True):
         for observation in view.observations:
@@ -25,13 +26,14 @@ def leave(key: str, views: Sequence[RankView]) -> None:
     if by_rank := {view.rank: view.observations for view in carried if view.observations}:
         with contextlib.suppress(OSError):
             slices_folder().mkdir(mode=0o700, exist_ok=True)
-            (slices_folder() / key).write_text(dumps(by_rank))
+            (slices_folder() / f"{job.key}.{job.requeues}").write_text(dumps(by_rank))
 
 
-def inherit(key: str, views: Sequence[RankView]) -> None:
-    """Nothing, if the earlier slice had another home folder or another release, or was cut off as it wrote."""
+def inherit(job: SlurmJob, views: Sequence[RankView]) -> None:
+    """Only from the slice just before: an older one's notes lack the saves since, and a resume would look wrong."""
+    path = slices_folder() / f"{job.key}.{job.requeues - 1}"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        by_rank = loads(dict[int, list[Observation]], (slices_folder() / key).read_bytes())
+        by_rank = loads(dict[int, list[Observation]], path.read_bytes())
         for view in views:
             for observation in by_rank.get(view.rank, []):
                 view.keep(observation)

@@ -352,7 +352,7 @@ class Supervisor:
         if self._earlier_ranks:
             ranks.inherit_from(self._earlier_ranks)
         elif self._spec.slurm_job and self._spec.requeues and placement.node_rank == 0:
-            slices.inherit(self._spec.slurm_job.key, [started.rank.view for started in ranks.started])
+            slices.inherit(self._spec.slurm_job, [started.rank.view for started in ranks.started])
         if self._requeuer:
             self._requeuer.begin_attempt(ranks)
         self._earlier_ranks = ranks
@@ -368,7 +368,7 @@ class Supervisor:
         ranks.close()
         if self._spec.slurm_job and self._placement and self._placement.node_rank == 0:
             with output.shielded("keeping notes for the next slice"):
-                slices.leave(self._spec.slurm_job.key, [started.rank.view for started in ranks.started])
+                slices.leave(self._spec.slurm_job, [started.rank.view for started in ranks.started])
         self._gpus.end_attempt([child.pid for child in ranks.children])
         with output.shielded("writing the report"):
             self._conclusion.note_attempt(ranks)

@@ -1,5 +1,6 @@
 """Benchmarks of large jobs: simulated nodes on one real TCPStore, and simulated ranks before the real judge."""
 
+import importlib
 import itertools
 import math
 import multiprocessing
@@ -113,7 +114,6 @@ def _gather_as_torchrun_does(backend, node, nodes, port):
 
 def _time_gathering(gather, backend, nodes, results):
     """Each node is a thread. The others start once node 0 listens, since torch's client backs off for seconds."""
-    import ddplaunch.cluster.agent  # noqa: F401  (and with it torch, before the clock runs)
     from ddplaunch.cluster.addresses import is_listening_on
     from ddplaunch.reaper.linux import tcp_bytes_received
 
@@ -130,12 +130,14 @@ def _time_gathering(gather, backend, nodes, results):
     results.send((time.monotonic() - began, sum(tcp_bytes_received().values()) / nodes))
 
 
-def gathering(repeats):
+def gathering(repeats, backends=("static", "c10d"), sizes=(8, 64, 512)):
     """Until the last of 8, 64 and 512 simulated nodes knows its ranks, and the bytes for each node. One run each."""
     os.environ |= {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # the store looks up every caller
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    for module in ("ddplaunch.cluster.agent", "torch.distributed.elastic.agent.server.api"):
+        importlib.import_module(module)  # before any clock runs
     context = multiprocessing.get_context("fork")
-    for backend, nodes in itertools.product(("static", "c10d"), (8, 64, 512)):
+    for backend, nodes in itertools.product(backends, sizes):
         figures = []
         for gather in (_gather_as_we_do, _gather_as_torchrun_does):
             ours, theirs = context.Pipe()
