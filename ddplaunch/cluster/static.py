@@ -71,7 +71,8 @@ class StaticRendezvous:
             is_doubtful = found.outcome in ("stranger", "other_store") and found != before
             status = reach.waiting_for("node 0", settings.host, settings.port, before if is_doubtful else found)
             status.text += f"; before that, {self._heard}" if self._heard else ""
-            self._wait(status, self._pause if found.outcome in ("open", "refused") else _SLOWEST_POLL)
+            is_starting = is_doubtful or found.outcome in ("open", "refused")
+            self._wait(status, self._pause if is_starting else _SLOWEST_POLL)
 
     def _wait(self, status: GatheringStatus, pause: float) -> None:
         self._tell(status)
