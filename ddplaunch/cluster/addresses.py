@@ -81,11 +81,10 @@ def interfaces() -> list[tuple[str, str]]:
     """The name and the address of those that are up, IPv4 first. Link-local ones are of no use without a scope."""
     import psutil
 
-    try:
+    known, down = {}, set()
+    with contextlib.suppress(OSError):  # a sandbox may tell of neither, or not of their states
+        known = psutil.net_if_addrs()
         down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
-    except OSError:  # a sandbox may not tell
-        down = set()
-    known = psutil.net_if_addrs()
     return [
         (name, entry.address)
         for family in (socket.AF_INET, socket.AF_INET6)

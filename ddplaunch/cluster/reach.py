@@ -86,11 +86,11 @@ def waiting_for(whom: str, host: str, port: int, found: Knock) -> GatheringStatu
 def listening(who: str, host: str, port: int) -> GatheringStatus:
     """For the node that the others reach as `host`. Of what stops them, it sees only a fault in that name."""
     ours = [address for _, address in addresses.interfaces() if not addresses.is_loopback(address)]
-    text, resolved = f"{who} listens on port {port} at {listing(ours or ['loopback only'])}", resolve(host)
+    text, resolved = f"{who} listens on port {port}" + (f" at {listing(ours)}" if ours else ""), resolve(host)
     if not resolved:
         return GatheringStatus(f"{text}, but the name {host} does not resolve there", _FIXES["unknown_name"])
     if all(map(addresses.is_loopback, resolved)):
         return GatheringStatus(f"{text}, but {_loopback_note(host, resolved[0])} there", _NOT_LOOPBACK)
-    if set(ours).isdisjoint(resolved):
+    if ours and set(ours).isdisjoint(resolved):
         return GatheringStatus(f"{text}, and {resolved[0]} is none of these", "Check the address that the nodes have.")
     return GatheringStatus(text, "A missing node that has started says on its own screen what stops it.")

@@ -131,10 +131,15 @@ def test_without_scontrol_it_says_so_at_the_start(lab):
     assert "scontrol was not found" in job.out, job.err
 
 
-def test_slices_on_two_nodes(lab):
-    lab.write(SLICED, preamble=DDP.replace("manual_seed(RANK)", "manual_seed(0)"))
+def use_stand_in_for_scontrol(lab):
+    lab.write("RUNNING", "job_state")
     (lab.folder / lab.write(SCONTROL, "bin/scontrol")).chmod(0o755)
     lab.env |= {"PATH": f"{lab.folder}/bin:{lab.env['PATH']}", "SLURM_JOB_ID": "77"}
+
+
+def test_slices_on_two_nodes(lab):
+    lab.write(SLICED, preamble=DDP.replace("manual_seed(RANK)", "manual_seed(0)"))
+    use_stand_in_for_scontrol(lab)
 
     def run_slice(number, restart_args, state="RUNNING"):
         lab.write(state, "job_state")
@@ -159,3 +164,21 @@ def test_slices_on_two_nodes(lab):
     job = run_slice(2, "--mistyped")
     assert "the job has begun again" in job.err and "not requeued: it has not resumed" in job.screen, job.err
     assert lab.read("scontrol.log").count("requeue 77") == 1
+
+
+@pytest.mark.parametrize(("handled", "kind", "code"), [("SIGTERM", "interrupted", 143), ("SIGUSR1", "ok", 0)])
+def test_a_script_that_saves_and_exits_at_a_signal_is_requeued(lab, handled, kind, code):
+    use_stand_in_for_scontrol(lab)
+    script = f"""
+        asked = []
+        signal.signal(signal.{handled}, lambda *_: asked.append(1))
+        while not asked:
+            update(loss_of())
+            ready()
+            time.sleep(0.02)
+        torch.save(model.state_dict(), "last.pt")
+    """
+    job = lab.ddp(script, "--requeue", n=1)
+    lab.await_ready(1)
+    job.process.send_signal(signal.SIGUSR1)
+    job.expect(kind, [], "job 77 is back in the queue", code=code)
