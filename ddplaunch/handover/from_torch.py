@@ -16,6 +16,7 @@ _DEFAULTS = {
     "role": "default",
     "rdzv-id": "none",
     "shutdown-timeout": 30,
+    "exit-barrier-timeout": 300,
     "signals-to-handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     "event-log-handler": "null",
 }
@@ -77,9 +78,11 @@ def flags_of(config: Any) -> dict[str, object]:
     """Older versions of torch lack some of the settings."""
     numa = getattr(config, "numa_options", None)
     flags = {"nproc": config.nproc_per_node, "numa-binding": numa and numa.affinity_mode.value}
-    for name in ("role", "max-restarts", "shutdown-timeout", "signals-to-handle", "event-log-handler"):
+    for name in ("role", "max-restarts", "signals-to-handle", "event-log-handler", "virtual-local-rank"):
         flags[name] = getattr(config, name.replace("-", "_"), None)
-    flags["virtual-local-rank"] = getattr(config, "virtual_local_rank", False)
+    for name in ("shutdown-timeout", "exit-barrier-timeout"):
+        seconds = getattr(config, name.replace("-", "_"), None)
+        flags[name] = "0" if seconds == 0 else seconds  # `run_job` leaves out what is false
     flags |= _rendezvous_flags(config) | _log_flags(config)
     return {name: value for name, value in flags.items() if value != _DEFAULTS.get(name)}
 
