@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import LIMIT, has_nccl2, needs_nccl2, until
+from harness import LIMIT, free_port, has_nccl2, needs_nccl2, until
 
 from ddplaunch.diagnose.errors import KNOWN_ERRORS
 from ddplaunch.render.advice import FOR_WARNINGS
@@ -78,6 +78,14 @@ def test_the_doctor_on_a_healthy_machine(cuda):
     job = cuda.lab.run("doctor", "--gpus", "0,1" if cuda.gpus > 1 else "0")
     print(job.out)
     assert job.code == 0 and re.search(r"nccl, P2P on +ok +all-reduce [\d.]+ GB/s", job.out), job.out + job.err
+
+
+@pytest.mark.stand_in
+def test_the_doctor_across_two_nodes(cuda):
+    flags = ["doctor", "--nnodes", 2, "--master-port", free_port(), "--nccl-ifname", "lo"]
+    jobs = [cuda.lab.start(*flags, "--node-rank", node, "--gpus", node) for node in range(2)]
+    for job in jobs:
+        assert job.wait().code == 0 and re.search(r"all-reduce +ok +nccl: [\d.]+ GB/s", job.out), job.out + job.err
 
 
 def test_contexts_on_gpu_0_draw_a_warning(cuda):
