@@ -98,6 +98,7 @@ class Run:
     summary: str
     cycle: Cycle
     held_back: list[str] = field(default_factory=list)
+    error: str = ""  # the first line of the exception that ended it
 
 
 @dataclass

@@ -43,6 +43,9 @@ class Checking:
                 text = f"{failure}{', ' if str(failure) else ''}{verdict.summary}"
                 self._rehearsal.rows.append(Row("trains" if name == "smoke" else name, failure.state, text))
                 goes_on = name == "resume" and verdict.kind != "interrupted"  # scaling needs no checkpoint
+                if goes_on and self._spec.checks[at + 1 :] and (run_id := runs.reports[-1].run_id):
+                    output = f"ddplaunch logs {run_id} --attempt {len(runs.reports) - 1}"
+                    self._rehearsal.rows[-1].details.append(f"That run's output: {output}")
                 left_out = () if goes_on else self._spec.checks[at + 1 :]
                 self._rehearsal.rows += [Row(later, "not run", "") for later in left_out]
                 unchecked = (_KINDS[check] for check in (name, *left_out) if check in _KINDS)

@@ -26,7 +26,7 @@ from ..protocol.rehearsal import KEEP_FILE, UPDATES, Cycle, Plan
 from .held_back.notes import MISSED
 from .writes import Writes
 
-_UPDATES_OF_AN_EPOCH = 6
+UPDATES_OF_AN_EPOCH = 6
 _BATCHES_OF_AN_EVALUATION = 4
 _BATCHES_OF_ANOTHER_PASS = 64  # it may be reading ahead for its first update
 _MOST_FAILED_STEPS = 100  # before the first update; a script that catches every error may never end
@@ -137,7 +137,7 @@ class Rehearsal:
         """By updates, and not by batches, so that a script which accumulates gets to make some."""
         if self._has_trained_on(progress):
             self._count_epoch(progress)
-            is_enough = self.probe.windows.updates - progress.updates >= _UPDATES_OF_AN_EPOCH
+            is_enough = self.probe.windows.updates - progress.updates >= UPDATES_OF_AN_EPOCH
         elif self._evaluated_after == self.probe.step.backwards or not sys.modules["torch"].is_grad_enabled():
             is_enough = progress.batches >= _BATCHES_OF_AN_EVALUATION
             if progress.batches == 1 and self.probe.step.backwards:
@@ -163,7 +163,7 @@ class Rehearsal:
         self._tell()
         if 0 < self.plan.past_epochs < self._cycle.epochs and not self._is_limited:
             self._is_limited = True
-            self.max_steps.stop_at(max(self.probe.windows.updates + _UPDATES_OF_AN_EPOCH, UPDATES))
+            self.max_steps.stop_at(max(self.probe.windows.updates + UPDATES_OF_AN_EPOCH, UPDATES))
 
     def loader_made(self, _: None, loader: Any, /, *__: Any, **___: Any) -> None:
         """A subclass may serve all its epochs from one endless iterator, so its own `__iter__` is what must end."""
@@ -193,7 +193,7 @@ class Rehearsal:
     def lightning_epoch_begins(self, loop: Any, /) -> None:
         """Lightning validates and saves at a batch that it has counted out, so it is told where the epoch ends."""
         trainer, least = loop.trainer, self.plan.cuts_above
-        batches = _UPDATES_OF_AN_EPOCH * trainer.accumulate_grad_batches
+        batches = UPDATES_OF_AN_EPOCH * trainer.accumulate_grad_batches
         if least is not None and max(least, batches) < loop.max_batches < math.inf:
             if trainer.val_check_batch and not isinstance(trainer.val_check_interval, int):
                 trainer.val_check_batch = batches

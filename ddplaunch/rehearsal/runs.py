@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import signal
 import sys
 import tempfile
@@ -28,6 +29,7 @@ from .stage import Stage
 
 _LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # for a rerun: seconds, and times the run before it
 _TICK = 0.02
+_ERROR_LINE = re.compile(r"^[\w.]+(?:Error|Exception): (.{1,200})", re.MULTILINE)
 _WITHOUT_COMPILER = {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 
@@ -161,7 +163,8 @@ class Runs:
                 self.reports[-1] = replace(report, verdict=stop, exit_code=stop.exit_code, findings=[], coverage=[])
                 raise RunStopped
         if report.verdict.kind != "interrupted":
-            return replace(run, ending="failed" if report.exit_code else "ok")
+            errors = _ERROR_LINE.findall(report.verdict.traceback)
+            return replace(run, ending="failed" if report.exit_code else "ok", error=errors[-1] if errors else "")
         if self._signal or not self._current.was_stopped:
             raise RunInterrupted
         return replace(run, ending="out_of_time", summary="")

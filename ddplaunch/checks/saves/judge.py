@@ -42,7 +42,7 @@ def check_saves(views: Sequence[RankView], policy: Policy) -> Outcome:
                 fact = SharedFile(path, place_of(records[ranks[0]].frames.get(path)))
                 return Outcome("found", "", [Finding("shared_file", ranks, [fact], where=fact.at)])
     if len(views) == 1 or not records:
-        return Outcome("not_checked", "no save to a path was seen" if len(views) > 1 else "one rank")
+        return Outcome("not_checked", "no save was seen to name its file" if len(views) > 1 else "one rank")
     if shared:
         return Outcome("partly", partly)
     if len(records) > 1 and any(record.has_overflowed for record in records.values()):

@@ -19,13 +19,12 @@ from ...probe.tensors.nested import tensors_in
 from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from ...protocol import counters, rehearsal
-from ..in_rank import Rehearsal
+from ..in_rank import UPDATES_OF_AN_EPOCH, Rehearsal
 from ..lengths import batches_in
 from . import fingerprints
 from .states import MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS, Draw, Save, State, Trace, updates_to_follow
 
 _SAVE_WAIT = 60.0
-_UPDATES_OF_A_CUT_EPOCH = 6
 
 
 def _without_numbers(path: str) -> str:
@@ -107,7 +106,7 @@ class Tracer:
         epoch = probe.loaders.recent[-1].epoch
         length = batches_in(epoch.iterator())
         if cuts_above is not None and (length is None or length > cuts_above):
-            return _UPDATES_OF_A_CUT_EPOCH
+            return UPDATES_OF_AN_EPOCH
         if length is None:
             return None
         return math.ceil((length - epoch.delivered + 1) * probe.windows.updates / probe.step.backwards)

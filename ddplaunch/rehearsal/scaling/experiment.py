@@ -80,7 +80,8 @@ def examine(runner: Runner) -> Result:
         told = rehearsal.read_all(run.folder, "steps", Steps)
         if run.ending != "ok" and len(told.get(0, Steps()).passes) < UPDATES:
             how = f"on {count(ranks, 'rank')}, in float32 and without loader workers"
-            return _cannot_tell(f"{how}, {run.summary}; make it run like that, and see that run's log for the error")
+            error = f" ({run.error})" if run.error else ""
+            return _cannot_tell(f"{how}, {run.summary}{error}; make it run like that")
         why = obstacle_in_record(told) if role == "record" else obstacle_in_replay(steps["record"], told.get(0), ranks)
         if why:
             return _cannot_tell(why)
