@@ -368,7 +368,7 @@ FOR_GPUS = """
         scaler.update()
         torch.cuda.synchronize()
         dist.barrier(device_ids=[rank])
-        print(f"rank {rank} has {torch.cuda.max_memory_allocated()} bytes")
+        print(f"step {step} has {torch.cuda.max_memory_allocated()} bytes")
 """
 
 
@@ -377,7 +377,7 @@ def test_a_smoke_test_runs_a_script_for_gpus_for_twenty_updates(lab):
         "ok", None, "every rank made 20 updates", "replicas identical"
     )
     assert [rank["updates"] for rank in job.report["ranks"]] == [20, 20]
-    assert job.out.count("rank 0 has 0 bytes") in (19, 20) and "--cpu:" in job.err
+    assert "step 18 has 0 bytes" in job.out and "step 20" not in job.out and "--cpu:" in job.err
 
 
 @pytest.mark.parametrize(
