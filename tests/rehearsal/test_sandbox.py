@@ -119,6 +119,13 @@ def test_no_way_of_changing_a_real_file_gets_through(box):
         assert contents(box.root) == before, change
 
 
+def test_a_real_folder_keeps_its_mode_and_that_is_no_stop(box):
+    box = box()
+    before = contents(box.root)
+    assert box.run("chmod 700 old; mkdir new; chmod 710 new; stat -c %a new") == (0, ["710"])
+    assert (box.refusals, box.sandbox.close()) == ([], []) and contents(box.root) == before
+
+
 def test_under_the_overlay_they_all_work_and_a_link_to_elsewhere_is_still_guarded(box):
     box = box(overlay=True)
     before = contents(box.root)

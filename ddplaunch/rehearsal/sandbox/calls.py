@@ -78,8 +78,8 @@ class Listener:
     def __init__(self, fd: int) -> None:
         self.fd, self._calls = fd, seccomp.held_calls()
 
-    def answer_one(self, judge: Callable[[Call], int]) -> None:
-        """`judge` gives the call's error number, or 0 to let it go on. A call that cannot be read fails."""
+    def answer_one(self, judge: Callable[[Call], int | None]) -> None:
+        """`judge` gives the call's error number, 0 to let it go on, or None to skip it. An unreadable call fails."""
         with contextlib.suppress(FileNotFoundError, InterruptedError):  # a signal has taken the call back
             fcntl.ioctl(self.fd, _RECEIVE, message := bytearray(_NOTIFICATION.size))
             ticket, thread, _, number, _, _, *values = _NOTIFICATION.unpack(message)
@@ -87,4 +87,4 @@ class Listener:
                 error = judge(_read(thread, *self._calls[number], values))
             except (OSError, OverflowError):
                 error = errno.EPERM
-            fcntl.ioctl(self.fd, _SEND, _RESPONSE.pack(ticket, 0, -error, 0 if error else _CONTINUE))
+            fcntl.ioctl(self.fd, _SEND, _RESPONSE.pack(ticket, 0, -(error or 0), _CONTINUE if error == 0 else 0))

@@ -53,8 +53,8 @@ class Guard:
         self._locks: set[str] = set()  # which were empty at first
         self.read_only_databases: list[str] = []
 
-    def judge(self, call: Call) -> int:
-        """The error number that the call gets; 0 if it may go on."""
+    def judge(self, call: Call) -> int | None:
+        """The error number that the call gets; 0 if it may go on; None if it is to succeed without being made."""
         self._made.read_events()
         try:
             match call.action, call.paths:
@@ -70,6 +70,8 @@ class Guard:
                     self._made.making(path)
                 case "remove", [path] if is_a_folder(path):
                     self._remove_folder(path)
+                case "change", [path] if is_a_folder(path) and not (self._is_free(path) or path in self._made.folders):
+                    return None  # `copytree` and `tar` set the mode of the folder that they fill, which is no stop
                 case "remove" | "change", [path] if not self._is_free(path):
                     self._use(path, call.action)
         except _Denied as denial:
