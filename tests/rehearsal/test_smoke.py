@@ -311,3 +311,15 @@ def test_an_ordinary_run_loads_nothing_of_a_rehearsal(lab):
     ours = [name for name in job.out.split() if "ddplaunch." in name]
     assert any(name.endswith("restarts.watch") for name in ours)
     assert not [name for name in ours if re.search("rehears|scaling|in_rank|fingerprints|sandbox", name)]
+
+
+def test_a_read_only_folder_that_it_has_made_is_removed(lab):
+    script = """
+        os.makedirs("out/copy")
+        open("out/copy/data", "w").close()
+        os.chmod("out/copy", 0o555)
+        update(data)
+    """
+    launcher = sys.executable, Path(__file__).with_name("confined.py"), "user+no_namespaces", DDPLAUNCH
+    job = smoke(lab, script, "--nproc", 1, launcher=launcher).expect("ok")
+    assert job.report["rehearsal"]["left"] == [] and not (lab.folder / "out").exists()

@@ -168,6 +168,10 @@ class Made:
     def remove_all_but(self, kept: Collection[str]) -> None:
         self.settle(is_run_over=True)
         doomed = {path for path in self.files if path not in kept}
+        for folder in filter(is_a_folder, sorted(self.folders.difference(kept))):
+            with contextlib.suppress(OSError):  # the copy of a read-only tree is read-only too
+                if (mode := os.stat(folder).st_mode) & stat.S_IRWXU != stat.S_IRWXU:
+                    os.chmod(folder, mode | stat.S_IRWXU)
         everyone = (int(name) for name in os.listdir("/proc") if name.isdigit()) if doomed else ()
         for path in doomed - _open_for_writing(doomed, everyone):
             with contextlib.suppress(OSError):
