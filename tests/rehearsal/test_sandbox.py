@@ -236,3 +236,13 @@ def test_a_tree_is_a_download_if_all_its_files_are_older_than_training():
 def test_a_cache_variable_cannot_free_the_project_or_all_of_a_disk():
     folders = cache_folders({"HF_HOME": "/scratch", "HF_HUB_CACHE": "/scratch/me"}, "/scratch/me/project")
     assert "/scratch/hub" in folders and not {"/scratch", "/scratch/me"} & set(folders)
+
+
+@pytest.mark.parametrize("variable", ["TRANSFORMERS_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR"])
+def test_runs_in_a_folder_that_a_cache_variable_names_are_guarded(box, monkeypatch, tmp_path, variable):
+    monkeypatch.setenv(variable, str(tmp_path / "runs"))
+    box = box()
+    assert box.run("cd runs; mkdir models--a; echo toy > new.pt; echo toy > last.pt")[0]
+    assert (box.refusals, box.sandbox.close()) == (["runs/last.pt"], [])
+    assert Path("runs/last.pt").read_text() == "real" and not Path("runs/new.pt").exists()
+    assert Path("runs/models--a").exists() == (variable == "TRANSFORMERS_CACHE")

@@ -1,6 +1,7 @@
 """The paths that are not guarded: the kernel's, the caches, and the rehearsal's own."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +10,10 @@ from .mounts import KERNELS_FOLDERS
 
 # Names of POSIX shared memory, which torch, NCCL, CUDA, OpenMP and Python make and remove all the time.
 _SHARED_MEMORY = ("torch_", "nccl-", "cuda", "sem.", "psm_", "pym-", "__KMP_")
+_HUB_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
+_HUB_ENTRIES = ("models--", "datasets--", "spaces--", "kernels--", ".locks")
+# A variable may name a folder that also holds runs, as in TRANSFORMERS_CACHE=/scratch/me.
+_CACHE_NAME = re.compile("cache|hugging|triton|inductor|extensions|matplotlib|(?<![a-z])(hf|hub|mpl)(?![a-z])", re.I)
 
 
 def dataset_cache(environ: Mapping[str, str]) -> str:
@@ -35,11 +40,18 @@ def cache_folders(environ: Mapping[str, str], working_folder: str) -> list[str]:
     folders += [f"{torch}/hub", f"{torch}/kernels", "~/.triton", "~/.nv"]
     folders += [f"{cache}/{name}" for name in ("torch_extensions", "matplotlib", "fontconfig", "pip", "uv")]
     folders += [f"{config}/matplotlib", f"{config}/Ultralytics"]
-    variables = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_DATASETS_CACHE", "MPLCONFIGDIR"]
+    variables = [*_HUB_VARIABLES, "HF_DATASETS_CACHE", "MPLCONFIGDIR"]
     variables += ["TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
-    folders += filter(None, map(environ.get, variables))
+    named = filter(None, map(environ.get, variables))
+    folders += [folder for folder in named if _CACHE_NAME.search(os.path.basename(folder.rstrip(os.sep)))]
     real = dict.fromkeys(_real(folder) for folder in folders if not os.path.expanduser(folder).startswith("~"))
     return [folder for folder in real if not any(is_within(held, folder) for held in (working_folder, _real("~")))]
+
+
+def hub_prefixes(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """How the paths of the Hub's downloads begin, also in a folder that holds other things."""
+    folders = filter(None, map(environ.get, _HUB_VARIABLES))
+    return tuple(os.path.join(_real(folder), entry) for folder in folders for entry in _HUB_ENTRIES)
 
 
 @dataclass
@@ -47,6 +59,7 @@ class Places:
     overlay: str = ""  # the working folder, if it has one
     caches: list[str] = field(default_factory=list)
     dataset_cache: str = ""  # the one cache that a shortened pass may fill
+    hub_prefixes: tuple[str, ...] = ()
     own: list[str] = field(default_factory=list)
 
     def is_in_dataset_cache(self, path: str) -> bool:
@@ -62,7 +75,7 @@ class Places:
         """Nothing is guarded there, and nothing noted."""
         if self.is_in_dataset_cache(path):
             return False
-        if self._is_a_passage(path) or self.is_overlaid(path):
+        if self._is_a_passage(path) or self.is_overlaid(path) or path.startswith(self.hub_prefixes):
             return True
         if path.startswith("/dev/shm/"):
             return path.removeprefix("/dev/shm/").startswith(_SHARED_MEMORY) and path.count("/") == 3

@@ -34,7 +34,8 @@ class Sandbox:
         self.means, self.folder, self.working_folder = means, means.folder, os.getcwd()
         self.upper, self.tmp = (os.path.join(self.folder, name) for name in _LAYERS)
         caches, datasets = places.cache_folders(os.environ, self.working_folder), places.dataset_cache(os.environ)
-        self._places = places.Places(self.working_folder if means.has_overlay else "", caches, datasets)
+        overlay = self.working_folder if means.has_overlay else ""
+        self._places = places.Places(overlay, caches, datasets, places.hub_prefixes(os.environ))
         self._made = Made(remains.add)
         self.on_refusal: Callable[[Refusal, int], None] = lambda refusal, thread: None
         self.guard = Guard(self._places, self._made, self.folder, lambda *told: self.on_refusal(*told))
