@@ -8,7 +8,7 @@ from ..probe.caught import CaughtWatch
 from ..probe.max_steps import MaxSteps
 from ..probe.patching import Hook
 from ..probe.probe import Probe
-from ..probe.torch_api import private, targets
+from ..probe.torch_api import targets
 from ..protocol import rehearsal
 from ..protocol.rehearsal import LINE_FILE, LINE_SIGNAL
 from ..protocol.settings import Settings
@@ -36,9 +36,6 @@ class Rehearsing:
             hooks += lightning_devices.hooks(self._plan.ranks, self._plan.real_ranks)
         if self._plan.check:  # by a relative name, since a rank loads this package as `_ddplaunch`
             hooks += import_module(f".{self._plan.check}.in_rank", __package__).hooks(own)
-        if probe.connection.settings.role == "template":
-            sooner = "Imports what DDP and the optimizers will. With the compiler off, that fixes no setting too early"
-            hooks.append(Hook("torch", "--smoke", sooner, after=private.import_compiler))
         return hooks
 
 

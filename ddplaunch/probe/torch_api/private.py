@@ -143,10 +143,6 @@ def last_divisors(loss: Any) -> list[float]:
     return [float(each) for each in others if each is not None and getattr(each, "ndim", 0) == 0]
 
 
-def import_compiler(_: Any) -> None:
-    __import__("torch._dynamo")
-
-
 def turn_compiler_off() -> None:
     torch = sys.modules["torch"]
     if hasattr(torch.compiler, "set_stance"):
