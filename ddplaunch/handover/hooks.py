@@ -24,21 +24,13 @@ def install() -> None:
 
         show_gpus(imports, order.shown_gpus)
     if order.held_back:
-        _hold_back(order)
+        from ..rehearsal.held_back import hooks as held_back
+
+        held_back.install(*order.held_back, passes_on=False)  # the order reaches this Python's children
     if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == DEEPSPEED_LAUNCHER:
         from . import from_deepspeed
 
         from_deepspeed.take_over(order, sys.argv[1:])  # before the module runs, which spares its slow imports
-
-
-def _hold_back(order: Order) -> None:
-    from ..probe.patching import Patcher
-    from ..probe.shield import Shield
-    from ..rehearsal.held_back.hooks import for_holding_back
-    from ..rehearsal.held_back.notes import Notes
-
-    shield = Shield(lambda fault: print(f"ddplaunch: warning: uploads may get out: {fault}", file=sys.stderr))
-    Patcher(shield).install(for_holding_back(Notes(*order.held_back)))
 
 
 def _replace_launch_agent(order: Order, api: Any) -> None:

@@ -13,8 +13,7 @@ from ..protocol import rehearsal
 from ..protocol.rehearsal import LINE_FILE, LINE_SIGNAL
 from ..protocol.settings import Settings
 from . import lightning_devices
-from .held_back.hooks import for_holding_back
-from .held_back.notes import Notes
+from .held_back import hooks as held_back
 from .in_rank import Rehearsal
 
 
@@ -22,7 +21,8 @@ class Rehearsing:
     def __init__(self, settings: Settings) -> None:
         self._plan = rehearsal.read(settings.rehearsal, "plan", rehearsal.Plan) or rehearsal.Plan()
         self._folder = settings.rehearsal
-        self._notes = Notes(self._folder, self._plan.tmp)
+        if self._plan.tmp:
+            held_back.install(self._folder, self._plan.tmp, passes_on=True)
 
     def start(self) -> None:
         """faulthandler needs no GIL, which a saver's native code may hold while the sandbox refuses its call."""
@@ -31,7 +31,7 @@ class Rehearsing:
 
     def hooks(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch) -> list[Hook]:
         own = Rehearsal(probe, max_steps, caught, self._plan)
-        hooks = for_rehearsals(own) + (for_holding_back(self._notes) if self._plan.tmp else [])
+        hooks = for_rehearsals(own)
         if self._plan.ranks:
             hooks += lightning_devices.hooks(self._plan.ranks, self._plan.real_ranks)
         if self._plan.check:  # by a relative name, since a rank loads this package as `_ddplaunch`

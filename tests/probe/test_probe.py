@@ -12,7 +12,7 @@ from ddplaunch.probe.shield import Shield
 from ddplaunch.protocol.settings import Settings
 from ddplaunch.rank.assembly import WatchedRank
 from ddplaunch.rehearsal.cpu.hooks import for_cpu
-from ddplaunch.rehearsal.held_back.hooks import for_holding_back
+from ddplaunch.rehearsal.held_back.hooks import for_children, for_holding_back
 from ddplaunch.rehearsal.held_back.notes import Notes
 from ddplaunch.rehearsal.hooks import for_rehearsals
 
@@ -63,6 +63,7 @@ def test_the_manual_lists_exactly_the_hooks():
         *for_cpu(None),
         *for_rehearsals(mock.Mock()),
         *for_holding_back(Notes("", "")),
+        *for_children(mock.Mock()),
     ]
     listed = re.findall(r"^\| `([\w.]+)` \| ([^|]+) \| ([^|]+) \|$", (ROOT / "docs/probe.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted((hook.target.replace(":", "."), hook.feature, hook.why) for hook in table)

@@ -163,3 +163,24 @@ def test_reading_an_upload_back_is_not_the_scripts_crash(lab):
         s3.head_object(Bucket="b", Key="best.pt")
     """
     rehearse(lab, script).expect("stopped", [0], "read back s3://b/best.pt", lab.line("head_object"), code=73)
+
+
+def test_a_python_that_the_script_starts_sends_nothing_either(lab):
+    child = """
+        import sys
+        if sys.argv[1] == "hub":
+            import huggingface_hub
+            huggingface_hub.upload_file(path_or_fileobj="toy.pt", path_in_repo="toy.pt", repo_id="me/model")
+        else:
+            import boto3
+            boto3.client("s3").upload_file("toy.pt", "b", sys.argv[1])
+    """
+    lab.write(child, "upload.py")
+    script = """
+        import subprocess, sys
+        subprocess.run([sys.executable, "upload.py", "hub"], check=True)
+        subprocess.run([sys.executable, "upload.py", "1"], env={**os.environ, "PYTHONPATH": "src"}, check=True)
+        os.environ["PYTHONPATH"] = "src"
+        assert os.system(f"{sys.executable} upload.py 2") == 0
+    """
+    rehearse(lab, script).expect("ok", None, "uploads to me/model on the Hub, s3://b/1, s3://b/2.")

@@ -16,7 +16,8 @@ def _boot() -> None:
     sys.path_importer_cache.pop(here, None)
     settings = os.environ.pop("_DDPLAUNCH_BOOT", None) or globals().get("CHILD_SETTINGS")
     is_in_command = not settings and "_DDPLAUNCH_COMMAND" in os.environ  # any of whose Pythons may be the launcher
-    if "PYTHONPATH" in os.environ and not is_in_command:
+    holds_back = "_DDPLAUNCH_HELD_BACK" in os.environ  # a rehearsal's rank has started this Python
+    if "PYTHONPATH" in os.environ and not (is_in_command or holds_back):
         others = [folder for folder in os.environ.pop("PYTHONPATH").split(os.pathsep) if folder != here]
         if others:
             os.environ["PYTHONPATH"] = os.pathsep.join(others)
@@ -29,14 +30,17 @@ def _boot() -> None:
         except Exception as error:
             sys.stderr.write("Error in sitecustomize: " + repr(error) + "\n")
 
-    if (settings or is_in_command) and sys.version_info[:2] >= (3, 10) and "_ddplaunch" not in sys.modules:
+    has_begun = "_ddplaunch.rank.bootstrap" in sys.modules or "_ddplaunch.handover.hooks" in sys.modules
+    if (settings or is_in_command or holds_back) and sys.version_info[:2] >= (3, 10) and not has_begun:
         # Under a private name: the ranks may have no ddplaunch installed, or another version of it.
         package = ModuleSpec("_ddplaunch", None, is_package=True)
         package.submodule_search_locations = [os.path.dirname(os.path.dirname(here))]
-        sys.modules["_ddplaunch"] = module_from_spec(package)
+        sys.modules.setdefault("_ddplaunch", module_from_spec(package))
+        if holds_back:
+            __import__("_ddplaunch.rehearsal.held_back.hooks", fromlist=["install_inherited"]).install_inherited()
         if is_in_command:
             __import__("_ddplaunch.handover.hooks", fromlist=["install"]).install()
-        else:
+        elif settings:
             __import__("_ddplaunch.rank.bootstrap", fromlist=["main"]).main(settings)
 
 

@@ -1,6 +1,6 @@
 """Keeps a rehearsal's runs from trackers, and its uploads from stores. The script's calls still work."""
 
-# For Pythons that the script starts, which have no hooks. In a rank, a mode that the script passes would beat these.
+# For Pythons that the hooks miss, as under `python -I`. A mode that the script passes would beat these.
 VARIABLES = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",

@@ -1,12 +1,46 @@
 """The table of the clients whose writes a rehearsal holds back."""
 
-from ...probe.patching import Hook
+import json
+import os
+import sys
+
+from ...probe.patching import Hook, Patcher
+from ...probe.shield import Shield
 from .aws import Aws
+from .children import VARIABLE, Children
 from .hub import Hub
 from .mlflow import Mlflow
 from .notes import Notes
 from .remote_files import RemoteFiles
 from .trackers import Trackers
+
+_is_installed = False
+
+
+def install(run_folder: str, tmp: str, *, passes_on: bool) -> None:
+    """Once in a process: a rank's spawned worker comes here through its environment, and again through its probe."""
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed = True
+    patcher = Patcher(Shield(lambda fault: print(f"ddplaunch: warning: uploads may get out: {fault}", file=sys.stderr)))
+    patcher.install(for_holding_back(Notes(run_folder, tmp)))
+    if passes_on:
+        children = Children(run_folder, tmp)
+        children.export()
+        patcher.install(for_children(children))
+
+
+def install_inherited() -> None:
+    install(*json.loads(os.environ[VARIABLE]), passes_on=True)
+
+
+def for_children(children: Children) -> list[Hook]:
+    why = "A Python that the script starts gets these hooks too"
+    return [
+        Hook("subprocess:Popen.__init__", "sandbox", why, around=children.popen),
+        Hook("os:system", "sandbox", "The same", before=children.export),
+    ]
 
 
 # fmt: off
