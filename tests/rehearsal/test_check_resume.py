@@ -183,3 +183,8 @@ def test_on_gpus(lab, forgets, facts):
     lab.env |= stand_in.variables(lab.folder / "machine")
     job = check(lab, forgets).expect("finding" if facts else "ok", code=66 if facts else 0)
     assert found(job) == facts and "on the CPU" not in job.err and bool(facts) != bool(job.report["checked"])
+
+
+def test_without_a_sandbox_it_resumes_from_the_real_file_and_leaves_it(lab):
+    job = check(lab, "nothing", "--no-sandbox", "--nproc", 1).expect("ok", None, "what it wrote is real")
+    assert job.report["checked"] == ["resume_differs"] and (lab.folder / "out/last.pt").exists()

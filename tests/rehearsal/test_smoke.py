@@ -320,6 +320,23 @@ def test_a_read_only_folder_that_it_has_made_is_removed(lab):
         os.chmod("out/copy", 0o555)
         update(data)
     """
-    launcher = sys.executable, Path(__file__).with_name("confined.py"), "user+no_namespaces", DDPLAUNCH
-    job = smoke(lab, script, "--nproc", 1, launcher=launcher).expect("ok")
+    job = smoke(lab, script, "--nproc", 1, **on("user+no_namespaces")).expect("ok")
     assert job.report["rehearsal"]["left"] == [] and not (lab.folder / "out").exists()
+
+
+def test_a_rerun_has_a_limit_after_which_the_first_failure_is_reported(lab):
+    impatient = """
+        import runpy
+        from ddplaunch.rehearsal import runs
+        runs._LEAST_BOUND, runs._BOUND_IN_RUNS = 0, 1
+        runpy.run_module("ddplaunch", run_name="__main__")
+    """
+    script = """
+        for at, x in enumerate(loader):
+            update(x)
+            if at == 10:  # only in a whole epoch
+                time.sleep(1000)
+        typo
+    """
+    job = smoke(lab, script, "--nproc", 1, launcher=(sys.executable, lab.write(impatient, "impatient.py")))
+    job.expect("crash", [0], "NameError", "One with whole epochs had not got as far")
