@@ -127,7 +127,7 @@ class CompilerAhead:
         for part in _PARTS:
             if part in new_modules:
                 self._hidden[part] = {name: sys.modules.pop(name) for name in new_modules if _part_of(name) == part}
-                namespace.pop(part.removeprefix("torch."), None)  # torch imports it when it is looked up
+                _hide_in_parent(part)
         for name, original in earlier_attributes.items():
             if namespace[name] is not original:  # manual_seed, for one, would ask for the compiler too soon
                 self._patches[name], namespace[name] = (original, namespace[name]), original
@@ -171,6 +171,20 @@ class CompilerAhead:
             _place_cache(owner)
         if late := [name for module in self._fixed_modules() for name in self._changed_inputs(module)]:
             sys.stderr.write(f"ddplaunch: warning: {late[0]} was set after the warm start read it; use --start cold\n")
+
+
+def _hide_in_parent(part: str) -> None:
+    """Or `from parent import part` would get it as it is, and lose its changes if it is run again."""
+    parent, _, child = part.rpartition(".")
+    namespace = vars(sys.modules[parent])
+    namespace.pop(child, None)
+
+    def import_child(name: str) -> ModuleType:
+        if name != child:
+            raise AttributeError(f"module {parent!r} has no attribute {name!r}")
+        return importlib.import_module(part)
+
+    namespace.setdefault("__getattr__", import_child)  # torch's own does the same
 
 
 def _place_cache(package: Any) -> None:

@@ -34,6 +34,7 @@ SCRIPT = """
 CHANGES = {
     "the compiler's variables": 'os.environ.update(TORCHINDUCTOR_CACHE_DIR="cache", TORCHDYNAMO_VERBOSE="1", TORCHINDUCTOR_MAX_AUTOTUNE="1", TORCH_COMPILE_GRAPH_FORMAT="png")',
     "inductor first": 'tempfile.tempdir = os.getcwd(); import torch._inductor.config; torch._inductor.config.max_fusion_size = 3; os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"',
+    "a setting through its package": 'os.environ["AOT_PARTITIONER_DEBUG"] = "1"; from torch._functorch import config; config.activation_memory_budget = 0.5',
     "a variable that is read for good": 'os.environ.update({"SYMPY_DEBUG": "True", "TORCHINDUCTOR_CACHE_DIR": "cache"})',
 }
 
