@@ -89,6 +89,7 @@ class CompilerAhead:
 
     def __init__(self) -> None:
         self._hidden: dict[str, dict[str, ModuleType]] = {part: {} for part in _PARTS}
+        self._standard: dict[str, ModuleType] = {}  # such as `statistics`, for which the script may yet find its own
         self._inputs: dict[str, dict[str, object]] = {}  # for each module that has read some, their values then
         self._own_loggers: set[str] = set()
         self._patches: dict[str, tuple[object, object]] = {}  # of torch's attributes: as they were, and as patched
@@ -128,6 +129,9 @@ class CompilerAhead:
             if part in new_modules:
                 self._hidden[part] = {name: sys.modules.pop(name) for name in new_modules if _part_of(name) == part}
                 _hide_in_parent(part)
+        for name in new_modules & sys.stdlib_module_names:
+            if getattr(sys.modules[name], "__file__", "").endswith(f"/{name}.py"):
+                self._standard[name] = sys.modules.pop(name)
         for name, original in earlier_attributes.items():
             if namespace[name] is not original:  # manual_seed, for one, would ask for the compiler too soon
                 self._patches[name], namespace[name] = (original, namespace[name]), original
@@ -137,12 +141,18 @@ class CompilerAhead:
     def _find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if self._hidden.get(name):
             return ModuleSpec(name, self)  # type: ignore[arg-type]
-        return self._find_spec_as_usual(name, path, target)
+        spec = self._find_spec_as_usual(name, path, target)
+        if spec and name in self._standard and spec.origin == self._standard[name].__file__:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
         """Python's default, since `exec_module` replaces it."""
 
     def exec_module(self, placeholder: ModuleType) -> None:
+        if placeholder.__name__ in self._standard:
+            sys.modules[placeholder.__name__] = self._standard.pop(placeholder.__name__)
+            return
         parts = _PARTS[: _PARTS.index(placeholder.__name__) + 1]
         for part in parts:
             sys.modules.update(self._hidden[part])
@@ -162,6 +172,8 @@ class CompilerAhead:
                 _run_again(sys.modules[module])
 
     def _finish(self) -> None:
+        for name, module in self._standard.copy().items():
+            sys.modules.setdefault(name, module)
         importlib._bootstrap._find_spec = self._find_spec_as_usual  # type: ignore[attr-defined]
         namespace = vars(sys.modules["torch"])
         namespace.update({name: new for name, (old, new) in self._patches.items() if namespace[name] is old})

@@ -52,3 +52,16 @@ def test_the_settings_are_those_under_torchrun(lab, case):
 def test_a_script_without_an_optimizer_does_not_wait_for_the_compiler(lab):
     job = lab.start("--start", "warm", lab.write("import sys, torch\nprint('sympy' in sys.modules)")).expect("ok")
     assert job.out == "False\n"
+
+
+def test_a_folder_added_in_mid_script_comes_before_what_the_compiler_imported(lab):
+    lab.write("OWNER = 'the script'", "tools/statistics.py")
+    script = """
+        import sys, torch
+        print("sympy" in sys.modules)
+        sys.path.insert(0, "tools")
+        import fractions, statistics, sympy
+        torch.optim.SGD([torch.ones(1)], lr=1)
+        print(statistics.OWNER, sys.modules["statistics"] is statistics, sympy.sympify(fractions.Fraction(1, 3)))
+    """
+    assert lab.start("--start", "warm", lab.write(script)).expect("ok").out == "True\nthe script True 1/3\n"
