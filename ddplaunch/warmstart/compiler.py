@@ -45,6 +45,8 @@ def _is_settings(name: str) -> bool:
 def _module_being_imported() -> str:
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__")):
+        if frame.f_globals.get("__name__") == "inspect":  # it resolves every module's path, which sets nothing
+            return "inspect"
         frame = frame.f_back
     return str(frame.f_globals["__name__"]) if frame else ""
 

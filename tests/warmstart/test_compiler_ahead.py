@@ -1,9 +1,13 @@
 """torch's compiler is imported once, and a rank still gets it with the settings that it has under torchrun."""
 
 import json
+import os
+from collections import defaultdict
 
 import pytest
 from harness import TORCHRUN
+
+from ddplaunch.warmstart import compiler
 
 SCRIPT = """
     import json, logging.config, os, sys, tempfile, torch
@@ -65,3 +69,13 @@ def test_a_folder_added_in_mid_script_comes_before_what_the_compiler_imported(la
         print(statistics.OWNER, sys.modules["statistics"] is statistics, sympy.sympify(fractions.Fraction(1, 3)))
     """
     assert lab.start("--start", "warm", lab.write(script)).expect("ok").out == "True\nthe script True 1/3\n"
+
+
+def test_a_look_at_source_files_is_no_use_of_the_working_folder():
+    """torch 2.10 takes one as it registers an operator."""
+    readers = defaultdict(set)
+    sources = {"looks": "import inspect; inspect.getabsfile(None, 'relative.py')", "uses": "os.path.abspath('logs')"}
+    with compiler._noting_inputs(readers):
+        for name, source in sources.items():
+            exec(source, {"__name__": name, "__spec__": True, "os": os})
+    assert "uses" in readers and "looks" not in readers
