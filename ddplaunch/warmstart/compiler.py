@@ -141,10 +141,9 @@ class CompilerAhead:
         importlib._bootstrap._find_spec = self._find_spec  # type: ignore[attr-defined]
 
     def _find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if self._hidden.get(name):
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
-        spec = self._find_spec_as_usual(name, path, target)
-        if spec and name in self._standard and spec.origin == self._standard[name].__file__:
+        spec = self._find_spec_as_usual(name, path, target)  # a finder may refuse, as ours does to the probe's thread
+        is_standard = spec and name in self._standard and spec.origin == self._standard[name].__file__
+        if is_standard or self._hidden.get(name):
             return ModuleSpec(name, self)  # type: ignore[arg-type]
         return spec
 

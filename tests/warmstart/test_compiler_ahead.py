@@ -79,3 +79,20 @@ def test_a_look_at_source_files_is_no_use_of_the_working_folder():
         for name, source in sources.items():
             exec(source, {"__name__": name, "__spec__": True, "os": os})
     assert "uses" in readers and "looks" not in readers
+
+
+def test_an_import_hook_may_refuse_the_compiler(lab):
+    script = """
+        import sys, torch
+        print("sympy" in sys.modules)
+        class Refusal:
+            def find_spec(self, name, *_):
+                if name == "torch._inductor":
+                    raise AttributeError(name)
+        sys.meta_path.insert(0, Refusal())
+        print(hasattr(torch, "_inductor"))
+        del sys.meta_path[0]
+        torch.optim.SGD([torch.ones(1)], lr=1)
+        print(hasattr(torch, "_inductor"))
+    """
+    assert lab.start("--start", "warm", lab.write(script)).expect("ok").out == "True\nFalse\nTrue\n"
