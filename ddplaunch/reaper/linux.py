@@ -177,6 +177,10 @@ def _field(text: str, name: str) -> str:
     return text.partition(name)[2].partition("\n")[0].strip()
 
 
+def boot_time() -> int:
+    return int(_field(read_text("/proc/stat"), "btime ") or "0")
+
+
 def catches(pid: int, signum: int) -> bool | None:
     """None where the kernel does not tell, as in gVisor."""
     mask = _field(read_text(f"/proc/{pid}/status"), "SigCgt:")

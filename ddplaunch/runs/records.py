@@ -50,8 +50,10 @@ def runs_folder() -> Path:
 
 
 def this_machine() -> str:
-    boot = linux.read_text("/proc/sys/kernel/random/boot_id").strip() or socket.gethostname()  # gVisor has none
-    return f"{boot} {os.path.basename(os.path.realpath('/proc/self/ns/pid'))}"
+    if boot := linux.read_text("/proc/sys/kernel/random/boot_id").strip():
+        return f"{boot} {os.path.basename(os.path.realpath('/proc/self/ns/pid'))}"
+    # gVisor has no such id, and gives one pid namespace another number in each process.
+    return f"{socket.gethostname()} {linux.boot_time()}"
 
 
 def write_json(path: str | Path, value: object) -> None:

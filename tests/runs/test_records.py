@@ -192,3 +192,13 @@ def test_a_remark_that_cannot_be_made_costs_no_output(lab, runs, redirect):
     store(runs, "bad001", started=1e30)
     job = lab.run("-c", f"{DDPLAUNCH} ps {redirect}", launcher=["bash"])
     assert job.code == 0 and "good01" in job.out
+
+
+def test_under_gvisor_a_machine_is_known_by_its_boot_time(monkeypatch):
+    def machine(boot_time, namespace):
+        with monkeypatch.context() as patch:
+            patch.setattr(records.linux, "read_text", lambda path: {"/proc/stat": f"btime {boot_time}"}.get(path, ""))
+            patch.setattr(os.path, "realpath", lambda path: f"pid:[{namespace}]")
+            return records.this_machine()
+
+    assert machine(1000, 111) == machine(1000, 158) != machine(2000, 111)
