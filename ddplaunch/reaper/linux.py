@@ -157,6 +157,11 @@ def has_loaded(pid: int, library: str) -> bool:
     return f"/{library}" in read_text(f"/proc/{pid}/maps")
 
 
+def maps_memory_file(pid: int) -> bool:
+    """One that `memory_file` has made."""
+    return has_loaded(pid, "memfd:ddplaunch")
+
+
 def children(pid: int) -> list[Process]:
     if _lists_children():
         lists = (read_text(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))

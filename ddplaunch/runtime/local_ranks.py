@@ -367,10 +367,20 @@ class LocalRanks:
             return
         if view.quiet >= (self._spec.hang_timeout or math.inf):
             self._keep(messages.Unwatched("no_python"), rank)
-        elif rank.probe is None and not started.is_fork and _has_loaded_torch(view.pid):
+        elif (rank.probe or not started.is_fork) and self._has_torch_without_probe(rank):
+            last = rank.probe
             self._welcome_callers()
-            if rank.probe is None and not view.observed(messages.Unwatched):
+            if rank.probe is last and not view.observed(messages.Unwatched):
                 self._keep(messages.Unwatched("not_loaded"), rank)
+
+    def _has_torch_without_probe(self, rank: Rank) -> bool:
+        """A process whose probe has gone may have used exec. What lies below it is left out: it may be dying."""
+        probed = {probe.pid for probe in self._probes if not probe.channel.closed or probe is rank.probe}
+        pids = [rank.probe.pid] if rank.probe and not rank.view.ending else []
+        if rank.view.pid not in probed:
+            pids += [rank.view.pid, *(process.pid for process in tree.descendants(rank.view.pid, probed))]
+        # One that has closed all descriptors still has its probe's page, and will call again.
+        return any(not linux.maps_memory_file(pid) and linux.has_loaded(pid, "libtorch_python.so") for pid in pids)
 
     def collect_evidence(self, request: EvidenceRequest) -> None:
         self._collection = EvidenceCollection(self._loop, request, self.ranks, self._have_answered)
@@ -449,11 +459,6 @@ def _is_of_note(view: RankView) -> bool:
     return bool(
         not view.alive or view.quiet >= STALL or view.ending or view.nan or view.survived_nan or view.observations
     )
-
-
-def _has_loaded_torch(pid: int) -> bool:
-    family = [pid, *(process.pid for process in tree.descendants(pid))]
-    return any(linux.has_loaded(member, "libtorch_python.so") for member in family)
 
 
 def _handler_of(rank: Rank, signum: int) -> list[int]:

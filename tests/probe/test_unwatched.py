@@ -42,11 +42,25 @@ def test_flags_that_need_the_probe_fail_at_once(lab, flags):
     with_failing_probe(lab, *flags).expect("finding", None, "is unwatched", "cannot work without the probe", code=66)
 
 
-def test_a_python_that_ignores_the_probe_fails_a_strict_job(lab):
-    job = lab.start("--strict", "--no-python", "python", "-I", lab.write(WITHOUT_PROBE))
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["python", "-I"],
+        ["sh", "-c", 'python -c pass; python -I "$0"; true'],
+        ["python", "-c", "import os, sys; os.execv(sys.executable, [sys.executable, '-I', sys.argv[1]])"],
+    ],
+    ids=["at once", "after another Python", "by exec"],
+)
+def test_a_python_that_ignores_the_probe_fails_a_strict_job(lab, command):
+    job = lab.start("--strict", "--no-python", *command, lab.write(WITHOUT_PROBE))
     job.expect("finding", [0], "has loaded torch without the probe", code=66)
 
 
 def test_a_program_that_ends_unseen_passes_only_an_ordinary_job(lab):
     assert not lab.start("--no-python", "true").expect("ok").report["warnings"]
     lab.start("--strict", "--no-python", "true").expect("finding", [0], "no Python with the probe", code=66)
+
+
+def test_a_rank_that_closes_all_descriptors_passes_a_strict_job(lab):
+    script = lab.write("import os, time, torch\nprint()\nos.closerange(3, 4096)\ntime.sleep(3)  # several looks")
+    assert "unwatched" not in lab.start("--strict", script).expect("ok").err
