@@ -41,6 +41,7 @@ class Rank:
         self.is_worker = is_worker  # started by the script, which may well handle its failure
         self.clock = ProgressClock(time.monotonic())
         self.probe: ProbeClient | None = None
+        self._displaced: list[ProbeClient] = []  # by a newer Python of the same wrapper script
         self.stacks: list[Stack] = []
         self.collective_history: History | None = None  # too large for its view, until the verdict is final
         self.dropped = 0  # steps
@@ -77,8 +78,20 @@ class Rank:
         if probe.joined or not (self.is_probed and self.probe and self.probe.joined):
             self.read_counters(time.monotonic())
             self.view.steps_before += self.view.backwards if self.view.ending else 0
+            earlier = filter(None, [*self._displaced, self.probe])
+            self._displaced = [other for other in earlier if other is not probe and not other.channel.closed]
             self.probe, self._is_nan_inherited = probe, True
             self.view.ending = self.view.evidence = None
+
+    def _return_to_training(self) -> None:
+        """Once a Python that ran beside the training has ended well, without a step."""
+        ending = self.view.ending
+        if self.is_probed or self.steps or not ending or ending.code or ending.how == "raised":
+            return
+        for probe in self._displaced:
+            if not probe.channel.closed and probe.page.values[counters.BACKWARDS]:
+                self.attach(probe)
+                return
 
     def take(self, message: Message, probe: ProbeClient) -> None:
         view = self.view
@@ -193,6 +206,7 @@ class Rank:
 
     def observe(self, now: float) -> None:
         view = self.view
+        self._return_to_training()
         view.paused, view.is_unwatched = False, not self.is_probed or self.is_launcher
         if not view.alive:
             self._seen_gone_at = self._seen_gone_at or now

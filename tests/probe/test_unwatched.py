@@ -64,3 +64,16 @@ def test_a_program_that_ends_unseen_passes_only_an_ordinary_job(lab):
 def test_a_rank_that_closes_all_descriptors_passes_a_strict_job(lab):
     script = lab.write("import os, time, torch\nprint()\nos.closerange(3, 4096)\ntime.sleep(3)  # several looks")
     assert "unwatched" not in lab.start("--strict", script).expect("ok").err
+
+
+def test_a_short_python_beside_the_training_does_not_end_the_watch(lab):
+    script = """
+        import time, torch
+        torch.nn.Linear(1, 1)(torch.ones(1)).backward()
+        open("trained", "w").write("go\\n")
+        time.sleep(1000)
+    """
+    os.mkfifo(lab.folder / "trained")
+    wrapper = 'python "$0" & read word < trained; python -c pass; wait'
+    job = lab.start("--hang-timeout", 5, "--no-python", "sh", "-c", wrapper, lab.write(script))
+    assert "unwatched" not in job.expect("hang").err
