@@ -375,6 +375,8 @@ class LocalRanks:
 
     def _has_torch_without_probe(self, rank: Rank) -> bool:
         """A process whose probe has gone may have used exec. What lies below it is left out: it may be dying."""
+        if rank.steps or rank.view.steps_before:  # the training was seen, and this is an export or the like
+            return False
         probed = {probe.pid for probe in self._probes if not probe.channel.closed or probe is rank.probe}
         pids = [rank.probe.pid] if rank.probe and not rank.view.ending else []
         if rank.view.pid not in probed:

@@ -77,3 +77,9 @@ def test_a_short_python_beside_the_training_does_not_end_the_watch(lab):
     wrapper = 'python "$0" & read word < trained; python -c pass; wait'
     job = lab.start("--hang-timeout", 5, "--no-python", "sh", "-c", wrapper, lab.write(script))
     assert "unwatched" not in job.expect("hang").err
+
+
+def test_a_tool_without_the_probe_may_follow_a_watched_training(lab):
+    training = lab.write("import torch\ntorch.nn.Linear(1, 1)(torch.ones(1)).backward()")
+    wrapper = 'python "$0"; python -I -c "import time, torch; time.sleep(2)"'
+    assert "unwatched" not in lab.start("--strict", "--no-python", "sh", "-c", wrapper, training).expect("ok").err
