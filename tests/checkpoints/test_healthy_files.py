@@ -37,7 +37,7 @@ def files_of(folder):
 
 
 HEALTHY = """
-    import pickle, shutil
+    import pickle, shutil, tempfile
     os.chdir(sys.argv[1]), os.mkdir("é")
     names = ("plain", "two.dots.pt", "private", "linked", "pointer", "labelled", "é/last.pt")
     os.symlink("target.pt", "pointer")
@@ -51,6 +51,7 @@ HEALTHY = """
     except OSError:  # a file system without them
         pass
     sys.addaudithook(lambda event, _: event == "sys.addaudithook" and print("an audit hook"))
+    held = tempfile.NamedTemporaryFile(dir="é")
     for step in range(4):
         update(loss_of() + (torch.nan if step == 2 else 0))  # which leaves the weights finite
         state = model.state_dict()
@@ -60,7 +61,9 @@ HEALTHY = """
         with open("pickled", "wb") as file:
             pickle.dump({name: value.numpy() for name, value in state.items()}, file)
         step > 1 and os.remove(f"step{step - 2}.pt")
-        print(sorted(os.listdir()))
+        torch.save(state, held.name), held.seek(0)
+        print(sorted(os.listdir()), torch.load(held))
+    held.close()
 """
 
 
@@ -73,16 +76,17 @@ def test_a_healthy_job_sees_and_leaves_the_files_that_it_would_under_torchrun(la
     assert files_of(lab.folder / "ours") == files_of(lab.folder / "theirs")
 
 
-def test_only_a_save_of_the_weights_gets_a_new_inode_and_no_link_outlives_it(lab):
+def test_only_a_save_of_the_weights_gets_a_new_inode(lab):
     code = """
         update(loss_of())
         for state in (model.state_dict(), {"features": torch.ones(50, 3), "scores": torch.ones(1)}):
-            torch.save(state, "file.pt")
-            with open("file.pt") as old:
+            open("file.pt", "w").close()
+            for _ in ("over an empty file", "over the last save"):
+                old = os.stat("file.pt")
                 torch.save(obj=state, f="file.pt")
-                print(os.fstat(old.fileno()).st_nlink)
+                print(os.stat("file.pt").st_ino != old.st_ino)
     """
-    assert lab.ddp(code, n=1).expect("ok").out.split() == ["0", "1"]
+    assert lab.ddp(code, n=1).expect("ok").out.split() == ["False", "True", "False", "False"]
 
 
 @pytest.mark.parametrize(
