@@ -1,4 +1,4 @@
-"""Tells the guard of Python's file operations, from audit events. Listening begins once weights are not finite."""
+"""Tells the guard of Python's file operations, from audit events. Listening begins once weights may be ruined."""
 
 import os
 import sys

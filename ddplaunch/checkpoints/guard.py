@@ -51,7 +51,7 @@ class Guard:
 
     @property
     def is_watching(self) -> bool:
-        return self._nan.has_ruined_weights and (self._writes.is_holding or not getattr(self._inside, "depth", 0))
+        return self._nan.may_be_ruined and (self._writes.is_holding or not getattr(self._inside, "depth", 0))
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
@@ -137,7 +137,8 @@ class Guard:
                 self._connection.send(CopyLeft(path, self._copies[path]))
 
     def making_folder(self, path: str) -> None:
-        if not os.path.lexists(path):
+        self._nan.glance()
+        if self._nan.has_ruined_weights and not os.path.lexists(path):
             self._new_folders.add(path)
             self._connection.send(FolderMadeAfterNan(path))
 

@@ -55,6 +55,7 @@ class Saves:
         self.guard = Guard(probe.connection, nan, self._writes)
         self.file_events = FileEvents(probe.shield, self.guard)
         nan.on_ruin.append(self.file_events.listen)
+        nan.on_late_nan.append(self.file_events.listen)
         nan.on_recovery.append(self.guard.weights_recovered)
         self._open: list[_OpenSave] = []
         self._announced = Saving("")

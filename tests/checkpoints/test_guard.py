@@ -15,7 +15,7 @@ import torch
 from in_process import InProcess
 
 from ddplaunch.checkpoints import formats, guard
-from ddplaunch.checkpoints.records import Saved
+from ddplaunch.checkpoints.records import FolderMadeAfterNan, Saved
 from ddplaunch.checks.nan.writes import Writes
 
 NAMES = ["last.pt", "best", "notes.txt", "a/model.pt", "a/log.txt", "b/model.pt"]
@@ -174,3 +174,31 @@ def test_a_checkpoint_is_told_by_its_bytes(tmp_path):
     assert all(formats.is_checkpoint(str(path)) for path in (tmp_path, *tmp_path.iterdir()))
     (tmp_path / "text.pt").write_text('{"a": [ {"b": 1}]}'), os.mkfifo(tmp_path / "pipe")
     assert not any(formats.is_checkpoint(str(tmp_path / name)) for name in ("text.pt", "pipe", "missing"))
+
+
+@pytest.mark.parametrize("first", ["remove", "mkdir"])
+@pytest.mark.parametrize("is_harmless", [False, True])
+def test_a_nan_loss_that_arrives_after_its_update_guards_the_next_operation(tmp_path, monkeypatch, first, is_harmless):
+    def stop(*_, **__):
+        raise Stopped
+
+    rank, weight, hooks, late = InProcess(), torch.nn.Parameter(torch.ones(2, 2)), [], []
+    monkeypatch.setattr(sys, "addaudithook", hooks.append)
+    monkeypatch.setattr(Writes, "stop", stop)
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert rank.parts.saves
+    optimizer, read = rank.optimizer(torch.optim.SGD([weight], lr=1)), rank.probe.gate.read
+    rank.backward(weight.sum()), rank.step(optimizer)
+    monkeypatch.setattr(rank.probe.gate, "read", lambda *arguments: late.append(arguments))  # as on a busy GPU
+    rank.backward(weight.sum() + math.nan if is_harmless else weight.sum() * math.nan), rank.step(optimizer)
+    for arguments in late:
+        read(*arguments)
+    (rank.hook,), sent = hooks, []
+    monkeypatch.setattr(rank.probe.connection, "send", sent.append)
+    (tmp_path / "last.pt").write_bytes(CHECKPOINT)
+    with watched_by(rank), contextlib.suppress(Stopped):
+        if first == "mkdir":
+            os.mkdir(tmp_path / "new")
+        os.remove(tmp_path / "last.pt")
+    assert os.path.exists(tmp_path / "last.pt") != is_harmless and not list(tmp_path.glob("*nan*"))
+    assert any(isinstance(news, FolderMadeAfterNan) for news in sent) == (first == "mkdir" and not is_harmless)

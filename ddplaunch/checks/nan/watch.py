@@ -77,6 +77,8 @@ class NanWatch:
         self._infinite_losses = 0  # in a row
         self.has_ruined_weights = self.has_diverged = False  # at the last look, and at any
         self.on_ruin, self.on_recovery = Listeners(probe.shield), Listeners(probe.shield)
+        self.on_late_nan = Listeners(probe.shield)  # a NaN loss has come from the GPU after its update
+        self._is_late = False  # as this suspicion's loss was
         self._glanced_at: tuple[int, int] | None = None  # backward passes and updates, under this suspicion
         self._warned: set[str] = set()
         self._suspicion: NanEvidence | None = None
@@ -136,6 +138,12 @@ class NanWatch:
     @property
     def evidence(self) -> NanEvidence | None:
         return self._suspicion
+
+    @property
+    def may_be_ruined(self) -> bool:
+        """They are, or an update has followed a NaN loss, and this thread can take the first look since."""
+        is_unseen = self._is_late and self.state is State.IN_DOUBT and not (self._glanced_at or self._last_scan)
+        return self.has_ruined_weights or (is_unseen and self._gate.is_open)
 
     def _attend(self) -> None:
         if not self._window.is_open:
@@ -222,8 +230,12 @@ class NanWatch:
         if math.isnan(value):
             self._last_nan = step
             if not self._suspicion:
-                self._suspect(self._evidence(step, "loss", stacks.frames_at(site) or stacks.here()))
+                evidence = self._suspect(self._evidence(step, "loss", stacks.frames_at(site) or stacks.here()))
                 self._publish()
+                is_updated = evidence.update is not None and evidence.update < self._windows.updates
+                if is_the_loss and is_updated and not self._drops_updates:
+                    self._is_late = True
+                    self.on_late_nan()
         if is_the_loss:
             self._streaks["loss"] = self._streaks.get("loss", 0) + 1 if math.isnan(value) else 0
 
@@ -289,7 +301,7 @@ class NanWatch:
     def _suspect(self, first: NanEvidence) -> NanEvidence:
         if not self._suspicion:
             self._suspicion, self._last_scan, self._poisoned_at = first, None, None
-            self._glanced_at = None
+            self._glanced_at, self._is_late = None, False
             if first.step > self._scanned_at + 2 * _LONGEST_GAP:  # or harmless NaNs are frequent, and scans stay rare
                 self._gap = 0
         return self._suspicion
