@@ -15,7 +15,7 @@ _MOST_REMEMBERED, _MOST_SEARCHED = 64, 1000
 
 
 class Aftermath:
-    """What this node's ranks have told of their files. The loop calls `hear`, and a thread the rest in between."""
+    """What this node's ranks have told of their files. The loop calls `hear`, and a thread the rest on a copy."""
 
     def __init__(self) -> None:
         self._saves: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)  # of finite weights, over all attempts
@@ -38,17 +38,19 @@ class Aftermath:
             case CopyLeft(path, copy):
                 self._copies[path] = copy
 
+    def set_aside(self, stopped_saves: list[str]) -> list[Fact]:
+        moved = dict(filter(None, map(self._set_aside, stopped_saves)))
+        return [facts.FoldersSetAside(moved)] if moved else []
+
     def conclude(self, stopped_saves: list[str], sound_until: float, *, is_one_node: bool) -> list[Fact]:
         """`stopped_saves` were never written. `sound_until` is the last step before the loss began to run away."""
-        moved = dict(filter(None, map(self._set_aside, stopped_saves)))
         written = [*filter(None, map(_whereabouts, self._ruined)), *filter(is_checkpoint, self._written)]
         copies = {path: copy for path, copy in self._copies.items() if not copy or os.path.exists(copy)}
-        said: list[Fact] = [facts.FoldersSetAside(moved)] if moved else []
+        said: list[Fact] = []
         said += map(facts.FolderUnfinished, list(filter(os.path.isdir, map(self._folder_for, stopped_saves)))[:1])
         said += [facts.RuinedFiles(list(dict.fromkeys(written)))] if written else []
         said += [facts.FilesKept(copies)] if copies else []
         said += self._last_checkpoint(sound_until, is_one_node=is_one_node)
-        self.hear(WeightsRecovered(""))
         return said
 
     def _set_aside(self, stopped_save: str) -> tuple[str, str] | None:

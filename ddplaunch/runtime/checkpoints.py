@@ -1,22 +1,26 @@
 """The supervisor's part in checkpoints: what it tells the ranks' guards, and what it adds to a verdict."""
 
 import contextlib
+import copy
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..checkpoints.aftermath import Aftermath
 from ..checkpoints.atomic import partial_name
+from ..checkpoints.records import WeightsRecovered
 from ..checks.nan.records import StoppedBeforeWrite
 from ..protocol import counters, facts
 from ..protocol.observations import Fact
 from ..protocol.verdicts import Verdict
+from .loop import Loop
 from .output import Output
 from .rank import Rank
 
 _LONGEST_LOOK = 10.0  # a file system may hang
+_POLL = 0.05
 
 
 def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool) -> None:
@@ -34,8 +38,11 @@ def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool)
 
 
 class Checkpoints:
-    def __init__(self, output: Output) -> None:
-        self._output = output
+    """The loop enters it. After each attempt one thread looks at the files, and may outlast the wait for it."""
+
+    def __init__(self, loop: Loop, output: Output) -> None:
+        self._loop, self._output = loop, output
+        self._is_moving = False
         self.aftermath = Aftermath()
         self._facts: list[Fact] = []
 
@@ -47,17 +54,31 @@ class Checkpoints:
         origins = (fact for fact in verdict.facts if isinstance(fact, facts.NanOrigin) and fact.trend_steps)
         sound_until = next((origin.step - origin.trend_steps for origin in origins), math.inf)
         found = self._facts = []
+        ended = copy.deepcopy(self.aftermath)
+        self.aftermath.hear(WeightsRecovered(""))
 
         def look() -> None:
+            self._is_moving = True
+            with self._output.shielded("setting a folder aside"):
+                found.extend(ended.set_aside(stopped_saves))
+            self._is_moving = False
             with self._output.shielded("looking at checkpoints"):
                 for path, pid in cut:
                     with contextlib.suppress(OSError):
                         os.unlink(partial_name(path, pid))
-                found.extend(self.aftermath.conclude(stopped_saves, sound_until, is_one_node=is_one_node))
+                found.extend(ended.conclude(stopped_saves, sound_until, is_one_node=is_one_node))
 
         thread = threading.Thread(target=look, daemon=True)
         thread.start()
         thread.join(_LONGEST_LOOK)
+
+    def after_moves(self, action: Callable[[], None]) -> None:
+        """Hold a restart back, since a rename cannot be called off, and a resume must not pick its folder."""
+        if self._is_moving:
+            self._output.warn("setting aside", "the restart waits for an unfinished checkpoint folder to be renamed")
+            self._loop.call_later(_POLL, lambda: self.after_moves(action))
+        else:
+            action()
 
     def add_to(self, verdict: Verdict) -> Verdict:
         """Each node says that of its own files."""

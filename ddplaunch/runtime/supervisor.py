@@ -90,7 +90,7 @@ class Supervisor:
         self._output = Output(spec, self._loop)
         self._conclusion = Conclusion(spec, self._output)
         self._scratch = enclosure.scratch if enclosure else make_scratch(spec.scratch_parent)
-        self._checkpoints = Checkpoints(self._output)
+        self._checkpoints = Checkpoints(self._loop, self._output)
         wrapper = enclosure.wrapper if enclosure else []
         self._keeper = KeeperClient(self._loop, self._scratch, self._output.warn, wrapper)
         self._starter = Starter(spec, self._loop, self._keeper, self._output)
@@ -240,7 +240,7 @@ class Supervisor:
             case do.TellAgent(message):
                 self._tell_agent(message)
             case do.PrepareTemplate():
-                self._starter.prepare(output.routes(0, 0, 0))
+                self._checkpoints.after_moves(self._prepare_template)
             case do.CheckGpus(begins_attempt):
                 self._gpus.check(begins_attempt=begins_attempt)
             case do.StartRanks(placement):
@@ -322,6 +322,10 @@ class Supervisor:
                     for name, is_atomic in saves.unfinished(dumps_are_saves).items():
                         failed = FailedSave(name, cause, is_whole=is_atomic)
                         self._output.show_finding(Finding(FailedSave.tag, [], [failed], name))
+
+    def _prepare_template(self) -> None:
+        if self._job.phase in (Phase.GATHERING, Phase.STARTING):  # the job may have been stopped since it was asked for
+            self._starter.prepare(self._output.routes(0, 0, 0))
 
     def _gather(self, member: Member) -> None:
         self._starter.begin_attempt(member.attempt)

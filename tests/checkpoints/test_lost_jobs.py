@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from harness import DDP, ROOT
+from harness import DDP, ROOT, until
 
 SAVERS = {
     "torch": "torch.save(state, 'last')",
@@ -91,6 +91,31 @@ def test_a_restart_resumes_from_the_good_folder_in_each_trainers_layout(lab):
     job = in_attempts(lab, code, 4, n=2).expect("ok")
     folders = ("checkpoint-", "checkpoint-", "iter_")
     assert job.out.splitlines() == [f"{[f'{name}2', 'latest', f'nan-{name}5.incomplete']} 2" for name in folders]
+
+
+def test_a_restart_waits_for_a_slow_rename_of_the_unfinished_folder(lab):
+    launcher = """if True:
+        import os, time
+        from ddplaunch.cli.main import main
+        from ddplaunch.runtime import checkpoints
+        def slowly(source, target, rename=os.rename):
+            while str(target).endswith(".incomplete") and not os.path.exists("go"):
+                time.sleep(0.01)
+            rename(source, target)
+        checkpoints._LONGEST_LOOK, os.rename = 0.5, slowly
+        main()
+    """
+    code = """
+        if os.path.exists("out"):
+            print(sorted(os.listdir("out"))), sys.exit()
+        for step in range(10**9):
+            update(loss_of(torch.nan if step == 1 else 1))
+            os.makedirs(f"out/step-{step}"), torch.save(model.state_dict(), f"out/step-{step}/model.pt")
+    """
+    job = lab.ddp(code, "--max-restarts", 1, "--restart-on-nan", n=1, launcher=[sys.executable, "-c", launcher])
+    until(lambda: "the restart waits" in job.err)
+    (lab.folder / "go").touch()
+    assert job.expect("ok").out.splitlines() == [str(["nan-step-1.incomplete", "step-0"])]
 
 
 def test_a_resume_is_not_compared_with_what_was_saved_beside_ruined_weights(lab):
