@@ -40,6 +40,7 @@ class _OpenSave:
     identity_before: list[int]
     step: int
     update: int
+    is_folder: bool
     may_be_atomic: bool = False
     is_atomic: bool = False
     has_failed: bool = False
@@ -134,7 +135,8 @@ class Saves:
             while values[counters.SIGNAL_COMING] and monotonic() < deadline:
                 sleep(0.005)
         before, step = [] if is_opened else identity_of(path), int(values[counters.BACKWARDS])
-        self._open.append(save := _OpenSave(threading.get_ident(), path, content, before, step, self._windows.updates))
+        save = _OpenSave(threading.get_ident(), path, content, before, step, self._windows.updates, is_folder)
+        self._open.append(save)
         values[counters.SAVING] = len(self._open)
         return save
 
@@ -188,7 +190,7 @@ class Saves:
     def failed(self, error: BaseException, *_: Any, **__: Any) -> None:
         if (save := self._current) is None or save.has_failed:
             return
-        save.has_failed, is_folder = True, os.path.isdir(save.path)
+        save.has_failed, is_folder = True, save.is_folder and os.path.isdir(save.path)
         if is_folder or identity_of(save.path) not in ([], save.identity_before):
             folder = save.path if is_folder else os.path.dirname(save.path)
             self._tell_of_failure(save, why_it_failed(error, save.path, folder))

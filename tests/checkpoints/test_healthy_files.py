@@ -110,6 +110,11 @@ def test_when_all_our_processes_are_killed_no_partial_file_is_left(lab):
     assert [path.name for path in lab.folder.glob("*last*")] == ["last.pt"]
 
 
+def test_a_folder_given_to_torch_save_by_mistake_is_not_called_incomplete(lab):
+    job = lab.ddp("update(loss_of()), os.mkdir('out'), torch.save(model.state_dict(), 'out')", n=1)
+    assert "incomplete" not in job.expect("crash", [0], code=1).err
+
+
 def test_a_cut_save_to_a_new_name_is_named_and_stays(lab):
     code = """
         import resource
