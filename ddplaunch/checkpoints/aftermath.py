@@ -39,28 +39,24 @@ class Aftermath:
                 self._copies[path] = copy
 
     def set_aside(self, stopped_saves: list[str]) -> list[Fact]:
-        moved = dict(filter(None, map(self._set_aside, stopped_saves)))
+        """Rename the topmost folder that was made for each save, since a resume would pick it and fail."""
+        moved = {}
+        for path in stopped_saves:
+            with contextlib.suppress(OSError, ValueError):  # it is moved already, or we saw none made
+                folder = min((made for made in self._new_folders if is_within(os.path.realpath(path), made)), key=len)
+                os.rename(folder, aside := unused_name(folder, "nan-", ".incomplete"))
+                moved[folder] = aside
         return [facts.FoldersSetAside(moved)] if moved else []
 
     def conclude(self, stopped_saves: list[str], sound_until: float, *, is_one_node: bool) -> list[Fact]:
         """`stopped_saves` were never written. `sound_until` is the last step before the loss began to run away."""
         written = [*filter(None, map(_whereabouts, self._ruined)), *filter(is_checkpoint, self._written)]
         copies = {path: copy for path, copy in self._copies.items() if not copy or os.path.exists(copy)}
-        said: list[Fact] = []
-        said += map(facts.FolderUnfinished, list(filter(os.path.isdir, map(self._folder_for, stopped_saves)))[:1])
+        unfinished = [folder for folder in map(self._folder_for, stopped_saves) if os.path.isdir(folder)]
+        said: list[Fact] = [facts.FolderUnfinished(unfinished[0])] if unfinished else []
         said += [facts.RuinedFiles(list(dict.fromkeys(written)))] if written else []
         said += [facts.FilesKept(copies)] if copies else []
-        said += self._last_checkpoint(sound_until, is_one_node=is_one_node)
-        return said
-
-    def _set_aside(self, stopped_save: str) -> tuple[str, str] | None:
-        """Rename the topmost folder that was made for that save, since a resume would pick it and fail."""
-        around = [folder for folder in self._new_folders if is_within(os.path.realpath(stopped_save), folder)]
-        with contextlib.suppress(OSError, ValueError):
-            folder = min(around, key=len)
-            os.rename(folder, aside := unused_name(folder, "nan-", ".incomplete"))
-            return folder, aside
-        return None
+        return said + self._last_checkpoint(sound_until, is_one_node=is_one_node)
 
     def _folder_for(self, stopped_save: str) -> str:
         """Such as `checkpoint-900`, if the save before it went to the same depth in `checkpoint-800`."""
@@ -70,17 +66,14 @@ class Aftermath:
 
     def _last_checkpoint(self, sound_until: float, *, is_one_node: bool) -> list[Fact]:
         spoilt_steps = {save.step for save in self._ruined}
-
-        def is_good(save: Saved) -> bool:
-            is_seen_whole = is_one_node or not os.path.isdir(save.path)
-            return save.content == "good" and is_seen_whole and save.step <= sound_until
-
         # After a divergence, a later checkpoint is a worse one.
         ranked = sorted(self._saves, key=lambda save: (save.step <= sound_until, save.content == "good"))
         for save in reversed(ranked):
             is_part_of_ruined = save.step in spoilt_steps and (save.content != "good" or os.path.isdir(save.path))
             if not is_part_of_ruined and (path := _whereabouts(save)):
-                kind = facts.LastGoodCheckpoint if is_good(save) else facts.LastCheckpoint
+                is_seen_whole = is_one_node or not os.path.isdir(save.path)
+                is_good = save.content == "good" and is_seen_whole and save.step <= sound_until
+                kind = facts.LastGoodCheckpoint if is_good else facts.LastCheckpoint
                 return [kind(path, save.step, save.update)]
         return []
 

@@ -42,11 +42,10 @@ class Replacement:
         self._path, self._partial = os.path.realpath(path), partial_name(path, os.getpid())
         old = os.stat(self._path)
         is_plain = stat.S_ISREG(old.st_mode) and old.st_nlink == 1 and os.access(path, os.W_OK)
-        if not (is_plain and is_local(self._path, linux.read_text("/proc/self/mounts")) and scratch.isascii()):
+        # An open handle would stay with the old version. An empty file is often a temporary one that a parent holds.
+        is_free = is_plain and old.st_size and self._path not in linux.open_files().values()
+        if not (is_free and is_local(self._path, linux.read_text("/proc/self/mounts")) and scratch.isascii()):
             raise OSError("it must be written in place")
-        # An empty file has nothing to lose, and is often a temporary one that a parent process holds open.
-        if not old.st_size or self._path in linux.open_files().values():
-            raise OSError("whoever holds it open would go on with the old version")
         try:
             self._fd = os.open(os.path.dirname(self._path), os.O_TMPFILE | os.O_RDWR, 0o600)
         except OSError:
