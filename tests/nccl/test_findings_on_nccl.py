@@ -34,3 +34,11 @@ def test_every_check_runs_on_the_gpus(cuda):
     job = cuda.lab.start("--check", "all", "--restart-args=--resume", ROOT / "examples/resumes_badly.py")
     rows = job.expect("finding", code=66).report["rehearsal"]["rows"]
     assert [row["state"] for row in rows] == ["ok", "differs", "ok"] and "on the CPU" not in job.err
+
+
+def test_a_resume_is_checked_on_one_gpu_and_leaves_the_folder_as_it_was(cuda):
+    cuda.lab.write("an earlier run's", "project/notes.txt")
+    flags = ["--nproc", 1, "--check", "resume", "--restart-args=--resume"]
+    job = cuda.lab.start(*flags, ROOT / "examples/resumes_badly.py", cwd=cuda.lab.folder / "project")
+    assert "on the CPU" not in job.expect("finding", None, "AdamW starts again", code=66).err
+    assert [path.name for path in (cuda.lab.folder / "project").iterdir()] == ["notes.txt"]

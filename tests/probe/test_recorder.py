@@ -21,7 +21,8 @@ from ddplaunch.render.wording import word_verdict
 
 FOLDER = ROOT / "tests/stored/recorder"
 LEGACY, NCCL2 = LegacyNccl(Recorder("")), Nccl2(Recorder(""))
-ADAPTERS = {"2.4.1": LEGACY, "2.14.1": LEGACY, "2.15.0": NCCL2, "2.16.0": NCCL2}
+# All from the stand-in, but for the one that names a GPU.
+ADAPTERS = {"2.4.1": LEGACY, "2.11.0-h200": LEGACY, "2.14.1": LEGACY, "2.15.0": NCCL2, "2.16.0": NCCL2}
 pytestmark = pytest.mark.fast
 each_version = pytest.mark.parametrize("version", ADAPTERS)
 

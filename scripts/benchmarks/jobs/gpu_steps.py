@@ -1,6 +1,7 @@
 """Times blocks of DDP steps on a GPU, each when a byte comes through the first pipe. Prints microseconds a step."""
 
 import json
+import os
 import sys
 import time
 
@@ -10,11 +11,12 @@ from torch import nn
 # Width, layers, rows of a batch, and whether the script reads each loss, so that the GPU waits for the host.
 SHAPES = {
     "an empty step": (64, 1, 8, False),
-    "large layers": (4096, 8, 14336, False),
-    "large layers, loss.item() in each step": (4096, 8, 14336, True),
-    "300 small layers, bound by the host": (64, 300, 8, False),
+    "large layers": (4096, 8, 4096, False),
+    "large layers, loss.item() in each step": (4096, 8, 4096, True),
+    "160 small layers, bound by the host": (64, 160, 8, False),
 }
 
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:4])  # the same cores for both, since cores differ
 torch.distributed.init_process_group("nccl")
 own_turn, other_turn = (open(path, "r+b", buffering=0) for path in sys.argv[2:])  # noqa: SIM115
 times = {name: [] for name in SHAPES}
