@@ -32,7 +32,10 @@ class Stream:
         self, transcript: Transcript, deliver: Callable[[bytes], None], *, terminal: bool, hold: float
     ) -> None:
         """An unfinished line is passed on after `hold` seconds, in the hope that its end comes first."""
-        self.fd, self.rank_end = os.openpty() if terminal else os.pipe()
+        try:
+            self.fd, self.rank_end = os.openpty() if terminal else os.pipe()
+        except OSError:  # a container may have no /dev/pts, or none may be left
+            (self.fd, self.rank_end), terminal = os.pipe(), False
         if terminal:
             tty.setraw(self.rank_end, termios.TCSANOW)
         os.set_blocking(self.fd, False)

@@ -162,12 +162,7 @@ class Relay:
                     self._warn(advice, f"about {needle.decode()!r}: {advice}")
 
         hold = _HOLD_ON_TERMINAL if sink.is_terminal else _HOLD_ALONE if world == 1 else _HOLD
-        try:
-            stream = Stream(
-                transcript, deliver, terminal=sink.is_terminal and route.shown and not route.file, hold=hold
-            )
-        except OSError:  # out of pseudo-terminals
-            stream = Stream(transcript, deliver, terminal=False, hold=hold)
+        stream = Stream(transcript, deliver, terminal=sink.is_terminal and route.shown and not route.file, hold=hold)
         stream.margin, self._sources[stream] = len(label), source
         if kept:
             self._last_states[stream] = last_states, kept

@@ -68,7 +68,8 @@ def test_batches_and_transfers_are_told_from_collectives(version):
 @each_version
 def test_a_pending_collective_has_the_line_that_called_it(version):
     frame = groups_of(ADAPTERS[version], entries_of(version, 0))[2].pending.frames[-1]
-    assert (FOLDER / frame.file).read_text().splitlines()[frame.line - 1] == "    dist.all_reduce(ones, group=last)"
+    line = 41 if "h200" in version else 39  # of rank 0's last all_reduce, when the dump was made
+    assert (frame.file, frame.line) == ("record.py", line)
 
 
 @each_version

@@ -79,9 +79,13 @@ class Mailbox(Inbox):
         for tensor in tensors:
             self._staging[row][start : start + tensor.numel()].copy_(tensor.detach().reshape(-1))
             start += tensor.numel()
-        # Entering a stream makes its device current, and asks the one that was for its stream, which starts CUDA there.
-        with cuda.device(self._device):
-            self._staged.record()
+        # Setting a stream makes its device current. `with cuda.stream()` would look the device up thrice, and slowly.
+        with cuda.device(self._device.index):
+            scripts_stream = cuda.current_stream(self._device.index)
+            self._staged.record(scripts_stream)
             self._stream.wait_event(self._staged)
-            with cuda.stream(self._stream):
+            try:
+                cuda.set_stream(self._stream)
                 self._rows[row][:count].copy_(self._staging[row][:count], non_blocking=True)
+            finally:
+                cuda.set_stream(scripts_stream)
