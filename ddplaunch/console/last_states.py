@@ -1,4 +1,4 @@
-"""For a stored log: of each row that a progress bar redraws, only the last state. Bytes in, bytes out."""
+"""Filters output for a stored log: of each row that a progress bar redraws, only the last state is kept."""
 
 import re
 
@@ -7,12 +7,14 @@ from .pane import Pane, Row
 
 _REDRAWS = re.compile(rb"\r(?!\n)|\x1b\[\d*[AF]")
 _LONGEST_HELD = 1 << 16
-_PIECES_OF_A_REDRAW, _DEEPEST = 4, 4  # of an inner bar
+_PIECES_OF_A_REDRAW, _DEEPEST = 4, 4  # the writes in one redraw of an inner bar, and how deep bars may nest
 
 
 class LastStates:
+    """The filter for one stream. It holds back rows that may still change, so call `close` to get the last ones."""
+
     def __init__(self) -> None:
-        self._pane: Pane | None = None  # while some row may still change
+        self._pane: Pane | None = None  # None unless some row may still change
         self._left: list[Row] = []  # bars that the cursor has gone down from, and may come back to
         self._pieces_since = 0
 

@@ -19,6 +19,8 @@ class Route:
 
 
 class Layout:
+    """The paths of a job's logs. Call `create` before asking for one."""
+
     def __init__(self, spec: JobSpec) -> None:
         self._spec, self._logs = spec, spec.logs
         self._disabled = spec.logs.directory == os.devnull

@@ -10,16 +10,18 @@ _LONE_RETURN = re.compile(rb"\r(?![\r\n]|$)")
 @dataclass(eq=False)
 class Source:
     prefix: bytes = b""
-    order: int = 0  # among the progress bars on a terminal
-    is_prompting: Callable[[], bool] = bool  # then the user's typing moves the cursor, and the line cannot be redrawn
-    was_cut: bool = False  # we ended its line for it
+    order: int = 0  # its place among the progress bars on a terminal
+    is_prompting: Callable[[], bool] = bool  # at a prompt, typing moves the cursor, so the line cannot be redrawn
+    was_cut: bool = False  # we ended its unfinished line with a newline
 
 
 class Console:
-    columns = rows = 0  # unless it is a terminal
+    """Tracks whose line is unfinished on one output. The caller must write all bytes that it returns, in order."""
+
+    columns = rows = 0  # the screen's size; 0 unless it is a terminal
 
     def __init__(self) -> None:
-        self._open: Source | None = None  # whose unfinished line was written last
+        self._open: Source | None = None  # the source whose unfinished line was written last
         self._ends_in_return = False
 
     def render(self, source: Source, data: bytes) -> bytes:
@@ -39,11 +41,11 @@ class Console:
         return lead + source.prefix * starts_line + body + b"\n" * is_finished
 
     def retire(self, source: Source) -> bytes:
-        """It has ended. Into a pipe nothing is added."""
+        """Return what to write when a source has ended. Into a pipe, that is nothing."""
         return b""
 
     def step_aside(self) -> bytes:
-        """Another program is about to write to the screen."""
+        """End the unfinished line, since another program is about to write to the screen."""
         return self._end_line()
 
     def _end_line(self) -> bytes:

@@ -21,6 +21,8 @@ def width_of(text: bytes) -> int:
 
 
 class Row:
+    """One line of a source's output, with what carriage returns have written over it."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.layers = [b""]  # each is written from the first column, over those before it
@@ -50,14 +52,16 @@ class Row:
 
 
 class Pane:
+    """One source's rows and cursor. After `feed`, call `settle` to take out the rows that are finished."""
+
     def __init__(self, source: Source, take_back: Callable[[Source], Row]) -> None:
         """`take_back` gives the last row that has been settled, when the cursor goes up to it."""
         self.source, self._take_back = source, take_back
         self.rows = [Row(source)]
         self._cursor = 0
-        self._reach = 0  # rows above the cursor that it went back to at the last redraw
+        self._reach = 0  # how many rows the cursor went up at the last redraw
         self._climbed = 0
-        self._has_just_arrived = False  # by a newline
+        self._has_just_arrived = False  # a newline has moved the cursor, and nothing was written since
         self._held = b""
 
     @property
@@ -66,7 +70,7 @@ class Pane:
 
     @property
     def shown(self) -> list[Row]:
-        """Without the empty rows that a bar's `position` leaves for other ranks."""
+        """The rows to draw, without the empty ones that a bar's `position` leaves for other ranks."""
         used = [index for index, row in enumerate(self.rows) if not row.is_blank]
         return self.rows[used[0] : used[-1] + 1] if used else []
 
@@ -75,7 +79,7 @@ class Pane:
         return len(self.rows) == 1 and not self.current.was_redrawn
 
     def feed(self, data: bytes) -> bytes:
-        """Returns what belongs to no row: hiding the cursor, or a window's title."""
+        """Apply output to the rows. Return the escapes that belong to no row, such as for a window's title."""
         data, self._held, passed_on = self._held + data, b"", b""
         if half := _HALF_AN_ESCAPE.search(data, max(len(data) - 40, 0)):
             data, self._held = data[: half.start()], half[0]
@@ -92,7 +96,7 @@ class Pane:
 
     def _write(self, text: bytes) -> None:
         if text:
-            if self._has_just_arrived:  # what a closed bar has left here
+            if self._has_just_arrived:  # erase what a closed bar has left in this row
                 self.current.layers = [b""]
             self._has_just_arrived = False
             self.current.write(text)
@@ -128,8 +132,8 @@ class Pane:
             del self.rows[self._cursor + 1 :]
 
     def settle(self) -> list[Row]:
-        """Take out the rows that it has left behind."""
-        if self._has_just_arrived and self.current.is_untouched:  # it has gone on to ordinary lines
+        """Remove and return the rows that the cursor has left behind."""
+        if self._has_just_arrived and self.current.is_untouched:  # the source has gone on to ordinary lines
             self._reach = 0
         done = max(self._cursor - self._reach, 0)
         settled, self.rows, self._cursor = self.rows[:done], self.rows[done:], self._cursor - done

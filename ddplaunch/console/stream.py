@@ -11,7 +11,7 @@ _READ_SIZE = 1 << 18
 
 
 class Transcript:
-    """What one rank has written, on all its streams."""
+    """The size and the last bytes of what one rank has written, on all its streams."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -28,6 +28,8 @@ class Transcript:
 
 
 class Stream:
+    """Reads a rank's output without blocking, and delivers lines. Call `flush` when the time `due` has come."""
+
     def __init__(
         self, transcript: Transcript, deliver: Callable[[bytes], None], *, terminal: bool, hold: float
     ) -> None:
@@ -40,7 +42,7 @@ class Stream:
             tty.setraw(self.rank_end, termios.TCSANOW)
         os.set_blocking(self.fd, False)
         self.transcript, self._deliver, self._hold = transcript, deliver, hold
-        self.margin = 0  # columns that its prefix takes
+        self.margin = 0  # the columns that the rank's prefix takes
         self.is_terminal = terminal
         self._held = bytearray()
         self.due: float | None = None
@@ -52,12 +54,12 @@ class Stream:
             self.rank_end = -1
 
     def read(self, now: float) -> bool:
-        """False if there was nothing."""
+        """Read once, and return False if there was nothing to read."""
         try:
             data = os.read(self.fd, _READ_SIZE)
         except BlockingIOError:
             return False
-        except OSError:  # how a pseudo-terminal ends
+        except OSError:  # a pseudo-terminal ends with an error, not with an empty read
             data = b""
         self.ended = not data
         self.feed(data, now)

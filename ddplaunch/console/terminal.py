@@ -19,14 +19,16 @@ def _up(rows: int) -> bytes:
 
 
 class TerminalConsole(Console):
+    """A `Console` that remembers what is on the screen. Call `step_aside` before another program writes there."""
+
     columns, rows = 80, 24
 
     def __init__(self) -> None:
         super().__init__()
         self._panes: dict[Source, Pane] = {}
-        self._settled: list[Row] = []  # those that may still be on the screen
+        self._settled: list[Row] = []  # finished rows that may still be on the screen
         self._live: list[Row] = []
-        self._painted = [b""]  # both of those; the cursor is at the end of the last
+        self._painted = [b""]  # the text of the settled and the live rows; the cursor is at its end
 
     def render(self, source: Source, data: bytes) -> bytes:
         if self._open is source:
@@ -44,7 +46,7 @@ class TerminalConsole(Console):
         return lead + self._paint(self._live_rows())
 
     def retire(self, source: Source) -> bytes:
-        """Its last rows stay as they are."""
+        """Leave the last rows of a source that has ended on the screen, as they are."""
         pane = self._panes.pop(source, None)
         if self._open is source:
             return self._end_line()

@@ -20,7 +20,7 @@ class Target(Protocol):
 
 
 class Descriptor:
-    """After the first error, what is written is dropped."""
+    """A file descriptor that a `Writer`'s thread writes to. After the first error, what is written is dropped."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -28,7 +28,7 @@ class Descriptor:
         self.may_move_to_terminal = False
 
     def _move_if_reader_leaves(self) -> None:
-        """The reader got the same Ctrl-C. Until it has died, the pipe would still take what it will never show."""
+        """Switch to /dev/tty if the pipe's reader dies of our Ctrl-C. Until it has died, the pipe swallows output."""
         self.may_move_to_terminal = False
         poller = select.poll()
         poller.register(self.fd, select.POLLERR)
@@ -50,6 +50,8 @@ class Descriptor:
 
 
 class Writer:
+    """A queue that the loop fills and a thread writes out, calling `on_change`. An overflow is dropped."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._queue: deque[tuple[Target, bytes]] = deque()

@@ -23,13 +23,15 @@ _NAMES = {"resume": "resuming", "scaling": "scaling"}
 
 
 class Checking:
+    """Gathers the rows, findings and verdict of one `--check`. Call `report` once: it makes the runs."""
+
     def __init__(self, runs: Runs) -> None:
         self._runs, self._spec = runs, runs.spec
         self._rehearsal = Rehearsal()
         self._findings: list[FindingReport] = []
         self._coverage: list[Coverage] = []
-        self._verdict: VerdictReport | None = None  # for the first thing that is wrong
-        self._failed: Report | None = None  # of the run that the verdict is about
+        self._verdict: VerdictReport | None = None  # the verdict on the first thing that is wrong
+        self._failed: Report | None = None  # the report of the failed run that the verdict is about
 
     def report(self) -> Report:
         runs = self._runs
@@ -66,7 +68,7 @@ class Checking:
             warnings=list(self._spec.warnings),
             findings=self._findings,
             coverage=self._coverage,
-            checked=[each.kind for each in self._coverage if each.state == "held"],
+            checked=[entry.kind for entry in self._coverage if entry.state == "held"],
             time=None,
             training=None,
             rehearsal=self._rehearsal,
@@ -90,18 +92,21 @@ class Checking:
     def _experiment(self, name: str) -> None:
         result: Result = import_module(f".{name}.experiment", __package__).examine(self._runs)
         outcome, kind, rows = result.outcome, _KINDS[name], self._rehearsal.rows
-        worded = [word_finding(each)[0] for each in outcome.findings]
-        wrong = [each for each in worded if each.level == "warning"]
+        worded = [word_finding(finding)[0] for finding in outcome.findings]
+        wrong = [finding for finding in worded if finding.level == "warning"]
         self._findings = [*self._findings, *worded]
         text = (
-            "; ".join(each.summary + ("" if 0 in each.ranks else f", on {name_ranks(each.ranks)}") for each in wrong)
+            "; ".join(
+                finding.summary + ("" if 0 in finding.ranks else f", on {name_ranks(finding.ranks)}")
+                for finding in wrong
+            )
             or outcome.detail
         )
         self._coverage = [*self._coverage, Coverage(kind, outcome.state, text)]
         rows.append(Row(name, "differs" if wrong else "ok", text, result.frame, result.details))
         if not wrong and outcome.state != "held":
             rows[-1].state = "cannot tell"
-        fatal = [each for each in wrong if each.kind not in self._spec.allows or kind in self._spec.requires]
+        fatal = [finding for finding in wrong if finding.kind not in self._spec.allows or kind in self._spec.requires]
         if fatal and not self._verdict:
             first = fatal[0]
             self._verdict = VerdictReport("finding", first.ranks, _HEADLINES[name], EXIT_CODES["finding"])

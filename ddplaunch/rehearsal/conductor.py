@@ -30,7 +30,7 @@ _UNPROTECTED = "--no-sandbox: this rehearsal writes to your real files, trackers
 
 
 def rehearse(spec: JobSpec, first_job: Callable[[Stage], JobSpec | Report] | None = None) -> int:
-    """`first_job` runs a command, up to the job that is to be rehearsed."""
+    """Rehearse a job and return the exit code. `first_job` runs a command up to the job that is to be rehearsed."""
     started, began, stage = time.time(), time.monotonic(), Stage(spec)
     try:
         runs = Runs(spec, stage)
@@ -71,7 +71,7 @@ def rehearse(spec: JobSpec, first_job: Callable[[Stage], JobSpec | Report] | Non
 
 
 def _open(spec: JobSpec, stage: Stage) -> list[str]:
-    """Says the first words, and returns the warnings among them."""
+    """Print the rehearsal's opening lines, and return the warnings among them."""
     if stage.record:
         say(f"run {stage.record.info.run_id}" + (f" ({spec.name})" if spec.name else ""))
     if spec.checks and spec.cpu:

@@ -16,6 +16,8 @@ from ..runtime.supervisor import Supervisor
 
 
 class Forked:
+    """The conductor's handle on a supervisor that it forks. Poll `has_ended` until it is true, then call `report`."""
+
     def __init__(self, spec: JobSpec, folder: str, enclosure: Enclosure) -> None:
         self._folder, self._stop_signal = folder, spec.stop_signals[0]
         own = replace(spec, rehearsal=folder, report_path=os.path.join(folder, "report.json"), notify=())

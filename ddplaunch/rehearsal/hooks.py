@@ -18,6 +18,8 @@ from .in_rank import Rehearsal
 
 
 class Rehearsing:
+    """A rank's setup for a rehearsal: it reads the run's plan, holds back uploads, and gives the probe its hooks."""
+
     def __init__(self, settings: Settings) -> None:
         self._plan = rehearsal.read(settings.rehearsal, "plan", rehearsal.Plan) or rehearsal.Plan()
         self._folder = settings.rehearsal
@@ -25,7 +27,7 @@ class Rehearsing:
             held_back.install(self._folder, self._plan.tmp, passes_on=True)
 
     def start(self) -> None:
-        """faulthandler needs no GIL, which a saver's native code may hold while the sandbox refuses its call."""
+        """Dump the stack at LINE_SIGNAL. faulthandler needs no GIL, which a refused saver's native code may hold."""
         dump = os.open(os.path.join(self._folder, LINE_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.register(LINE_SIGNAL, dump, all_threads=False)
 

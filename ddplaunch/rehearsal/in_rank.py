@@ -28,21 +28,21 @@ from .writes import Writes
 
 UPDATES_OF_AN_EPOCH = 6
 _BATCHES_OF_AN_EVALUATION = 4
-_BATCHES_OF_ANOTHER_PASS = 64  # it may be reading ahead for its first update
+_BATCHES_OF_ANOTHER_PASS = 64  # a pass that has not trained yet may be reading ahead for its first update
 _MOST_FAILED_STEPS = 100  # before the first update; a script that catches every error may never end
 _TELL_EVERY = 0.5
 _CLOCK_TICK = 0.02  # a file's time comes from a coarse clock
-_CUT = "_ddplaunch_cut"  # the attribute of a StopIteration that is ours
+_CUT = "_ddplaunch_cut"  # this attribute marks a StopIteration that we raised
 
 
 @dataclass
 class _Progress:
-    """Of one epoch."""
+    """How far one epoch has got."""
 
-    updates: int  # of the job, at its start
+    updates: int  # the job's updates when the epoch began
     passes: int
     length: int | None
-    began: float  # as a file's time
+    began: float  # comparable with a file's modification time
     batches: int = 0
     is_trained_on: bool = False
 
@@ -64,19 +64,19 @@ def _length_of(iterator: Any) -> int | None:
 
 
 class Rehearsal:
-    """One rank's part, made anew after a fork. The script's threads enter it through hooks."""
+    """Shortens and counts one rank's epochs. The script's threads enter it by hooks; a fork makes a new one."""
 
     def __init__(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch, plan: Plan) -> None:
         self.probe, self.max_steps, self._caught, self.plan = probe, max_steps, caught, plan
         self.folder, self._cycle = probe.connection.settings.rehearsal, Cycle()
         self.writes, self._told_at = Writes(plan, self.folder), 0.0
-        self._keeping: Window | None = None  # until the files have been copied for the next run
-        self.on_step_begins = Listeners(probe.shield)  # at the first forward pass of what is trained
-        self.on_saved = Listeners(probe.shield)  # (paths of checkpoints), just before that
-        self.on_module_call = Listeners(probe.shield)  # (module, its inputs)
+        self._keeping: Window | None = None  # set until the files have been copied for the next run
+        self.on_step_begins = Listeners(probe.shield)  # called at each step's first forward pass of the trained model
+        self.on_saved = Listeners(probe.shield)  # called with new checkpoints' paths, before `on_step_begins`
+        self.on_module_call = Listeners(probe.shield)  # called with a module and its inputs
         self._epochs: weakref.WeakKeyDictionary[LoaderEpoch, _Progress] = weakref.WeakKeyDictionary()
         self._trained: set[int] = set()  # the ids of all optimizers' parameters
-        self._evaluated_after = self._stepped_after = -1  # backward passes
+        self._evaluated_after = self._stepped_after = -1  # the count of backward passes at the last of each
         # When epochs began and evaluations were seen, each as the number of backward passes by then.
         self._epoch_starts: set[int] = set()
         self._evaluations_by_loader: set[int] = set()
@@ -134,7 +134,7 @@ class Rehearsal:
         return self.probe.step.backwards > progress.passes
 
     def _has_had_enough(self, progress: _Progress) -> bool:
-        """By updates, and not by batches, so that a script which accumulates gets to make some."""
+        """Whether to cut the pass here. Training is measured in updates, so a script that accumulates makes some."""
         if self._has_trained_on(progress):
             self._count_epoch(progress)
             is_enough = self.probe.windows.updates - progress.updates >= UPDATES_OF_AN_EPOCH
@@ -228,12 +228,12 @@ class Rehearsal:
         """A forward pass that comes with one step after another is part of the step, as for pseudo-labels."""
         self._evaluated_after, seen = self.probe.step.backwards, self._evaluations_by_model
         moments.add(self._evaluated_after)
-        alone = {each for each in seen if seen.isdisjoint((each - 1, each + 1))}
+        alone = {moment for moment in seen if seen.isdisjoint((moment - 1, moment + 1))}
         self._cycle.evaluations = len(alone | self._evaluations_by_loader)
         self._tell()
 
     def look_for_saves(self) -> None:
-        """By the files, whichever library has written them."""
+        """Detect a save from the files that were written, whichever library wrote them."""
         if saved := [file for path in self.writes.take() for file in files_at(path) if is_checkpoint(file)]:
             self._cycle.has_saved_over |= self._keeping is not None and not self.plan.tmp
             self._cycle.saves += 1
@@ -271,7 +271,7 @@ class Rehearsal:
             self.max_steps.hold()
 
     def script_ended(self) -> None:
-        """Whether the exception that has ended it, if any, is our doing."""
+        """Record whether the exception that ended the script, if any, came of a cut epoch or a held-back upload."""
         error = getattr(sys, "last_value", None)
         causes = [cause for cause in (error, getattr(error, "__cause__", None)) if cause is not None]
         self._cycle.was_ended_by_a_cut = any(_CUT in vars(cause) for cause in causes)

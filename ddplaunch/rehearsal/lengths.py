@@ -6,7 +6,7 @@ from ..probe.torch_api import private
 
 
 def batches_in(iterator: Any) -> int | None:
-    """None for a stream, and for an iterator that is gone."""
+    """Return the batches in an epoch, or None for a stream and for an iterator that is gone."""
     try:
         return None if iterator is None else len(private.index_sampler_of(iterator))
     except (TypeError, NotImplementedError):

@@ -1,4 +1,4 @@
-"""Lightning is told how many ranks there are, and `--check` runs a script on fewer than it is meant for."""
+"""Fits Lightning's `devices` to `--check`, which runs a script on fewer ranks than it is meant for."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _CLASSES = (
 def devices_for(asked: Any, ranks: int, real_ranks: int) -> Any:
     """A number that would not fit the user's own `--nproc` stays, so that the check fails as the real job would."""
     number = len(asked) if hasattr(asked, "__len__") and not isinstance(asked, str) else asked
-    if not str(number).isdigit():  # all that are visible
+    if not str(number).isdigit():  # a value such as "auto" asks for all visible devices
         return ranks
     is_our_choice = ranks == 1 != real_ranks  # the run on one rank, which follows one that has passed
     return ranks if is_our_choice or (int(number) > 1 and real_ranks in (0, int(number))) else asked

@@ -27,7 +27,7 @@ from .progress import Progress
 from .sandbox.guard import Refusal
 from .stage import Stage
 
-_LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # for a rerun: seconds, and times the run before it
+_LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # a rerun's time limit: its least seconds, and a multiple of the last run's
 _TICK = 0.02
 _ERROR_LINE = re.compile(r"^[\w.]+(?:Error|Exception): (.{1,200})", re.MULTILINE)
 _WITHOUT_COMPILER = {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"}
@@ -37,7 +37,7 @@ class RunFailed(Exception):
     """The last run's report is the verdict. The text says when it failed, if that is not plain."""
 
     state: RowState = "failed"
-    why = "a run failed"  # that later checks were not made
+    why = "a run failed"  # the reason given for the checks that were not made
 
 
 class RunInterrupted(RunFailed):
@@ -60,7 +60,7 @@ def _merged(cycles: list[Cycle]) -> Cycle:
 
 
 class Runs:
-    """Lives on the conductor's one thread, and in its signal handlers."""
+    """Makes runs and keeps their reports. The conductor's one thread enters it, and so do its signal handlers."""
 
     def __init__(self, spec: JobSpec, stage: Stage) -> None:
         self.spec, self._stage, self._sandbox = spec, stage, stage.sandbox
@@ -72,14 +72,14 @@ class Runs:
         self._stop: stops.Stop | None = None
         self._signal = 0
         self._is_fresh = True  # no run has been made since the files were last cleared
-        self._trained_at = -math.inf  # in the first run since then. What is older may be a download
+        self._trained_at = -math.inf  # when the first run on cleared files began to train; older files may be downloads
         self._has_downloads, self._may_keep_downloads = False, True
         for signum in {*spec.stop_signals, signal.SIGUSR1, signal.SIGUSR2}:
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, self._pass_on)
 
     def _pass_on(self, signum: int, _: object) -> None:
-        """A terminal sends Ctrl-C to both of us, and the supervisor takes two signals at once for one."""
+        """Forward a signal. Ctrl-C reaches the supervisor too, which takes two signals at once for one."""
         self._signal = self._signal or (signum if signum in self.spec.stop_signals else 0)
         if self._current:
             self._current.signal(signum)
@@ -91,7 +91,7 @@ class Runs:
         return tempfile.mkdtemp(prefix="run-", dir=self._stage.folder)
 
     def undo(self) -> None:
-        """The next run finds the files as the first did, and what has been downloaded since."""
+        """Put the files back as the first run found them, but keep what has been downloaded since."""
         if self._sandbox:
             self._has_downloads = self._sandbox.reset(self._trained_at if self._may_keep_downloads else -math.inf)
         self._is_fresh = True
@@ -119,7 +119,7 @@ class Runs:
         return self._run(self._spec_for(plan, ranks, resumes), plan, bound)
 
     def _spec_for(self, plan: Plan, ranks: int, resumes: bool) -> JobSpec:
-        """A check's own runs go as far as their ranks say, and no finding stops them."""
+        """Return a run's spec. An experiment's runs go as far as their ranks decide, and no finding stops them."""
         spec = replace(self.spec, nproc=ranks or self.spec.nproc, warnings=())
         if resumes:
             spec = replace(
@@ -173,7 +173,7 @@ class Runs:
         return _merged(list(rehearsal.read_all(folder, "cycle", Cycle).values()))
 
     def _end_of_downloads(self, cycle: Cycle) -> float:
-        """A pass that was cut short may have written a cache with rows missing."""
+        """Return the time up to which new files count as downloads. A cut pass may write a cache with rows missing."""
         return min(cycle.trained_at, cycle.cut_at) if self._is_fresh and cycle.backwards else self._trained_at
 
     def _watch(self, forked: Forked, folder: str, bound: float) -> None:

@@ -21,7 +21,7 @@ def _may_be_our_doing(report: Report, cycle: Cycle) -> bool:
 
 
 def _counts_steps(report: Report, cycle: Cycle) -> bool:
-    """Then the end of a short epoch has ended its training, which would have gone on."""
+    """Whether the end of a short epoch seems to have ended training that would have gone on."""
     if cycle.was_ended_by_a_cut:
         return True
     if report.verdict.kind != "ok" or not cycle.has_cut:

@@ -16,13 +16,15 @@ from .sandbox.sandbox import Sandbox
 
 
 class Stage:
+    """Owns the record, the folder and the sandbox. Call `close` to remove what the runs have made."""
+
     def __init__(self, spec: JobSpec) -> None:
         means = find_means() if spec.sandbox else None
         self.folder = means.folder if means else make_scratch()
         self._scratch, self._runs = os.path.join(self.folder, "s"), 0
         self.record: RunRecord | None = None
         self.warnings: list[str] = []
-        # From a command that has run first: what it could not send, and words that take each run into its folder.
+        # Set by a command that has run first: what it could not send, and a prefix that takes each run into its folder.
         self.held_back: list[str] = []
         self.inner_wrapper: list[str] = []
         try:
@@ -34,7 +36,7 @@ class Stage:
         self.sandbox = Sandbox(means, self._remains) if means else None
 
     def enclosure(self, spec: JobSpec) -> Enclosure:
-        """For the next run. Its output is in the record as the next attempt's."""
+        """Prepare the next run's folders and wrapper. Its output goes into the record as the next attempt's."""
         layout, home = Layout(spec), self.record.folder if self.record else Path(self.folder)
         layout.create(str(home / f"run_{self._runs}"))
         if layout.is_temporary and not spec.checks:
@@ -49,7 +51,7 @@ class Stage:
         )
 
     def close(self) -> list[str]:
-        """Returns what the rehearsal has made, and had to leave."""
+        """Remove what the rehearsal has made, and return the paths that had to be left."""
         left = self.sandbox.close() if self.sandbox else []
         remove_tree(self.folder)
         self._remains.forget()

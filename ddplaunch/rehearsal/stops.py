@@ -33,7 +33,7 @@ def _verdict(summary: str, details: list[str], fix: str) -> VerdictReport:
 
 
 def _own_line(dump: str) -> Frame | None:
-    """The innermost one. faulthandler escapes all but ASCII."""
+    """Return the user's innermost frame in a dump by faulthandler, which escapes all but ASCII."""
     for name, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', dump):
         if is_user_file(path := name.encode().decode("unicode_escape")):
             return Frame(path, int(line), function, linecache.getline(path, int(line)).strip(), user=True)
@@ -82,7 +82,7 @@ class Stop:
 
 
 def in_place_of_crash(crash: VerdictReport, cycle: Cycle, sandbox: Sandbox) -> VerdictReport | None:
-    """If the error that ended the script came of something that the sandbox had denied, or held back."""
+    """Return a verdict to replace a crash that came of something that the sandbox denied or held back, or None."""
     error = crash.traceback.rstrip().rpartition("\n")[2]
     if cycle.missed:
         summary = f"the script tried to read back {cycle.missed}, whose upload was held back"

@@ -16,11 +16,11 @@ def _path_of(name: Any) -> str:
 
 
 class Writes:
-    """Any thread of the script's adds to it. It changes no file, but for `renaming`."""
+    """The paths that a rank has written. Any of the script's threads adds to it. Only `renaming` changes files."""
 
     def __init__(self, plan: Plan, own_folder: str) -> None:
         self._plan, self._own_folder = plan, own_folder
-        self._written: list[str] = []  # since training began
+        self._written: list[str] = []  # the paths written since training began, or since the last `take`
         self._is_training, self._rendezvous_file = False, ""
 
     def training_begins(self) -> None:
@@ -41,7 +41,7 @@ class Writes:
             self._note(file)
 
     def saving(self, *args: Any, **kwargs: Any) -> None:
-        """For the savers that write from native code. The file is their second argument."""
+        """Note the file of a saver that writes from native code. It is the saver's second argument."""
         self._note(args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename")))
 
     def joining(self, backend: Any = None, init_method: Any = None, *_: Any, store: Any = None, **__: Any) -> None:

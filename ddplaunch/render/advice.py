@@ -1,4 +1,4 @@
-"""What to do about it: the text after "Fix:"."""
+"""The advice that follows "Fix:" in a verdict or a warning."""
 
 FOR_KNOWN_ERRORS = {
     "unused_parameters": (
@@ -66,7 +66,7 @@ FOR_KNOWN_ERRORS = {
     "port_in_use": ("The script picks a port of its own, and it is taken. Leave MASTER_PORT as the launcher sets it."),
     "no_torch": "The ranks' interpreter has no torch. Name the right one with --python.",
 }
-# The job goes on after these, so they are looked for in its output as that passes.
+# A job goes on after these warnings, so they are looked for in its output while it runs.
 FOR_WARNINGS = {
     "Grad strides do not match bucket view strides": (
         "A gradient's memory layout differs from its parameter's, which costs one copy a step and changes no result. "
@@ -74,7 +74,7 @@ FOR_WARNINGS = {
     ),
 }
 _SAVE_AND_RENAME = "Save under another name and then rename, so that a failed save leaves the last good file."
-# Why the file is incomplete, and the fix.
+# For each cause of a failed save: why the file is incomplete, and the fix.
 FOR_FAILED_SAVES = {
     "disk_full": ("the disk is full", _SAVE_AND_RENAME),
     "quota": ("the disk quota is used up", _SAVE_AND_RENAME),

@@ -1,4 +1,4 @@
-"""A command cut to fit, so that what tells it from the others stays."""
+"""Shortens a command line to a width, and keeps the parts that tell it from other commands."""
 
 import os
 import shlex
@@ -12,7 +12,7 @@ _GAP = "..."
 
 
 def _parts(words: Sequence[str]) -> list[str]:
-    """A flag stays together with its value."""
+    """Split a command into the parts that are kept or dropped whole. A flag and its value are one part."""
     parts: list[str] = []
     for previous, word in zip(["", *words], words, strict=False):
         is_value = (
@@ -44,7 +44,7 @@ def _where_it_differs(part: str, others: Sequence[str], width: int) -> str:
 
 
 def short_command(words: Sequence[str], others: Sequence[Sequence[str]], width: int) -> str:
-    """`others` are the commands beside it."""
+    """Fit a command into `width`, keeping what tells it from `others`, the commands that are shown beside it."""
     parts, rest = _parts(words), [_parts(other) for other in others if list(other) != list(words)]
     if len(" ".join(parts)) <= width:
         return " ".join(parts)

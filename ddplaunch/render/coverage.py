@@ -15,7 +15,7 @@ _MOST_LINES = 2
 
 
 def training_in_words(training: Training) -> str:
-    """Like "48,200 updates of 256 samples; loss 2.31 to 0.42"."""
+    """Return a text such as "48,200 updates of 256 samples; loss 2.31 to 0.42"."""
     text = f"{training.updates:,} update{'' if training.updates == 1 else 's'}"
     if training.global_batch:
         text += f" of {count(training.global_batch, 'sample')}"
@@ -26,24 +26,24 @@ def training_in_words(training: Training) -> str:
 
 
 def _sentences(coverage: Sequence[Coverage]) -> str:
-    topics: dict[str, list[str]] = defaultdict(list)  # by the reason
-    for each in coverage:
-        if each.state == "not_checked" and each.is_shown:
-            topics[each.detail].append(COVERED[each.kind].topic if each.kind in COVERED else each.kind)
+    topics: dict[str, list[str]] = defaultdict(list)  # reason -> the topics that it kept from being checked
+    for entry in coverage:
+        if entry.state == "not_checked" and entry.is_shown:
+            topics[entry.detail].append(COVERED[entry.kind].topic if entry.kind in COVERED else entry.kind)
     parts = {
-        "Held": [each.detail for each in coverage if each.state == "held"],
-        "Partly": [each.detail for each in coverage if each.state == "partly"],
+        "Held": [entry.detail for entry in coverage if entry.state == "held"],
+        "Partly": [entry.detail for entry in coverage if entry.state == "partly"],
         "Not checked": [f"{', '.join(same)} ({reason})" for reason, same in topics.items()],
     }
     return " ".join(f"{title}: {', '.join(details)}." for title, details in parts.items() if details)
 
 
 def coverage_lines(report: Report, width: int) -> list[str]:
-    """Where room is short, the reasons give way first. The report has them all."""
+    """Say what was checked. Where room is short, the reasons in brackets are dropped; the report has them all."""
     # A report that was stored without `coverage` has only the kinds that held.
     held = (Coverage(kind, "held", COVERED[kind].held_text if kind in COVERED else kind) for kind in report.checked)
-    coverage = [each for each in report.coverage or held if each.kind not in BY_EXPERIMENT]  # those have a table
-    if not any(rank.steps for rank in report.ranks) and all(each.state == "not_checked" for each in coverage):
+    coverage = [entry for entry in report.coverage or held if entry.kind not in BY_EXPERIMENT]  # those have a table
+    if not any(rank.steps for rank in report.ranks) and all(entry.state == "not_checked" for entry in coverage):
         return []  # nothing was trained, so nobody would take silence for a clean bill
     text = plain(_sentences(coverage))
     options: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "  ", "break_on_hyphens": False}

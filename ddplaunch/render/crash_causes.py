@@ -68,8 +68,8 @@ def _cause_of_no_memory(fact: causes.OutOfGpuMemory) -> str:
 def _fix_for_no_memory(fact: causes.OutOfGpuMemory) -> str:
     if fact.cause:
         return _FOR_MEMORY[fact.cause]
-    if sum(each.size for each in fact.others) > max(fact.requested, fact.total / 10):
-        return _FOR_MEMORY["own_ranks" if any(each.rank is not None for each in fact.others) else "others"]
+    if sum(holder.size for holder in fact.others) > max(fact.requested, fact.total / 10):
+        return _FOR_MEMORY["own_ranks" if any(holder.rank is not None for holder in fact.others) else "others"]
     if fact.unused > max(fact.requested, fact.total / 10):
         return _FOR_MEMORY["unused"]
     return _FOR_MEMORY["model" if fact.weights + fact.gradients + fact.optimizer_state > fact.rest else ""]
@@ -85,9 +85,9 @@ def _out_of_memory(fact: causes.OutOfGpuMemory, who: str) -> Words:
         "outside this process's allocator": fact.outside,
     }
     lines = [f"  {size(bytes_):>9}  {part}" for part, bytes_ in parts.items() if bytes_]
-    for each in fact.others[:8]:
-        name = f"process {each.pid}" if each.rank is None else f"rank {each.rank} of this job"
-        lines.append(f"  {'':9}    {name} holds {size(each.size)}")
+    for holder in fact.others[:8]:
+        name = f"process {holder.pid}" if holder.rank is None else f"rank {holder.rank} of this job"
+        lines.append(f"  {'':9}    {name} holds {size(holder.size)}")
     head = f"It asked for {size(fact.requested)} more on GPU {fact.gpu}, whose {size(fact.total)} hold:"
     return Words("", [head, *lines, *filter(None, [_cause_of_no_memory(fact)])], [_fix_for_no_memory(fact)])
 

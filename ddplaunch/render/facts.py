@@ -1,4 +1,4 @@
-"""The words for each fact. Here are those for lesser findings, and for ends that do not come from the ranks."""
+"""Registers the words for every fact, and holds those for lesser findings and for ends that no rank caused."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ checks.modules("words")
 
 
 def words_for(fact: Fact, ranks: Sequence[int]) -> Words:
-    """`ranks` are those of the verdict or the finding."""
+    """Put a fact into words. `ranks` are the ranks of the verdict or the finding that it belongs to."""
     return words_of(fact, name_ranks(ranks) if ranks else "")
 
 

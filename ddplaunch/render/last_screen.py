@@ -30,7 +30,7 @@ _WORTH_TIMING = 1.0
 def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> list[str]:
     lines = []
     for line in plain(text).split("\n"):
-        if line.startswith("  "):  # quoted: keep its shape
+        if line.startswith("  "):  # a quoted line is not wrapped
             lines.append(rest + clip(line, _LONGEST_LINE))
         else:
             lead = rest if lines else first
@@ -67,7 +67,7 @@ def render_warning(text: str, places: list[PlaceReport], width: int, colour: boo
 def render_verdict(
     verdict: VerdictReport, seconds: float, width: int, colour: bool, *, was_shown: bool = False
 ) -> list[list[str]]:
-    """The headline and the paragraphs under it. `was_shown` says that the rank's own traceback is on the screen."""
+    """Return the headline and the paragraphs under it. `was_shown`: the rank's own traceback is on the screen."""
     width = width or _PIPE_WIDTH
     hosts = f", on {listing(verdict.hosts, 3)}" if verdict.hosts and verdict.ranks else ""
     headline = plain(f"ddplaunch: {verdict.kind} after {format_duration(seconds)}: {verdict.summary}{hosts}")
@@ -96,7 +96,7 @@ def _time_line(time: TimeReport) -> str:
 def _ended_lines(ended: list[EndedProcess]) -> list[str]:
     lines = []
     for was_busy, state in ((True, "still writing or sending"), (False, "not seen to write or send any more")):
-        if names := [f"{each.name} (pid {each.pid})" for each in ended if each.was_busy == was_busy]:
+        if names := [f"{process.name} (pid {process.pid})" for process in ended if process.was_busy == was_busy]:
             what = f"{count(len(names), 'process')} that the script left behind"
             lines.append(f"Ended {what}, {state}: {listing(names, _MOST_PROCESSES)}.")
     return lines
@@ -117,7 +117,9 @@ def one_line(report: Report, event: str) -> str:
     verdict, who = report.verdict, report.name or f"run {report.run_id}"
     what = {"stall": "stalled", "restart": f"restarts, {verdict.kind}"}.get(event, verdict.kind)
     warnings = [
-        each.summary for each in report.findings if each.kind in (*MISTAKES, *WASTES) and each.level == "warning"
+        finding.summary
+        for finding in report.findings
+        if finding.kind in (*MISTAKES, *WASTES) and finding.level == "warning"
     ]
     ending = f", but {warnings[0]}" if warnings and verdict.kind == "ok" else f": {verdict.summary}"
     return f"{who} on {report.host}: {what} after {format_duration(report.seconds)}{ending}"
@@ -127,11 +129,15 @@ def _render_check(report: Report, rehearsal: Rehearsal, verdict: list[list[str]]
     headline, *about_the_verdict = verdict
     if report.verdict.kind == "ok" and any(row.state == "cannot tell" for row in rehearsal.rows):
         headline = [f"ddplaunch: undecided after {format_duration(report.seconds)}: {report.verdict.summary}"]
-    standing = [each for each in report.findings if each.level == "warning" and each.summary != report.verdict.summary]
-    in_table = [each for each in standing if each.kind in (*BY_EXPERIMENT, "not_resumed")]
-    others = [each for each in standing if each not in in_table and each.kind not in WASTES][:_MOST_FINDINGS]
-    advice = dict.fromkeys(tuple(_finding_lines(each, width)) for each in in_table)
-    notes = [_note_line(each) for each in report.findings if each.level == "note" and each.kind not in WASTES]
+    standing = [
+        finding
+        for finding in report.findings
+        if finding.level == "warning" and finding.summary != report.verdict.summary
+    ]
+    in_table = [finding for finding in standing if finding.kind in (*BY_EXPERIMENT, "not_resumed")]
+    others = [other for other in standing if other not in in_table and other.kind not in WASTES][:_MOST_FINDINGS]
+    advice = dict.fromkeys(tuple(_finding_lines(finding, width)) for finding in in_table)
+    notes = [_note_line(note) for note in report.findings if note.level == "note" and note.kind not in WASTES]
     last = remarks(rehearsal)
     if footer and report.exit_code and report.run_id:
         last.append(f"The ranks' output in the last run: ddplaunch logs {report.run_id}")
@@ -140,8 +146,8 @@ def _render_check(report: Report, rehearsal: Rehearsal, verdict: list[list[str]]
         table_lines(rehearsal.rows, width),
         *about_the_verdict,
         [line for lines in advice for line in lines],
-        *(_paragraph(f"Also, {each.summary}.", width) + _finding_lines(each, width) for each in others),
-        [*coverage_lines(report, width), *notes, *(line for each in last for line in _paragraph(each, width))],
+        *(_paragraph(f"Also, {finding.summary}.", width) + _finding_lines(finding, width) for finding in others),
+        [*coverage_lines(report, width), *notes, *(line for remark in last for line in _paragraph(remark, width))],
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -153,11 +159,13 @@ def render(
     blocks = render_verdict(report.verdict, report.seconds, width, colour, was_shown=was_shown)
     if report.rehearsal and report.rehearsal.rows:
         return _render_check(report, report.rehearsal, blocks, width, footer=footer)
-    standing = [each for each in report.findings if each.kind in (*MISTAKES, *WASTES) and each.level == "warning"]
-    standing.sort(key=lambda each: (each.kind in WASTES, each.kind != "ended_with_nan"))
-    mistakes = [each for each in standing if each.summary != report.verdict.summary]
+    standing = [
+        finding for finding in report.findings if finding.kind in (*MISTAKES, *WASTES) and finding.level == "warning"
+    ]
+    standing.sort(key=lambda finding: (finding.kind in WASTES, finding.kind != "ended_with_nan"))
+    mistakes = [finding for finding in standing if finding.summary != report.verdict.summary]
     if report.verdict.kind not in ("ok", "interrupted", "finding"):  # beside a failure, speed is a distraction
-        mistakes = [each for each in mistakes if not each.kind.startswith("slow_")]
+        mistakes = [finding for finding in mistakes if not finding.kind.startswith("slow_")]
     if mistakes and report.verdict.kind == "ok":
         first, *mistakes = mistakes
         headline = plain(f"ddplaunch: ok after {format_duration(report.seconds)}, but {first.summary}")
@@ -174,11 +182,12 @@ def render(
     is_timed = report.verdict.kind in ("ok", "interrupted") and not report.rehearsal
     if report.time and report.time.seconds >= _WORTH_TIMING and is_timed:
         blocks[0] += _paragraph(_time_line(report.time), width)
-    blocks[0] += [_note_line(each) for each in report.findings if each.level == "note" and each.kind not in WASTES]
+    blocks[0] += [_note_line(note) for note in report.findings if note.level == "note" and note.kind not in WASTES]
     blocks += [
-        _paragraph(f"Also, {each.summary}.", width) + _finding_lines(each, width) for each in mistakes[:_MOST_FINDINGS]
+        _paragraph(f"Also, {finding.summary}.", width) + _finding_lines(finding, width)
+        for finding in mistakes[:_MOST_FINDINGS]
     ]
-    shown = tuple(each.summary for each in report.findings if each.kind in (*MISTAKES, *WASTES))
+    shown = tuple(finding.summary for finding in report.findings if finding.kind in (*MISTAKES, *WASTES))
     others = [warning for warning in report.warnings if not warning.startswith(shown)]
     notes = [f"Warning: {warning}" for warning in others[-3:]] if report.exit_code else []
     if report.dropped_steps:

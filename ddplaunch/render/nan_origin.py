@@ -8,7 +8,7 @@ from ..protocol.wording import Words, frame_line, name_step, say
 from ..words import count, listing
 from . import advice
 
-# By the operation's name: what makes NaN of finite numbers there, and the fix.
+# A pattern of operations' names -> (what makes NaN of finite numbers there, the fix).
 _FORWARD = {
     "softmax|attention": ("a row that is all -inf", "Leave at least one position of each row unmasked."),
     r"^log(2|10|1p)?$": ("the log of a negative number", "Clamp its input: x.clamp_min(1e-8)."),
@@ -43,7 +43,7 @@ def _first(table: dict[str, str], name: str) -> str:
 
 
 def _has_zero_in_range(operation: Operation) -> bool:
-    return any(each.low <= 0 <= each.high for each in operation.inputs)
+    return any(operand.low <= 0 <= operand.high for operand in operation.inputs)
 
 
 def _why_infinite(operation: Operation) -> tuple[str, str]:
@@ -52,7 +52,7 @@ def _why_infinite(operation: Operation) -> tuple[str, str]:
     if (reason := _first(_INFINITE, operation.name)) and _has_zero_in_range(operation):
         return reason, "Keep its input away from 0: x.clamp_min(1e-8)."
     is_overflow = (
-        operation.is_certain and all(each.is_finite for each in operation.inputs) and "fill" not in operation.name
+        operation.is_certain and all(operand.is_finite for operand in operation.inputs) and "fill" not in operation.name
     )
     return ("an overflow", "") if is_overflow and operation.inputs else _NO_REASON
 
@@ -61,16 +61,16 @@ def _why(operation: Operation) -> tuple[str, str]:
     name, inputs = operation.name, operation.inputs
     if operation.is_infinite:
         return _why_infinite(operation)
-    if any(each.has_nan for each in inputs):
+    if any(operand.has_nan for operand in inputs):
         return (
             "a NaN from the forward pass, which a mask does not keep out of the gradient"
             if operation.is_backward
             else "a constant that is NaN",
             "",
         )
-    if re.search("softmax", name) and any(each.high == float("inf") for each in inputs):
+    if re.search("softmax", name) and any(operand.high == float("inf") for operand in inputs):
         return "an input of +inf", ""
-    if any(each.has_infinity for each in inputs) and not re.search("softmax|attention", name):
+    if any(operand.has_infinity for operand in inputs) and not re.search("softmax|attention", name):
         return (
             "0 times infinity" if operation.is_backward else _first(_WITH_INFINITY, name) or "an infinite input"
         ), ""

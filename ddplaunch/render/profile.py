@@ -11,7 +11,7 @@ from ..protocol.wording import frame_line
 from ..words import count, name_ranks
 from .screen import clip
 
-_UNLIKE = 0.25  # of their time, spent at different lines
+_UNLIKE = 0.25  # ranks are grouped unless they spend this share of their time at different lines
 _MOST_LINES, _MOST_GROUPS, _LEAST_SHARE = 8, 8, 0.01
 
 
@@ -19,7 +19,7 @@ _MOST_LINES, _MOST_GROUPS, _LEAST_SHARE = 8, 8, 0.01
 class CostlyLine:
     share: float
     frame: Frame
-    inside: str  # the library function in which most of that was spent
+    inside: str  # the library function in which most of the line's time was spent
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _distance(one: dict[Frame, float], other: dict[Frame, float]) -> float:
 
 
 def group_profiles(ranks: Sequence[RankProfile]) -> list[ProfileGroup]:
-    """The smallest group first, as with stacks."""
+    """Group the ranks whose profiles are alike. The smallest group comes first, as with stacks."""
     alike: list[tuple[dict[Frame, float], list[RankProfile]]] = []
     for rank in ranks:
         lines = _by_line(_shares(rank.profile))

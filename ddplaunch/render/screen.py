@@ -17,7 +17,7 @@ _PIPE_WIDTH = 160
 
 
 def clip(line: str, width: int) -> str:
-    """A width of 0 is no limit."""
+    """Cut a line to `width`, ending it in "...". A width of 0 is no limit."""
     return line if not width or len(line) <= width else line[: max(width - 3, 1)] + "..."
 
 
@@ -41,7 +41,7 @@ def console() -> "Console":
 
 
 def show(renderable: "RenderableType", *, crop: bool = False) -> None:
-    """Without the spaces that rich pads each line with."""
+    """Print to stdout, without the spaces that rich pads each line with."""
     with console().capture() as captured:
         console().print(renderable, no_wrap=crop or None, overflow="crop" if crop else None)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -54,7 +54,7 @@ def cell(value: object, style: str = "") -> "Text":
 
 
 def table(*headers: str, numbers: Collection[str] = (), flexible: str = "") -> "Table":
-    """The flexible column gives way when the screen is narrow."""
+    """Make an empty table. The column that `flexible` names shrinks when the screen is narrow."""
     from rich.table import Table
 
     result = Table(box=None, pad_edge=False, header_style="bold", expand=bool(flexible) and sys.stdout.isatty())

@@ -15,13 +15,13 @@ _MOST_GROUPS, _MOST_VALUES = 10, 8
 @dataclass
 class StackGroup:
     ranks: list[int]
-    stacks: list[Stack]  # of the first of them
+    stacks: list[Stack]  # the stacks of the group's first rank
     note: str = ""
     variables: dict[int, list[Variables]] = field(default_factory=dict)  # by rank
 
 
 def group_stacks(ranks: Sequence[RankStacks], *, every_thread: bool) -> list[StackGroup]:
-    """The rarest first: the odd rank out is usually the one that the others wait for."""
+    """Group ranks with equal stacks, the smallest group first: the odd rank is usually the one that others wait for."""
     groups: dict[object, StackGroup] = {}
     for rank in ranks:
         stacks = rank.stacks if every_thread else rank.stacks[:1]
@@ -32,7 +32,7 @@ def group_stacks(ranks: Sequence[RankStacks], *, every_thread: bool) -> list[Sta
 
 
 def _frame_lines(frames: list[Frame], every_frame: bool) -> list[str]:
-    """Outermost first, as in a traceback. Of a run of library frames, the first and last say enough."""
+    """List frames outermost first. A run of library frames shows only its first and last, unless `every_frame`."""
     lines, hidden = [], 0
     for position, frame in enumerate(frames):
         inside_run = 0 < position < len(frames) - 1 and not any(
@@ -47,17 +47,17 @@ def _frame_lines(frames: list[Frame], every_frame: bool) -> list[str]:
 
 
 def _variable_lines(variables: dict[int, list[Variables]]) -> list[str]:
-    """A value that the ranks share is given once."""
+    """List the variables of each frame. A value that several ranks share is given once."""
     holders: dict[Frame, dict[str, dict[str, list[int]]]] = {}
     for rank, frames in variables.items():
-        for each in frames:
-            for name, value in each.values.items():
-                holders.setdefault(each.frame, {}).setdefault(name, {}).setdefault(value, []).append(rank)
+        for in_frame in frames:
+            for name, value in in_frame.values.items():
+                holders.setdefault(in_frame.frame, {}).setdefault(name, {}).setdefault(value, []).append(rank)
     lines = []
     for frame, names in holders.items():
         lines.append(f"  variables at {frame_line(frame)}")
         for name, values in names.items():
-            for value, ranks in sorted(values.items(), key=lambda each: len(each[1]))[:_MOST_VALUES]:
+            for value, ranks in sorted(values.items(), key=lambda held: len(held[1]))[:_MOST_VALUES]:
                 whose = f"on {name_ranks(ranks)}: " if len(set(ranks)) < len(variables) else ""
                 lines.append(plain(f"    {whose}{name} = {value}"))
     return lines

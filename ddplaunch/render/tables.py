@@ -93,7 +93,7 @@ def _cells(row: JobRow, is_wide: bool) -> dict[str, str]:
 
 
 def print_jobs(rows: Sequence[JobRow]) -> None:
-    """Where the screen leaves no room for the commands, each gets a line under its row. So does what went wrong."""
+    """Print the table of `ps`. What went wrong gets a line under its row, as do commands that have no room."""
     width = console().width
     cells = [{name: cell(text) for name, text in _cells(row, width >= _WIDE).items()} for row in rows]
     is_left_out = {
@@ -102,7 +102,7 @@ def print_jobs(rows: Sequence[JobRow]) -> None:
         "AGE": width < _WIDE,
     }
     widths = {
-        name: max(len(name), *(each[name].cell_len for each in cells)) for name in cells[0] if not is_left_out.get(name)
+        name: max(len(name), *(line[name].cell_len for line in cells)) for name in cells[0] if not is_left_out.get(name)
     }
     room = width - sum(widths.values()) - 2 * len(widths)
     longest = max(len(short_command(row.command[1:], [], width)) for row in rows)

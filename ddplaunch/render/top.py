@@ -27,7 +27,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
 _REFRESH = 1.0
 _WIDE = 100
-# With the narrowest screen that each is shown on.
+# Each column's header -> the width of the narrowest screen that shows it.
 _COLUMNS = {
     "RANK": 0,
     "STEP": 0,
@@ -98,7 +98,7 @@ def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
 
 
 def _odd_ones(sample: Sample) -> list[Row]:
-    """The oddest first."""
+    """Return the ranks that stand out from the others, the oddest first."""
     usual = Counter(row.doing for row in sample.ranks).most_common(1)[0][0]
     step, data = (
         median(row.step for row in sample.ranks),
@@ -135,7 +135,7 @@ def draw(sample: Sample, other_commands: Sequence[Sequence[str]], width: int, he
     room, shown = max(height - _AROUND_THE_ROWS, 1), sample.ranks
     if len(shown) > room:  # one usual rank stands for the rest
         odd = _odd_ones(sample)[: room - 1]
-        usual = next(row for row in sample.ranks if all(row is not each for each in odd))
+        usual = next(row for row in sample.ranks if all(row is not odd_row for odd_row in odd))
         shown = sorted([*odd, usual], key=lambda row: row.rank)
     attempt = f", attempt {sample.attempt}" if sample.attempt else ""
     name = f" ({sample.name})" if sample.name else ""
@@ -173,7 +173,7 @@ def _single_keys() -> Iterator[list[int]]:
 
 
 def follow(sampler: Sampler, other_commands: Sequence[Sequence[str]]) -> None:
-    """Until the job ends, or the user presses q or Ctrl-C."""
+    """Redraw the screen until the job ends, or the user presses q or Ctrl-C."""
     console = screen.console()
     with (
         contextlib.suppress(KeyboardInterrupt),

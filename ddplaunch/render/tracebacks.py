@@ -26,7 +26,7 @@ def _without_libraries(entries: list[str]) -> list[str]:
 
 
 def traceback_lines(traceback: str, *, is_brief: bool = False) -> list[str]:
-    """A brief one has only the user's innermost frame, and the exception."""
+    """Return the lines to show. With `is_brief`, those are only the user's innermost frame and the exception."""
     text = "\n".join(line for line in plain(traceback).split("\n") if line.strip(" ^~"))
     entries = [found[0] for found in _ENTRY.finditer(text)]
     frames = [at for at, entry in enumerate(entries) if _FRAME.match(entry)]

@@ -79,9 +79,9 @@ def _stuck_rank(fact: facts.StuckRank, who: str) -> Words:
 
 def _awaited_at_exit(fact: facts.AwaitedAtExit, who: str) -> Words:
     lines = []
-    for each in fact.awaited:
-        lines.append(f"Its script has ended, and Python waits for the {each.kind} that runs {each.function}.")
-        lines += [f"  {frame_line(each.frame)}"] if each.frame else []
+    for helper in fact.awaited:
+        lines.append(f"Its script has ended, and Python waits for the {helper.kind} that runs {helper.function}.")
+        lines += [f"  {frame_line(helper.frame)}"] if helper.frame else []
     return Words("", lines, [advice.END_HELPERS])
 
 

@@ -17,7 +17,7 @@ from .facts import headline, words_for
 
 
 def awaited(activity: Activity) -> str:
-    """What follows "waiting"."""
+    """Return what a rank waits for, in words that can follow "waiting"."""
     if not activity.operation:
         return "for its GPU" if activity.seq is None else f"in NCCL's set-up for collective #{activity.seq}"
     if activity.peer is not None:
@@ -44,9 +44,9 @@ def _words_of(verdict: Verdict) -> list[Words]:
     cause, *rest = (words_for(fact, verdict.ranks) for fact in verdict.facts)
     if rest and isinstance(
         verdict.facts[0], CaughtException
-    ):  # what follows is its result, and needs no fix of its own
+    ):  # the later facts result from the caught exception, and need no fix of their own
         result = [f"Then {rest[0].summary}."] if rest[0].summary else []
-        return [cause, Words("", [*result, *rest[0].details]), *(each._replace(fixes=()) for each in rest[1:])]
+        return [cause, Words("", [*result, *rest[0].details]), *(words._replace(fixes=()) for words in rest[1:])]
     return [cause, *map(_as_detail, rest)]
 
 
@@ -63,7 +63,7 @@ def word_verdict(verdict: Verdict) -> VerdictReport:
         headline(verdict.facts[0], verdict.ranks, verdict.launcher),
         verdict.exit_code,
         details=[line for words in said for line in words.details],
-        hints=[fix for words in [each for each in said if each.has_the_fix] or said for fix in words.fixes],
+        hints=[fix for words in [part for part in said if part.has_the_fix] or said for fix in words.fixes],
         traceback=verdict.traceback,
         victims=verdict.victims,
         hosts=verdict.hosts,
@@ -75,7 +75,7 @@ def word_verdict(verdict: Verdict) -> VerdictReport:
 
 
 def word_verdict_safely(verdict: Verdict) -> VerdictReport:
-    """A fault in wording leaves the bare verdict, with a line that says so."""
+    """Word a verdict. If the wording fails, return the bare verdict with a line that says so."""
     try:
         return word_verdict(verdict)
     except Exception as error:
@@ -97,7 +97,7 @@ def word_verdict_safely(verdict: Verdict) -> VerdictReport:
 
 
 def word_finding(finding: Finding) -> tuple[FindingReport, str]:
-    """For the report, and as the text of a warning."""
+    """Return a finding in two forms: its entry in the report, and the text of its warning."""
     said = [words_for(fact, finding.ranks) for fact in finding.facts]
     fixes = [fix for words in said for fix in words.fixes]
     fixes = list(dict.fromkeys(fixes))

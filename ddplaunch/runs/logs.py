@@ -28,6 +28,8 @@ def ranks_of(record: RunRecord, attempt: int) -> list[int]:
 
 
 class LogReader:
+    """Follows one rank's log. Each `read` returns what has been added since the last."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._position: tuple[int, int] | None = None  # the file's inode, and how much of it has been read

@@ -39,7 +39,7 @@ class RunInfo:
     machine: str = ""  # tells apart hosts and containers that share a name and a home folder
     format: int = FORMAT
     name: str = ""
-    meeting: str = ""  # where it was to meet its job's other nodes
+    meeting: str = ""  # where this launcher was to meet its job's other nodes
 
 
 def runs_folder() -> Path:
@@ -57,7 +57,7 @@ def this_machine() -> str:
 
 
 def write_json(path: str | Path, value: object) -> None:
-    """Whole or not at all, except into a device or a pipe."""
+    """Write a file whole or not at all. A device, a pipe or a symbolic link is written in place."""
     text = json.dumps(value, default=vars, indent=1) + "\n"
     if (os.path.exists(path) and not os.path.isfile(path)) or os.path.islink(path):
         with open(path, "a" if str(path).startswith("/dev/") else "w") as file:
@@ -72,7 +72,7 @@ def write_json(path: str | Path, value: object) -> None:
 
 
 def read_json(path: Path, kind: type) -> dict[str, Any]:
-    """The JSON form of a `kind`, with every field checked."""
+    """Read the JSON form of the dataclass `kind`, and check every field."""
     if not os.path.isfile(path):  # to open a pipe would block
         raise DamagedRecord(f"{path} is damaged (it is missing, or not a file)")
     try:
@@ -96,9 +96,11 @@ def read_json(path: Path, kind: type) -> dict[str, Any]:
 
 @dataclass
 class RunRecord:
+    """One run's folder. Other processes write and prune it, so its state is read from the disk each time."""
+
     folder: Path
     info: RunInfo
-    first_attempt: int = 0  # the number in the record of a job's attempt 0, if it is one of a rehearsal's runs
+    first_attempt: int = 0  # where this job's attempts begin in the record, which a rehearsal's runs share
 
     @classmethod
     def create(cls, command: list[str], socket_path: str, name: str = "", meeting: str = "") -> "RunRecord":
@@ -125,17 +127,17 @@ class RunRecord:
         return cls(folder, decode(RunInfo, read_json(folder / "run.json", RunInfo)))
 
     def continued(self) -> "RunRecord":
-        """For a further job, whose attempts follow those that the record has."""
+        """Return this record for a further job, whose attempts follow those that it has."""
         return RunRecord(self.folder, self.info, len(list(self.folder.glob("attempt_*"))))
 
     def discard_if_unused(self) -> None:
-        """For a run that was refused before it began."""
+        """Remove the record of a run that was refused before it began."""
         if not any(self.folder.glob("attempt_*")):
             shutil.rmtree(self.folder, ignore_errors=True)
 
     @property
     def attempts_path(self) -> Path:
-        """A report as of the latest restart."""
+        """The file that holds a report as of the latest restart."""
         return self.folder / "attempts.json"
 
     @property
@@ -144,7 +146,7 @@ class RunRecord:
 
     @property
     def state(self) -> str:
-        """ "finished", "running", "lost" (its launcher was killed), or "elsewhere" (only its own host can tell)."""
+        """One of "finished", "running", "lost" (its launcher was killed) or "elsewhere" (only its host can tell)."""
         is_alive = self.has_live_launcher  # asked first, or a run that ends just now could pass for lost
         if os.path.exists(self.report_path):
             return "finished"
@@ -159,7 +161,7 @@ class RunRecord:
 
     @property
     def has_live_launcher(self) -> bool:
-        """On this machine."""
+        """Whether the run's launcher is alive on this machine."""
         if self.info.machine != this_machine():
             return False
         if not linux.has_proc():
@@ -169,7 +171,7 @@ class RunRecord:
 
     @property
     def ended(self) -> float:
-        """When its report was written; without one, its last sign of life."""
+        """The time at which the report was written or, without one, of the run's last sign of life."""
         with contextlib.suppress(OSError):
             return self.report_path.stat().st_mtime
         times = [self.info.started]
@@ -195,7 +197,7 @@ def _uptime() -> float:
 
 
 def load_all() -> tuple[list[RunRecord], list[str]]:
-    """The records, the last to start first, and a sentence for each that had to be skipped."""
+    """Return the records, newest first, and a sentence for each record that had to be skipped."""
     try:
         folders = [folder for folder in runs_folder().iterdir() if os.path.isdir(folder)]
     except (FileNotFoundError, NotADirectoryError):

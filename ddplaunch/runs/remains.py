@@ -14,7 +14,7 @@ _NAME = "made.jsonl"
 
 
 def remove_tree(path: str) -> None:
-    """Only for our own folders. An overlay's work folder, and a script's read-only ones, must be opened up first."""
+    """Remove a path of our own. Folders are made writable first, as an overlay's work folder may not be."""
     if os.path.islink(path) or not os.path.isdir(path):
         with contextlib.suppress(OSError):
             os.unlink(path)
@@ -28,7 +28,7 @@ def remove_tree(path: str) -> None:
 
 
 class Remains:
-    """A list in the run's record. Its first entry is the rehearsal's own folder."""
+    """The paths that a rehearsal made, its own folder first, listed in its record. Call `forget` after clean-up."""
 
     def __init__(self, record: RunRecord | None, own_folder: str) -> None:
         self._path = record.folder / _NAME if record else None
@@ -57,7 +57,7 @@ def _left_by(path: Path) -> list[str]:
 
 
 def warnings_about_killed_rehearsals() -> list[str]:
-    """Each is given once. None of these paths is removed, since a real run may have saved there since."""
+    """Warn once of what each killed rehearsal left. It is not removed, as a real run may have saved there since."""
     warnings = []
     for path in sorted(runs_folder().glob(f"*/{_NAME}")):
         with contextlib.suppress(OSError, ValueError, TypeError, DamagedRecord):

@@ -1,4 +1,4 @@
-"""The closing report: as data. Users store it, so a field may be added but never changed."""
+"""The closing report as data. Users store it, so a field may be added but never changed."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,13 +69,13 @@ class RankTimeReport:
 
 @dataclass
 class TimeReport:
-    """Of the last attempt, from its second step to its last, without compiling."""
+    """Where the last attempt's time went, from its second step to its last. Time spent compiling is left out."""
 
     seconds: float
     updates_per_second: float
     samples_per_second: float | None
     shares: dict[str, float]  # the mean over the ranks
-    ranks: list[RankTimeReport] = field(default_factory=list)  # of this node
+    ranks: list[RankTimeReport] = field(default_factory=list)  # only this node's ranks
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Report:
     seconds: float = 0.0
     start: Start = field(default_factory=Start)
     attempts: list[AttemptReport] = field(default_factory=list)
-    ranks: list[RankReport] = field(default_factory=list)  # of this node, in the last attempt
+    ranks: list[RankReport] = field(default_factory=list)  # this node's ranks, in the last attempt
     dropped_steps: int = 0
     helpers: int = 0
     survivors: list[str] = field(default_factory=list)

@@ -27,15 +27,17 @@ class Sample:
     attempt: int = 0
     ranks: list[Row] = field(default_factory=list)
     straggler: int | None = None
-    straggler_cost: float | None = None  # the share of the others' time
+    straggler_cost: float | None = None  # the share of the other ranks' time that they wait for the straggler
     name: str = ""
     command: list[str] = field(default_factory=list)
 
 
 class Sampler:
+    """Samples a running job for `top`. Begin with `first_sample`, since CPU use needs an earlier reading."""
+
     def __init__(self, record: RunRecord, ask: Callable[[], Status | None]) -> None:
         self.record, self._ask = record, ask
-        self._cpu_seconds: dict[int, tuple[float, float]] = {}  # by rank: when, and its seconds then
+        self._cpu_seconds: dict[int, tuple[float, float]] = {}  # rank -> (time of the last sample, CPU seconds then)
 
     def first_sample(self) -> Sample:
         self.sample()  # CPU use is a difference between two looks

@@ -13,7 +13,7 @@ from .records import runs_folder
 
 
 def slices_folder() -> Path:
-    """Apart from the records, so that a launch need not read them all to find its own."""
+    """Slices are kept apart from the records, so that a launch need not read all records to find its own."""
     return runs_folder().with_name("slices")
 
 
@@ -30,7 +30,7 @@ def leave(job: SlurmJob, views: Sequence[RankView]) -> None:
 
 
 def inherit(job: SlurmJob, views: Sequence[RankView]) -> None:
-    """Only from the slice just before: an older one's notes lack the saves since, and a resume would look wrong."""
+    """Load the previous slice's notes. An older slice's lack the saves since, so a resume would look wrong."""
     path = slices_folder() / f"{job.key}.{job.requeues - 1}"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         by_rank = loads(dict[int, list[Observation]], path.read_bytes())

@@ -1,4 +1,4 @@
-"""Whether stored JSON is what its dataclass says. A file on disk may hold anything."""
+"""Checks stored JSON against its dataclass, since a file on disk may hold anything."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ _LARGEST_REAL_NUMBER = 1e11  # as a time this is in the year 5138, which every c
 
 
 def fault_in(kind: type, data: object) -> str:
-    """In words; empty if there is none. Unknown keys pass, since a later release may add some."""
+    """Say what is wrong with `data`, or return "". Unknown keys pass, since a later release may add some."""
     if _is_too_deep(data):
         return "it is nested too deeply"
     return _fault(kind, data, "")
@@ -21,7 +21,7 @@ def fault_in(kind: type, data: object) -> str:
 def _is_too_deep(data: object) -> bool:
     level = [data]
     for _ in range(_DEEPEST):
-        lists = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        lists = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
         level = [item for items in lists for item in items]
     return bool(level)
 
@@ -29,7 +29,7 @@ def _is_too_deep(data: object) -> bool:
 def _fault(kind: Any, data: Any, place: str) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        faults = [_fault(each, data, place) for each in arguments]
+        faults = [_fault(option, data, place) for option in arguments]
         return faults[0] if all(faults) else ""
     if origin is list and isinstance(data, list):
         parts = [(arguments[0], item, f"{place}[{index}]") for index, item in enumerate(data)]
@@ -63,7 +63,7 @@ def _fits(kind: Any, value: Any) -> bool:
 
 @functools.cache
 def _fields_of(kind: Any) -> tuple[dict[str, Any], list[str]]:
-    """Each field's type, and the names of those without a default."""
+    """Return each field's type, and the names of the fields without a default."""
     required = [
         field.name
         for field in dataclasses.fields(kind)

@@ -15,19 +15,21 @@ _MOST_BRANCHES = 8
 
 
 def _line_of_comparison(code: CodeType, offset: int) -> int | None:
-    """Where the device that is read at this offset has its `type` compared: at once, or through a variable."""
-    later = [each for each in dis.get_instructions(code) if each.offset > offset]
+    """Return the line that compares the `type` of the device read at `offset`, at once or through a variable."""
+    later = [op for op in dis.get_instructions(code) if op.offset > offset]
     variable = later[0].argval if later and later[0].opname.startswith("STORE_") else None
     lines = dict(dis.findlinestarts(code))
-    for at, (each, following) in enumerate(itertools.pairwise(later)):
+    for at, (op, following) in enumerate(itertools.pairwise(later)):
         is_ours = at == 0 or (variable is not None and later[at - 1].argval == variable)
         named = following.argval if isinstance(following.argval, tuple | frozenset) else [following.argval]
-        if is_ours and (each.opname, each.argval) == ("LOAD_ATTR", "type") and ("cuda" in named or "cpu" in named):
-            return lines[max(start for start in lines if start <= each.offset)]
+        if is_ours and (op.opname, op.argval) == ("LOAD_ATTR", "type") and ("cuda" in named or "cpu" in named):
+            return lines[max(start for start in lines if start <= op.offset)]
     return None
 
 
 class Branches:
+    """Tells the launcher, once for each place, of branches on a tensor's device. Any thread of the script enters it."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._seen: set[tuple[CodeType, int]] = set()

@@ -11,7 +11,7 @@ def _attend(query: Any, key: Any, value: Any, given: dict[str, Any]) -> Any:
     """The script's functions are written for one score at a time. Broadcasting gives them all at once."""
     torch = sys.modules["torch"]
     if given.get("enable_gqa"):
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     scores = (query @ key.mT).float() * (given.get("scale") or query.shape[-1] ** -0.5)
     indices = [torch.arange(size).view(-1, *[1] * (3 - at)) for at, size in enumerate(scores.shape)]
     if score_mod := given.get("score_mod"):

@@ -25,17 +25,17 @@ def in_float32(torch: Any, function: Any, args: Any, options: dict[str, Any]) ->
     def widened(value: Any) -> Any:
         return value.float() if is_float(value) else value
 
-    types = {each.dtype for each in (*args, *options.values()) if is_float(each)}
+    types = {operand.dtype for operand in (*args, *options.values()) if is_float(operand)}
     is_cast = torch.is_autocast_enabled("cpu")
     half = torch.get_autocast_dtype("cpu") if is_cast else next(iter(types), None)
     is_sound = types <= {torch.float16, torch.bfloat16, torch.float32} if is_cast else len(types) == 1
     if half not in (torch.float16, torch.bfloat16) or not (types and is_sound) or "out" in options:
-        return function(*args, **options)  # which also raises for mixed types, as it would on a GPU
+        return function(*args, **options)  # this also raises for mixed types, as it would on a GPU
     torch.set_autocast_enabled("cpu", False)
     try:
         result = function(*map(widened, args), **{name: widened(value) for name, value in options.items()})
     finally:
         torch.set_autocast_enabled("cpu", is_cast)
     if isinstance(result, tuple):
-        return tuple(each.to(half) if is_float(each) else each for each in result)
+        return tuple(output.to(half) if is_float(output) else output for output in result)
     return result.to(half)

@@ -81,7 +81,7 @@ not_capturable = changing(
 
 
 def with_cpu_first(original: Function, *_: object) -> Function:
-    """For `Module.to`, whose arguments have no names."""
+    """Wrap `Module.to`, whose arguments have no names, so that a GPU as its first argument becomes the CPU."""
 
     @transparent
     @functools.wraps(original)
@@ -92,7 +92,7 @@ def with_cpu_first(original: Function, *_: object) -> Function:
 
 
 def with_average(original: Function, *_: object) -> Function:
-    """gloo has neither ReduceOp.AVG nor PREMUL_SUM."""
+    """Imitate ReduceOp.AVG and PREMUL_SUM, which gloo lacks, with a sum and a factor."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -120,7 +120,7 @@ def _options_on_cpu(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Inert:
-    """A stream, an event, or a device as a context: on the CPU all is done by the time that it returns."""
+    """Stands in for a CUDA stream, event or device context. On the CPU, work is done when its call returns."""
 
     cuda_stream = 0
 
@@ -149,6 +149,8 @@ class _Inert:
 
 
 class Cpu:
+    """One process's imitated GPUs, shared by all its threads. Nothing is imitated before `torch_imported` is called."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection, self._device = connection, 0
         self.branches = Branches(connection)
@@ -185,7 +187,7 @@ class Cpu:
         torch.distributed.get_default_backend_for_device = lambda device: "gloo"
 
     def in_mode(self, original: Function, *_: object) -> Function:
-        """torch leaves the mode for a backward pass, and a new thread has none."""
+        """Run a function in the CPU mode. torch leaves the mode for a backward pass, and a new thread has none."""
 
         @transparent
         @functools.wraps(original)

@@ -1,6 +1,6 @@
 """Keeps a rehearsal's runs from trackers, and its uploads from stores. The script's calls still work."""
 
-# For Pythons that the hooks miss, as under `python -I`. A mode that the script passes would beat these.
+# These are for Pythons that the hooks miss, as under `python -I`. A mode that the script passes overrides them.
 VARIABLES = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",

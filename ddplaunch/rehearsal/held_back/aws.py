@@ -1,4 +1,4 @@
-"""Writes through botocore, which boto3, s3fs and smart_open use. Each gets an answer as if it had been made."""
+"""Holds back writes through botocore, which boto3, s3fs and smart_open use, and answers as if they were made."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ...probe.shield import Callback
 from .notes import MISSED, Notes, replace
 
 _READS: tuple[str, ...] = ("Get", "Head", "List", "Describe", "Select", "Query", "Scan", "BatchGet", "Search", "Lookup")
-_READS += ("AssumeRole", "CreateToken", "CreateSession", "Decrypt")  # which a read may need first
+_READS += ("AssumeRole", "CreateToken", "CreateSession", "Decrypt")  # a read may need these first
 _TAG = '"' + "0" * 32 + '"'
 
 
@@ -19,14 +19,14 @@ def _target(client: Any, operation: str, parameters: dict[str, Any]) -> str:
 
 
 def _answer() -> dict[str, Any]:
-    """With what an upload in parts asks of each of its calls."""
+    """Return a successful response, with the fields that a multipart upload reads from each of its calls."""
     metadata = {"HTTPStatusCode": 200, "HTTPHeaders": {}, "RetryAttempts": 0}
     parts = {"UploadId": "held-back", "CopyPartResult": {"ETag": _TAG}, "CopyObjectResult": {"ETag": _TAG}}
     return {"ResponseMetadata": metadata, "ETag": _TAG, **parts}
 
 
 class Aws:
-    """Each public method is given its library's module, once that is imported."""
+    """Patches the AWS clients. Each public method is given its library's module, once that is imported."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes

@@ -12,7 +12,7 @@ VARIABLE = "_DDPLAUNCH_HELD_BACK"
 
 
 class Children:
-    """Any thread that starts a process enters it."""
+    """Puts the run's folders into the environment of child processes. Any thread that starts one enters it."""
 
     def __init__(self, run_folder: str, tmp: str) -> None:
         self._folders = json.dumps([run_folder, tmp])
@@ -23,7 +23,7 @@ class Children:
         return {"PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *others]), VARIABLE: self._folders}
 
     def export(self, *_: Any, **__: Any) -> None:
-        """Again before each start, since the script may have set a PYTHONPATH of its own."""
+        """Set the variables. This runs again before each start, since the script may have set its own PYTHONPATH."""
         os.environ.update(self._variables(os.environ))
 
     @transparent

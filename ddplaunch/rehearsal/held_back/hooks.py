@@ -18,7 +18,7 @@ _is_installed = False
 
 
 def install(run_folder: str, tmp: str, *, passes_on: bool) -> None:
-    """Once in a process: a rank's spawned worker comes here through its environment, and again through its probe."""
+    """Install the hooks once in a process. A spawned worker calls this twice: by its environment and by its probe."""
     global _is_installed
     if _is_installed:
         return

@@ -1,4 +1,4 @@
-"""Writes to the Hugging Face Hub. Each gets an answer as if it had been made."""
+"""Holds back writes to the Hugging Face Hub, and answers each as if it had been made."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _ON_THE_HUB = " on the Hub"
 
 
 class Hub:
-    """Each public method is given a module of huggingface_hub's, once that is imported."""
+    """Patches huggingface_hub. Each public method is given one of its modules, once that is imported."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
@@ -60,7 +60,7 @@ class Hub:
         return future
 
     def login(self, module: Any) -> None:
-        """The real one would overwrite the user's stored token."""
+        """Make `login` set HF_TOKEN only, since the real one would overwrite the user's stored token."""
 
         def log_in(_: Callback, /, token: str | None = None, **__: Any) -> None:
             if token:

@@ -42,7 +42,7 @@ class _LocalFirst:
 
 
 class Mlflow:
-    """Each method is given a module of MLflow's, once that is imported."""
+    """Patches MLflow. Each public method is given one of its modules, once that is imported."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes, self._root = notes, os.path.join(notes.folder, "mlflow")
@@ -70,7 +70,7 @@ class Mlflow:
         self._redirect(module.ModelRegistryStoreRegistry, "mlflow.store.model_registry.file_store")
 
     def artifacts(self, module: Any) -> None:
-        """A run that the script rejoins has its real place for them."""
+        """Drop writes to artifacts outside the local store: a run that the script rejoins names its real place."""
 
         def get_repository(original: Callback, /, *args: Any, **kwargs: Any) -> Any:
             repository = original(*args, **kwargs)

@@ -9,13 +9,15 @@ from typing import Any
 
 from ...protocol.rehearsal import HELD_BACK_FILE
 
-MISSED = "_ddplaunch_missed"  # the attribute of an exception, with the target that a read did not find
+MISSED = "_ddplaunch_missed"  # this attribute of an exception names the held-back target that a read did not find
 
 
 class Notes:
+    """One process's handle on that list of held-back writes. Any thread that uploads enters it."""
+
     def __init__(self, run_folder: str, tmp: str) -> None:
         self._file, self._said = Path(run_folder, HELD_BACK_FILE), set[str]()
-        self.folder = os.path.join(tmp, "ddplaunch-held-back")  # takes what would have been sent
+        self.folder = os.path.join(tmp, "ddplaunch-held-back")  # what would have been sent is written here
 
     def add(self, what: str) -> None:
         if what not in self._said:
@@ -28,7 +30,7 @@ class Notes:
 
 
 def replace(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
-    """`stand_in` is given the original, and then the call's arguments."""
+    """Replace an attribute with `stand_in`, which is called with the original and then the call's arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from ...probe.shield import Callback
 from .notes import Notes, replace
 
-# These are no stores, or hand their writes on to another file system.
+# These protocols are not remote stores, or they hand their writes on to another file system.
 _NOT_REMOTE = {"abstract", "file", "local", "memory", "zip", "tar", "dir", "generic", "reference", "asyncwrapper"}
 _NOT_REMOTE |= {"async_wrapper", "cached", "blockcache", "filecache", "simplecache"}
 _WRITES = ("put", "put_file", "pipe", "pipe_file", "touch", "copy", "cp_file", "mv", "rm", "rm_file")
@@ -43,7 +43,7 @@ class _Shadow:
             self._notes.add(f"{self._protocol}://{self._name(name)}")
 
     def _given(self, name: str, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
-        """The arguments that all file systems take, and the names of those that are remote paths."""
+        """Return the arguments that all file systems take, and the names of those that are remote paths."""
         signature = inspect.signature(getattr(self._base, name))
         known = {key: value for key, value in kwargs.items() if key in signature.parameters}
         given = dict(signature.bind_partial(None, *args, **known).arguments)
@@ -90,11 +90,13 @@ def _as_coroutine(function: Callback) -> Callback:
 
 
 class RemoteFiles:
+    """Patches fsspec, so that each remote file system gets a `_Shadow` when it is made."""
+
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
 
     def fsspec(self, module: Any) -> None:
-        """It is given fsspec.spec, whose metaclass makes every file system."""
+        """Patch the metaclass that makes every file system. `module` is fsspec.spec."""
         base = module.AbstractFileSystem
 
         def make(original: Callback, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ def _called_with(original: Callback, args: Any, kwargs: Any, **changes: Any) -> 
 
 
 class Trackers:
-    """Each method is given its library's module, once that is imported."""
+    """Patches the trackers. Each public method is given its library's module, once that is imported."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
@@ -40,7 +40,7 @@ class Trackers:
             _called_with(original, args, kwargs, disabled=True)
 
         def start(original: Callback, /, *args: Any, **kwargs: Any) -> Any:
-            """Online, it would first ask the server whether the experiment exists."""
+            """Start offline, since an online `start` would first ask the server whether the experiment exists."""
             self._notes.add("a Comet experiment")
             return _called_with(original, args, kwargs, online=False)
 

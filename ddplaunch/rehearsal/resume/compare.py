@@ -28,7 +28,7 @@ from .records import (
 from .states import Draw, Fingerprint, Part, Save, State, Trace
 
 _PRECISION = 1e-6
-_FIRST_BATCHES = 3  # after which the resumed run has shown that it can find its place
+_FIRST_BATCHES = 3  # a resumed run that gets this many batches right has found its place
 _NOTES = {
     GeneratorsAfresh: "generators_afresh",
     WeightsRounded: "weights_rounded",
@@ -51,27 +51,27 @@ def _weights(state: State) -> Part:
 
 
 def _twins(part: Part, state: State) -> list[Part]:
-    return [each for each in state.parts if (each.kind, each.name, each.layout) == (part.kind, part.name, part.layout)]
+    return [twin for twin in state.parts if (twin.kind, twin.name, twin.layout) == (part.kind, part.name, part.layout)]
 
 
 def _changes_often(part: Part, states: Sequence[State]) -> bool:
-    firsts = {each.updates: each for each in reversed(states)}.values()
-    values = {tuple(tuple(twin.fingerprint.sums) for twin in _twins(part, each)) for each in firsts}
+    firsts = {state.updates: state for state in reversed(states)}.values()
+    values = {tuple(tuple(twin.fingerprint.sums) for twin in _twins(part, state)) for state in firsts}
     return len(values) > len(firsts) / 2
 
 
 def _changing(state: State, states: Sequence[State]) -> Iterator[Part]:
-    """A list of tensors may be a snapshot, so it must change with nearly every update."""
+    """Yield the parts that training changes. A tensor list may be a snapshot, so it must change at most updates."""
     for part in state.parts[1:]:
-        present = (twins for each in states if (twins := _twins(part, each)))
+        present = (twins for other in states if (twins := _twins(part, other)))
         has_changed = any(all(twin.fingerprint.sums != part.fingerprint.sums for twin in twins) for twins in present)
         if has_changed and (part.is_a_module or _changes_often(part, states)):
             yield part
 
 
 def _is_a_snapshot(part: Part, states: Sequence[State]) -> bool:
-    """It has the very weights that the model had at some step, as a best copy does and an average does not."""
-    return any(norm in _weights(each).norms for norm in part.norms for each in states if each.passes)
+    """Whether a part has the very weights that the model had at some step, like a best copy and unlike an average."""
+    return any(norm in _weights(state).norms for norm in part.norms for state in states if state.passes)
 
 
 def _lost_parts(saved: State, now: State, before: Trace, after: Trace, rank: int) -> Iterator[Fact]:
@@ -82,18 +82,20 @@ def _lost_parts(saved: State, now: State, before: Trace, after: Trace, rank: int
         yield WeightsLost("weights", "", _weights(saved).fingerprint.norm, _weights(now).fingerprint.norm)
     moving = list(_changing(now, after.states))
     for part in _changing(saved, before.states) if rank == 0 else ():  # other ranks' statistics are seldom saved
-        twins = [each for each in _twins(part, now) if each in moving] or _twins(part, now)
-        if twins and all(_likeness(part.fingerprint, each.fingerprint) == "other" for each in twins):
+        twins = [twin for twin in _twins(part, now) if twin in moving] or _twins(part, now)
+        if twins and all(_likeness(part.fingerprint, twin.fingerprint) == "other" for twin in twins):
             lost = WeightsLost(part.kind, part.name, part.fingerprint.norm, twins[0].fingerprint.norm)
             yield SnapshotLost(part.name) if _is_a_snapshot(part, before.states) else lost
 
 
 def _lost_optimizers(saved: State, now: State) -> Iterator[Fact]:
     for number, old in enumerate(saved.optimizers, 1):
-        twins = [each for each in now.optimizers if (each.name, each.layout) == (old.name, old.layout)]
+        twins = [twin for twin in now.optimizers if (twin.name, twin.layout) == (old.name, old.layout)]
         is_kept = any(
             new.steps == old.steps
-            and all(key in new.state and _likeness(each, new.state[key]) != "other" for key, each in old.state.items())
+            and all(
+                key in new.state and _likeness(moments, new.state[key]) != "other" for key, moments in old.state.items()
+            )
             for new in twins
         )
         if twins and (old.state or old.steps) and not is_kept:
@@ -108,13 +110,13 @@ def _lost_optimizers(saved: State, now: State) -> Iterator[Fact]:
 
 
 def _lost_rate(saved: State, now: State, before: Trace, after: Trace, *, is_in_step: bool) -> Fact | None:
-    """A run that does a part of an epoch again comes to the next epoch's rate later."""
+    """Find the first learning rate that differs. A run that repeats part of an epoch reaches the next rate later."""
     seen = [
         (at, before.rates.get(saved.passes + passes, []), rates)
         for at, (passes, rates) in enumerate(after.rates.items(), 1)
     ]
     ends = _first_steps_of_epochs(_trained_on(before), saved.passes), _first_steps_of_epochs(_trained_on(after), 0)
-    if parted := min(ends[0] ^ ends[1], default=0):  # and a schedule may go by epochs
+    if parted := min(ends[0] ^ ends[1], default=0):  # a schedule may go by epochs, which end apart from here on
         seen = [pair for pair, passes in zip(seen, after.rates, strict=True) if passes < parted or pair[0] == 1]
     ahead = [(steps, saved.forecast.get(steps, []), rates) for steps, rates in now.forecast.items()]
     for pairs in (seen if is_in_step else seen[:1], ahead):
@@ -126,18 +128,18 @@ def _lost_rate(saved: State, now: State, before: Trace, after: Trace, *, is_in_s
 
 
 def _trained_on(trace: Trace) -> list[Draw]:
-    steps = {(each.epoch, each.passes) for each in trace.draws}
+    steps = {(draw.epoch, draw.passes) for draw in trace.draws}
     steps_of = Counter(epoch for epoch, _ in steps)
-    return [each for each in trace.draws if steps_of[each.epoch] > 1] or trace.inputs
+    return [draw for draw in trace.draws if steps_of[draw.epoch] > 1] or trace.inputs
 
 
 def _batches_after(draws: Sequence[Draw], passes: int) -> list[Draw]:
-    """From the second step on, when a script that reads ahead or skips batches is equally far ahead in both runs."""
-    return [each for each in draws if each.passes > passes]
+    """Return the draws from the second step on, when a script that reads ahead or skips is as far in both runs."""
+    return [draw for draw in draws if draw.passes > passes]
 
 
 def _first_steps_of_epochs(draws: Sequence[Draw], passes: int) -> set[int]:
-    """Counted from `passes`, and only the later ones."""
+    """Return the steps at which later epochs begin, counted from `passes`."""
     firsts = {draw.epoch: draw.passes - passes for draw in reversed(draws)}
     return {step for step in firsts.values() if step > 1}
 
@@ -154,10 +156,10 @@ def _lost_data(saved: State, draws: Sequence[Draw], resumed: Sequence[Draw]) -> 
         return DataLost(
             "next_epoch" if is_at_an_end and got[at].has_epochs and not got[at].is_random else "other_order"
         )
-    earlier = [each for each in draws if each.passes <= saved.passes]
-    again = next((each for each in reversed(earlier) if each.digest == got[0].digest), None)
-    later = next((each for each in draws if each.passes > saved.passes and each.digest == got[0].digest), None)
-    was_at_an_end = all(each.epoch != expected[0].epoch for each in draws if each.passes < saved.passes)
+    earlier = [draw for draw in draws if draw.passes <= saved.passes]
+    again = next((draw for draw in reversed(earlier) if draw.digest == got[0].digest), None)
+    later = next((draw for draw in draws if draw.passes > saved.passes and draw.digest == got[0].digest), None)
+    was_at_an_end = all(draw.epoch != expected[0].epoch for draw in draws if draw.passes < saved.passes)
     if again is None and later and later.epoch > expected[0].epoch and was_at_an_end and not later.is_random:
         return DataLost("later_epoch")
     if again is None or again.is_random:
@@ -169,21 +171,23 @@ def _lost_data(saved: State, draws: Sequence[Draw], resumed: Sequence[Draw]) -> 
 
 
 def _replaced(saved: State, before: Trace, after: Trace) -> Iterator[Fact]:
-    """Within as many steps as both runs have made."""
+    """Find a checkpoint that only the resumed run overwrote, within as many steps as both runs have made."""
     reach = min(after.states[-1].passes, before.states[-1].passes - saved.passes)
-    there = {path for each in before.saves if each.passes <= saved.passes for path in each.paths}
-    unbroken = {path for each in before.saves if 0 < each.passes - saved.passes <= reach for path in each.paths}
-    resumed = {path for each in after.saves if 0 < each.passes <= reach for path in each.paths}
+    there = {path for save in before.saves if save.passes <= saved.passes for path in save.paths}
+    unbroken = {path for save in before.saves if 0 < save.passes - saved.passes <= reach for path in save.paths}
+    resumed = {path for save in after.saves if 0 < save.passes <= reach for path in save.paths}
     for path in sorted((there & resumed) - unbroken)[:1]:
         yield BestReplaced(os.path.basename(path))
 
 
 def _state_at(save: Save, before: Trace, now: State) -> State | None:
-    """What was saved may be a step or two older than the file, if a thread has written it."""
+    """Return the state that was saved. It may be a step or two older than the file, if a thread wrote that."""
     near = [
-        each for each in reversed(before.states) if save.updates - 2 <= each.updates and 0 < each.passes <= save.passes
+        state
+        for state in reversed(before.states)
+        if save.updates - 2 <= state.updates and 0 < state.passes <= save.passes
     ]
-    alike = (each for each in near if _likeness(_weights(each).fingerprint, _weights(now).fingerprint) != "other")
+    alike = (state for state in near if _likeness(_weights(state).fingerprint, _weights(now).fingerprint) != "other")
     return next(itertools.chain(alike, near), None)
 
 
@@ -207,9 +211,9 @@ def _as_finding(fact: Fact, ranks: list[int], at: str) -> Finding:
 
 
 def _what_held(saved: State, before: Trace, after: Trace) -> str:
-    kinds = {each.kind for each in _changing(saved, before.states) if not _is_a_snapshot(each, before.states)}
+    kinds = {part.kind for part in _changing(saved, before.states) if not _is_a_snapshot(part, before.states)}
     parts = ["weights", *sorted("buffers" if kind == "buffers" else "other modules" for kind in kinds)]
-    parts += dict.fromkeys(each.name for each in saved.optimizers if each.state)
+    parts += dict.fromkeys(optimizer.name for optimizer in saved.optimizers if optimizer.state)
     parts += ["the scaler"] if saved.scalers else []
     parts += [f"learning rates for {count(len(after.rates), 'update')}"]
     draws, resumed = _trained_on(before), _trained_on(after)
@@ -229,7 +233,7 @@ def _what_held(saved: State, before: Trace, after: Trace) -> str:
 
 
 def compare(save: Save, before: Mapping[int, Trace], after: Mapping[int, Trace], *, has_arguments: bool) -> Outcome:
-    if before.keys() != after.keys() or not all(each.rates and each.states[0].parts for each in after.values()):
+    if before.keys() != after.keys() or not all(trace.rates and trace.states[0].parts for trace in after.values()):
         return Outcome("not_checked", "the resumed run made no update; let the script train for longer after its save")
     states = {rank: _state_at(save, before[rank], after[rank].states[0]) for rank in before}
     if (saved := states[0]) is None or saved.passes >= max(before[0].rates):
@@ -242,12 +246,12 @@ def compare(save: Save, before: Mapping[int, Trace], after: Mapping[int, Trace],
         for fact in _lost_on(rank, state, before[rank], after[rank]) if state else ():
             lost.setdefault(f"{fact.tag} {vars(fact).get('name')}", (fact, []))[1].append(rank)
     are_weights_lost = _likeness(_weights(saved).fingerprint, _weights(now).fingerprint) == "other"
-    if are_weights_lost and not any(each.state or each.steps for each in now.optimizers):
+    if are_weights_lost and not any(optimizer.state or optimizer.steps for optimizer in now.optimizers):
         has_loaded = len(after[0].loads) > len(before[0].loads)
         began = NotResumed(has_loaded, has_arguments, [os.path.basename(path) for path in save.paths])
         if not has_loaded or _weights(before[0].states[0]).fingerprint.sums == _weights(now).fingerprint.sums:
             return Outcome("found", "", [Finding("not_resumed", list(after), [began], where=at if has_loaded else "")])
     findings = [_as_finding(fact, ranks, at) for fact, ranks in lost.values()]
-    if any(each.level == "warning" for each in findings):
+    if any(finding.level == "warning" for finding in findings):
         return Outcome("found", "", findings)
     return Outcome("held", _what_held(saved, before[0], after[0]), findings)

@@ -14,11 +14,11 @@ from .compare import compare
 from .records import DataLost, RateLost
 from .states import Save, Trace
 
-_SHORT_EPOCH = 32  # batches. Such an epoch is left whole, so that the script's own count of steps stays true
+_SHORT_EPOCH = 32  # an epoch of up to this many batches is left whole, so the script's count of steps stays true
 
 
 def _paths_in(arguments: tuple[str, ...]) -> list[str]:
-    """The checkpoints that --restart-args names. The first save may be of another file."""
+    """Return the checkpoints that --restart-args names. The script's first save may be of another file."""
     values = (word.rpartition("=")[2] for word in arguments)
     paths = [word for word in values if re.search(r"/|\.[a-z]", word) and not word.startswith("-")]
     return [os.path.realpath(path) for path in paths if not os.path.exists(path) or is_checkpoint(path)]
@@ -29,7 +29,7 @@ def _never_saved(traces: dict[int, Trace], awaited: list[str]) -> Result:
         return Result(
             Outcome("not_checked", "no torch.optim optimizer was seen to train a module; the check needs one")
         )
-    updates = count(max(len(each.rates) for each in traces.values()), "update")
+    updates = count(max(len(rank_trace.rates) for rank_trace in traces.values()), "update")
     saved = [os.path.relpath(path) for trace in traces.values() for save in trace.saves for path in save.paths]
     why = f"the script saved no checkpoint in {updates}; make it save sooner, by its own flag for that"
     if saved and awaited:
@@ -39,7 +39,10 @@ def _never_saved(traces: dict[int, Trace], awaited: list[str]) -> Result:
 
 
 def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Result | None, bool]:
-    """With whether an epoch was cut short. No result if it took too long, or failed in a way that this may explain."""
+    """Run, save and resume once. Return (result, whether an epoch was cut short).
+
+    The result is None if a run took too long, or failed in a way that a cut epoch may explain.
+    """
     awaited, shared, is_whole = _paths_in(runner.restart_arguments), runner.new_folder(), cuts_above is None
     plan = Plan(cuts_above=cuts_above, check="resume", role="save", shared_folder=shared, awaited_paths=awaited)
     what, how = " another file" if tried else "", ", now with whole epochs" if is_whole else ""
@@ -70,7 +73,7 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
     if uploads and any(finding.kind == "not_resumed" for finding in outcome.findings):
         why = f"it did not resume, which may be because we held back {listing(uploads, 2)}; have it save to a folder"
         return Result(Outcome("not_checked", why)), has_cut
-    if not (awaited or tried) and any(each.kind == "not_resumed" for each in outcome.findings):
+    if not (awaited or tried) and any(finding.kind == "not_resumed" for finding in outcome.findings):
         runner.undo()  # the first save may have been of another file than the script resumes from
         later, was_cut = _try(runner, cuts_above, save.paths)
         if later and later.outcome.state != "not_checked":
@@ -82,7 +85,7 @@ def examine(runner: Runner) -> Result:
     result, has_cut = _try(runner, _SHORT_EPOCH, [])
     findings = result.outcome.findings if result else []
     # A script that works its epoch out from its steps, or the reverse, is misled by short epochs.
-    doubtful = [each for each in findings if isinstance(each.facts[0], DataLost | RateLost)]
+    doubtful = [finding for finding in findings if isinstance(finding.facts[0], DataLost | RateLost)]
     if result and not (has_cut and doubtful):
         return result
     runner.undo()
@@ -91,8 +94,8 @@ def examine(runner: Runner) -> Result:
         return whole
     if result is None:
         return Result(Outcome("not_checked", "it fails in short epochs, and whole ones take too long; use less data"))
-    certain = [each for each in findings if each not in doubtful]
-    if any(each.level == "warning" for each in certain):
+    certain = [finding for finding in findings if finding not in doubtful]
+    if any(finding.level == "warning" for finding in certain):
         return Result(Outcome("found", "", certain), result.frame)
     why = "its state is as at the save, but its schedule and data need whole epochs, which take too long; use less data"
     return Result(Outcome("partly", why, certain))

@@ -32,23 +32,25 @@ def _without_numbers(path: str) -> str:
 
 
 def _is_random(sampler: Any) -> bool:
-    """Libraries wrap samplers in each other."""
+    """Whether this sampler, or one that a library has wrapped in it, is a RandomSampler."""
     inner = (vars(sampler)[name] for name in ("batch_sampler", "sampler") if name in getattr(sampler, "__dict__", {}))
     return type(sampler).__name__.endswith("RandomSampler") or any(map(_is_random, inner))
 
 
 class Tracer:
+    """Records one rank's `Trace`, and decides how far its run goes. The script's threads enter it through hooks."""
+
     def __init__(self, own: Rehearsal) -> None:
         self._own, self._probe, self._trace = own, own.probe, Trace()
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._schedulers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._scalers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._plateaus: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._save: Save | None = None  # that is resumed from
+        self._save: Save | None = None  # the save that the second run resumes from
         own.on_step_begins.append(self._step_begins)
-        self._inputs: Any = ()  # of the latest module call
+        self._inputs: Any = ()  # the inputs of the latest module call
         self._updated_at, self._gaps = 0.0, list[float]()  # seconds between updates
-        self._generator = 0  # at the latest backward pass
+        self._generator = 0  # a hash of torch's generator at the latest backward pass
         own.on_module_call.append(self._module_called)
         own.on_saved.append(self._saved)
         own.probe.windows.add(
@@ -86,11 +88,11 @@ class Tracer:
             self._own.plan.awaited_paths,
         )
         self._trace.saves.append(save)
-        is_awaited = not awaited or any(is_within(path, each) for path in paths for each in awaited)
+        is_awaited = not awaited or any(is_within(path, awaited_path) for path in paths for awaited_path in awaited)
         is_new = {*map(_without_numbers, paths)} - {*map(_without_numbers, self._own.plan.tried_paths)}
         if self._own.plan.role == "save" and self._save is None and is_awaited and is_new and save.updates:
             deadline = monotonic() + _SAVE_WAIT
-            while self._probe.connection.page.values[counters.SAVING] and monotonic() < deadline:  # in a thread
+            while self._probe.connection.page.values[counters.SAVING] and monotonic() < deadline:  # a thread saves
                 sleep(0.01)
             if rehearsal.read(self._own.plan.shared_folder, "save", Save) is None:
                 save.followed = updates_to_follow(save.updates, self._to_next_epoch(), self._seconds_of_an_update())
@@ -99,7 +101,7 @@ class Tracer:
                 rehearsal.write(self._own.plan.shared_folder, "save", save)
 
     def _to_next_epoch(self) -> int | None:
-        """In updates. The next step has drawn its batch by now, so after a save at an epoch's end it is a whole one."""
+        """Count updates to the next epoch: a whole epoch after a save at its end, as the next batch is drawn by now."""
         probe, cuts_above = self._probe, self._own.plan.cuts_above
         if not probe.loaders.recent:
             return None
@@ -115,7 +117,7 @@ class Tracer:
         return statistics.median(self._gaps) if self._gaps else math.inf
 
     def _plan_the_end(self) -> None:
-        """Only one rank may have saved. The others hear of it in the next step at the latest."""
+        """Set the update to stop at. Maybe only one rank has saved; the others learn of it by the next step."""
         plan, own = self._own.plan, self._own
         if self._save or not (save := rehearsal.read(plan.shared_folder, "save", Save)):
             if not self._trace.states and not self._save:
@@ -135,7 +137,7 @@ class Tracer:
         numbers: list[float] = []
         tensors = readable(tensor for _, tensor in tensors_in(self._inputs))[:4]
         self._probe.gate.measure(
-            measures.contents, [each.cpu() for each in tensors if each is not None], numbers.extend
+            measures.contents, [tensor.cpu() for tensor in tensors if tensor is not None], numbers.extend
         )
         if numbers:
             is_random = state.generator != self._generator
@@ -145,15 +147,15 @@ class Tracer:
         self._plan_the_end()
         probe = self._probe
         optimizers = probe.optimizers.living()
-        scalers = (each.state_dict() for each in list(self._scalers.values()))
+        scalers = (scaler.state_dict() for scaler in list(self._scalers.values()))
         state = State(
             probe.step.backwards,
             probe.windows.updates,
             fingerprints.parts_of(list(self._modules.values()), probe.optimizers.parameters()),
-            [fingerprints.state_of(each) for each in optimizers],
-            [[each["scale"], each["_growth_tracker"]] for each in scalers if each],
+            [fingerprints.state_of(optimizer) for optimizer in optimizers],
+            [[scaler_state["scale"], scaler_state["_growth_tracker"]] for scaler_state in scalers if scaler_state],
             fingerprints.of_generator(),
-            [each.last_epoch for each in list(self._plateaus.values())],
+            [plateau.last_epoch for plateau in list(self._plateaus.values())],
         )
         begins = self._save.passes if self._save and self._own.plan.role == "save" else 0
         if self._save and state.passes == begins:
@@ -163,8 +165,10 @@ class Tracer:
 
     def _forecast(self) -> dict[int, list[float]]:
         schedulers = list(self._schedulers.values())
-        inner = {id(each) for outer in schedulers for each in private.inner_schedulers(outer)}
-        outermost = [each for each in schedulers if id(each) not in inner and hasattr(each, "optimizer")]
+        inner = {id(scheduler) for outer in schedulers for scheduler in private.inner_schedulers(outer)}
+        outermost = [
+            scheduler for scheduler in schedulers if id(scheduler) not in inner and hasattr(scheduler, "optimizer")
+        ]
         return fingerprints.forecast(outermost[0]) if len(outermost) == 1 else {}
 
     def _backward_begins(self, _: Any) -> None:
@@ -213,5 +217,5 @@ def hooks(own: Rehearsal) -> list[Hook]:
         Hook("torch.optim.lr_scheduler:ChainedScheduler.__init__", feature, "The same", after=tracer.scheduler_made),
         Hook("torch.optim.lr_scheduler:ReduceLROnPlateau.__init__", feature, "The same", after=tracer.plateau_made),
         Hook("torch.amp.grad_scaler:GradScaler.__init__", feature, "Finds scalers", after=tracer.scaler_made),
-        *(Hook(each, feature, "The line that has loaded", before=tracer.loading) for each in loaders),
+        *(Hook(loader, feature, "The line that has loaded", before=tracer.loading) for loader in loaders),
     ]

@@ -6,15 +6,15 @@ from ...protocol.observations import Fact
 
 
 class NotResumed(Fact):
-    has_loaded: bool  # anything at all
-    has_arguments: bool  # --restart-args
-    paths: list[str]  # that it had saved
+    has_loaded: bool  # the resumed run loaded something that the first run did not
+    has_arguments: bool  # --restart-args was given
+    paths: list[str]  # the files that the first run saved
 
 
 class WeightsLost(Fact):
     what: Literal["weights", "buffers", "other"]
-    name: str  # of the model, or of the variable
-    norm: float  # of some of its elements, at the save
+    name: str  # the name of the model, or of the variable
+    norm: float  # the norm of a sample of the elements, at the save
     norm_now: float
 
 
@@ -39,7 +39,7 @@ class RateLost(Fact):
     rate_now: float
     after: int  # updates since the save; or, for a forecast, steps of the scheduler
     is_forecast: bool = False
-    has_scheduler: bool = True  # of torch's
+    has_scheduler: bool = True  # the script uses one of torch's schedulers
 
 
 class ScalerLost(Fact):

@@ -5,9 +5,9 @@ from typing import Literal
 
 from ...protocol.frames import Frame
 
-MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS = 60, 2000  # before the first save
-_ALWAYS_FOLLOWED, _IN_THE_NEXT_EPOCH = 40, 4  # updates after it
-_SECONDS = 20  # that a run may take to get further
+MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS = 60, 2000  # how long a run may go without a save
+_ALWAYS_FOLLOWED, _IN_THE_NEXT_EPOCH = 40, 4  # updates followed after a save, and into the next epoch
+_SECONDS = 20  # the time that a run may take to reach a more distant epoch
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Part:
     name: str
     layout: int  # a hash of the tensors' shapes
     fingerprint: Fingerprint
-    is_a_module: bool = True  # and not a list or a dictionary of tensors
-    norms: list[float] = field(default_factory=list)  # of all parameters of each model that it belongs to
+    is_a_module: bool = True  # False for a list or a dictionary of tensors
+    norms: list[float] = field(default_factory=list)  # for each model with this part, the norm of all its parameters
 
 
 @dataclass
@@ -46,20 +46,20 @@ class State:
     parts: list[Part]
     optimizers: list[OptimizerState]
     scalers: list[list[float]]  # the scale, and the good steps since it changed
-    generator: int  # a hash of torch's global one
+    generator: int  # a hash of the state of torch's global generator
     plateaus: list[int]  # the steps of each ReduceLROnPlateau
-    forecast: dict[int, list[float]] = field(default_factory=dict)  # the schedulers' rates, so many of their steps on
+    forecast: dict[int, list[float]] = field(default_factory=dict)  # scheduler steps ahead -> learning rates
 
 
 @dataclass
 class Draw:
-    """A batch."""
+    """A batch that the script drew."""
 
     passes: int
     epoch: int
-    digest: int  # of its indices, or else of its tensors
-    has_epochs: bool  # its loader has indices
-    is_random: bool  # and draws them from a global generator
+    digest: int  # a hash of the batch's indices, or else of its tensors
+    has_epochs: bool  # the batch's loader has indices
+    is_random: bool  # the batch was chosen by a global random generator
 
 
 @dataclass
@@ -67,23 +67,23 @@ class Save:
     passes: int
     updates: int
     paths: list[str]
-    followed: int = 0  # the updates that both runs make after it
+    followed: int = 0  # the updates that both runs make after the save
 
 
 @dataclass
 class Trace:
     states: list[State] = field(default_factory=list)
-    rates: dict[int, list[float]] = field(default_factory=dict)  # of each update, by the backward passes before it
+    rates: dict[int, list[float]] = field(default_factory=dict)  # backward passes so far -> that update's rates
     draws: list[Draw] = field(default_factory=list)
-    inputs: list[Draw] = field(default_factory=list)  # of the model, for a script without a loader
+    inputs: list[Draw] = field(default_factory=list)  # the model's inputs, for a script without a loader
     saves: list[Save] = field(default_factory=list)
-    loads: list[Frame] = field(default_factory=list)  # before the first step
+    loads: list[Frame] = field(default_factory=list)  # the lines that loaded a file before the first step
     draws_noise: bool = False  # a step moves the global generator
-    has_scheduler: bool = False  # of torch's
+    has_scheduler: bool = False  # the script uses one of torch's schedulers
 
 
 def updates_to_follow(updates: int, to_next_epoch: int | None, seconds_each: float) -> int:
-    """After a save that came after `updates`: as far as the next, and into the next epoch, where those are near."""
+    """Return how many updates to follow a save for: up to the next save and into the next epoch, if those are near."""
     to_next_save = min(max(8, updates + 2), _ALWAYS_FOLLOWED)
     if to_next_epoch is None:
         return to_next_save

@@ -21,12 +21,12 @@ _PATH_MAX, _MOST_LINKS = 4096, 40
 class Call:
     thread: int
     action: str  # open, mkdir, make, link, rename, remove or change
-    paths: list[str]  # for a link or a rename, the old one and the new
-    flags: int = 0  # of an open
+    paths: list[str]  # a link or a rename has two: the old path and the new
+    flags: int = 0  # the flags of an open
 
 
 def resolve(thread: int, path: str, *, follows_last: bool) -> str:
-    """`realpath` as that thread sees it, with the links of its overlay, and its own /proc/self."""
+    """Return `realpath` as `thread` sees it, with the links of its overlay and its own /proc/self."""
     done, parts, links = "", path.rstrip("/").split("/")[::-1], 0
     follows_last |= path.endswith("/")
     while parts:
@@ -67,7 +67,7 @@ def _read(thread: int, action: str, letters: str, values: list[int]) -> Call:
             fd = ctypes.c_int(value).value
             start = f"/proc/{thread}/cwd" if fd == _AT_FDCWD else f"/proc/{thread}/fd/{fd}"
         elif letter in "pl":
-            name = _text_at(thread, value) if value else ""  # with none, the descriptor is meant
+            name = _text_at(thread, value) if value else ""  # a null path means the descriptor itself
             follows = not stays if letter == "p" else bool(at_flags & _AT_SYMLINK_FOLLOW) and not call.paths
             call.paths.append(resolve(thread, os.path.join(start, name), follows_last=follows))
     call.paths = call.paths or [resolve(thread, start, follows_last=True)]
@@ -75,6 +75,8 @@ def _read(thread: int, action: str, letters: str, values: list[int]) -> Call:
 
 
 class Listener:
+    """One seccomp filter's descriptor. A held call blocks its thread until `answer_one` has answered it."""
+
     def __init__(self, fd: int) -> None:
         self.fd, self._calls = fd, seccomp.held_calls()
 

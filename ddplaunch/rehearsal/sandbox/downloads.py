@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 
 def downloads(files: Mapping[str, float], folders: Collection[str], trained_at: float) -> set[str]:
-    """Of the new files, with their times, and the new folders: the trees that were complete before training began."""
+    """Return the paths of the new trees that were complete before training began. `files` maps paths to times."""
     trees = defaultdict[str, list[str]](list)
     for path in (*files, *folders):
         top = path

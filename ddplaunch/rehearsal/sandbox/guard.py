@@ -21,7 +21,7 @@ _WORTH_MEASURING = 1 << 26
 class Refusal:
     path: str
     verb: str
-    is_too_large: bool = False  # for the overlay, which would copy it
+    is_too_large: bool = False  # the file is too large for the overlay, which would copy it
     is_shared: bool = False  # the rehearsal had made it, and another process has written it since
 
 
@@ -47,14 +47,16 @@ def _is_a_database(path: str) -> bool:
 
 
 class Guard:
+    """Judges a sandbox's held calls, and tells `Made` of the allowed ones. Only the conductor's thread enters it."""
+
     def __init__(self, places: Places, made: Made, own_folder: str, refuse: Callable[[Refusal, int], None]) -> None:
-        """`refuse` is given the thread too, while that still stands in its call."""
+        """`refuse` is called with the refusal and the refused thread's id, while that thread is still in its call."""
         self._places, self._made, self._own_folder, self._refuse = places, made, own_folder, refuse
-        self._locks: set[str] = set()  # which were empty at first
+        self._locks: set[str] = set()  # lock files that were empty when first seen
         self.read_only_databases: list[str] = []
 
     def judge(self, call: Call) -> int | None:
-        """The error number that the call gets; 0 if it may go on; None if it is to succeed without being made."""
+        """Return the call's error number, 0 if it may go on, or None if it is to succeed without being made."""
         self._made.read_events()
         try:
             match call.action, call.paths:
@@ -81,19 +83,19 @@ class Guard:
         return 0
 
     def _is_free(self, path: str) -> bool:
-        """Bytecode is noted only where it would keep a folder of the rehearsal's from being removed."""
+        """Whether a path is unguarded. Bytecode is, except where it would keep a made folder from being removed."""
         source, is_bytecode, _ = (path + "/").partition("/__pycache__/")
         return self._places.is_free(path) or (bool(is_bytecode) and source not in self._made.folders)
 
     def _is_new(self, path: str) -> bool:
-        """Whether a call will make something there that must be noted."""
+        """Whether a call would create something at this path that must be noted."""
         if self._is_free(path) or os.path.lexists(path) or not os.access(os.path.dirname(path), os.W_OK):
             return False
         self._spare_git(path)
         return True
 
     def _spare_git(self, path: str) -> None:
-        """A repository is read-only, and that is no stop: `git diff` then leaves the index as it is, and goes on."""
+        """Deny writes to an existing .git without stopping the run: `git diff` then leaves the index, and goes on."""
         repository, is_gits, _ = path.partition("/.git/")
         if is_gits and f"{repository}/.git" not in self._made.folders:
             raise _Denied(errno.EROFS)
@@ -145,7 +147,7 @@ class Guard:
             self._made.removing_folder(path)
 
     def _link(self, old: str, new: str) -> None:
-        """Through a second name, a real file could be written."""
+        """Guard a hard link, since a real file could be written through its second name."""
         if self._places.is_overlaid(old) or self._places.is_overlaid(new):
             return  # the kernel links nothing into an overlay, or out of it
         if not self._is_free(old):

@@ -13,7 +13,7 @@ _LARGE = 1 << 20
 
 
 def is_large_download(path: str, trained_at: float) -> bool:
-    """Then it is not worth a copy."""
+    """Whether a file is large and older than training, and so not worth a copy."""
     status = os.lstat(path)
     return status.st_size > _LARGE and status.st_mtime < trained_at
 
@@ -22,7 +22,7 @@ def copy_layer(layer: str, copy: str, trained_at: float) -> None:
     def copy_file(source: str, target: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             mode = os.lstat(source).st_mode
-            if stat.S_ISCHR(mode) or is_large_download(source, trained_at):  # the first marks a file as removed
+            if stat.S_ISCHR(mode) or is_large_download(source, trained_at):  # such a device marks a removed file
                 os.link(source, target)
             elif stat.S_ISREG(mode):
                 shutil.copy2(source, target)
@@ -31,7 +31,7 @@ def copy_layer(layer: str, copy: str, trained_at: float) -> None:
 
 
 def remove_files_of(copy: str, layer: str) -> None:
-    """From the layer, all that its copy has, except folders."""
+    """Remove from `layer` everything that `copy` also has, except folders."""
     for parent, inner, names in os.walk(copy):
         for path in (os.path.join(parent, name) for name in (*inner, *names)):
             own = layer + path.removeprefix(copy)
@@ -41,7 +41,7 @@ def remove_files_of(copy: str, layer: str) -> None:
 
 
 def keep_only_downloads(layer: str, lower: str | None, trained_at: float) -> bool:
-    """Whether there are any. `lower` is the real folder under an overlay's layer."""
+    """Empty a layer of all but downloads, and return whether it has any. `lower` is the real folder under it."""
     files, folders, others = dict[str, float](), set[str](), list[str]()
     for parent, inner, names in os.walk(layer):
         for path in (os.path.join(parent, name) for name in (*inner, *names)):

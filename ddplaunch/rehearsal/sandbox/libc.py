@@ -7,7 +7,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: int | str | bytes | None) -> int:
-    """Raises OSError as the functions of `os` do."""
+    """Call a function of the C library, and raise OSError on failure, as the functions of `os` do."""
     encoded = (os.fsencode(argument) if isinstance(argument, str) else argument for argument in arguments)
     values = (ctypes.c_long(value) if isinstance(value, int) else value for value in encoded)
     result: int = getattr(_libc, name)(*values)

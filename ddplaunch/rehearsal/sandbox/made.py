@@ -17,7 +17,7 @@ from . import libc
 
 _IN_CLOSE_WRITE, _IN_MOVED_TO, _IN_EXCL_UNLINK = 0x8, 0x80, 0x4000000
 _EVENT = struct.Struct("iIII")
-_CALL_TIME = 1.0  # after which a call that was let through has surely been made
+_CALL_TIME = 1.0  # seconds after which a call that was let through has surely been made
 
 State = tuple[int, int, int]  # a file's inode, size and time
 
@@ -52,25 +52,25 @@ def _mapped(paths: Collection[str], pids: Iterable[int]) -> set[str]:
 class _File:
     made_at: float = field(default_factory=time.time)
     used_at: float = 0.0
-    state: State | None = None  # none while the rehearsal may be changing it
-    closes: int = 0  # that were announced, and have not come
-    renames: int = 0  # the same, to this name
-    opener: int = 0  # the thread that has last opened it
+    state: State | None = None  # None while the rehearsal may be changing the file
+    closes: int = 0  # closes that the guard announced, and inotify has not yet reported
+    renames: int = 0  # renames to this name that are awaited in the same way
+    opener: int = 0  # the thread that last opened the file
     is_shared: bool = False
 
 
 class Made:
-    """Only the conductor's one thread enters it."""
+    """The paths that the rehearsal owns. Only the conductor's thread enters it, and must call `settle` regularly."""
 
     def __init__(self, write_down: Callable[[str], None]) -> None:
         self.files: dict[str, _File] = {}
         self.folders: set[str] = set()
-        self._removed_folders: dict[str, int] = {}  # the user's own, which were empty; with their modes
+        self._removed_folders: dict[str, int] = {}  # the user's empty folders that were removed -> their modes
         self._write_down = write_down
         self._recent: set[str] = set()
         self._watched: dict[int, str] = {}
         self.events: int | None = None
-        with contextlib.suppress(OSError):  # a user has only 128 of these. Then sizes and times must do
+        with contextlib.suppress(OSError):  # a user has only 128 inotify instances; with none, sizes and times must do
             self.events = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
 
     def owns(self, path: str) -> bool:
@@ -96,7 +96,7 @@ class Made:
         earlier, self.files[path] = self.files.get(path), _File()
         if earlier is None:
             self._write_down(path)
-        elif earlier.state is None:  # another rank is at it too
+        elif earlier.state is None:  # another rank is making the same file
             self.files[path].closes, self.files[path].renames = earlier.closes, earlier.renames
         self.using(path, opener=opener)
 
@@ -110,7 +110,7 @@ class Made:
             self._removed_folders.setdefault(path, stat.S_IMODE(os.lstat(path).st_mode))
 
     def moving(self, old: str, new: str, *, is_in_a_folder: bool) -> None:
-        """inotify has no event for the files in a folder that is renamed."""
+        """Note a rename. inotify has no event for the files in a folder that is renamed, so none is awaited."""
         self.making(new)
         self.files[new].renames += not is_in_a_folder
         if self.owns(old):
@@ -123,7 +123,7 @@ class Made:
         if self.owns(old):
             self.files[new] = self.files[old]
 
-    # ---- What has come of them
+    # ---- What has come of those calls
 
     def read_events(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -148,7 +148,7 @@ class Made:
             file.state = state_of(path)
 
     def settle(self, *, is_run_over: bool = False) -> None:
-        """For what no event has ended: a call may have failed, and inotify merges events that are alike."""
+        """Record the state of files whose event never came: a call may have failed, and inotify merges like events."""
         latest = time.monotonic() - (0 if is_run_over else _CALL_TIME)
         due = {path for path in self._recent if self.files[path].used_at <= latest}
         if unsure := {path for path in due if self.files[path].closes > 0 and not is_run_over}:

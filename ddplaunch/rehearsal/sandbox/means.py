@@ -30,7 +30,7 @@ class Means:
 
 
 def _entries_of(folder: str) -> Iterator[os.DirEntry[str]]:
-    """The nearest first."""
+    """Yield the entries under a folder, breadth first. Hidden folders are not entered."""
     folders = [folder]
     for parent in folders:
         with contextlib.suppress(OSError), os.scandir(parent) as entries:
@@ -92,7 +92,7 @@ def _overlay_works(folder: str, *, seals: bool) -> bool:
 
 
 def _guard_works(folder: str) -> bool:
-    """All the way: the listener must be able to read a call's path, and to let the call go on."""
+    """Try the guard from end to end: the listener must be able to read a call's path, and to let the call go on."""
     path, address = os.path.join(folder, "trial"), os.path.join(folder, "trial-socket")
 
     def trial() -> None:
@@ -121,7 +121,7 @@ def _guard_works(folder: str) -> bool:
 
 
 def _new_folders() -> Iterator[str]:
-    """/var/tmp before /tmp, which is often memory: the overlay will hold checkpoints."""
+    """Yield a new folder in each usable place, /var/tmp before /tmp: that is often memory, and checkpoints are big."""
     given = os.environ.get("TMPDIR", "")
     parents = [given] if os.path.isabs(given) else []
     for parent in dict.fromkeys(map(os.path.realpath, (*parents, "/var/tmp", "/tmp", "/dev/shm"))):

@@ -11,7 +11,7 @@ KERNELS_FOLDERS = ("/proc/", "/sys/", "/dev/")
 
 
 def mounted() -> dict[str, str]:
-    """The type of file system at each mount point."""
+    """Return the type of file system at each mount point."""
     with open("/proc/self/mounts", "rb") as table:
         rows = [line.split() for line in table]
     return {os.fsdecode(row[1].decode("unicode_escape").encode("latin-1")): row[2].decode() for row in rows}
@@ -39,7 +39,7 @@ def _escaped(path: str) -> str:
 
 
 def enter_overlay(upper: str, work: str, passages: list[str]) -> None:
-    """The passages are paths that stay real, also if they lie in the working folder."""
+    """Put an overlay over the working folder. `passages` are paths that stay real, even inside that folder."""
     folder = os.getcwd()
     _unshare()
     handles = {path: os.open(path, os.O_PATH) for path in sorted(passages) if os.path.exists(path)}
@@ -55,7 +55,7 @@ def enter_overlay(upper: str, work: str, passages: list[str]) -> None:
 
 
 def seal(passages: list[str]) -> None:
-    """Where no filter can guard the other paths, they are all made read-only."""
+    """Make the mounts outside the working folder and `passages` read-only, for when no filter can guard them."""
     writable = (*KERNELS_FOLDERS, *(path + "/" for path in (os.getcwd(), *passages)))
     for point in mounted():
         if not (point + "/").startswith(writable) and os.path.exists(point):

@@ -33,7 +33,7 @@ def _real(path: str) -> str:
 
 
 def cache_folders(environ: Mapping[str, str], working_folder: str) -> list[str]:
-    """docs/smoke-test.md lists them. Not all of ~/.cache or $HF_HOME, where some trainers keep their checkpoints."""
+    """List the caches of docs/smoke-test.md. The rest of ~/.cache and $HF_HOME is guarded: some trainers save there."""
     cache, hub = _cache_home(environ), _hub_home(environ)
     torch, config = environ.get("TORCH_HOME") or f"{cache}/torch", environ.get("XDG_CONFIG_HOME") or "~/.config"
     folders = [f"{hub}/{name}" for name in ("hub", "datasets", "xet", "assets", "modules", "metrics", "evaluate")]
@@ -49,14 +49,14 @@ def cache_folders(environ: Mapping[str, str], working_folder: str) -> list[str]:
 
 
 def hub_prefixes(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """How the paths of the Hub's downloads begin, also in a folder that holds other things."""
+    """Return the prefixes of the Hub's downloads, which identify them even in a folder that holds other things."""
     folders = filter(None, map(environ.get, _HUB_VARIABLES))
     return tuple(os.path.join(_real(folder), entry) for folder in folders for entry in _HUB_ENTRIES)
 
 
 @dataclass
 class Places:
-    overlay: str = ""  # the working folder, if it has one
+    overlay: str = ""  # the working folder, if it has an overlay
     caches: list[str] = field(default_factory=list)
     dataset_cache: str = ""  # the one cache that a shortened pass may fill
     hub_prefixes: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class Places:
         return any(is_within(path, folder) for folder in (*self.own, *self.caches))
 
     def is_free(self, path: str) -> bool:
-        """Nothing is guarded there, and nothing noted."""
+        """Whether writes to this path are neither guarded nor noted."""
         if self.is_in_dataset_cache(path):
             return False
         if self._is_a_passage(path) or self.is_overlaid(path) or path.startswith(self.hub_prefixes):

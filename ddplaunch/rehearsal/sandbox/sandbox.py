@@ -28,7 +28,7 @@ _LAYERS = ("upper", "tmp")
 
 
 class Sandbox:
-    """It lasts for a whole rehearsal, and lives in the conductor, outside itself. It has no thread: see `serve`."""
+    """One rehearsal's sandbox, held by the conductor outside it. Call `serve` throughout each run, and `close` last."""
 
     def __init__(self, means: Means, remains: Remains) -> None:
         self.means, self.folder, self.working_folder = means, means.folder, os.getcwd()
@@ -43,9 +43,9 @@ class Sandbox:
         self._door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)  # where a listener's descriptor arrives
         self._door.bind(os.path.join(self.folder, "door"))
         self._settled_at = 0.0
-        self._kept: dict[str, tuple[State | None, str]] | None = None  # the made files, each with its copy
+        self._kept: dict[str, tuple[State | None, str]] | None = None  # for `keep`: made file -> (state, copy)
         self._kept_folders: set[str] = set()
-        self._for_all_runs: set[str] | None = None  # outside the layers, which have a copy
+        self._for_all_runs: set[str] | None = None  # the made paths outside the layers that a reset keeps
         os.mkdir(self.tmp, 0o700)
         os.mkdir(self.upper)
         shutil.copymode(self.working_folder, self.upper)
@@ -53,7 +53,7 @@ class Sandbox:
     # ---- A run
 
     def wrapper(self, own_paths: list[str]) -> list[str]:
-        """Words to put in front of a command. It and all that it starts are then inside, and must be served."""
+        """Return a prefix for a command. The command and all that it starts are then inside, and need `serve`."""
         self._places.own = [self.folder, *map(os.path.realpath, own_paths)]
         passages = [*self._places.own, *self._places.caches]
         if self.means.has_guard:
@@ -76,13 +76,13 @@ class Sandbox:
 
     @property
     def real_devices(self) -> dict[str, int]:
-        """For each folder that the sandbox has put on another file system, the one that a real run would have."""
+        """Map each folder that the sandbox has put on another file system to the device that a real run would see."""
         real_tmp = next(filter(os.path.isdir, (os.environ.get("TMPDIR", ""), "/tmp", self.tmp)))
         moved = {self.tmp: real_tmp} | ({self.working_folder: self.working_folder} if self.means.has_overlay else {})
         return {folder: os.stat(real).st_dev for folder, real in moved.items()}
 
     def serve(self, seconds: float) -> None:
-        """Answers the calls that come in this time. Meanwhile, and only then, a process inside can write."""
+        """Answer held calls for this long. The sandbox has no thread, so a held call waits until this runs."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             poll = select.poll()
@@ -101,11 +101,11 @@ class Sandbox:
             self._listeners |= {new: Listener(new) for new in socket.recv_fds(self._door, 16, 1)[1]}
         elif events & select.POLLIN:
             self._listeners[fd].answer_one(self.guard.judge)
-        else:  # its processes have all gone
+        else:  # the listener's processes have all gone
             os.close(self._listeners.pop(fd).fd)
 
     def end_run(self, cut_at: float) -> None:
-        """`cut_at` is when the first pass began that was cut short."""
+        """Settle the files after a run. `cut_at` is when the first pass began that was cut short."""
         while self._listeners:
             os.close(self._listeners.popitem()[0])
         errors = Path(self.folder, entry.ERROR_FILE)
@@ -115,14 +115,14 @@ class Sandbox:
         cached = {path: file for path, file in self._made.files.items() if self._places.is_in_dataset_cache(path)}
         for path, file in cached.items():
             if file.made_at < cut_at and not path.endswith(".lock"):
-                del self._made.files[path]  # so it stays
+                del self._made.files[path]  # a file that is forgotten is never removed
         if self._kept is not None:
             self._return_to_kept(self._kept)
 
     # ---- The files, from one run to the next
 
     def keep_for_all_runs(self) -> None:
-        """A reset will go back to the files as they are now."""
+        """Make the files as they are now the state that `reset` goes back to."""
         self._for_all_runs = {*self._made.files, *self._made.folders}
         self._copy_layers(self.folder, os.path.join(self.folder, "first"))
 
@@ -134,7 +134,7 @@ class Sandbox:
             raise LaunchError(f"the command's files could not be copied into {self.folder}: {error}", 1) from None
 
     def keep(self, trained_at: float) -> None:
-        """Once this run has ended, its files will be as they are now."""
+        """Copy the files as they are now, so that `end_run` can put them back."""
         if self._kept is not None:
             return
         folder, self._kept = Path(self.folder, "kept"), {}
@@ -170,7 +170,7 @@ class Sandbox:
         remove_tree(folder)
 
     def reset(self, trained_at: float = -math.inf) -> bool:
-        """Removes what the runs have made, except downloads from before that time. Whether there are any."""
+        """Remove what the runs have made, except downloads from before `trained_at`. Return whether there are any."""
         self._made.settle(is_run_over=True)
         given, first = self._for_all_runs or set(), os.path.join(self.folder, "first")
         times = {path: state[2] / 1e9 for path in self._made.files.keys() - given if (state := state_of(path))}
@@ -185,7 +185,7 @@ class Sandbox:
         return bool(kept) or any(in_layers)
 
     def close(self) -> list[str]:
-        """Returns what had to be left."""
+        """Remove what the runs have made, and return the paths that had to be left."""
         while self._listeners:
             os.close(self._listeners.popitem()[0])
         self._made.remove_all_but(())

@@ -72,7 +72,7 @@ def _machine() -> tuple[int, int, int]:
 
 
 def held_calls() -> dict[int, tuple[str, str]]:
-    """What each call does and its arguments, by its number on this machine."""
+    """Map each held call's number on this machine to its action and the letters of its arguments."""
     column = _machine()[0]
     numbered = ((row[:2][column], row[2:]) for row in _CALLS.values())
     return {number: meaning for number, meaning in numbered if number is not None}
@@ -93,7 +93,7 @@ def _program() -> list[tuple[int, int, int, int]]:
 
 
 def install() -> int:
-    """For this process and all that come of it. Returns the listener's descriptor."""
+    """Install the filter for this process and all its descendants. Return the listener's descriptor."""
     code = _program()
     text = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in code))
     program, number = struct.pack("HP", len(code), ctypes.addressof(text)), _machine()[2]

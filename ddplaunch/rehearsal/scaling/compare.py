@@ -1,4 +1,4 @@
-"""From the gradients' differences to a result. The control comes first, and then the cause."""
+"""Turns the gradients' differences into a result. The control is judged first, and then the cause is looked for."""
 
 import itertools
 import math
@@ -30,20 +30,20 @@ _NO_GRADIENT = "its first gradients are zero or not finite; make the first updat
 
 @dataclass
 class Measured:
-    """Each is a difference from one rank's gradient on the same samples."""
+    """The experiment's results. Each field is a difference from one rank's gradient on the same samples."""
 
     own: list[Difference]  # two ranks, with the script's own batches
     again: Difference  # one rank once more
     reordered: Difference
     by_length: Difference  # two ranks
     by_length_in_update: Difference
-    same_batch: Difference  # on both ranks, against one rank with only that batch
-    between_ranks: Difference  # the exception: of rank 0's from rank 1's
-    factors: Factors | None = None  # for `own`
+    same_batch: Difference  # both ranks with one batch, against one rank with only that batch
+    between_ranks: Difference  # unlike the others, this compares rank 0's gradient with rank 1's
+    factors: Factors | None = None  # the factors for each tensor, fitted to `own`
 
 
 def obstacle_in_record(ranks: Mapping[int, Steps]) -> str:
-    """Why the first run cannot be replayed. Each obstacle ends with what the user can do."""
+    """Say why the first run cannot be replayed, or return "". Each obstacle ends with what the user can do."""
     if not ranks:
         return "no torch.optim optimizer was seen to step after a backward pass; the check needs one"
     if any(steps.world != 2 for steps in ranks.values()):
@@ -109,9 +109,9 @@ def _cause(measured: Measured, steps: Steps, worst: Difference, limit: float) ->
     # A sum that is rightly multiplied by the ranks gives a factor on the same batch, and none on different ones.
     is_a_factor = same.rest <= limit and abs(math.log(worst.factor / same.factor)) < abs(math.log(worst.factor))
     is_a_factor &= same.size > limit
-    if is_a_factor and all(each.is_detached or each.has_gradient for each in gathers):
+    if is_a_factor and all(gather.is_detached or gather.has_gradient for gather in gathers):
         return "factor"
-    if gathers and not any(each.has_gradient for each in gathers):
+    if gathers and not any(gather.has_gradient for gather in gathers):
         return "gather_without_gradient"
     if gathers:
         return "gather"
@@ -121,7 +121,7 @@ def _cause(measured: Measured, steps: Steps, worst: Difference, limit: float) ->
 
 
 def rates_to_compare(one: Steps, two: Steps) -> list[tuple[float, float]]:
-    """A schedule's length goes with the updates in an epoch, so where the rate moves, the one that it is made from."""
+    """Pair the rates on 1 and 2 ranks. Under a schedule, whose length goes with the epoch's, pair the base rates."""
     is_steady = all(rates == steps.rates[0] for steps in (one, two) for rates in steps.rates)
     both = (
         steps.rates[0] if is_steady and steps.rates and any(steps.rates[0]) else steps.base_rates
@@ -146,11 +146,11 @@ def compare(measured: Measured, two: Steps, one: Steps, real_ranks: int) -> Outc
     limit = max(_LEAST_DIFFERENCE, _ABOVE_NOISE * max(measured.again.size, measured.reordered.size))
     accumulates = two.passes[0] > 1
     dealt = [measured.by_length] if accumulates else [measured.by_length, measured.by_length_in_update]
-    if not all(math.isfinite(each.size) for each in (*measured.own, *dealt)):
+    if not all(math.isfinite(compared.size) for compared in (*measured.own, *dealt)):
         return Outcome("not_checked", _NO_GRADIENT, notes)
-    own, other = (max(each, key=lambda difference: difference.size) for each in (measured.own, dealt))
+    own, other = (max(group, key=lambda difference: difference.size) for group in (measured.own, dealt))
     if max(own.size, other.size) <= limit:
-        if accumulates and measured.by_length_in_update.size > limit:  # which is so on one rank too
+        if accumulates and measured.by_length_in_update.size > limit:  # that happens on one rank too
             fact = DependsOnAccumulation(measured.by_length_in_update.size)
             notes.append(Finding("depends_on_accumulation", [], [fact], where=place_of(two.backward), level="note"))
         within = f"{max(own.size, other.size, 1e-7):.0e}".replace("e-0", "e-")

@@ -13,10 +13,10 @@ def _length_and_labels(sample: Any, labels: list[float], depth: int = 4) -> int:
     torch = sys.modules["torch"]
     if type(sample).__name__ == "ndarray" and sample.dtype.kind in "biuf":
         sample = torch.tensor(sample)
-    if isinstance(sample, list) and sample and all(type(each) is int for each in sample):
+    if isinstance(sample, list) and sample and all(type(element) is int for element in sample):
         sample = torch.tensor(sample)
     if isinstance(sample, torch.Tensor) and sample.dim():
-        return int(torch.stack([sample != each for each in _PADDING]).all(0).sum())
+        return int(torch.stack([sample != padding for padding in _PADDING]).all(0).sum())
     if isinstance(sample, torch.Tensor | int | float):
         labels.append(float(sample))
     elif isinstance(sample, str | bytes):
@@ -28,13 +28,13 @@ def _length_and_labels(sample: Any, labels: list[float], depth: int = 4) -> int:
 
 
 def _by_length(sample: Any) -> tuple[int, list[float]]:
-    """The elements that are not padding; and for samples of one size, the label."""
+    """Return a sample's sort key: its elements that are not padding, and then its labels."""
     labels: list[float] = []
     return _length_and_labels(sample, labels), labels
 
 
 def deal(how: Deal, batches: list[list[list[Any]]], at: int, rank: int) -> list[Any]:
-    """`batches` has each recorded rank's batch for each of an update's draws, and `at` is the draw that is wanted."""
+    """Return a rank's samples for draw `at`. `batches` has each recorded rank's batch for each draw of an update."""
     everything = [sample for batch in batches[at] for sample in batch]
     if how == "all":
         return everything

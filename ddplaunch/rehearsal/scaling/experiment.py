@@ -14,7 +14,7 @@ from .compare import Measured, compare, frame_for, obstacle_in_control, obstacle
 from .records import COMPARED, ROLES, UPDATES, Difference, Factors, ScalingDiffers, Steps
 from .words import WHAT_WAS_COMPARED, at_scale
 
-_NEGLIGIBLE = 1e-8  # of the squared norm: such a tensor's gradient is rounding
+_NEGLIGIBLE = 1e-8  # a tensor's gradient is only rounding below this share of the squared norm
 _DOING = {
     "record": "on 2 ranks",
     "one": "on 1 rank with the same samples",
@@ -29,7 +29,7 @@ def _read(path: Path) -> NDArray[numpy.float64]:
 
 def difference(gradient: Path, reference: Path) -> Difference:
     one, other = _read(gradient), _read(reference)
-    own_norm, norm = (float(numpy.linalg.norm(each)) for each in (one, other))
+    own_norm, norm = (float(numpy.linalg.norm(array)) for array in (one, other))
     if one.shape != other.shape or not (0 < norm < math.inf and 0 < own_norm < math.inf):
         return Difference(math.nan, math.nan, math.nan)
     size, rest = numpy.linalg.norm(one - other) / norm, numpy.linalg.norm(one / own_norm - other / norm)
@@ -37,7 +37,7 @@ def difference(gradient: Path, reference: Path) -> Difference:
 
 
 def factors(gradients: list[Path], references: list[Path], sizes: list[int]) -> Factors | None:
-    """Fitted over several updates at once, since in one a tensor of a single element always has a factor."""
+    """Fit a factor to each tensor over several updates, since in one update a single element always has a factor."""
     arrays = [list(map(_read, paths)) for paths in (gradients, references)]
     if any(len(array) != sum(sizes) for updates in arrays for array in updates):
         return None
@@ -66,11 +66,11 @@ def examine(runner: Runner) -> Result:
     shared, folders, steps = runner.new_folder(), dict[str, str](), dict[str, Steps]()
 
     def between(role: str, reference: str, update: int) -> Difference:
-        return difference(*(Path(folders[each], f"gradient-{update}-0") for each in (role, reference)))
+        return difference(*(Path(folders[name], f"gradient-{update}-0") for name in (role, reference)))
 
     def control() -> tuple[Difference, Difference]:
         reordered = (between("control", "one", update) for update in COMPARED)
-        return between("control", "one", 2), max(reordered, key=lambda each: (math.isnan(each.size), each.size))
+        return between("control", "one", 2), max(reordered, key=lambda found: (math.isnan(found.size), found.size))
 
     plans = {role: Plan(check="scaling", role=role, shared_folder=shared) for role in ROLES}
     for role, (ranks, _) in ROLES.items():
@@ -106,7 +106,7 @@ def examine(runner: Runner) -> Result:
         factors=factors(own, whole, steps["record"].sizes),
     )
     outcome = compare(measured, steps["record"], steps["one"], runner.real_ranks)
-    causes = [fact.cause for each in outcome.findings for fact in each.facts if isinstance(fact, ScalingDiffers)]
+    causes = [fact.cause for finding in outcome.findings for fact in finding.facts if isinstance(fact, ScalingDiffers)]
     details = [WHAT_WAS_COMPARED] if outcome.state == "held" else []
     details.append(at_scale(steps["one"], steps["record"], max(runner.real_ranks, 2)))
     return Result(outcome, frame_for(steps["record"], causes[0]) if causes else None, details)

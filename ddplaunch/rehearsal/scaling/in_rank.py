@@ -25,7 +25,7 @@ from ..lengths import batches_in
 from .dealing import deal
 from .records import ROLES, UPDATES, Gather, Steps
 
-_ELEMENTS = 1 << 22  # of a gradient that are compared, about
+_ELEMENTS = 1 << 22  # about this many elements of a gradient are compared
 _MOST_DRAWS = 1024
 
 
@@ -47,14 +47,14 @@ def _whole(tensor: Any) -> Any:
 
 
 class Samples:
-    """The batches of the training loader, numbered from the first."""
+    """Records or replays the training loader's batches, numbered from 0. The thread that draws them enters it."""
 
     def __init__(self, own: Rehearsal, steps: Steps) -> None:
         self._own, self._steps, self._folder = own, steps, Path(own.plan.shared_folder)
         self._fetcher: Any = None
         self._dataset: Any = None
         self.drawn = self.rows = 0
-        self.generators: object = None  # as the latest batch has left them
+        self.generators: object = None  # the generators' state as the latest batch left it
 
     @transparent
     def fetch(self, original: Callback, fetcher: Any, indices: Any, /) -> Any:
@@ -71,7 +71,7 @@ class Samples:
             fetcher.collate_fn = collate
 
     def _is_the_loader(self, fetcher: Any) -> bool:
-        """Before the first step, each new iterator may be it: the one before was only a look at the data."""
+        """Whether this is the training loader. Before the first step each new one may be: the last was only a look."""
         if fetcher is not self._fetcher and not self._own.probe.step.backwards:
             self.drawn, self._dataset = 0, fetcher.dataset
             self._steps.obstacle = ""
@@ -113,24 +113,26 @@ class Samples:
             self._steps.obstacle = "its samples cannot be pickled; have the data set return tensors and plain values"
 
     def _replay(self, recorded: Steps, number: int, rank: int) -> list[Any] | None:
-        each = recorded.draws_per_update
-        update, at = divmod(number, each)
-        if update >= UPDATES:  # it is only reading ahead
+        per_update = recorded.draws_per_update
+        update, at = divmod(number, per_update)
+        if update >= UPDATES:  # the loader is only reading ahead
             return None
         load = functools.partial(sys.modules["torch"].load, weights_only=False)
         how = ROLES[self._own.plan.role][1][update]
-        wanted = range(update * each, (update + 1) * each) if how == "by_length_in_update" else [number]
+        wanted = range(update * per_update, (update + 1) * per_update) if how == "by_length_in_update" else [number]
         batches = [[load(self._path(draw, other)) for other in (0, 1)] for draw in wanted]
         return deal(how, batches, at if how == "by_length_in_update" else 0, rank)
 
 
 class Experiment:
+    """Pins one rank's weights and noise, and writes down its gradients. The script's threads enter it by hooks."""
+
     def __init__(self, own: Rehearsal) -> None:
         self._own, self._probe, self._steps = own, own.probe, Steps()
         self.samples = Samples(own, self._steps)
         self._weights: list[tuple[Any, Any]] = []  # each parameter with its first value
         self._gradients: list[Any] = []
-        self._first_rates: dict[int, list[Any]] = {}  # as each optimizer was made, by its id
+        self._first_rates: dict[int, list[Any]] = {}  # an optimizer's id -> its learning rates when it was made
         self._is_in_forward = self._is_seeded = False
         own.on_step_begins.append(self._step_begins)
         own.on_module_call.append(self._module_called)
@@ -138,7 +140,7 @@ class Experiment:
         own.probe.windows.add(window)
 
     def module_made(self, /, *_: Any, **__: Any) -> None:
-        """So that what the script builds at random, and does not train, is the same in all runs."""
+        """Seed at the first module, so that what the script builds at random and never trains is alike in all runs."""
         if self._probe.connection.channel and not self._is_seeded:
             self._is_seeded = True
             _seed(0)
@@ -173,17 +175,22 @@ class Experiment:
 
     def _take_first_weights(self) -> None:
         torch, parameters, steps = sys.modules["torch"], self._probe.optimizers.parameters(), self._steps
-        values = [private.local_shard(each.data).clone() for each in parameters]
-        steps.layout, steps.world = measures.digest([each.shape for each in parameters]), self._probe.groups.world or 1
+        values = [private.local_shard(parameter.data).clone() for parameter in parameters]
+        steps.layout, steps.world = (
+            measures.digest([parameter.shape for parameter in parameters]),
+            self._probe.groups.world or 1,
+        )
         path = Path(self._own.plan.shared_folder, f"weights-{steps.layout}")
-        is_whole = not any(hasattr(each, "full_tensor") for each in parameters)
+        is_whole = not any(hasattr(parameter, "full_tensor") for parameter in parameters)
         if is_whole and self._own.plan.role == "record" and self._probe.connection.rank == 0:
             torch.save(values, path)
         elif is_whole and self._own.plan.role != "record" and path.exists():
             values = torch.load(path, map_location="cpu")
         self._weights = list(zip(parameters, values, strict=True))
-        wholes = values if is_whole else [_whole(each.data) for each in parameters]
-        steps.weights = [float(each) for each in measures.bucket_sums([each.cpu() for each in wholes if each.numel()])]
+        wholes = values if is_whole else [_whole(parameter.data) for parameter in parameters]
+        steps.weights = [
+            float(total) for total in measures.bucket_sums([tensor.cpu() for tensor in wholes if tensor.numel()])
+        ]
 
     def _module_called(self, module: Any, inputs: Any) -> None:
         nn, name = sys.modules["torch"].nn, type(module).__name__
@@ -210,7 +217,9 @@ class Experiment:
 
     def _backward_begins(self, outputs: Any) -> None:
         self._is_in_forward, self._steps.backward, rows = False, stacks.own_line(), self.samples.rows
-        self._steps.divides_by_batch |= rows > 1 and any(each % rows == 0 for each in private.last_divisors(outputs[0]))
+        self._steps.divides_by_batch |= rows > 1 and any(
+            divisor % rows == 0 for divisor in private.last_divisors(outputs[0])
+        )
         if not self._steps.noise and self.samples.generators not in (None, _state_of_generators()):
             self._steps.noise = "step"
         recent = self._probe.loaders.recent
@@ -222,7 +231,7 @@ class Experiment:
         return [float(group.get("initial_lr", first)) for group, first in pairs if first is not None]
 
     def _receiving(self, optimizer: Any) -> None:
-        """For each optimizer of an update, in the order in which they step."""
+        """Write down the gradients that an optimizer receives. Each optimizer of an update comes here as it steps."""
         torch, steps, passes = sys.modules["torch"], self._steps, self._probe.step.backwards
         if not passes or not self._weights or (len(steps.passes) == UPDATES and steps.passes[-1] != passes):
             return
@@ -232,7 +241,7 @@ class Experiment:
             steps.rates.append([float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None])
             steps.base_rates = steps.base_rates or self._base_rates(optimizer)
             self._gradients = []
-        elif "ZeroRedundancyOptimizer" in steps.optimizer:  # this is its inner one, with a part of the same
+        elif "ZeroRedundancyOptimizer" in steps.optimizer:  # its inner optimizer holds a part of the same gradients
             return
         steps.optimizer = type(optimizer).__name__
         gap = sum(parameter.numel() for parameter, _ in self._weights) // _ELEMENTS + 1

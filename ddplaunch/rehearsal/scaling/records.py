@@ -6,8 +6,8 @@ from typing import Literal
 from ...protocol.frames import Frame
 from ...protocol.observations import Fact
 
-UPDATES = 3  # of each run. All begin from the same weights
-COMPARED = (0, 1)  # each has a control of its own, since a step may draw noise only now and then
+UPDATES = 3  # the updates in each run. All begin from the same weights
+COMPARED = (0, 1)  # the updates compared. Each has its own control, since a step may draw noise only now and then
 
 # How the recorded samples are given to the ranks in one update.
 Deal = Literal["own", "all", "all_reordered", "first", "by_length", "by_length_in_update"]
@@ -24,24 +24,24 @@ ROLES: dict[str, tuple[int, list[Deal]]] = {
 class Gather:
     frame: Frame | None
     has_gradient: bool
-    is_detached: bool = False  # what it gathers, as a metric's would be
+    is_detached: bool = False  # the gathered tensor needs no gradient, as with a metric
 
 
 @dataclass
 class Steps:
-    """Of one rank in one run."""
+    """What one rank saw of its updates in one run."""
 
     world: int = 1
-    draws: list[int] = field(default_factory=list)  # batches by each update
+    draws: list[int] = field(default_factory=list)  # the batches drawn so far, at each update
     passes: list[int] = field(default_factory=list)
     rates: list[list[float]] = field(default_factory=list)
-    base_rates: list[float] = field(default_factory=list)  # of the first optimizer, before any schedule
-    batch: int = 0  # the samples that its own loader gives at a time
-    epoch: int = 0  # that loader's batches; 0 if unknown
-    sizes: list[int] = field(default_factory=list)  # of the tensors in a gradient's file
-    noise: Literal["", "collate_fn", "step"] = ""  # which of them has drawn random numbers
+    base_rates: list[float] = field(default_factory=list)  # the first optimizer's rates, before any schedule
+    batch: int = 0  # the batch size of the script's own loader
+    epoch: int = 0  # the batches in an epoch of that loader; 0 if unknown
+    sizes: list[int] = field(default_factory=list)  # the lengths of the tensors in a gradient's file
+    noise: Literal["", "collate_fn", "step"] = ""  # which part of the script has drawn random numbers
     layout: int = 0  # a hash of the shapes of what is trained
-    weights: list[float] = field(default_factory=list)  # a few sums
+    weights: list[float] = field(default_factory=list)  # a few sums of the first weights
     optimizer: str = ""
     backward: Frame | None = None
     gathers: list[Gather] = field(default_factory=list)
@@ -56,16 +56,16 @@ class Steps:
 
 @dataclass
 class Difference:
-    """Of a gradient from the one that it should equal."""
+    """How a gradient differs from its reference, the gradient that it should equal."""
 
-    size: float  # as a share of that one's norm
-    factor: float  # of their norms
+    size: float  # the difference's norm, as a share of the reference's
+    factor: float  # the gradient's norm divided by the reference's
     rest: float  # what is left of `size` when a factor is taken out
 
 
 @dataclass
 class Factors:
-    """One for each tensor, the same in all compared updates, that bring a gradient nearest to its reference."""
+    """The range of the factors, one for each tensor over all compared updates, that best fit a reference gradient."""
 
     lowest: float
     highest: float
@@ -80,8 +80,8 @@ class ScalingDiffers(Fact):
     factor: float
     difference: float
     is_only_a_factor: bool
-    is_dealt_otherwise: bool  # and the script's own batches did not show it
-    ranks: int  # that the user trains on
+    is_dealt_otherwise: bool  # only samples dealt by length showed it, and the script's own batches did not
+    ranks: int  # the number of ranks that the user trains on
     optimizer: str
     at: str
     factors: list[float] = field(default_factory=list)  # the lowest and the highest, if each tensor has its own
@@ -94,7 +94,7 @@ class DependsOnAccumulation(Fact):
 class RateDependsOnRanks(Fact):
     with_one: float
     with_two: float
-    update: int = 1  # from which on
+    update: int = 1  # the first update at which the rates differ
 
 
 class SmallBatchNorm(Fact):

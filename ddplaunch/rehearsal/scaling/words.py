@@ -28,7 +28,7 @@ def _change(what: str, one: float, two: float, ranks: int, unit: str = "") -> st
 
 
 def at_scale(one: Steps, two: Steps, ranks: int) -> str:
-    """What else changes with the ranks, from the script's own settings on 1 and on 2."""
+    """Say what else changes with the number of ranks, going by the script's own settings on 1 and on 2."""
     draws = two.draws_per_update
     changes = [_change("the global batch", one.batch * draws, 2 * two.batch * draws, ranks, " samples")]
     if one.epoch and two.epoch:
