@@ -20,14 +20,16 @@ _LONGEST_COMPILATION = 3600.0
 
 
 def _cpu_seconds() -> float:
-    return linux.main_thread_cpu_seconds(with_threads_named="pt_autograd")  # which run a GPU's backward pass
+    return linux.main_thread_cpu_seconds(with_threads_named="pt_autograd")  # these threads run a GPU's backward
 
 
 class Activity:
+    """Signs of progress between steps. Any thread may call `worked` and `result_collected`; the probe's the rest."""
+
     def __init__(self, connection: Connection, loaders: Loaders) -> None:
         self._connection, self._loaders = connection, loaders
         self._tally, self._counters = (0, 0), list[float]()
-        self._compiling: tuple[float, float, float] | None = None  # since when, the last look, and the CPU time then
+        self._compiling: tuple[float, float, float] | None = None  # (start, last look, CPU time at that look)
         self.moved(0.0)
 
     def worked(self, *_: Any, **__: Any) -> None:
@@ -60,7 +62,7 @@ class Activity:
             self.sample(stacks.of_threads(main_thread, others=False)[main_thread], now)
 
     def sample(self, stack: list[signs.Position], now: float) -> None:
-        """Look closer, while no counter moves."""
+        """Look for progress in the main thread's stack. Call this while no counter moves."""
         values = self._connection.page.values
         position = [(frame.code, frame.instruction) for frame in stack]
         if position != self._position:

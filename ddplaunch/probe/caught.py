@@ -27,6 +27,8 @@ _EVENTS_A_STEP, _EVENTS_TO_BEGIN = 100, 100_000  # beyond these, looking would s
 
 
 class CaughtWatch:
+    """The latest exceptions that the script has caught. Any thread may enter; only the main thread's are kept."""
+
     def __init__(self, connection: Connection, shield: Shield) -> None:
         self._connection, self._shield = connection, shield
         self._caught: dict[tuple[str, stacks.Site], Caught] = {}
@@ -105,12 +107,12 @@ class CaughtWatch:
 
 
 def _is_an_error(name: str) -> bool:
-    """StopIteration, EOFError, KeyboardInterrupt, EarlyStop and their like are meant to end a loop."""
+    """Return False for StopIteration, EOFError, KeyboardInterrupt, EarlyStop and others meant to end a loop."""
     return (name.endswith("Error") and name != "EOFError") or name in ("Exception", "BaseException")
 
 
 def _headline(error: BaseException) -> str:
-    """Its type and message, without `str(error)`, which may be the script's own code."""
+    """Return the error's type and message, without calling `str(error)`, which may be the script's own code."""
     words = [
         repr(word) if isinstance(error, KeyError) else str(word) for word in error.args if type(word) in (str, int)
     ]
@@ -120,8 +122,8 @@ def _headline(error: BaseException) -> str:
 
 
 def _has_left_training(caught: Caught, backward: list[Frame]) -> bool:
-    """Whether it has ended a function that trained, or came from above the line that trains, and so from its loop."""
+    """Whether the exception ended a function that trained, or came from its loop, above the line that trains."""
     trained_at = {(frame.file, frame.function): frame.line for frame in backward}
     catcher, *ended = caught.frames
     is_in_the_loop = catcher.line <= trained_at.get((catcher.file, catcher.function), 0)
-    return caught.is_from_a_pass or is_in_the_loop or any((each.file, each.function) in trained_at for each in ended)
+    return caught.is_from_a_pass or is_in_the_loop or any((frame.file, frame.function) in trained_at for frame in ended)

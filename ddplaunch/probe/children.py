@@ -44,6 +44,8 @@ class _BootOnUnpickling:
 
 
 class Children:
+    """Tracks the script's child processes. Hooks enter on the script's threads, `awaited_at_exit` on the probe's."""
+
     def __init__(self, connection: Connection, endings: Endings, patcher: Patcher, wake: Callable[[int], None]) -> None:
         self._connection, self._endings, self._patcher, self._wake = connection, endings, patcher, wake
         self._handled_at_start: BaseException | None = None
@@ -56,7 +58,7 @@ class Children:
         return {"ddplaunch": _BootOnUnpickling(dumps(settings)), **original(*args, **kwargs)}
 
     def own_hooks(self) -> list[Hook]:
-        """Only in a process that `multiprocessing` has started."""
+        """Return the hooks that are installed only in a process that `multiprocessing` has started."""
         return [Hook("os:putenv", "workers", "Whether a worker has set a `LOCAL_RANK` of its own", self.variable_set)]
 
     def variable_set(self, name: str | bytes, _: object) -> None:
@@ -84,7 +86,7 @@ class Children:
             self._targets[process] = Awaited("process", *_function_of(process))
 
     def awaited_at_exit(self, threads: dict[int, list[signs.Position]], main: int) -> list[Awaited]:
-        """Python joins its threads first, and then multiprocessing its children."""
+        """Return what the exiting rank waits for: Python joins its threads, then multiprocessing its children."""
         functions = {position.code.co_name for position in threads[main]}
         if "_exit_function" in functions:
             return [target for process, target in list(self._targets.items()) if _is_running(process)][:4]
@@ -109,7 +111,7 @@ class Children:
 
 
 def _function_of(worker: Any) -> tuple[str, Frame | None]:
-    """What a thread or a process runs."""
+    """Return the name and the first line of the function that a thread or a process runs."""
     target = getattr(worker, "_target", None) or type(worker).run
     target = target.func if isinstance(target, functools.partial) else target
     name, code = getattr(target, "__qualname__", type(target).__name__), getattr(target, "__code__", None)
@@ -118,6 +120,6 @@ def _function_of(worker: Any) -> tuple[str, Frame | None]:
 
 
 def _is_running(process: Any) -> bool:
-    """Not by `is_alive`, which would reap the process under the feet of the thread that waits for it."""
+    """Read /proc, since `is_alive` would reap the process under the feet of the thread that waits for it."""
     found = linux.describe(process.pid) if getattr(process, "_popen", None) else None
     return found is not None and found.state != "Z"

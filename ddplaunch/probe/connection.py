@@ -22,14 +22,16 @@ _HIGH_FD = 900  # far from the numbers that a script's own files get, before or 
 
 
 class Connection:
+    """A rank's socket and shared page. Any thread may send. Call `forked` in the child after every fork."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.page = CounterPage()
         self.ring = ring.Writer(self.page.ring)
-        self.channel: Channel | None = None  # none while dormant: in the template, a loader worker, any fork
+        self.channel: Channel | None = None  # None while dormant: in the template, a loader worker, any fork
         self.is_child = settings.role == "child"
         self.rank = settings.rank
-        self.world: int | None = None  # once it has begun to join a group
+        self.world: int | None = None  # the world size, once the rank has begun to join a group
         self._socket_inode = 0
         self._connecting = threading.Lock()
         self._dumps_crashes = False
@@ -60,7 +62,7 @@ class Connection:
             return False
 
     def usable_channel(self) -> Channel | None:
-        """A script may close all descriptors. Ours is then no longer ours to use, or even to close."""
+        """Return the channel, reconnecting if the script has closed its descriptor, which is then not ours to close."""
         if self.channel and not self._owns_socket(self.channel):
             if not self._connecting.acquire(timeout=1):
                 return None
@@ -92,7 +94,7 @@ class Connection:
             channel.send(message, wait=False)
 
     def number_site(self, frames: list[Frame]) -> int:
-        """A number by which events in the ring can refer to these frames."""
+        """Send these frames, and return the number by which events in the ring can refer to them."""
         self._sites.append(site := SiteSeen(len(self._sites) + 1, frames))
         self.send(site)
         return site.number

@@ -26,6 +26,8 @@ Captured = CapturedBackward | CapturedStep
 
 
 class Graphs:
+    """The backward passes and optimizer steps in each CUDA graph. The threads that capture and replay enter it."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection, self._has_told = connection, False
         self._captured: weakref.WeakKeyDictionary[Any, list[Captured]] = weakref.WeakKeyDictionary()
@@ -52,10 +54,10 @@ class Graphs:
         self._captured.pop(graph, None)
 
     def replayed(self, graph: Any) -> list[Captured]:
-        """What the replay has run."""
+        """Return the backward passes and optimizer steps that a replay of this graph has run."""
         captured = self._captured.get(graph, [])
-        for each in captured:
-            if isinstance(each, CapturedBackward) and not self._has_told:
+        for event in captured:
+            if isinstance(event, CapturedBackward) and not self._has_told:
                 self._has_told = True
-                self._connection.send(ReplayedStep(reads_loss=bool(each.outputs)))
+                self._connection.send(ReplayedStep(reads_loss=bool(event.outputs)))
         return captured

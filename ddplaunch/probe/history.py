@@ -35,33 +35,34 @@ def _number_of(dtype: Any) -> int:
 
 
 class CallLog:
-    """What the recorder lacks: when each backward pass began, and the latest calls' lines without naming every frame.
+    """Notes the line of each recent collective. Hooks write it on the script's threads; the probe's thread reads.
 
-    That takes about a second, which a rank that exits in good health must not pay.
+    The flight recorder takes about a second to resolve its stacks, which a rank that exits in good health must not pay.
+    Nor does the recorder know when each backward pass began.
     """
 
     def __init__(self, connection: Connection, windows: Windows, gate: Gate, backward_times: deque[int]) -> None:
         self._values, self._windows, self._gate = connection.page.values, windows, gate
-        self._backward_times = backward_times  # one for each pass that the page counts
+        self._backward_times = backward_times  # the start of each pass that the page counts
         self._calls: deque[tuple[int, list[tuple[CodeType, int]]]] = deque(maxlen=64)
         self._last_handled = id(None)
-        # Hears when collectives begin, or cease, to be called while an exception is being handled.
+        # `on_handled` is called when collectives begin, or cease, to be called while an exception is being handled.
         self.on_handled: Callable[[BaseException | None], None] = lambda error: None
         self.has_captured_calls = False
         self.calls = 0
         self.exchanges = 0  # calls with tensors, so all but barriers
         self._update, self._calls_in_update = 0, 0
         self._most_elements = 0
-        self.sent_shapes: dict[tuple[int, ...], float] = {}  # of floats; with the updates made by the latest call
+        self.sent_shapes: dict[tuple[int, ...], float] = {}  # float tensor's shape -> updates at its latest call
 
     def collective_begins(self, tensor: Any = None, param_name: str = "tensor") -> None:
         """Most collectives call the hooked function, which unlike them can be wrapped without a graph break."""
-        if param_name == "tensor":  # so not one of FSDP's many
+        if param_name == "tensor":  # FSDP's many calls pass another name
             frame: FrameType | None = sys._getframe(1)
             sites = []
             while frame:
                 if is_user_file(frame.f_code.co_filename):
-                    sites.append((frame.f_code, frame.f_lasti))  # its line is slow to work out
+                    sites.append((frame.f_code, frame.f_lasti))  # a line number is slow to work out
                 frame = frame.f_back
             self._calls.append((time_ns(), sites))
         self.calls += 1
@@ -95,12 +96,12 @@ class CallLog:
         return self._calls_in_update if self._update == self._windows.updates else 0
 
     def history(self, groups: Sequence[Group], operations: Sequence[Sequence[Operation]]) -> History:
-        """`operations` has a list for each of the groups."""
+        """Build the history that the supervisor is sent. `operations` has a list for each of the groups."""
         history, known = History(), dict[object, int]()
         backwards = list(self._backward_times)
         forgotten = int(self._values[counters.BACKWARDS]) - len(backwards)
-        lines = self._lines_of([each for own in operations for each in own])
-        by_seq = ({each.seq: each for each in own if each.peer is None} for own in operations)
+        lines = self._lines_of([operation for own in operations for operation in own])
+        by_seq = ({operation.seq: operation for operation in own if operation.peer is None} for own in operations)
         comparable = [(group, own) for group, own in zip(groups, by_seq, strict=True) if group.comparable and own]
         for group, own in sorted(comparable, key=lambda pair: pair[1][max(pair[1])].time_ns):
             middle = min(group.pending.seq, max(own)) if group.pending else max(own)
@@ -131,7 +132,7 @@ def _caller(call: Operation, frames: list[Frame]) -> Caller:
     caller = caller_at(frames)
     caller.name, caller.size = call.name, call.size
     if call.is_from_autograd or (call.frames is not None and not frames):
-        caller.frames, caller.by = [], "backward"  # on a GPU's own thread, whose stack does not reach the script
+        caller.frames, caller.by = [], "backward"  # a GPU's backward thread has no frame of the script
     return caller
 
 

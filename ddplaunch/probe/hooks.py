@@ -21,7 +21,7 @@ _LOADER_MADE = "torch.utils.data.dataloader:DataLoader.__init__"
 
 # fmt: off
 def for_steps(probe: Probe, caught: CaughtWatch) -> list[Hook]:
-    """These run in every step."""
+    """Return the hooks that run in every step."""
     step, loaders = probe.step, probe.loaders
     return [
         Hook(targets.NEXT_INDICES, "steps", "Notes a batch's indices", returned=loaders.indices_drawn),
@@ -134,7 +134,7 @@ def for_causes(causes: CrashCauses) -> list[Hook]:
 
 
 def guards(probe: Probe, children: Children) -> list[Hook]:
-    """They can change what a call does."""
+    """Return the hooks that can change what a call does."""
     store_client = StoreClient(probe.connection, probe.shield, probe.groups.joining)
     return [
         Hook("os:closerange", "own thread", "Waits until the probe's thread has no file open",

@@ -11,6 +11,8 @@ from .shield import drop_own_frames, transparent
 
 
 class ImportHook:
+    """A finder in `sys.meta_path` that runs callbacks after an import. Any thread that imports enters it."""
+
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
         self._kept_code: list[object] = []
@@ -41,7 +43,7 @@ class ImportHook:
         return spec
 
     def _ask_other_finders(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
-        """One of them may be ourselves in a wrapper, or a hook that asks all the others too."""
+        """Ask the later finders, without recursing: one may be this hook in a wrapper, or may ask all the others."""
         search = threading.get_ident(), name
         if search in self._searches:
             return None
@@ -54,8 +56,8 @@ class ImportHook:
             self._searches.discard(search)
 
     def _keep_code_of(self, loader: Any) -> None:
-        """torch's profiler keeps bare pointers to the names in code that it saw run, and a module's is freed after
-        its import. Whether the profiler then fails depends on what reuses that memory, which our presence changes."""
+        """Keep a module's code alive after its import, since torch's profiler keeps bare pointers to the names in it.
+        Otherwise the profiler may fail, depending on what reuses that memory, which our presence changes."""
 
         def get_code(name: str) -> Any:
             del loader.get_code

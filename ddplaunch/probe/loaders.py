@@ -36,19 +36,19 @@ class LoaderEpoch:
     workers: int
     has_known_order: bool  # batches are delivered in the order in which they were asked for
     has_known_rows: bool  # a batch's rows are its indices
-    calls: str = ""  # the lines that led there, since one helper may make all of a script's loaders
-    ordinal: int = 0  # among the epochs of that line
+    calls: str = ""  # the calls that made the loader, since one helper may make all of a script's loaders
+    ordinal: int = 0  # this epoch's number among those of loaders made at `frame`
     asked_for: dict[int, Any] = field(default_factory=dict)  # the indices of undelivered batches, by their number
-    asked: int = 0  # batches
+    asked: int = 0  # batches asked for
     delivered: int = 0
-    samples: int = 0  # delivered, as far as their indices are known
+    samples: int = 0  # samples delivered, as far as their indices are known
     is_exhausted: bool = False
-    began: tuple[int, int] = (0, 0)  # the backward passes by then, and the other calls that may communicate
+    began: tuple[int, int] = (0, 0)  # (backward passes, other calls that may communicate) at the epoch's start
     ended: tuple[int, int] | None = None
     begins_at: int = 1  # the batch at which `on_epoch` is next told: one iterator may serve many epochs
-    # Where that batch is unknown: the first indices, which begin an epoch if they come again after so many samples.
+    # If `begins_at` is unknown: (samples, first indices). An epoch begins when these recur after that many samples.
     recurrence: tuple[int, list[int]] | None = None
-    first_step: int = 0  # backward passes before that batch
+    first_step: int = 0  # backward passes made before the epoch's first batch
     was_cut: bool = False  # a rehearsal has ended the script's epoch early, and this iterator goes on
 
 
@@ -60,15 +60,17 @@ class Batch(NamedTuple):
 
 
 class Loaders:
+    """The script's data loaders and latest batches. Threads that draw batches write it; the probe's thread reads."""
+
     def __init__(self, connection: Connection, windows: Windows, gate: Gate) -> None:
         self._ring, self._values, self._windows, self._gate = connection.ring, connection.page.values, windows, gate
         self._made_at: weakref.WeakKeyDictionary[Any, list[Frame]] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self.epochs: dict[int, LoaderEpoch] = {}  # by the id of a living iterator
         self.batches = 0
-        self.recent: deque[Batch] = deque(maxlen=_KEPT_BATCHES)  # those that were drawn with gradients on
+        self.recent: deque[Batch] = deque(maxlen=_KEPT_BATCHES)  # only batches drawn with gradients on
         self.reads_ahead = False
-        self.latest_batch = self.largest_earlier_batch = 0  # their elements
+        self.latest_batch = self.largest_earlier_batch = 0  # sizes, in elements
         self._latest: deque[LoaderEpoch] = deque(maxlen=_KEPT_EPOCHS)
         self._begun = Counter[str]()  # epochs, by their line
         self._send = connection.send
@@ -142,7 +144,7 @@ class Loaders:
             self._windows.on_batch(batch, content)
 
     def cut_endless_epoch(self) -> None:
-        """For the iterator that was last trained on: the script's next epoch begins with its next batch."""
+        """End the epoch of the iterator that was last trained on, so that its next batch begins a new one."""
         if self.recent:
             epoch = self.recent[-1].epoch
             epoch.begins_at, epoch.was_cut = epoch.delivered + 1, True
@@ -185,7 +187,7 @@ class Loaders:
 
 
 def _length_of(epoch: LoaderEpoch) -> int:
-    """Only where that runs none of the script's code."""
+    """Return the epoch's length in batches, or 0 where asking could run the script's code."""
     iterator, data = epoch.iterator(), sys.modules["torch.utils.data"]
     batcher: Any = None if iterator is None else private.index_sampler_of(iterator)
     if type(batcher) is not data.BatchSampler or type(batcher.sampler) is not data.DistributedSampler:
@@ -194,7 +196,7 @@ def _length_of(epoch: LoaderEpoch) -> int:
 
 
 def is_subset(dataset: Any) -> bool:
-    """Whether it is torch's own Subset, with indices that can be read without waiting for a GPU."""
+    """Whether the data set is torch's own Subset, with indices that can be read without waiting for a GPU."""
     if type(dataset) is not sys.modules["torch.utils.data"].Subset:
         return False
     return type(dataset.indices).__name__ in ("list", "tuple", "range", "ndarray") or getattr(
@@ -210,6 +212,6 @@ def within(dataset: Any, indices: list[int]) -> list[int]:
 
 
 def plain_indices(indices: Any) -> list[int]:
-    """Keys of other kinds are the user's data, and an iterable data set has none."""
+    """Return the integer indices. Keys of other kinds are the user's data, and an iterable data set has none."""
     batch = indices[:_MOST_INDICES] if type(indices) is list else [indices]
     return [int(index) for index in batch if type(index) is int or type(index).__name__ in ("int32", "int64")]

@@ -16,18 +16,20 @@ _KEPT = 200
 
 
 class Losses:
+    """The recent losses and the scalers' scales. The gate calls the `*_arrived` methods, on any thread."""
+
     def __init__(self, connection: Connection, windows: Windows) -> None:
         self._ring, self._values, self._windows = connection.ring, connection.page.values, windows
         self.recent: deque[float] = deque(maxlen=_KEPT)  # none of them is NaN
-        self.read_until, self.finite_until = 0, -1  # steps
-        self.calls_of_grad = 0  # in a script that trains without backward
+        self.read_until, self.finite_until = 0, -1  # the last step whose loss was read, and was finite
+        self.calls_of_grad = 0  # counts the passes of a script that trains without backward
         self.scalers: list[weakref.ref[Any]] = []
-        self.host_scale = 1.0  # DeepSpeed's, which is no tensor
+        self.host_scale = 1.0  # DeepSpeed's loss scale, which is not a tensor
         self._scales: dict[int, float] = {}
 
     @property
     def passes(self) -> int:
-        """Backward passes begun."""
+        """The number of backward passes that have begun."""
         return int(self._values[counters.BACKWARDS]) or self.calls_of_grad
 
     @property
@@ -72,7 +74,7 @@ class Losses:
             self._windows.on_loss(step, loss, site, True)
 
     def outputs_arrived(self, step: int, site: list[Site], summaries: list[float]) -> None:
-        """For a pass that begins at several numbers. They may hold NaN where it does no harm."""
+        """Record a backward pass that starts from several outputs, which may hold NaN where it does no harm."""
         self.read_until, total = step, sum(summaries, 0.0)
         if math.isfinite(total):
             self.finite_until = step

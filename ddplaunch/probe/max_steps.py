@@ -10,11 +10,13 @@ from .connection import Connection
 from .tensors.gate import Gate
 from .windows import Window, Windows
 
-_LONGEST_HOLD = 10.0  # in case another rank needs this one to get there
+_LONGEST_HOLD = 10.0  # seconds; limited, since another rank may need this one to reach its last step
 _LAST_VALUES_WAIT = 2.0
 
 
 class MaxSteps:
+    """Holds the training thread at the first backward pass beyond the limit of updates."""
+
     def __init__(self, connection: Connection, windows: Windows, gate: Gate) -> None:
         self._values, self._windows, self._gate = connection.page.values, windows, gate
         self._connection, self._own = connection, list[Window]()
@@ -30,12 +32,12 @@ class MaxSteps:
             self._windows.add(window)
 
     def stop_at(self, limit: int) -> None:
-        """In a rehearsal, which learns only on the way how far it must go."""
+        """Move the limit. A rehearsal learns only on the way how far it must go."""
         self._plan(limit)
         self._connection.send(StepLimit(limit))
 
     def _finish_last_update(self, _: Any) -> None:
-        """So far the host has only queued these steps, and they may never finish."""
+        """Wait for the GPU: so far the host has only queued the last steps, and they may never finish."""
         self._windows.on_wrap_up()
         cuda = sys.modules["torch"].cuda
         if cuda.is_initialized() and self._gate.is_open:
@@ -43,7 +45,7 @@ class MaxSteps:
             self._gate.drain(_LAST_VALUES_WAIT)
 
     def hold(self, _: Any = None) -> None:
-        """So that every run gets equally far."""
+        """Wait for the launcher's signal, so that every run gets equally far."""
         self._windows.remove(self._holding)
         deadline = monotonic() + _LONGEST_HOLD
         for is_coming in (False, True):  # before the launcher announces its signal, and until that has arrived

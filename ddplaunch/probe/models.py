@@ -16,25 +16,25 @@ _MOST_COUNTED, _MOST_TENSORS, _MOST_NAMES = 4, 5000, 100
 
 @dataclass(eq=False)
 class Model:
-    """It keeps none of the script's objects alive."""
+    """One model that DDP or FSDP2 has wrapped. This record keeps none of the script's objects alive."""
 
     wrapper: weakref.ref[Any]  # DDP, or the state of FSDP2's root
     module: weakref.ref[Any]
-    members: list[int] | None  # of its data-parallel group: empty for the whole job, None if there is no one group
-    windows: Windows  # by its own updates, since one rank may train something else on the side
+    members: list[int] | None  # data-parallel ranks: empty for the whole job, None if there is no one group
+    windows: Windows  # they count this model's updates, since one rank may train something else on the side
     is_ddp: bool = False
     uses_reducer: bool = False
-    parameters: set[int] = field(default_factory=set)  # the ids of those that DDP averages
+    parameters: set[int] = field(default_factory=set)  # the ids of the parameters that DDP averages
     number: int | None = None  # models count from 0, in the order of their first forward pass
-    is_called: bool = False  # since its last update
+    is_called: bool = False  # it has run a forward pass since its last update
     is_averaged: bool = False  # its latest forward pass was not under `no_sync`
-    was_averaged: bool = True  # its latest update followed such a pass
-    updated_after: int = 0  # backward passes
+    was_averaged: bool = True  # its latest update followed a forward pass outside `no_sync`
+    updated_after: int = 0  # the count of backward passes at its latest update
     bypassed: int = 0  # updates whose forward pass went past the wrapper
     unsynced: int = 0  # updates whose forward pass was under `no_sync`
 
     def is_held_by(self, optimizer: Any) -> bool:
-        """By the ends of the optimizer's groups, so that the cost does not grow with the model."""
+        """Whether the optimizer trains this model. Only its groups' ends are checked, so the cost stays constant."""
         for group in optimizer.param_groups[:4]:
             if not self.parameters.isdisjoint(map(id, group["params"][:1] + group["params"][-1:])):
                 return True
@@ -48,17 +48,19 @@ def members_of(group: Any) -> list[int]:
 
 
 def names_without_gradient(ddp: Any, error_text: str) -> list[str]:
-    """DDP's error gives them by their position among the parameters that it averages."""
+    """Name the parameters that DDP's error lists by their position among those that it averages."""
     listed = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", error_text)
     parameters = ddp.module.named_parameters()
-    names = [name for name, each in parameters if each.requires_grad and name not in ddp.parameters_to_ignore]
+    names = [name for name, value in parameters if value.requires_grad and name not in ddp.parameters_to_ignore]
     return [names[index] for index in map(int, listed[1].split() if listed else []) if index < len(names)][:_MOST_NAMES]
 
 
 class Models:
+    """The script's wrapped models, held weakly. Hooks write it on the script's threads; the probe's thread reads."""
+
     def __init__(self, shield: Shield, windows: Windows) -> None:
         self._shield, self._windows = shield, windows
-        self.by_wrapper: dict[int, Model] = {}  # by the id of a living one
+        self.by_wrapper: dict[int, Model] = {}  # by the id of a living wrapper
         self.counted: list[Model] = []  # the first few DDP models, whose own updates are counted
         self.wrapping: dict[str, str] = {}  # the tensors of a model that DDP has begun to wrap
 
@@ -72,7 +74,7 @@ class Models:
         return any(model.is_ddp for model in list(self.by_wrapper.values()))
 
     def wrapping_begins(self, _: Any, /, module: Any = None, *__: Any, **___: Any) -> None:
-        """Noted now, since a failure unwinds the stack, and the model may be gone by the time that we are asked."""
+        """Note the model's tensors now: a failure unwinds the stack, and the model may be gone when we are asked."""
         ignored, found = private.ignored_by_ddp(module), {}
         for prefix, part in module.named_modules() if hasattr(module, "named_modules") else ():
             parameters = private.own_parameters(part)
@@ -91,8 +93,8 @@ class Models:
     def add_ddp(self, ddp: Any) -> Model:
         model = self._new(ddp, ddp.module, members_of(ddp.process_group))
         model.is_ddp, model.uses_reducer = True, private.uses_reducer(ddp)
-        model.parameters = {id(each) for each in ddp.module.parameters() if each.requires_grad}
-        self.counted = [each for each in self.counted if each.module() not in (None, ddp.module)]
+        model.parameters = {id(parameter) for parameter in ddp.module.parameters() if parameter.requires_grad}
+        self.counted = [other for other in self.counted if other.module() not in (None, ddp.module)]
         if model.parameters and len(self.counted) < _MOST_COUNTED:
             self.counted.append(model)
         self._windows.on_model(model)
@@ -100,8 +102,8 @@ class Models:
 
     def add_sharded(self, root_state: Any) -> Model:
         module = private.fsdp_module(root_state)
-        meshes = {each.device_mesh for each in module.parameters() if hasattr(each, "device_mesh")}
-        # With more dimensions, some of its ranks are meant to share batches.
+        meshes = {parameter.device_mesh for parameter in module.parameters() if hasattr(parameter, "device_mesh")}
+        # In a mesh of several dimensions, some ranks are meant to share batches.
         members = [members_of(mesh.get_group()) for mesh in meshes if mesh.ndim == len(meshes) == 1]
         model = self._new(root_state, module, members[0] if members else None)
         self._windows.on_model(model)

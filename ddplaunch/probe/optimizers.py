@@ -21,13 +21,15 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 class Optimizers:
+    """The script's optimizers, held weakly, and the lines that made them. Hooks write it on the script's threads."""
+
     def __init__(self, connection: Connection, windows: Windows) -> None:
         self._values, self._windows = connection.page.values, windows
         self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._lines: dict[int, Frame | None] = {}
-        self._latest, self._version = 0, cast(int | None, None)  # its id, and the version of one of its parameters
+        self._latest, self._version = 0, cast(int | None, None)  # the newest optimizer's id; a parameter's version
         self.made = 0
-        self.stepped: set[int] = set()  # ids
+        self.stepped: set[int] = set()  # the ids of the optimizers that have stepped
 
     def optimizer_made(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
         self._by_id[id(optimizer)] = optimizer
@@ -36,8 +38,8 @@ class Optimizers:
         self._latest, self._version = id(optimizer), None
         self.stepped = {key for key in self.stepped if key in self._by_id and key != id(optimizer)}
         self.made += 1
-        first = (each for group in groups_of(optimizer) for each in group["params"][:1])
-        if any(isinstance(each, sys.modules["torch"].nn.Parameter) for each in first):
+        first = (parameter for group in groups_of(optimizer) for parameter in group["params"][:1])
+        if any(isinstance(parameter, sys.modules["torch"].nn.Parameter) for parameter in first):
             self._values[counters.HAS_OPTIMIZER] = 1
         self._windows.on_optimizer(optimizer)
 
@@ -48,10 +50,10 @@ class Optimizers:
         return self._lines.get(id(optimizer))
 
     def parameters(self) -> list[Any]:
-        return list({id(each): each for optimizer in self.living() for each in parameters_of(optimizer)}.values())
+        return list({id(tensor): tensor for optimizer in self.living() for tensor in parameters_of(optimizer)}.values())
 
     def learning_rates(self, parameters: set[int] | None = None) -> list[float]:
-        """Those of all groups, or of the groups that hold these parameters, by their ids."""
+        """Return the distinct learning rates of all groups, or of those that hold the parameters with these ids."""
         groups = [group for optimizer in self.living() for group in groups_of(optimizer)]
         if parameters is not None:
             groups = [group for group in groups if group["params"] and id(group["params"][0]) in parameters]
@@ -59,9 +61,12 @@ class Optimizers:
         return list(dict.fromkeys(float(rate) for rate in rates if isinstance(rate, int | float)))
 
     def has_stepped_unseen(self) -> bool:
-        """Since the last call. A compiled step calls no hook; and without an optimizer, each backward pass counts."""
+        """Whether a parameter has changed since the last call, as by a compiled step, which calls no hook.
+
+        Without an optimizer this is always true, so that each backward pass counts as an update.
+        """
         groups = groups_of(self._by_id.get(self._latest))
-        trained = (each for group in groups for each in group["params"] if each.requires_grad)
-        witness = next((each for each in trained if not sys.modules["torch"].nn.parameter.is_lazy(each)), None)
+        trained = (parameter for group in groups for parameter in group["params"] if parameter.requires_grad)
+        witness = next((weight for weight in trained if not sys.modules["torch"].nn.parameter.is_lazy(weight)), None)
         before, self._version = self._version, None if witness is None else private.version_of(witness)
         return witness is None or before not in (None, self._version)

@@ -6,7 +6,7 @@ from ..protocol import counters
 
 
 class Phase:
-    """Begins when it is made, so that it works with or without `with`."""
+    """A named phase of the script. It begins when it is made, so that it works with or without `with`."""
 
     def __init__(self, page: counters.CounterPage, name: str, limit: float | None) -> None:
         values = page.values

@@ -31,8 +31,10 @@ def _signal_if_handled(message: SignalIfHandled) -> None:
 
 
 class Probe:
+    """Holds the parts that record. The script's threads enter them through hooks, and the probe's through chores."""
+
     def __init__(self, connection: Connection, shield: Shield, patcher: Patcher) -> None:
-        """Touches nothing in the process. These three outlive a fork, and all the rest is made anew after one."""
+        """Touch nothing in the process. The three arguments outlive a fork; all the rest is made anew after one."""
         self.connection, self.shield, self.patcher = connection, shield, patcher
         self.windows = windows = Windows(shield)
         self.gate = gate = Gate(shield)
@@ -65,11 +67,11 @@ class Probe:
     def torch_imported(self, torch: Any) -> None:
         device = self.connection.settings.device
         if device is not None and self.connection.channel and not self.connection.is_child:
-            private.set_device_when_cuda_starts(device)  # which is no sooner than the script starts it
+            private.set_device_when_cuda_starts(device)  # this does not start CUDA before the script does
         self.shield.hide_from_compiler(torch)
 
     def sharded_root_found(self, root_state: Any) -> None:
-        """In the root's first forward pass. A hook on the class would be called for every module."""
+        """Hook this root alone, in its first forward pass. A hook on the class would be called for every module."""
         self.models.add_sharded(root_state)
         self.step.forward_begins(root_state)
         hook = Hook("", "", "", before=lambda _, args, kwargs: self.step.forward_begins(root_state, *args, **kwargs))

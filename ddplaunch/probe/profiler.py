@@ -22,6 +22,8 @@ def _as_profile(counts: Counter[tuple[stacks.Site, ...]]) -> Profile:
 
 
 class Profiler:
+    """Counts samples of the main thread's stack, and sends them when time is up. Only the probe's thread enters it."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._counts = Counter[tuple[stacks.Site, ...]]()

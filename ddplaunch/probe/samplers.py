@@ -15,15 +15,15 @@ _LONGEST_CHAIN = 5
 
 
 class Samplers:
-    """Those of one iterator. Libraries wrap them in each other."""
+    """What the chain of samplers behind one iterator says of itself. Libraries wrap samplers in each other."""
 
     def __init__(self, iterator: Any) -> None:
         data, chain = sys.modules["torch.utils.data"], [private.index_sampler_of(iterator)]
         for outer in chain:
             chain += _inner_samplers(outer)[:1] if len(chain) < _LONGEST_CHAIN else []
-        shufflers = (each for each in chain if isinstance(each, data.RandomSampler) or numbers_of(each).get("shuffle"))
+        shufflers = (link for link in chain if isinstance(link, data.RandomSampler) or numbers_of(link).get("shuffle"))
         self.shuffler: Any = next(shufflers, None)
-        self.sharder: Any = next((each for each in chain if type(each) is data.DistributedSampler), None)
+        self.sharder: Any = next((link for link in chain if type(link) is data.DistributedSampler), None)
         if (
             self.sharder is not None
             and not {"num_replicas", "rank", "seed", "epoch"} <= numbers_of(self.sharder).keys()
@@ -33,7 +33,7 @@ class Samplers:
         self.may_set_own_epoch = any(map(_mentions_epochs, wrappers))
         self.is_plain = len(chain) == 2 and type(chain[1]) in (data.RandomSampler, data.SequentialSampler)
         self.samples: int = numbers_of(self.shuffler).get("num_samples", 0)  # in an epoch; 0 if unknown
-        self.population: int = self.samples * numbers_of(self.shuffler).get("num_replicas", 1)  # that it draws from
+        self.population: int = self.samples * numbers_of(self.shuffler).get("num_replicas", 1)  # on all ranks
         batchers = (link for link in chain if type(link) is data.BatchSampler and link.sampler is self.shuffler)
         self.batches = 0  # in an epoch; 0 if unknown
         if (batcher := next(batchers, None)) is not None:
@@ -45,7 +45,7 @@ class Samplers:
 
 
 def _inner_samplers(outer: Any) -> list[Any]:
-    """By the usual names, or else by their type. A generator holds them in its variables."""
+    """Find the samplers in `outer` by the usual names, or else by type. A generator holds them in its variables."""
     frame = outer.gi_frame if isinstance(outer, GeneratorType) else None
     held = stacks.variables_of(frame) if frame else getattr(outer, "__dict__", {})
     named = [held[name] for name in ("batch_sampler", "sampler", "self") if held.get(name) is not None]
@@ -64,26 +64,26 @@ def numbers_of(sampler: Any) -> dict[str, Any]:
 
 
 def subsets_in(dataset: Any) -> list[Any]:
-    """Outermost first."""
+    """Return the Subsets that are wrapped around a data set, outermost first."""
     return [dataset, *subsets_in(dataset.dataset)] if is_subset(dataset) else []
 
 
 def hash_of_subsets(subsets: list[Any]) -> int:
-    some = [each.indices[:: len(each.indices) // _MOST_INDICES + 1] for each in subsets]
+    some = [subset.indices[:: len(subset.indices) // _MOST_INDICES + 1] for subset in subsets]
     return measures.digest([list(map(int, indices)) for indices in some]) if subsets else 0
 
 
 def state_of(value: Any, depth: int = 3) -> object:
-    """Changes when a data set shuffles itself, loads another shard, or is told of a new epoch."""
+    """Return a value that changes when a data set shuffles itself, loads another shard, or is told of a new epoch."""
     if type(value) in (int, float, bool, str):
         return value
     if type(value) in (list, tuple):
-        return [state_of(each, min(depth - 1, 0)) for each in value[:_FIRST_ITEMS]] if depth > 0 else id(value)
+        return [state_of(item, min(depth - 1, 0)) for item in value[:_FIRST_ITEMS]] if depth > 0 else id(value)
     if type(value).__name__ == "ndarray":
         return id(value), value.flat[:_FIRST_ITEMS].tobytes()
     if type(value) is sys.modules["torch"].Tensor:
         return id(value), 0 if value.is_inference() else private.version_of(value)
     if depth > 0 and isinstance(value, sys.modules["torch.utils.data"].Dataset):
         attributes = list(getattr(value, "__dict__", {}).values())[:_MOST_ATTRIBUTES]
-        return [state_of(each, depth - 1) for each in attributes]
+        return [state_of(item, depth - 1) for item in attributes]
     return id(value)

@@ -10,7 +10,7 @@ from ..origins import OWN_FOLDER
 from .torch_api import private
 
 _FREE_RETRIES, _LONGEST_PAUSE = 8, 10.0  # an error may pass, as when the GPU was full for a moment
-# After one of these, every CUDA call of the process fails. The fault is a kernel's of the script, whoever calls next.
+# After one of these errors, every CUDA call fails. A kernel of the script's is at fault, whoever calls next.
 _STICKY_CUDA_ERRORS = ("device-side assert", "illegal memory access", "misaligned address", "launch failure")
 
 Callback = Callable[..., Any]
@@ -19,7 +19,7 @@ _transparent_code: dict[CodeType, CodeType] = {}
 
 
 def transparent(function: _Function) -> _Function:
-    """For a function of ours that stands in the script's stack: torch.compile skips it, and no warning names it.
+    """Mark a function of ours that stands in the script's stack, so that torch.compile and warnings skip it.
 
     `warnings` looks past a frame if its file's name has both "importlib" and "_bootstrap", and has no other way to.
     """
@@ -38,11 +38,13 @@ def drop_own_frames(error: BaseException) -> None:
 
 
 class Shield:
+    """Runs the probe's callbacks so that their faults never reach the script. Any thread may enter it."""
+
     def __init__(self, report_fault: Callable[[str], None]) -> None:
         self.report_fault = report_fault
-        self._failing: dict[Callback, tuple[int, float]] = {}  # how often in a row, and when to try again
+        self._failing: dict[Callback, tuple[int, float]] = {}  # (failures in a row, when to try again)
         self._reported: set[str] = set()
-        # Sets the callback of torch.compile on this thread, and returns the one before.
+        # `set_compiler` sets torch.compile's callback on this thread, and returns the previous one.
         self.set_compiler: Callable[[Any], Any] = lambda callback: None
 
     def hide_from_compiler(self, torch: Any) -> None:

@@ -19,7 +19,7 @@ from .torch_api.signs import Position
 
 _ENDINGS = os.path.join(OWN_FOLDER, "probe", "postmortem", "endings.py")
 _DEEPEST = 100
-_current_frames = sys._current_frames  # without our hook
+_current_frames = sys._current_frames  # taken before our hook replaces it
 
 LiveStack = list[tuple[FrameType, int]]
 Site = tuple[str, int, str]  # file, line and function
@@ -51,7 +51,7 @@ def innermost_frame(thread: int) -> FrameType | None:
 
 
 def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
-    """On a GPU, backward runs on a thread of torch's while its caller sleeps. That stack continues the main one."""
+    """Return each thread's stack. That of torch's thread for a GPU's backward pass is appended to the main one."""
     frames = _innermost_frames()
     stack = positions(walk(frames.pop(main))) if main in frames else []
     if stack and stack[-1].code.co_name == signs.RUN_BACKWARD:
@@ -62,10 +62,10 @@ def of_threads(main: int, *, others: bool = True) -> dict[int, list[Position]]:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Up to Python 3.12, asking leaves a copy in the frame, which would keep alive what the script then deletes."""
+    """Copy a frame's variables. Up to 3.12, Python leaves a copy there, which would keep deleted values alive."""
     left_in_frame = frame.f_locals
     variables = dict(left_in_frame)
-    is_held_by_script = sys.getrefcount(left_in_frame) > 3  # from `locals()`; else by the frame, by us, and this call
+    is_held_by_script = sys.getrefcount(left_in_frame) > 3  # 3 are the frame's, ours and this call's
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_held_by_script:
         left_in_frame.clear()
     return variables

@@ -16,7 +16,7 @@ from .shield import Callback, Shield, transparent
 
 INSPECTION_WAIT = 5.0
 _LOOK_EVERY = 0.25
-_LOOK_LATER_EVERY, _LATER = 1.0, 60.0  # while steps go on, which the supervisor sees for itself
+_LOOK_LATER_EVERY, _LATER = 1.0, 60.0  # slower while steps go on, which the supervisor sees for itself
 
 
 class Sampler(Protocol):
@@ -26,10 +26,15 @@ class Sampler(Protocol):
 
 
 class ProbeThread:
+    """Runs samplers, chores and message handlers on the probe's thread. They must not wait for the script.
+
+    The script's threads call `start`, `pause`, `resume` and `retire`, and take `inspection_lock` to hold it off.
+    """
+
     def __init__(self, connection: Connection, shield: Shield, imports: ImportHook) -> None:
         self._connection, self._shield, self._imports = connection, shield, imports
         self.samplers: list[Sampler] = []
-        self.chores: list[Callable[[], object]] = []  # at each look
+        self.chores: list[Callable[[], object]] = []  # run at each look
         self.handlers: dict[type, Callback] = {}  # by the type of message
         self.main_thread = threading.get_ident()
         self.inspection_lock = threading.RLock()  # held while this thread looks at the rank
@@ -49,7 +54,7 @@ class ProbeThread:
         has_begun.wait(INSPECTION_WAIT)  # Python 3.14 dumps no stack at a crash while a thread is yet to begin
 
     def pause(self, *_: object) -> None:
-        """While the script closes all descriptors: ours would be reused, and we would then close the script's file."""
+        """Hold this thread while the script closes all descriptors, or we might close a file that reuses our number."""
         self._is_paused = self.inspection_lock.acquire(timeout=INSPECTION_WAIT)
 
     def resume(self, *_: object) -> None:
@@ -58,7 +63,7 @@ class ProbeThread:
             self.inspection_lock.release()
 
     def retire(self) -> None:
-        """A thread that is inside torch when the interpreter finalises would abort the process."""
+        """Stop the thread: if it were inside torch when the interpreter finalises, it would abort the process."""
         self._is_retired = True
         self._connection.page.values[counters.FINALISING_SINCE] = monotonic()
         if self.inspection_lock.acquire(timeout=INSPECTION_WAIT):
@@ -66,7 +71,7 @@ class ProbeThread:
 
     @transparent
     def frames_without_own(self, original: Callback) -> dict[int, Any]:
-        """In place of `sys._current_frames`, whose callers expect only threads that `threading` knows."""
+        """Stand in for `sys._current_frames`, whose callers expect only threads that `threading` knows."""
         frames: dict[int, Any] = original() | {threading.get_ident(): sys._getframe(2)}
         frames.pop(self._imports.probe_thread, None)
         return frames

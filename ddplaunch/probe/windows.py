@@ -11,7 +11,7 @@ ALWAYS = (range(sys.maxsize),)
 
 
 class Window:
-    """Open while the number of updates made so far is in one of the ranges, which ascend and may go on for ever.
+    """Callbacks that run while the count of updates is in one of the ranges, which ascend and may go on for ever.
 
     Each callback is given under the name of its event, which are the attributes of `Windows`.
     """
@@ -44,11 +44,16 @@ class Listeners(list[Callback]):
 
 
 class Windows:
+    """Calls the open windows' callbacks at each event. Any thread may add or remove a window.
+
+    Whoever raises `updates` must then call `update_made`, once the count has reached `due`.
+    """
+
     def __init__(self, shield: Shield) -> None:
-        # These come in every step. Ask for them only in short windows.
+        # These events come in every step. Ask for them only in short windows.
         self.on_batch = Listeners(shield)  # (Batch, what the loader gave)
         self.on_forward = Listeners(shield)  # (Model, its inputs), before the wrapper's own collectives
-        self.on_module_call = Listeners(shield)  # (DDP, *its inputs), after those
+        self.on_module_call = Listeners(shield)  # (DDP, *its inputs), after the wrapper's own collectives
         self.on_backward = Listeners(shield)  # (outputs), before the pass is counted
         self.on_outputs = Listeners(shield)  # (outputs, step, the loss or None), once they are being read
         self.on_loss = Listeners(shield)  # (step, number, site, whether it is the one loss), late from a GPU
@@ -56,7 +61,7 @@ class Windows:
         self.on_step = Listeners(shield)  # (optimizer), for each that steps
         self.on_update = Listeners(shield)  # (optimizer or None), once however many of them step
         self.on_collective = Listeners(shield)
-        # These are rare, so their window may be open always.
+        # These events are rare, so their window may be open always.
         self.on_model = Listeners(shield)  # (Model), when it is wrapped
         self.on_optimizer = Listeners(shield)  # (optimizer), when it is made
         self.on_epoch = Listeners(shield)  # (LoaderEpoch, its iterator), at its first batch
@@ -84,12 +89,12 @@ class Windows:
 
     def remove(self, window: Window) -> None:
         with self._lock:
-            self._windows = [each for each in self._windows if each is not window]
+            self._windows = [other for other in self._windows if other is not window]
             window.is_open = False
             self._arrange()
 
     def update_made(self, optimizer: Any) -> None:
-        """Call it after `updates` has been raised."""
+        """Announce an update, and open or close the windows that are due. Raise `updates` first."""
         self.on_update(optimizer)
         with self._lock:
             if self.updates >= self._next_change:

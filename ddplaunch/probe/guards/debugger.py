@@ -19,6 +19,8 @@ _OWN_MODULES = f"{__name__.partition('.')[0]}.*"
 
 
 class Debugger:
+    """Runs pdb when it is this rank's turn. Script threads prompt one at a time; the probe's thread calls `hear`."""
+
     def __init__(self, connection: Connection, group_timeout: Callable[[], float]) -> None:
         self._connection, self._group_timeout = connection, group_timeout
         self._answered = threading.Event()
@@ -30,7 +32,7 @@ class Debugger:
         return bool(self._connection.settings.terminal and self._connection.channel)
 
     def hear(self, turn: DebuggerTurn) -> None:
-        """Called on the probe's thread."""
+        """Receive the supervisor's answer to `ask_for_turn`, on the probe's thread."""
         self._may_prompt = turn.may_prompt
         self._answered.set()
 
@@ -39,7 +41,7 @@ class Debugger:
         self._connection.send(DebuggerWanted(traceback, self._group_timeout()))
 
     def set_trace(self, original: Callback, /, *, header: str | None = None, **_: Any) -> None:
-        """In place of pdb's, which `breakpoint()` calls."""
+        """Stand in for `pdb.set_trace`, which `breakpoint()` calls."""
         if header:
             print(header)
         if self.is_on:
@@ -49,7 +51,7 @@ class Debugger:
             sys.stderr.write("ddplaunch: breakpoint() is passed over in a rank's helper process; try num_workers=0\n")
 
     def post_mortem(self, error: BaseException) -> None:
-        """Call `ask_for_turn` first."""
+        """Open pdb on the error's traceback. The caller must have called `ask_for_turn`."""
         debugger = self._make_pdb(is_post_mortem=True)
         debugger.reset()
         with contextlib.suppress(KeyboardInterrupt):
@@ -86,7 +88,7 @@ class Debugger:
         take_turns = functools.partial(self._take_turns, is_post_mortem=is_post_mortem)
 
         class RankPdb(pdb.Pdb):
-            passes_to: int | None = None  # -1 for whoever is next
+            passes_to: int | None = None  # the rank that gets the prompt; -1 for whichever is next
 
             def interaction(self, frame: FrameType | None, traceback: Any) -> None:
                 take_turns(self, functools.partial(super().interaction, frame, traceback))
@@ -99,7 +101,7 @@ class Debugger:
 
                 Move to the next rank that has stopped, or to rank N. This one stays where it is.
                 """
-                if argument.strip() and not argument.strip().isdecimal():  # a variable of that name
+                if argument.strip() and not argument.strip().isdecimal():  # the user means a variable named `rank`
                     self.default(f"rank {argument}")
                     return False
                 self.passes_to, self.lastcmd = int(argument[:9] or -1), ""
@@ -112,7 +114,7 @@ class Debugger:
 
 @contextlib.contextmanager
 def _on_terminal(path: str) -> Iterator[None]:
-    """Past the launcher's prefixes and logs, and past whatever the script has done to mute this rank."""
+    """Put the standard streams on the terminal, past the launcher's prefixes and logs and the script's muting."""
     streams, muted_print = (sys.stdin, sys.stdout, sys.stderr), builtins.print
     kept, terminal = [os.dup(fd) for fd in range(3)], os.open(path, os.O_RDWR | os.O_NOCTTY)
     for fd in range(3):
@@ -132,11 +134,11 @@ def _on_terminal(path: str) -> Iterator[None]:
 
 def await_dap_client(port: int) -> None:
     """Carries out `--debugpy`, before the script's first line."""
-    quiet = "PYDEVD_DISABLE_FILE_VALIDATION"  # about Python's frozen modules, which nobody means to debug
+    quiet = "PYDEVD_DISABLE_FILE_VALIDATION"  # silences a warning about Python's frozen modules
     os.environ.setdefault(quiet, "1")
     import debugpy
 
-    debugpy.configure(subProcess=False)  # or it would hold each of a loader's workers too
+    debugpy.configure(subProcess=False)  # otherwise debugpy would hold each of a loader's workers too
     debugpy.listen(("127.0.0.1", port))
     print(f"ddplaunch: this rank waits for a debugger to attach to 127.0.0.1:{port}", file=sys.stderr, flush=True)
     debugpy.wait_for_client()

@@ -1,4 +1,4 @@
-"""`--on-nan skip`: drops an update whose gradients are not finite, on all ranks together.
+"""`--on-nan skip`: drops an update whose gradients are non-finite, on all ranks together.
 
 DDP has averaged the gradients, so every rank sees the same fault without a vote. Sharded gradients need one.
 """
@@ -55,6 +55,8 @@ class _Buffers:
 
 
 class UpdateSkipper:
+    """Drops updates with non-finite gradients, and restores buffers. It runs on the thread that steps the optimizer."""
+
     def __init__(self, probe: Probe, count_step: Callable[[object, bool], None]) -> None:
         """`count_step` hears, for each optimizer, whether its update was dropped."""
         self._connection, self._shield, self._gate = probe.connection, probe.shield, probe.gate
@@ -62,7 +64,7 @@ class UpdateSkipper:
         self._buffers: weakref.WeakKeyDictionary[Any, _Buffers] = weakref.WeakKeyDictionary()
         self._hooked = False
         self._stepped = 0  # the id of the last optimizer to step
-        self._latest: tuple[set[int], _Buffers] | None = None  # for a script that makes an optimizer in every step
+        self._latest: tuple[set[int], _Buffers] | None = None  # reused if a script makes an optimizer in every step
 
     def scaler_stepped(self, scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
         """A scaler drops a step without calling the optimizer, and leaves the buffers as they are."""
@@ -119,7 +121,7 @@ class UpdateSkipper:
 
 
 def _any_is_set(flags: Iterable[Any]) -> bool:
-    """With one wait for each device."""
+    """Whether any flag is true. This waits once for each device."""
     by_device: dict[Any, list[Any]] = {}
     for flag in flags:
         by_device.setdefault(flag.device, []).append(flag)

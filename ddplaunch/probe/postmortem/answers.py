@@ -21,10 +21,12 @@ from .locals import shown_variables
 
 _LAST_LOSSES_WAIT = _LAST_WORDS_WAIT = 2.0
 _HARD_EXIT_WAIT = 0.5
-_TORCHS_ERRORS = ("RuntimeError: [", "torch.distributed.")  # gloo's begin with its source file
+_TORCHS_ERRORS = ("RuntimeError: [", "torch.distributed.")  # gloo's errors begin with its source file
 
 
 class Answers:
+    """Gathers what the supervisor is told: on the probe's thread when asked, on the script's when it ends."""
+
     def __init__(self, probe: Probe, endings: Endings, caught: CaughtWatch, children: Children) -> None:
         self._probe, self._connection, self._shield, self._thread = probe, probe.connection, probe.shield, probe.thread
         self._endings, self._caught, self._children = endings, caught, children
@@ -76,7 +78,7 @@ class Answers:
         return None if len(ending.frames) == 1 and not ending.frames[0].user else ending
 
     def _tell_of_handled(self, error: BaseException | None) -> None:
-        """gloo aborts a rank whose clean-up calls a collective that the others do not, so its exception goes ahead."""
+        """Send the exception now: gloo aborts a rank whose clean-up calls a collective that the others do not."""
         if self._connection.channel:
             in_flight = None if error is None else self._endings.describe_exception(error, in_flight=True)
             self._connection.send(messages.Handling(in_flight, int(self._connection.page.values[counters.BACKWARDS])))
@@ -129,7 +131,7 @@ class Answers:
     def _hard_exit(self, ending: Ending) -> None:
         self._connection.send(messages.ScriptEnded(ending))
         if self._probe.groups.world and not ending.code and threading.main_thread().is_alive():
-            # In a thread, which may stay stuck in the recorder for all that we care.
+            # A thread of its own reads the recorder, so that the exit goes on if the reading is stuck.
             teller = threading.Thread(target=self._tell_last_evidence, args=[_HARD_EXIT_WAIT], daemon=True)
             teller.start()
             teller.join(_HARD_EXIT_WAIT)

@@ -21,6 +21,8 @@ _CARRIED = "ddplaunch_bad_data"  # plain data, as an attribute of what a worker 
 
 
 class LoaderFailures:
+    """Finds the sample behind a data loader's exception. Only `worker_raised` runs in the loader's workers."""
+
     def __init__(self, loaders: Loaders) -> None:
         self._loaders = loaders
         self._at_shutdown: dict[int, BadData] = {}  # by the pids of the latest loader's workers
@@ -30,7 +32,7 @@ class LoaderFailures:
             self._at_shutdown = outstanding
 
     def _outstanding(self, iterator: Any) -> dict[int, BadData]:
-        """The batches that each worker has yet to deliver. Even a finished one may have died with it."""
+        """Return the batches that each worker has yet to deliver. Even a finished batch may have died with it."""
         found: dict[int, BadData] = {}
         epoch = self._loaders.epochs.get(id(iterator))
         for number, indices in list(epoch.asked_for.items()) if epoch else ():
@@ -53,7 +55,7 @@ class LoaderFailures:
         if type(error) is RuntimeError and (dead := _DEAD_WORKER.match(str(error))):
             iterators = [epoch.iterator() for epoch in list(self._loaders.epochs.values())]
             living = [self._outstanding(iterator) for iterator in iterators if iterator is not None]
-            return next((each[int(dead[1])] for each in (*living, self._at_shutdown) if int(dead[1]) in each), None)
+            return next((owed[int(dead[1])] for owed in (*living, self._at_shutdown) if int(dead[1]) in owed), None)
         return _in_traceback(stack)
 
 
@@ -66,7 +68,7 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
     is_reading = any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching)
     fetcher: Any = fetching[0][0].f_locals
     batch = within(fetcher["self"].dataset, plain_indices(fetcher.get("possibly_batched_index")))
-    # From torch's own variables, since the data set may have changed its argument.
+    # The index is read from torch's own variables, since the data set may have changed its argument.
     in_torch = itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching)
     for frame, _ in reversed(list(in_torch)) if is_reading else ():
         variables = frame.f_locals

@@ -31,8 +31,8 @@ def bad_sample(loaders: Loaders, step: int, stack: stacks.LiveStack) -> BadSampl
     for batch in alive if loaders.reads_ahead and stack else _of_step(loaders, step):
         for keys, reference, shape in batch.parts:
             tensors = _originals(batch, keys, reference())
-            copies = list({id(each): each for each in held if each.shape == shape}.values())
-            if not (tensors or loaders.reads_ahead) and len(copies) == 1:  # more may be its results under no_grad
+            copies = list({id(copy): copy for copy in held if copy.shape == shape}.values())
+            if not (tensors or loaders.reads_ahead) and len(copies) == 1:  # several may be results under no_grad
                 tensors = copies
             found += [sample for tensor in tensors if (sample := _examine(batch, keys, tensor))]
     return max(found, key=lambda sample: sample.is_nan, default=None)
@@ -70,5 +70,5 @@ def _examine(batch: Batch, keys: Keys, tensor: Any) -> BadSample | None:
         return None
     indices = _indices(batch)
     exact = zip(indices, are_bad, strict=True) if batch.epoch.has_known_rows and len(indices) == len(are_bad) else []
-    name = "".join(f"[{each!r}]" for each in keys if type(each) in (int, str))[:80]
+    name = "".join(f"[{key!r}]" for key in keys if type(key) in (int, str))[:80]
     return BadSample(name, is_nan, [index for index, is_bad in exact if is_bad])

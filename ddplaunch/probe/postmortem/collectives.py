@@ -44,11 +44,13 @@ class Budget:
 @dataclass
 class RecorderReading:
     groups: list[Group] = field(default_factory=list)
-    operations: list[list[Operation]] = field(default_factory=list)  # of each group
+    operations: list[list[Operation]] = field(default_factory=list)  # one list for each group
     has_all_transfers: bool = False
 
 
 class Collectives:
+    """Reads the flight recorders, and caches the last reading. Callers hold the probe thread's `inspection_lock`."""
+
     def __init__(self, groups: Groups, gate: Gate) -> None:
         self._groups, self._gate = groups, gate
         self._budget = Budget()
@@ -69,7 +71,7 @@ class Collectives:
             return RecorderReading()
         is_in_call = evidence.call is not None and evidence.call.kind in ("collective", "p2p", "inside")
         host = replace(self._groups.host(), is_in_call=is_in_call, backward_site=backward_site)
-        state = statuses, [replace(each.known) for each in tracked], still_since
+        state = statuses, [replace(backend.known) for backend in tracked], still_since
         reading = self._last if occasion in ("stall", "trouble") and state == self._last_state else None
         reading = reading or self._read_if_harmless(tracked, statuses, host, occasion)
         if reading is None:
@@ -86,12 +88,14 @@ class Collectives:
     ) -> RecorderReading | None:
         if occasion == "stall" and not self._budget.allows(monotonic()):
             return None
-        with_events = [each for each in tracked if each.is_recorded and each.adapter.queries_events]
+        with_events = [backend for backend in tracked if backend.is_recorded and backend.adapter.queries_events]
         may_be_stale = self._groups.has_destroyed_one or host.captured_until_ns or host.waits_on_host
         if with_events and may_be_stale and not recorder.keeps_events():
-            if open_ones := [each.known for each in with_events if not each.known.is_closed]:
+            if open_ones := [backend.known for backend in with_events if not backend.known.is_closed]:
                 self._groups.tell_unprovable(Unprovable("stale_events", "nccl"), open_ones[0])
-            statuses = {source: each for source, each in statuses.items() if source != with_events[0].adapter.recorder}
+            statuses = {
+                source: status for source, status in statuses.items() if source != with_events[0].adapter.recorder
+            }
         elif with_events and self._groups.has_captured_calls and occasion in ("stall", "exit"):
             return None  # CUDA refuses to query a captured event, and torch would log an error for each
         with self._gate.no_capture() as allowed:  # the query of any event would spoil a capture
@@ -107,7 +111,7 @@ class Collectives:
             source: Dump(source.entries(with_frames=occasion == "history"), by_group, self._groups.began_ns)
             for source, by_group in statuses.items()
         }
-        hooked = [each for each in tracked if each.adapter.is_hooked and each.adapter.recorder in dumps]
+        hooked = [backend for backend in tracked if backend.adapter.is_hooked and backend.adapter.recorder in dumps]
         for first, second in itertools.pairwise(hooked):
             name = first.known.name
             if name == second.known.name and not number_apart(
@@ -117,8 +121,8 @@ class Collectives:
                 self._groups.tell_unprovable(Unprovable("two_backends", "nccl"), first.known)
         reading = RecorderReading(has_all_transfers=True)
         frames: dict[Recorder, dict[int, list[recorder.Entry]]] = {}
-        for each in tracked:
-            known, adapter, source = each.known, each.adapter, each.adapter.recorder
+        for backend in tracked:
+            known, adapter, source = backend.known, backend.adapter, backend.adapter.recorder
             dump = dumps.get(source) or Dump([], None)
             operations = adapter.operations(dump, known, host)
             if adapter.kind == "gloo" and not operations:

@@ -29,7 +29,7 @@ _WRITER_WAIT, _RANK_0_WAIT, _JUST_NOW = 0.5, 3.0, 5.0  # seconds
 
 def _frames(error: BaseException, file: str, function: str) -> list[FrameType]:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return [each for each in frames if each.f_code.co_name == function and each.f_code.co_filename.endswith(file)]
+    return [frame for frame in frames if frame.f_code.co_name == function and frame.f_code.co_filename.endswith(file)]
 
 
 def _is_ddp(module: Any) -> bool:
@@ -43,7 +43,7 @@ def _wrong_side_of_wrapper(error: BaseException) -> Fact | None:
             return causes.NotWrapped(name) if name in ("module", "no_sync") else None
         inner = module.module
         parts = (dict(inner.named_children()), private.own_parameters(inner), private.own_buffers(inner))
-        if any(name in each for each in parts) or inspect.getattr_static(inner, name, inner) is not inner:
+        if any(name in part for part in parts) or inspect.getattr_static(inner, name, inner) is not inner:
             return causes.AttributeOfModule(name)
     return None
 
@@ -65,7 +65,7 @@ def _two_gpus(error: BaseException) -> Fact | None:
 
 
 def _local_rank_not_passed(error: BaseException) -> Fact | None:
-    """By a parsed argument that is not this rank's. On rank 0 its default fits, so there the script's source tells."""
+    """Look for a parsed `local_rank` that is not this rank's. On rank 0 its default fits, so the source tells."""
     if not _WRONG_GPU.search(str(error)) or any(re.match("--local[_-]rank", word) for word in sys.argv):
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_user_file(frame.f_code.co_filename)]
@@ -87,6 +87,8 @@ def _changed_at(path: str) -> float:
 
 
 class CrashCauses:
+    """Explains an exception. Call `of` only in a rank that is ending, since it may wait seconds for a file."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe, self.gpu_memory = probe, GpuMemory(probe)
         self.loads = Loads(probe)
@@ -94,7 +96,7 @@ class CrashCauses:
 
     @property
     def _attempt_began(self) -> float:
-        """The launcher makes its socket anew for each attempt, before any rank starts."""
+        """The time of the launcher's socket, which is made anew for each attempt, before any rank starts."""
         return _changed_at(self._probe.connection.settings.socket)
 
     def workers_begin(self, *_: Any, **__: Any) -> None:
@@ -102,7 +104,7 @@ class CrashCauses:
             self._oom_kills = linux.oom_kills()
 
     def meeting(self, url: str, /, *_: Any, **__: Any) -> None:
-        """Later the file's time says nothing, since every rank appends to it."""
+        """Report a stale rendezvous file now. Later its time says nothing, since every rank appends to it."""
         path = url.removeprefix("file://").partition("?")[0]
         if url.startswith("file://") and 0 < _changed_at(path) < self._attempt_began and os.path.getsize(path):
             self._probe.connection.send(causes.StaleRendezvous(path))

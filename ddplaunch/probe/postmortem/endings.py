@@ -26,6 +26,8 @@ _LONGEST_TRACEBACK, _LONGEST_CHAIN = 20_000, 50
 
 
 class Endings:
+    """Records how the script ends. Exit hooks enter on the script's threads, and the probe's thread also looks."""
+
     def __init__(
         self, probe: Probe, failures: LoaderFailures, origins: NanOrigins, causes: CrashCauses, debugger: Debugger
     ) -> None:
@@ -46,7 +48,7 @@ class Endings:
             self._top_level = next((at.detail for at in stack if isinstance(at.detail, FrameType)), self._top_level)
 
     def find_top_level(self) -> None:
-        """Called on the probe's thread."""
+        """Look for the script's top frame from the probe's thread, unless it is known."""
         if self._top_level is None and not (self._over or self._connection.is_child):
             main_thread = threading.main_thread().ident or 0
             self.note_stack(stacks.of_threads(main_thread, others=False)[main_thread])
@@ -64,7 +66,7 @@ class Endings:
             )
 
     def hard_exit_called(self, status: int) -> None:
-        """The last resort of a script whose CUDA or NCCL is stuck, so this touches neither."""
+        """Report `os._exit`, without touching CUDA or NCCL: it is the last resort of a script in which they hang."""
         if self._connection.channel and not self._over:
             self._over = True
             frames = stacks.describe(stacks.positions(stacks.walk(sys._getframe())))
@@ -96,7 +98,7 @@ class Endings:
     def child_finished(self, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
             ending, cause = self._requested or self.describe_exception(error), error.__context__
-            if cause and ending.code:  # as mp.spawn exits
+            if cause and ending.code:  # this is how a worker of mp.spawn exits after an exception
                 self._finish_by(cause, ending)
             else:
                 self.finish(ending)
@@ -108,7 +110,7 @@ class Endings:
     def _finish_by(self, error: BaseException, ending: Ending) -> None:
         is_users_wish = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit"
         is_debugged = self._debugger.is_on and error.__traceback__ is not None and not is_users_wish
-        if is_debugged:  # first, so that the verdict waits
+        if is_debugged:  # ask before finishing, so that the verdict waits
             self._debugger.ask_for_turn(ending.traceback)
         self.finish(ending)
         if is_debugged:
@@ -170,7 +172,7 @@ def _has_own_excepthook() -> bool:
 
 
 def _summary_of(error: BaseException) -> traceback.TracebackException:
-    """Without our own frames, and with no more of a long chain of causes than could be shown."""
+    """Summarise the error without our own frames, and with no more of a long chain of causes than can be shown."""
     summary = traceback.TracebackException.from_exception(error)
     waiting = [summary]
     for link in waiting:

@@ -19,7 +19,7 @@ def why_it_failed(error: BaseException, path: str, folder: str) -> SaveCause:
     try:
         with tempfile.TemporaryFile(dir=folder) as trial:
             os.posix_fallocate(trial.fileno(), 0, 1 << 16)
-            trial.truncate(os.path.getsize(path) + 1)  # which takes no room
+            trial.truncate(os.path.getsize(path) + 1)  # a sparse file takes no room
     except OSError as refusal:
         return _CAUSES.get(refusal.errno, "exception")
     return "exception"

@@ -20,13 +20,13 @@ from ..torch_api import private
 from ..windows import Window
 from .names import modules_in_sight
 
-_TELLING_SHARE = 0.1  # of what the allocator holds
+_TELLING_SHARE = 0.1  # a cause must explain this share of what the allocator holds
 _SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def _sampled_updates() -> Iterable[range]:
-    """The 2nd, 3rd, 4th, 6th, 8th, 12th and so on."""
+    """Return the ranges of the 2nd, 3rd, 4th, 6th, 8th and 12th update, and so on."""
     return (range(update - 1, update) for power in itertools.count() for update in (2 << power, 3 << power))
 
 
@@ -40,23 +40,27 @@ def _bytes(number: str, unit: str) -> int:
 
 
 def _storages(values: Iterable[Any], index: int) -> dict[int, int]:
-    """Their sizes, by the id of each storage on that GPU."""
-    own = (each.untyped_storage() for each in readable(values) if each is not None and each.get_device() == index)
-    return {private.storage_id(each): each.nbytes() for each in own}
+    """Return the size of each of these tensors' storages on GPU `index`, by the storage's id."""
+    own = (
+        tensor.untyped_storage() for tensor in readable(values) if tensor is not None and tensor.get_device() == index
+    )
+    return {private.storage_id(storage): storage.nbytes() for storage in own}
 
 
 class GpuMemory:
+    """Samples GPU memory and notes loaded checkpoints, on the script's threads, to explain running out of it."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._floors: deque[tuple[int, int]] = deque(maxlen=8)  # updates, and the bytes in use after them
-        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()  # models that were in training mode at such an update
-        self._loaded: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
-        self._loaded_at: dict[int, str] = {}  # by GPU
+        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()  # models in training mode at a sampled update
+        self._loaded: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that `torch.load` has put on a GPU
+        self._loaded_at: dict[int, str] = {}  # the line of the first load, by GPU
         probe.windows.add(Window(_sampled_updates(), on_update=self._updated))
 
     def _updated(self, _: Any) -> None:
         cuda = sys.modules["torch"].cuda
-        for device in list(self._probe.gate.mailboxes)[:1]:  # that of the losses
+        for device in list(self._probe.gate.mailboxes)[:1]:  # the device of the losses
             self._floors.append((self._probe.windows.updates, cuda.memory_allocated(device)))
             self._trained.update(module for module in self._probe.models.modules() if module.training)
 
@@ -76,12 +80,15 @@ class GpuMemory:
             return None
         index, stack = int(found[3]), list(traceback.walk_tb(error.__traceback__))
         optimizers, modules = self._probe.optimizers, modules_in_sight(self._probe.models.modules(), stack)
-        parameters = [*optimizers.parameters(), *(each for own in modules for each in torch.nn.Module.parameters(own))]
-        buffers = (each for module in modules for each in torch.nn.Module.buffers(module))
-        states = (each for own in optimizers.living() for each in saved_tensors_in(getattr(own, "state", {})))
+        parameters = [
+            *optimizers.parameters(),
+            *(tensor for own in modules for tensor in torch.nn.Module.parameters(own)),
+        ]
+        buffers = (tensor for module in modules for tensor in torch.nn.Module.buffers(module))
+        states = (tensor for own in optimizers.living() for tensor in saved_tensors_in(getattr(own, "state", {})))
         counted: dict[int, int] = {}
         parts = []
-        for values in ([*parameters, *buffers], [each.grad for each in parameters if each.is_leaf], states):
+        for values in ([*parameters, *buffers], [tensor.grad for tensor in parameters if tensor.is_leaf], states):
             new = {key: size for key, size in _storages(values, index).items() if key not in counted}
             counted |= new
             parts.append(sum(new.values()))
@@ -102,9 +109,11 @@ class GpuMemory:
             Holder(int(pid), _bytes(*size)) for pid, *size in re.findall(rf"Process (\d+) has {_SIZE}", text)
         ]
         loaded = [
-            each for each in self._loaded if each.device.index == index and private.storage_id(each) not in counted
+            storage
+            for storage in self._loaded
+            if storage.device.index == index and private.storage_id(storage) not in counted
         ]
-        self._add_cause(fact, stack, index, _TELLING_SHARE * allocated, sum(each.nbytes() for each in loaded))
+        self._add_cause(fact, stack, index, _TELLING_SHARE * allocated, sum(storage.nbytes() for storage in loaded))
         return fact
 
     def _add_cause(self, fact: OutOfGpuMemory, stack: stacks.LiveStack, index: int, much: float, loaded: int) -> None:
@@ -124,7 +133,7 @@ class GpuMemory:
             fact.cause, fact.before, fact.now = "large_batch", loaders.largest_earlier_batch, loaders.latest_batch
 
     def _evaluates_with_gradients(self, stack: stacks.LiveStack) -> bool:
-        """A model that has been trained is in evaluation mode, and the tensors around the failure have a graph."""
+        """Whether a trained model is in evaluation mode, while the tensors around the failure have a graph."""
         variables = [list(stacks.variables_of(frame).values()) for frame, _ in stack]
         evaluated = {id(module) for module in self._trained if not module.training}
         inside = itertools.dropwhile(lambda values: evaluated.isdisjoint(map(id, values)), variables[1:])

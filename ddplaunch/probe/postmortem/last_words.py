@@ -18,7 +18,7 @@ _MOST_LINES = 5
 
 
 def muted_lines(stack: LiveStack) -> list[MutedLine]:
-    """None of the script's code is run for this."""
+    """Rebuild what a muted rank printed last, without running any of the script's code."""
     own_frames = [(frame, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)]
     lines = []
     for frame, line in own_frames[-2:]:
@@ -32,10 +32,10 @@ def muted_lines(stack: LiveStack) -> list[MutedLine]:
 
 
 def _prints_just_before(source: str, line: int) -> list[ast.Call]:
-    """Those in the run of plain calls that leads up to the line. They have certainly run, with the values of now."""
+    """Return the prints in the run of plain calls before the line. They have run, with the current values."""
     try:
         tree = ast.parse(source)
-    except SyntaxError:  # edited since
+    except SyntaxError:  # the file has been edited since it ran
         return []
     found: list[ast.Call] = []
     blocks = (getattr(node, part, None) for node in ast.walk(tree) for part in ("body", "orelse", "finalbody"))
@@ -50,7 +50,7 @@ def _prints_just_before(source: str, line: int) -> list[ast.Call]:
 
 
 def text_of(call: ast.Call, source: str, variables: Mapping[str, Any]) -> str:
-    """What it printed, if that takes only literals and numbers. Otherwise its source, and the numbers in it."""
+    """Return what the call printed, if that takes only literals and numbers; else its source and its numbers."""
     names = (node.id for node in ast.walk(call) if isinstance(node, ast.Name))
     numbers = {name: number for name in names if (number := _number(variables.get(name))) is not None}
     try:
@@ -77,7 +77,7 @@ def _value(node: ast.expr, numbers: Mapping[str, float]) -> Any:
 
 
 def _number(value: Any) -> Any:
-    """None for anything else, and for one that would take a wait for a GPU."""
+    """Return the value as a number. Return None if it is none, or if reading it would wait for a GPU."""
     tensor = readable_one(value)
     if tensor is not None and tensor.is_cpu and tensor.numel() == 1:
         return tensor.item()

@@ -15,11 +15,11 @@ _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 
 
 def _class_name(kind: type) -> str:
-    return str(type.__dict__["__name__"].__get__(kind))  # past a metaclass
+    return str(type.__dict__["__name__"].__get__(kind))  # a metaclass may override `__name__`
 
 
 def _tensor(value: Any) -> str:
-    with private.no_function_modes():  # and through the base class, past whatever a subclass overrides
+    with private.no_function_modes():  # the base class is asked, since a subclass may override these
         names = ("is_nested", "dtype", "device")
         is_nested, dtype, device = (getattr(private.TensorBase, name).__get__(value) for name in names)
         shape = "nested" if is_nested else list(private.TensorBase.shape.__get__(value))
@@ -28,13 +28,13 @@ def _tensor(value: Any) -> str:
 
 def _text(value: Any, depth: int = 2) -> str:
     kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
-    if any(kind is each for each in (str, bytes)):
+    if any(kind is known for known in (str, bytes)):
         return repr(value[:_LONGEST]) + ("..." if len(value) > _LONGEST else "")
-    if any(kind is each for each in (bool, float, complex, type(None), range)) or (
+    if any(kind is known for known in (bool, float, complex, type(None), range)) or (
         kind is int and value.bit_length() < 200
     ):
         return repr(value)
-    if any(kind is each for each in _BRACKETS):
+    if any(kind is known for known in _BRACKETS):
         items = list(itertools.islice(value.items() if kind is dict else value, _MOST_ITEMS if depth else 0))
         texts = [
             ": ".join(_text(part, depth - 1) for part in item) if kind is dict else _text(item, depth - 1)

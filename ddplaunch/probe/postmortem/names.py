@@ -26,17 +26,17 @@ def modules_in_sight(known: Iterable[Any], stack: stacks.LiveStack | None = None
         if type(value) in (dict, list, tuple):
             values += itertools.islice(value.values() if type(value) is dict else value, _WIDEST)
     module_class = sys.modules["torch"].nn.Module
-    modules = (each for each in (*known, *values) if issubclass(type(each), module_class) and "training" in vars(each))
+    modules = (item for item in (*known, *values) if issubclass(type(item), module_class) and "training" in vars(item))
     return list({id(module): module for module in modules}.values())
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Without running a `__getattr__` of the script's."""
+    """Return the value's attributes, without running a `__getattr__` of the script's."""
     return dict(vars(value)) if inspect.getattr_static(value, "__dict__", None) is not None else {}
 
 
 def names_by_id(roots: list[Any]) -> dict[int, str]:
-    """The names of all their modules and parameters, each as the largest model that holds it calls it."""
+    """Name all modules and parameters of these models, each as the largest model that holds it calls it."""
     base = sys.modules["torch"].nn.Module
     names: dict[int, str] = {}
     modules = {id(part): part for root in roots for part in base.modules(root)}

@@ -31,9 +31,9 @@ from ..torch_api.autograd import (
 _MOST_NODES = 50_000
 _OWN_RESULTS = ("result", "result0", "output")
 _SIDE_RESULTS = re.compile(r"result\d|running_|save_|log_?sum_?exp|log_alpha|buffer|total_weight")
-# They drop some of their input, so a NaN before them may have done no harm.
+# These operations drop some of their input, so a NaN before them may have done no harm.
 _MASKS = re.compile(r"where|masked_|nan_to_num|nansum|index|gather|slice|select")
-# These can make NaN of ordinary numbers, and others only by overflow.
+# These operations can make NaN of ordinary numbers. Others do so only by overflow.
 _RISKY = re.compile(r"log|sqrt|div|pow|softmax|acos|asin|atanh|erfinv|std|var|kl_div|attention|_loss|reciprocal|^exp$")
 _MOVES = re.compile(
     r"view|reshape|^t$|transpose|permute|expand|squeeze|clone|copy|cat|stack|split|alias|repeat|relu|neg|dropout"
@@ -46,7 +46,7 @@ class TooLong(Exception):
 
 
 def operand_of(value: Any) -> Operand | None:
-    """What a tensor holds, in two numbers. This waits for its device."""
+    """Summarise a tensor by its lowest and highest value. This waits for its device."""
     if type(value) is float:
         return Operand([], "float", value, value)
     if (tensor := float_tensor(value)) is None:
@@ -84,6 +84,8 @@ def _must_be_infinite(name: str, saved: dict[str, Any]) -> bool:
 
 
 class Search:
+    """One walk back through the autograd graph. The constructor walks, and raises TooLong past the deadline."""
+
     def __init__(self, root: Edge, deadline: float, *, for_nan: bool) -> None:
         """Search back from `root` for the first NaN, or the first infinity if not `for_nan`."""
         self._root, self._deadline, self._for_nan = root[0], deadline, for_nan
@@ -91,9 +93,9 @@ class Search:
         self._reached: dict[Any, set[int]] = {root[0]: {root[1]}}
         self._consumer: dict[Any, Any] = {}
         self._behind_a_mask: set[Any] = set()
-        self._bad: list[Any] = []  # the last of the forward pass first
+        self._bad: list[Any] = []  # nodes with a bad result, the latest of the forward pass first
         self._proven: set[Any] = set()
-        self._fed: set[Any] = set()  # with a bad value from outside the graph
+        self._fed: set[Any] = set()  # nodes that were given a bad value from outside the graph
         self._walk()
 
     def _holds_it(self, operand: Operand | None) -> bool:
@@ -103,7 +105,7 @@ class Search:
         return self._is_bad.get(edge) is False
 
     def _walk(self) -> None:
-        """In the order of the backward pass, so that a node's consumers have told what they know of its results."""
+        """Visit nodes in the backward pass's order, so that a node's consumers have told what its results hold."""
         waiting = [(0, 0, self._root)]
         while waiting:
             if monotonic() > self._deadline or len(self._reached) > _MOST_NODES:
@@ -121,7 +123,7 @@ class Search:
                     self._behind_a_mask.discard(producer)
 
     def _visit(self, node: Any) -> bool:
-        """Whether the bad value may have come through it."""
+        """Judge the node's saved tensors. Return whether the bad value may have come through it."""
         results = [(node, number) for number in self._reached[node]]
         if all(map(self._is_good, results)):
             return False
@@ -136,7 +138,7 @@ class Search:
                 if getattr(value, "grad_fn", None) is not None:
                     self._is_bad[value.grad_fn, value.output_nr] = self._holds_it(operand)
                 elif self._holds_it(operand) and not any(
-                    is_leaf(each) and each.variable is value for each, _ in edges_of(node)
+                    is_leaf(source) and source.variable is value for source, _ in edges_of(node)
                 ):
                     self._fed.add(node)
         is_given_it = node in self._fed or any(self._is_bad.get(edge) for edge in edges_of(node))
@@ -166,19 +168,19 @@ class Search:
         """The operation that is most likely to blame, and its node."""
         node = self.first_bad()
         is_plain = node in self._proven or node in self._fed
-        stretch = [each for each in self._stretch_before(node) if not is_leaf(each)]
-        suspects = [node] if is_plain else [each for each in stretch if not _MOVES.search(name_of(each))] or [node]
+        stretch = [suspect for suspect in self._stretch_before(node) if not is_leaf(suspect)]
+        suspects = [node] if is_plain else [link for link in stretch if not _MOVES.search(name_of(link))] or [node]
         risky = sorted(filter(_is_risky, suspects), key=self._behind_a_mask.__contains__)
         chosen = risky[0] if risky else suspects[0]
         operands = [operand for value in _inputs(chosen, saved_in(chosen)) if (operand := operand_of(value))]
         operation = Operation(
             name_of(chosen), operands[:4], is_infinite=not self._for_nan, was_given_it=node in self._fed
         )
-        operation.rivals = list(dict.fromkeys(name_of(each) for each in risky or suspects if each is not chosen))[:6]
+        operation.rivals = list(dict.fromkeys(name_of(rival) for rival in risky or suspects if rival is not chosen))[:6]
         has_unseen_input = any(
-            each.next_functions and len(edges_of(each)) < len(each.next_functions)
-            for each in suspects
-            if name_of(each) in ("add", "sub", "rsub")
+            suspect.next_functions and len(edges_of(suspect)) < len(suspect.next_functions)
+            for suspect in suspects
+            if name_of(suspect) in ("add", "sub", "rsub")
         )
         is_alone = is_plain or (len(suspects) == 1 and not has_unseen_input) or _has_a_masked_row(chosen)
         if has_unseen_input and not is_alone and "softmax" in operation.name:
@@ -187,9 +189,9 @@ class Search:
         operation.is_certain = is_alone and node not in self._behind_a_mask
         earlier = nodes_before(chosen)
         operation.after = _first_module(
-            sorted((each for each in earlier if not is_leaf(each)), key=lambda each: -number_of(each)), names
+            sorted((prior for prior in earlier if not is_leaf(prior)), key=lambda prior: -number_of(prior)), names
         )
-        later = breadth_first(chosen, lambda each: [self._consumer[each]] if each in self._consumer else [])
+        later = breadth_first(chosen, lambda producer: [self._consumer[producer]] if producer in self._consumer else [])
         if _first_module([chosen], names):
             operation.module, operation.after = operation.after, ""
         else:
@@ -209,7 +211,7 @@ def _is_risky(node: Any) -> bool:
 
 
 def _has_a_masked_row(node: Any) -> bool:
-    """Whether it is a softmax whose rows of NaN are just those that the mask before it has filled."""
+    """Whether the node is a softmax whose rows of NaN are just those that the mask before it has filled."""
     before = edges_of(node)[0][0] if "softmax" in name_of(node) and edges_of(node) else None
     if before is None or name_of(before) != "masked_fill":
         return False
@@ -221,12 +223,12 @@ def _has_a_masked_row(node: Any) -> bool:
 
 
 def _first_module(nodes: Iterable[Any], names: dict[int, str]) -> str:
-    """The owner of the first parameter that one of them computes with."""
+    """Name the module that owns the first parameter that one of these nodes computes with."""
 
     def only_moved(node: Any) -> Iterable[Any]:
-        return (each for each, _ in edges_of(node) if is_leaf(each) or _MOVES.search(name_of(each)))
+        return (source for source, _ in edges_of(node) if is_leaf(source) or _MOVES.search(name_of(source)))
 
-    leaves = (each for node in nodes for each in breadth_first(node, only_moved, 12) if is_leaf(each))
+    leaves = (reached for node in nodes for reached in breadth_first(node, only_moved, 12) if is_leaf(reached))
     name = next((names[id(leaf.variable)] for leaf in leaves if id(leaf.variable) in names), "")
     return name.rpartition(".")[0] or name
 
@@ -234,7 +236,7 @@ def _first_module(nodes: Iterable[Any], names: dict[int, str]) -> str:
 def search(
     loss: Any, value: float, names: dict[int, str], deadline: float
 ) -> tuple[Operation | None, Operation | None, str]:
-    """The operation, the one that made its infinite input, or else the parameter that was bad already."""
+    """Return (the operation to blame, the one that made its infinite input, an already non-finite parameter)."""
     found = Search((loss.grad_fn, loss.output_nr), deadline, for_nan=math.isnan(value))
     if is_leaf(first := found.first_bad()):
         return None, None, names.get(id(first.variable), "")

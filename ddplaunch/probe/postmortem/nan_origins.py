@@ -33,6 +33,8 @@ _KEPT_ORIGINS = 8
 
 
 class NanOrigins:
+    """Searches for the origins of NaN losses, and keeps the latest. `examine` searches only if the gate is open."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe, self._connection, self._loaders = probe, probe.connection, probe.loaders
         self._found: deque[Origin] = deque(maxlen=_KEPT_ORIGINS)
@@ -62,18 +64,18 @@ class NanOrigins:
         return telling or Origin("unknown", step, self.update_of(step) or 0, batch=indices_of(self._loaders, step))
 
     def examine(self, step: int, loss: Any = None, value: float = math.nan, *, is_current: bool) -> bool:
-        """`loss` is given while its graph is there, and `is_current` while the script is in that step.
+        """Search for the origin of the step's NaN. Return False if there was nothing to add.
 
-        False if there was nothing to add.
+        `loss` is given while its graph is there, and `is_current` while the script is in that step.
         """
-        is_known = any(each.kind != "unknown" or loss is None for each in self._found if each.step == step)
+        is_known = any(origin.kind != "unknown" or loss is None for origin in self._found if origin.step == step)
         if is_known or not self._probe.gate.is_open:
             return False
         self._found.append(self._search(step, loss, value, stacks.walk(sys._getframe()) if is_current else []))
         return True
 
     def examine_reported(self, loss: Any) -> None:
-        """A NaN loss that is reported ends the job."""
+        """Search now, if a loss given to `report()` is NaN and still has its graph: such a loss ends the job."""
         tensor = readable_one(loss)
         is_at_hand = tensor is not None and tensor.is_cpu and tensor.numel() == 1 and tensor.grad_fn is not None
         if is_at_hand and tensor.detach().isnan() and nan_graph.is_unspent(tensor):
@@ -88,11 +90,11 @@ class NanOrigins:
                     names = names_by_id(modules_in_sight(self._probe.models.modules(), stack))
                     found = nan_graph.search(loss, value, names, monotonic() + _LONGEST_SEARCH)
                     origin.operation, origin.infinity, origin.parameter = found
-        except Exception:  # out of time or of memory, say
+        except Exception:  # the search may run out of time or of memory
             debug_log.swallowed("searching for a NaN's origin")
         # A label may be NaN to say that it is missing, so an operation that explains the NaN comes first.
         culprit = origin.infinity or origin.operation
-        is_explained = culprit and not culprit.was_given_it and all(each.is_finite for each in culprit.inputs)
+        is_explained = culprit and not culprit.was_given_it and all(operand.is_finite for operand in culprit.inputs)
         if culprit and is_explained and culprit.is_certain:
             origin.sample = None
         if origin.sample and not (culprit and is_explained and culprit.is_risky):
@@ -102,12 +104,14 @@ class NanOrigins:
         return origin
 
     def at_exit(self, stack: stacks.LiveStack) -> Origin | None:
-        """For a script that checks its loss, and leaves before the backward pass."""
+        """Find the origin for a script that checks its loss, and leaves before the backward pass."""
         own = [frame for frame, _ in stack if is_user_file(frame.f_code.co_filename)][-3:]
         values = [value for frame in own for value in stacks.variables_of(frame).values()]
         tensors = map(readable_one, values)
-        losses = [each for each in tensors if each is not None and each.numel() == 1 and each.grad_fn is not None]
-        loss = max(losses, key=lambda each: number_of(each.grad_fn), default=None)
+        losses = [
+            tensor for tensor in tensors if tensor is not None and tensor.numel() == 1 and tensor.grad_fn is not None
+        ]
+        loss = max(losses, key=lambda tensor: number_of(tensor.grad_fn), default=None)
         read: list[float] = []
         if loss is not None:
             self._probe.gate.read([loss], read.extend)
@@ -125,7 +129,7 @@ class NanOrigins:
         probe = self._probe
         if probe.windows.updates < (self._connection.settings.trace_nan_from or 0) or not self._connection.channel:
             return
-        from .nan_trace import Tracer, can_begin  # which imports torch
+        from .nan_trace import Tracer, can_begin  # this module imports torch
 
         if threading.current_thread() is threading.main_thread() and can_begin():
             probe.windows.remove(self._before_tracing)
@@ -135,7 +139,7 @@ class NanOrigins:
             probe.shield.hide_from_compiler(sys.modules["torch"])
 
     def _was_traced(self, loss: Any, describe: Callable[[], Origin]) -> None:
-        """The first of each update is told. An overflow under a scaler gives way to anything else."""
+        """Report the first origin of each update. An overflow under a scaler gives way to any other origin."""
         (step, update), earlier = self._now, self._traced
         is_in_backward = loss is None
         step -= is_in_backward
@@ -146,7 +150,7 @@ class NanOrigins:
         origin = describe()
         origin.step, origin.update, origin.batch = step, update, indices_of(self._loaders, step)
         first = origin.infinity or origin.operation
-        if first and (first.was_given_it or (is_in_backward and any(each.has_nan for each in first.inputs))):
+        if first and (first.was_given_it or (is_in_backward and any(operand.has_nan for operand in first.inputs))):
             origin.sample = bad_sample(self._loaders, step, [] if is_in_backward else stacks.walk(sys._getframe()))
             origin.kind = "sample" if origin.sample else origin.kind
         self._traced = NanTraced(origin, may_be_overflow=is_in_backward and self._probe.losses.has_scaler)

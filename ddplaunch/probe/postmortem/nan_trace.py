@@ -33,7 +33,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MOST_CALLS, _MOST_INPUTS = 200_000, 16
 _BIRTH, _IS_HOOKED = "ddplaunch birth", "ddplaunch hooked"
 _UNCHECKED = {"__get__", "__set__", "empty", "empty_like", "empty_strided", "new_empty", "backward", "grad"}
-# These only pass on what they are given, so they need no look while all is finite.
+# These functions only pass on what they are given, so they need no check while all is finite.
 _HARMLESS = {"relu", "relu_", "dropout", "reshape", "contiguous", "clone", "cat", "stack", "tanh", "sigmoid", "flatten"}
 _HARMLESS_NODES = (
     "ReluBackward",
@@ -50,11 +50,11 @@ _OPERATORS = {"truediv": "div", "rdiv": "div", "rtruediv": "div", "itruediv": "d
 
 
 class _Call(NamedTuple):
-    first_node: int  # the numbers of the graph's nodes that it made
+    first_node: int  # the call made the graph's nodes from this number up to `next_node`
     next_node: int
     name: str
     site: stacks.Site
-    module: int  # its id
+    module: int  # the id of the module that the call was in
 
 
 @dataclass
@@ -63,7 +63,7 @@ class _Birth:
     call: _Call | None
     is_nan: bool
     infinity: "_Birth | None" = None
-    parameter: int = 0  # the id of one that was bad already
+    parameter: int = 0  # the id of a parameter that was already non-finite
 
 
 def _plain_name(name: str) -> str:
@@ -80,11 +80,11 @@ def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
 def _may_take_fast_path(module: Any) -> bool:
     if not isinstance(module, _HAVE_A_FAST_PATH) or module.training:
         return False
-    return not (torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()))
+    return not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()))
 
 
 def can_begin() -> bool:
-    """False inside a `with` of the script's that has a mode, since its end would take ours off instead."""
+    """Return False inside a script's `with` of a torch function mode, whose end would take our mode off instead."""
     lasting = getattr(private.default_device_state, "device_context", None)
     modes = private.function_modes()
     return all(mode is lasting or type(mode).__module__.startswith(__name__.partition(".")[0] + ".") for mode in modes)
@@ -96,7 +96,7 @@ def _flat(values: Any) -> Iterator[Any]:
 
 
 def _is_finite(tensor: Any) -> bool:
-    """A sum is the cheapest way to tell, and may overflow by itself."""
+    """Check the sum first, which is cheapest. It may overflow by itself, so a non-finite sum is checked again."""
     if math.isfinite((tensor.detach() if tensor.requires_grad else tensor).sum().item()):
         return True
     operand = operand_of(tensor)
@@ -111,6 +111,8 @@ def _site(frame: FrameType | None) -> stacks.Site:
 
 
 class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Finds where non-finite values are born. The script's and autograd's threads enter it. Ask `can_begin` first."""
+
     def __init__(
         self, connection: Connection, shield: Shield, gate: Gate, on_origin: Callable[[Any, Callable[[], Origin]], None]
     ) -> None:
@@ -119,8 +121,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._connection, self._shield, self._gate, self._on_origin = connection, shield, gate, on_origin
         self._births: weakref.WeakKeyDictionary[Any, _Birth] = weakref.WeakKeyDictionary()  # by storage
         self._calls: deque[_Call] = deque(maxlen=_MOST_CALLS)
-        self._modules: list[int] = []  # that are being called
-        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the outermost of those
+        self._modules: list[int] = []  # the ids of the modules that are being called
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the outermost modules
 
     def hooks(self) -> list[Hook]:
         feature = "--trace-nan"
@@ -167,7 +169,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _is_of_the_model(self, caller: FrameType) -> bool:
-        """False for a call of the optimizer's, of FSDP's or of our own, and in a loader's worker."""
+        """Return False for a call by the optimizer, by FSDP or by us, and for any call in a loader's worker."""
         if not (self._modules or torch.is_grad_enabled()) or self._gate.is_capturing or not self._connection.channel:
             return False
         return not caller.f_code.co_filename.startswith((OWN_FOLDER, _TORCH + "distributed"))
@@ -193,7 +195,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         is_nan = bool(result.detach().max().isnan())
         operation = Operation(_plain_name(call.name), [operand for _, operand in given][:4], is_infinite=not is_nan)
         birth = _Birth(operation, call, is_nan)
-        for value, operand in sorted(given, key=lambda each: not each[1].has_nan):
+        for value, operand in sorted(given, key=lambda pair: not pair[1].has_nan):
             earlier = None if operand.is_finite or type(value) is float else self._birth_in(value)
             if isinstance(value, torch.nn.Parameter) and not operand.is_finite:
                 return _Birth(replace(operation, was_given_it=True), call, is_nan, parameter=id(value))
@@ -210,7 +212,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return None if tensor is None else self._births.get(tensor.untyped_storage())
 
     def loss_used(self, loss: Any) -> None:
-        """The loss is about to be checked, or to be passed to backward."""
+        """Report the birth of a non-finite loss that is about to be checked, or to be passed to backward."""
         birth = self._birth_in(loss) if self._births else None
         if birth and loss.numel() == 1 and loss.grad_fn is not None and not _is_finite(float_tensor(loss)):
             self._on_origin(loss, functools.partial(self._describe, birth))
@@ -252,8 +254,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return earlier
         kept = [(value, operand) for value in saved_in(node).values() if (operand := operand_of(value))]
         saved, forward_births = (
-            [each for _, each in kept],
-            (self._birth_in(value) for value, each in kept if each.has_nan),
+            [summary for _, summary in kept],
+            (self._birth_in(value) for value, summary in kept if summary.has_nan),
         )
         call = self._call_that_made(number_of(node))
         name = _plain_name(call.name) if call and not is_custom(node) else name_of(node)
@@ -272,7 +274,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             producer.metadata[_BIRTH] = birth
 
     def _call_that_made(self, number: int) -> _Call | None:
-        """A custom function's node is made just before the first call inside it."""
+        """Find the call that made node `number`. A custom function's node is made just before its first inner call."""
         inside = None
         for call in reversed(self._calls):
             if call.first_node <= number:

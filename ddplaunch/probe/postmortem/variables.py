@@ -74,7 +74,7 @@ def unused_parameters(text: str, error: BaseException) -> list[str]:
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
-    """The script may have wrapped an exception in one of its own."""
+    """Return the error and its causes, since the script may have wrapped an exception in one of its own."""
     chain = [error]
     while len(chain) < 10 and (earlier := chain[-1].__cause__ or chain[-1].__context__):
         chain.append(earlier)

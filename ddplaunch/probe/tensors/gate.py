@@ -55,6 +55,8 @@ def float_tensor(value: Any) -> Any:
 
 
 class Gate:
+    """Reads tensors for the probe. Any thread may call it, but GPU tensors are read only on one where `is_open`."""
+
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
         self.training_thread = self._main_thread = threading.main_thread().ident
@@ -75,7 +77,7 @@ class Gate:
         return tensor is not None and (tensor.is_cpu or (self.is_open and not cuda.is_current_stream_capturing()))
 
     def capture_begins(self) -> None:
-        is_locked = self._capture_lock.acquire(timeout=_LOOK_WAIT)  # until a look at the recorder is over
+        is_locked = self._capture_lock.acquire(timeout=_LOOK_WAIT)  # wait until a reading of the recorder is over
         self.is_capturing = True
         if is_locked:
             self._capture_lock.release()
@@ -113,7 +115,7 @@ class Gate:
         """`measure` is given the list of admitted tensors on the first one's device, and returns a list to read."""
         with private.no_function_modes(), private.no_dispatch_modes():
             tensors = [tensor.detach() for tensor in readable(values) if self._admits(tensor)]
-            results = measure([each for each in tensors if each.device == tensors[0].device]) if tensors else []
+            results = measure([tensor for tensor in tensors if tensor.device == tensors[0].device]) if tensors else []
         if results:
             self.read(results, receiver, *first)
 
@@ -164,15 +166,15 @@ class Gate:
             return [measure(tensor.detach()) if self._admits(tensor) else None for tensor in tensors]
 
     def wait_for(self, started: list[Any]) -> list[float | None]:
-        """With one wait for each device. None where there was nothing to measure."""
+        """Read the results of `start_each`, with one wait for each device. None means there was nothing to measure."""
         numbers: dict[int, float] = {}
         with private.no_function_modes(), private.no_dispatch_modes():
             admitted = list(filter(self._admits, started))
-            for device in {each.device for each in admitted}:
-                same = [each for each in admitted if each.device == device]
-                stacked = sys.modules["torch"].stack([each.float() for each in same])
+            for device in {result.device for result in admitted}:
+                same = [result for result in admitted if result.device == device]
+                stacked = sys.modules["torch"].stack([result.float() for result in same])
                 numbers.update(zip(map(id, same), stacked.tolist(), strict=True))
-        return [numbers.get(id(each)) for each in started]
+        return [numbers.get(id(result)) for result in started]
 
     def measure_each(self, measure: Measure, values: Iterable[Any]) -> list[float | None]:
         return self.wait_for(self.start_each(measure, values))

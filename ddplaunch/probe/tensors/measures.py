@@ -25,7 +25,7 @@ def total(tensor: Any) -> Any:
 
 
 def alias(tensor: Any) -> Any:
-    """The same memory without its graph. This queues nothing on a GPU, so it is safe in a capture."""
+    """Return a view of the tensor without its graph. This queues nothing on a GPU, so it is safe in a capture."""
     return tensor.detach()
 
 
@@ -64,7 +64,7 @@ def bucket_sums(parameters: list[Any]) -> list[Any]:
 
 
 def _some_elements(parameter: Any) -> Any:
-    """A view of elements that are spread over its memory, which in a parameter has no gaps."""
+    """Return a view of a few elements spread over the parameter's memory, which has no gaps."""
     count = min(parameter.numel(), _ELEMENTS_OF_A_PARAMETER)
     extent = sum((size - 1) * stride for size, stride in zip(parameter.shape, parameter.stride(), strict=True))
     return parameter.as_strided((count,), (extent // max(count - 1, 1),))

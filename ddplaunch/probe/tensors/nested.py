@@ -11,11 +11,11 @@ from ..torch_api import private
 _MOST_PARTS, _LONG_LIST = 500_000, 64
 _PLAIN = frozenset((int, float, bool, str, bytes, type(None)))
 
-Keys = tuple[Any, ...]  # that lead to a tensor
+Keys = tuple[Any, ...]  # the keys and indices that lead to a tensor
 
 
 def tensors_in(content: Any, depth: int = 3, widest: int = 16, *, without: str = "") -> list[tuple[Keys, Any]]:
-    """In their order, those nearer to the top first. A dictionary with the key `without` is passed over."""
+    """Return the tensors in order, shallowest first. A dictionary with the key `without` is passed over."""
     torch, found, seen = sys.modules["torch"], [], set()
     waiting: list[tuple[Keys, Any]] = [((), content)]
     for path, item in waiting:
@@ -56,7 +56,7 @@ def bytes_of(tensor: Any) -> int:
 
 
 def storage_bytes_in(content: Any) -> int:
-    """The least that a file of it takes."""
+    """Return the fewest bytes that a file of this content takes."""
     local = map(private.local_shard, saved_tensors_in(content))
-    storages = [each.untyped_storage() for each in local if each.layout == sys.modules["torch"].strided]
-    return sum({private.storage_id(each): each.nbytes() for each in storages}.values())
+    storages = [tensor.untyped_storage() for tensor in local if tensor.layout == sys.modules["torch"].strided]
+    return sum({private.storage_id(storage): storage.nbytes() for storage in storages}.values())

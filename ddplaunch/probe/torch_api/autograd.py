@@ -44,10 +44,10 @@ def saved_in(node: Any) -> dict[str, Any]:
     for name in (name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")):
         try:
             raw = getattr(node, f"_raw_saved_{name}")
-            if all(getattr(each, "unpack_hook", "unknown") is None for each in (raw if type(raw) is tuple else [raw])):
+            if all(getattr(slot, "unpack_hook", "unknown") is None for slot in (raw if type(raw) is tuple else [raw])):
                 value = node.saved_tensors if is_custom(node) else getattr(node, f"_saved_{name}")
                 values = enumerate(value) if type(value) is tuple else [("", value)]
-                found |= {f"{name}{position}": each for position, each in values if each is not None}
+                found |= {f"{name}{position}": item for position, item in values if item is not None}
         except RuntimeError:  # freed, or changed in place since
             continue
     if type(number := getattr(node, "_saved_other", None) if "_raw_saved_other" not in dir(node) else None) is float:
@@ -66,4 +66,4 @@ def breadth_first(start: Any, onward: Callable[[Any], Iterable[Any]], most: int 
 
 
 def nodes_before(node: Any, most: int = 2000) -> list[Any]:
-    return breadth_first(node, lambda each: (producer for producer, _ in edges_of(each)), most)
+    return breadth_first(node, lambda consumer: (producer for producer, _ in edges_of(consumer)), most)

@@ -71,7 +71,7 @@ def number_apart(group_name: str, first: Dump, second: Dump) -> bool:
 
 @dataclass(frozen=True)
 class Adapter(ABC):
-    """Holds nothing of torch's: a reference to a backend would keep it alive after the script has destroyed it."""
+    """Reads one kind of backend. It holds nothing of torch's, which would keep a destroyed backend alive."""
 
     kind: ClassVar[str]  # "gloo" or "nccl", which is all that a verdict needs to know
     queries_events: ClassVar[bool] = False  # reading its entries calls CUDA
@@ -87,7 +87,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def operations(self, dump: Dump, known: Registered, host: Host) -> list[Operation]:
-        """The group's, oldest first."""
+        """Return the group's operations, oldest first."""
 
     def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
         group = summarise(self.kind, operations, known, host)
@@ -216,7 +216,7 @@ class LegacyNccl(Adapter):
 
     def _enforced_timeout(self, group: Group, dump: Dump, known: Registered) -> float:
         latest = dump.entries_of(known.name)[-1:]
-        if not latest or any(each.in_set_up for each in (*group.collectives, *group.transfers)):
+        if not latest or any(collective.in_set_up for collective in (*group.collectives, *group.transfers)):
             return known.timeout
         status = dump.statuses.get(latest[0]["pg_id"]) if dump.statuses else None
         if status and status.queued == status.finished:  # the watchdog has nothing to time out
@@ -261,15 +261,15 @@ class Nccl2(Adapter):
         last = operations[-1]
         if last.peer is None:
             return last.seq == 1
-        transfers = [(each.name, each.peer) for each in operations if each.peer is not None]
+        transfers = [(operation.name, operation.peer) for operation in operations if operation.peer is not None]
         return len(transfers) == entries[-1]["p2p_seq_id"] and transfers.count((last.name, last.peer)) == 1
 
     def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
         group = super().group(operations, dump, known, host)
-        if not operations:  # those of other groups have pushed them out of the recorder
+        if not operations:  # other groups' entries have pushed this group's out of the recorder
             group.entered = known.counter or 0
         # The watchdog says when it has timed out, which no entry does. It does not cover NCCL's set-up.
-        if not (known.has_failed or any(each.in_set_up and not each.finished for each in operations[-1:])):
+        if not (known.has_failed or any(last.in_set_up and not last.finished for last in operations[-1:])):
             group.timeout = math.inf
         return group
 
@@ -282,7 +282,7 @@ def sequence_number(backend: Any) -> int | None:
 
 
 def backends_of(group: Any) -> list[Any]:
-    """Without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds. A group written in Python has none."""
+    """Return the group's backends, without TORCH_DISTRIBUTED_DEBUG=DETAIL's wrapper. A Python group has none."""
     wrapped = (group._get_backend(device) for device in group._device_types)
     backends = (getattr(backend, "wrapped_pg", backend) for backend in wrapped)
     return list({type(backend): backend for backend in backends}.values())

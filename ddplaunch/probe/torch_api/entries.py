@@ -44,12 +44,12 @@ class Registered:
     name: str
     ranks: list[int]  # global, in the group's order
     counter: int | None = None  # the backend's own count of collectives begun, if it keeps one
-    moved_last: bool = False  # so the entry for that count, if there is one, is still in the recorder
+    moved_last: bool = False  # the counter was among the last to move, so its entry, if any, is still recorded
     timeout: float = math.inf
     survives_timeouts: bool = False  # a timeout raises in the script
     has_failed: bool = False  # its watchdog has seen a timeout or an error
-    failed_calls: int = 0  # that have raised in the backend
-    failed_at_ns: int = 0  # the last of them
+    failed_calls: int = 0  # the calls that have raised in the backend
+    failed_at_ns: int = 0  # when the last of those calls raised
     comparable: bool = True
     has_batches: bool = False
     is_foreign: bool = False  # its other members are no ranks of this job, whatever their numbers
@@ -58,14 +58,14 @@ class Registered:
 
 @dataclass
 class Host:
-    """What the entries' states have to be read against."""
+    """The state of the rank's host side, which is needed to interpret the recorder's entries."""
 
     world: int
     now_ns: int = 0
     is_in_call: bool = False  # the main thread is in code that could be starting a collective
     waits_on_host: bool = False
     captured_until_ns: int = 0  # when the last capture of a CUDA graph ended
-    backward_site: list[Frame] = field(default_factory=list)  # if the script has only one
+    backward_site: list[Frame] = field(default_factory=list)  # the script's call of backward, if it has only one
 
 
 def size_of(entry: Entry, side: str = "input") -> int:
@@ -98,7 +98,7 @@ def _described(operation: Operation, backend: str, known: Registered, host: Host
     told = Collective(operation.seq, operation.name, operation.size, order=operation.time_ns)
     told.finished = operation.finished or known.is_closed
     told.is_batched = operation.is_batched is not False
-    if told.finished or backend == "gloo":  # whose caller waits on the spot, so that its stack says the rest
+    if told.finished or backend == "gloo":  # gloo's caller waits on the spot, so its stack says the rest
         return told
     told.in_set_up = operation.in_set_up
     if operation.frames is None:
@@ -148,6 +148,6 @@ def _shortened(group: Group) -> Group:
     unfinished = [transfer for transfer in group.transfers if not transfer.finished][:_KEPT]
     group.transfers = unfinished + [transfer for transfer in counts if transfer not in unfinished]
     for operations in (group.collectives, group.transfers):
-        for operation in [each for each in operations if not each.finished][_KEPT_FRAMES:]:
+        for operation in [call for call in operations if not call.finished][_KEPT_FRAMES:]:
             operation.frames = []
     return group

@@ -35,6 +35,8 @@ class Tracked:
 
 
 class Groups:
+    """The script's process groups. Hooks enter on the script's threads, and the probe's thread calls `refresh` too."""
+
     def __init__(self, connection: Connection, log: CallLog, wake: Callable[[int], None]) -> None:
         self._connection, self._log, self._wake = connection, log, wake
         self.world = self.generation = 0
@@ -42,8 +44,8 @@ class Groups:
         self.added_timeout = 0.0
         self.has_destroyed_one = False
         self._store = ""
-        self._by_name: dict[str, dict[type, Tracked]] = {}  # and by the backend's class
-        self._foreign: set[str] = set()  # names
+        self._by_name: dict[str, dict[type, Tracked]] = {}  # by the group's name, then by the backend's class
+        self._foreign: set[str] = set()  # the names of groups whose other members are outside this job
         self._new_groups: list[NewGroup] = []
         self._counters_before_capture: dict[str, int | None] = {}
         self._captured_until_ns = 0
@@ -112,17 +114,17 @@ class Groups:
         self.added_timeout += timeout.total_seconds()
 
     def batching(self, group: Any, *_: Any, **__: Any) -> None:
-        for each in self._tracked_of(group):
-            each.known.has_batches = True
+        for backend in self._tracked_of(group):
+            backend.known.has_batches = True
             # Older torch counts a batch of sends as a collective, on its participants only.
-            each.known.comparable &= recorder.torch_version() >= (2, 7)
+            backend.known.comparable &= recorder.torch_version() >= (2, 7)
 
     def simulating(self, group: Any = None, *_: Any, **__: Any) -> None:
         """A collective that is only simulated takes a number, and ranks need not simulate the same ones."""
-        for each in self._tracked_of(group or self._c10d.GroupMember.WORLD):
-            if each.adapter.kind == "nccl":
-                each.known.comparable = False
-                self.tell_unprovable(Unprovable("simulated", "nccl"), each.known)
+        for backend in self._tracked_of(group or self._c10d.GroupMember.WORLD):
+            if backend.adapter.kind == "nccl":
+                backend.known.comparable = False
+                self.tell_unprovable(Unprovable("simulated", "nccl"), backend.known)
 
     def call_logged(self, *_: Any, **__: Any) -> None:
         """torch logs each call of torch.distributed that raises. One that its Python has refused took no number."""
@@ -134,18 +136,18 @@ class Groups:
         frame = raised_at.tb_frame
         is_native = frame.f_code.co_code[raised_at.tb_lasti] != opcode.opmap["RAISE_VARARGS"]
         if is_native and frame.f_code.co_filename.endswith("distributed_c10d.py"):
-            for each in self._tracked_of(stacks.variables_of(frame).get("group") or self._c10d.GroupMember.WORLD):
-                each.known.failed_calls += 1
-                each.known.failed_at_ns = time_ns()
+            for backend in self._tracked_of(stacks.variables_of(frame).get("group") or self._c10d.GroupMember.WORLD):
+                backend.known.failed_calls += 1
+                backend.known.failed_at_ns = time_ns()
 
     def capture_begins(self) -> None:
-        self._counters_before_capture = {each.known.name: each.known.counter for each in self._on_nccl()}
+        self._counters_before_capture = {backend.known.name: backend.known.counter for backend in self._on_nccl()}
 
     def capture_ends(self) -> None:
         """A replay leaves no record. One rank may replay what another runs eagerly, so their numbers drift apart."""
         self._captured_until_ns = time_ns()
-        for each in self._on_nccl():
-            known = each.known
+        for backend in self._on_nccl():
+            known = backend.known
             if known.counter is None or known.counter != self._counters_before_capture.get(known.name):
                 known.comparable, self._log.has_captured_calls = False, True
             if self._log.has_captured_calls:
@@ -166,27 +168,27 @@ class Groups:
             return []
         with self._lock:
             world, present = self._c10d._world, set()
-            before = {id(each): each.known.counter for each in self._tracked()}
+            before = {id(backend): backend.known.counter for backend in self._tracked()}
             for group, ranks in list(world.pg_group_ranks.items()):
-                if (name := world.pg_names.get(group)) is not None:  # or this rank is not in it
+                if (name := world.pg_names.get(group)) is not None:  # it has no name if this rank is not in it
                     present.add(str(name))
                     self._refresh_group(group, str(name), ranks)
             tracked = self._tracked()
-            moves = [(each.known.counter or 0) - (before.get(id(each)) or 0) for each in tracked]
+            moves = [(backend.known.counter or 0) - (before.get(id(backend)) or 0) for backend in tracked]
             are_all_recorded = sum(map(bool, moves)) <= 1 or sum(moves) < recorder.size()
-            for each, move in zip(tracked, moves, strict=True):
-                each.known.is_closed = each.known.name not in present
+            for backend, move in zip(tracked, moves, strict=True):
+                backend.known.is_closed = backend.known.name not in present
                 if any(moves):
-                    each.known.moved_last = bool(move) and are_all_recorded
+                    backend.known.moved_last = bool(move) and are_all_recorded
             return tracked
 
     def _refresh_group(self, group: Any, name: str, ranks: dict[int, int]) -> None:
         backends = backends_of(group)
-        if name not in self._by_name or any(each.known.is_closed for each in self._by_name[name].values()):
+        if name not in self._by_name or any(entry.known.is_closed for entry in self._by_name[name].values()):
             self._by_name[name] = self._track(group, name, sorted(ranks, key=ranks.__getitem__), backends)
         for backend in backends:
-            if each := self._by_name[name].get(type(backend)):
-                each.adapter.refresh(each.known, backend)
+            if entry := self._by_name[name].get(type(backend)):
+                entry.adapter.refresh(entry.known, backend)
 
     def _track(self, group: Any, name: str, ranks: list[int], backends: list[Any]) -> dict[type, Tracked]:
         tracked = {}
@@ -200,14 +202,14 @@ class Groups:
                 self._has_gloo |= adapter.kind == "gloo"
             if adapter and adapter.queries_events and recorder.waits_on_host():
                 self.tell_unprovable(Unprovable("blocking", "nccl"), known)
-            if not is_recorded and "Fake" not in type(backend).__name__:  # which only pretends to communicate
+            if not is_recorded and "Fake" not in type(backend).__name__:  # a fake one only pretends
                 shown = backend.name() if backends else type(group).__name__
                 is_off = adapter is not None and not recorder.size()
                 self.tell_unprovable(Unprovable("recorder_off" if is_off else "backend", shown), known)
         return tracked
 
     def _tracked(self) -> list[Tracked]:
-        return [each for backends in self._by_name.values() for each in backends.values()]
+        return [backend for backends in self._by_name.values() for backend in backends.values()]
 
     def _tracked_of(self, group: Any) -> list[Tracked]:
         name = self._c10d._world.pg_names.get(group)
@@ -216,7 +218,7 @@ class Groups:
         return list(self._by_name.get(name, {}).values())
 
     def _on_nccl(self) -> list[Tracked]:
-        return [each for each in self.refresh() if each.adapter.kind == "nccl" and not each.known.is_closed]
+        return [backend for backend in self.refresh() if backend.adapter.kind == "nccl" and not backend.known.is_closed]
 
     def tell_unprovable(self, what: Unprovable, known: Registered) -> None:
         if what.key not in self._told and self.world > 1 and len(known.ranks) > 1 and not known.is_foreign:
@@ -226,7 +228,7 @@ class Groups:
     # ---- What can be had without reading a recorder's entries
 
     def shortest_timeout(self) -> float:
-        timeouts = [each.known.timeout for each in self.refresh()]
+        timeouts = [backend.known.timeout for backend in self.refresh()]
         return min(timeouts, default=math.inf) if self.world > 1 else math.inf
 
     def begun(self) -> int:
@@ -244,12 +246,12 @@ class Groups:
     def describe(self, evidence: Evidence) -> None:
         evidence.world, evidence.generation, evidence.has_left = self.world, self.generation, self._has_left
         evidence.store, evidence.new_groups = self._store, self._new_groups
-        groups = [each.known for each in self.refresh() if not each.known.is_closed] if self.world else []
+        groups = [backend.known for backend in self.refresh() if not backend.known.is_closed] if self.world else []
         timeouts = [known.timeout for known in groups if known.survives_timeouts]
         if evidence.call and evidence.call.kind == "joining":
             timeouts.append(self._joining_timeout)
         evidence.shortest_timeout = min([evidence.shortest_timeout, *timeouts])
-        if self._foreign and evidence.call:  # its number may be one in such a group
+        if self._foreign and evidence.call:  # the peer's number may be a rank in a foreign group
             evidence.call.peer = None
 
     def host(self) -> Host:
@@ -263,12 +265,12 @@ class Groups:
 
 def statuses_of(tracked: list[Tracked]) -> dict[Recorder, dict[int, Status] | None]:
     """The statuses in each recorder that these groups use."""
-    recorders = dict.fromkeys(each.adapter.recorder for each in tracked if each.is_recorded)
+    recorders = dict.fromkeys(backend.adapter.recorder for backend in tracked if backend.is_recorded)
     return {source: source.statuses() for source in recorders}
 
 
 def _place_of(store: Any) -> str:
-    """What all who meet at this store agree on, however they spell its host or folder."""
+    """Return the store's port or file name, on which all ranks agree however they spell its host or folder."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return str(getattr(store, "port", "")) or os.path.basename(getattr(store, "path", ""))

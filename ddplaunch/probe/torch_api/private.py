@@ -7,7 +7,7 @@ from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
 
-# Each becomes an attribute of this module at its first use, since the script may not have imported torch yet.
+# Each key becomes an attribute of this module at its first use, since the script may not have imported torch yet.
 _IN_TORCH = {
     "TensorBase": "_C.TensorBase",
     "no_function_modes": "_C.DisableTorchFunction",
@@ -35,7 +35,7 @@ def __getattr__(name: str) -> Any:
 
 # ---- Tensors and modules
 
-LOCAL_SHARD = "_local_tensor"  # of a DTensor
+LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor that holds this rank's shard
 version_of = attrgetter("_version")
 base_of = attrgetter("_base")
 storage_id = attrgetter("_cdata")
@@ -43,7 +43,7 @@ own_parameters = attrgetter("_parameters")
 own_buffers = attrgetter("_buffers")
 unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 sparse_values = methodcaller("_values")
-WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")  # in the paths of parameters
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")  # wrappers add these to the paths of parameters
 
 
 def local_shard(tensor: Any) -> Any:
@@ -55,7 +55,7 @@ def batch_norm_class() -> Any:
 
 
 def is_fake(value: Any) -> bool:
-    """Whether it has a shape and no values, as in a dry run that counts FLOPs or memory."""
+    """Whether the tensor has a shape and no values, as in a dry run that counts FLOPs or memory."""
     local = local_shard(value)
     return hasattr(local, "fake_mode") or bool(getattr(local, "is_meta", False))
 
@@ -66,7 +66,7 @@ def is_flattened_by_fsdp(parameter: Any) -> bool:
 
 # ---- DDP and FSDP2
 
-check_every_gradient_came = methodcaller("_check_reducer_finalized")  # of a reducer; raises RuntimeError
+check_every_gradient_came = methodcaller("_check_reducer_finalized")  # takes a reducer; raises RuntimeError
 
 
 def uses_reducer(ddp: Any) -> bool:
@@ -93,19 +93,19 @@ def fsdp_forms(module: Any) -> list[list[Any]]:
     """FSDP2 has a sharded and a whole form of each parameter, and its module holds only one at a time."""
     state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
     groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    parameters = (vars(each) for group in groups if group for each in group.fsdp_params)
-    return [[each[name] for name in ("sharded_param", "_unsharded_param") if name in each] for each in parameters]
+    parameters = (vars(parameter) for group in groups if group for parameter in group.fsdp_params)
+    return [[fields[name] for name in ("sharded_param", "_unsharded_param") if name in fields] for fields in parameters]
 
 
 # ---- A DataLoader's iterator
 
-BATCHES_RECEIVED = "_rcvd_idx"  # only with workers
+BATCHES_RECEIVED = "_rcvd_idx"  # only an iterator with workers has this attribute
 dataset_of = attrgetter("_dataset")
 index_sampler_of = attrgetter("_index_sampler")
 
 
 def worker_pid_for(iterator: Any, batch_number: int) -> int | None:
-    """None if no worker owes that batch."""
+    """Return the pid of the worker that owes this batch, or None if none does."""
     task = getattr(iterator, "_task_info", {}).get(batch_number, ())
     return iterator._workers[task[0]].pid if len(task) == 1 else None
 
@@ -124,7 +124,7 @@ good_steps_of = attrgetter("_growth_tracker")
 
 
 def skip_in_compiler(codes: Iterable[CodeType]) -> None:
-    """torch.compile then leaves frames of this code alone, and still compiles what they call."""
+    """Make torch.compile leave frames of this code alone, and still compile what they call."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     for code in codes:
         if hasattr(frames, "set_code_exec_strategy"):
@@ -138,9 +138,9 @@ def last_divisors(loss: Any) -> list[float]:
     """The plain numbers by which the last few operations before a loss divide."""
     nodes: list[Any] = [getattr(loss, "grad_fn", None)]
     for node in nodes:
-        nodes += [each for each, _ in node.next_functions if each] if node and len(nodes) < 16 else []
+        nodes += [producer for producer, _ in node.next_functions if producer] if node and len(nodes) < 16 else []
     others = [node._saved_other for node in nodes if type(node).__name__ == "DivBackward0"]
-    return [float(each) for each in others if each is not None and getattr(each, "ndim", 0) == 0]
+    return [float(divisor) for divisor in others if divisor is not None and getattr(divisor, "ndim", 0) == 0]
 
 
 def turn_compiler_off() -> None:

@@ -24,7 +24,7 @@ class Recorder:
     """A ring of the latest operations, shared by all groups of one backend. Every call here holds the GIL."""
 
     function: str
-    backend: str = ""  # where one function serves several rings
+    backend: str = ""  # names the ring, where one function serves several
 
     def _dump(self, *, entries: bool = False, frames: bool = False, only_active: bool = False) -> dict[str, Any]:
         dump = getattr(sys.modules["torch"]._C._distributed_c10d, self.function)
@@ -43,7 +43,7 @@ class Recorder:
         return set(self._dump()["pg_config"])
 
     def statuses(self) -> dict[int, Status] | None:
-        """By the entries' `pg_id`. This is cheap, and makes no CUDA call. None on torch 2.4, which has none."""
+        """Return each group's status by `pg_id`, or None on torch 2.4. This is cheap, and makes no CUDA call."""
         statuses = self._dump().get("pg_status")
         if statuses is None:
             return None
@@ -53,11 +53,11 @@ class Recorder:
         }
 
     def entries(self, *, with_frames: bool) -> list[Entry]:
-        """Oldest first. The time that this takes grows with the ring."""
+        """Return the entries, oldest first. The time that this takes grows with the ring."""
         return list(self._dump(entries=True, frames=with_frames and not _has_native_frames()).get("entries", []))
 
     def frames_of_unfinished(self) -> dict[int, list[Entry]]:
-        """By `record_id`. torch names the frames of the whole ring for this, which is the slowest call of all."""
+        """Return unfinished entries' frames by `record_id`. This call is the slowest: torch names the whole ring's."""
         if _has_native_frames():
             return {}
         unfinished = self._dump(entries=True, frames=True, only_active=True).get("entries", [])
@@ -74,7 +74,10 @@ def _is_on(*variables: str, default: bool = False) -> bool:
 
 
 def turn_on() -> None:
-    """Just before the first group, so that a script's own setting counts too. The old name draws a warning from 2.8."""
+    """Turn the recorder on. Call this just before the first group, so that a script's own setting counts too.
+
+    From torch 2.8, the variable's old name draws a warning.
+    """
     if torch_version() < (2, 11) and not {_SIZE_VARIABLE, _OLD_SIZE_VARIABLE} & os.environ.keys():
         os.environ[_SIZE_VARIABLE if torch_version() >= (2, 8) else _OLD_SIZE_VARIABLE] = str(_USUAL_SIZE)
 

@@ -93,7 +93,7 @@ def _use_of(code: CodeType) -> Use | None:
 
 
 def use_of_time(stack: list[Position]) -> Use | None:
-    """The first of _USES that any frame shows."""
+    """Return the first use in _USES that any frame of the stack shows."""
     shown = {_use_of(position.code) for position in stack}
     return next((use for use in _USES if use in shown), None)
 
@@ -151,7 +151,7 @@ def blocking_call(stack: list[Position]) -> Call | None:
 
 
 def _device_wait(stack: list[Position]) -> Call | None:
-    """Where a host that has run ahead stops for its GPU."""
+    """Recognise a call in which a host that has run ahead waits for its GPU."""
     top, cuda = stack[-1], sys.modules.get("torch.cuda")
     if not getattr(cuda, "_initialized", False):
         return None
