@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Parts:
-    """All that is made anew after a fork. Making it touches nothing in the process."""
+    """The parts of a rank's probe that are made anew after a fork. Making them touches nothing in the process."""
 
     def __init__(self, connection: Connection, shield: Shield, patcher: Patcher) -> None:
         settings = connection.settings
@@ -77,6 +77,8 @@ class Parts:
 
 
 class WatchedRank:
+    """The probe of one process. Call `install`, then `start`. Any thread of the script may call the public API."""
+
     def __init__(self, settings: Settings) -> None:
         self.connection = Connection(settings)
         self.shield = Shield(self.connection.degraded)
@@ -102,7 +104,7 @@ class WatchedRank:
     def install(self) -> None:
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(lambda: self.parts.probe.thread.retire())  # the first to be registered, so the last to run
-        # These run when the script is over, before its threads are waited for.
+        # threading's exit handlers run when the script is over, before its threads are waited for.
         threading._register_atexit(lambda: self.shield.safely(self.parts.endings.interpreter_leaving))  # type: ignore[attr-defined]
         if self._has_hooks:
             self.patcher.install(self.parts.hooks)

@@ -1,4 +1,4 @@
-"""Found through PYTHONPATH, so that a rank's command stays `python -u script.py` and no frame of ours is under it.
+"""Starts the probe through PYTHONPATH, so a rank's command stays `python -u script.py`, with no frame of ours.
 
 Any interpreter may run this file, so it keeps to old syntax and lets the script run whatever happens here.
 """
@@ -15,7 +15,7 @@ def _boot() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != here]
     sys.path_importer_cache.pop(here, None)
     settings = os.environ.pop("_DDPLAUNCH_BOOT", None) or globals().get("CHILD_SETTINGS")
-    is_in_command = not settings and "_DDPLAUNCH_COMMAND" in os.environ  # any of whose Pythons may be the launcher
+    is_in_command = not settings and "_DDPLAUNCH_COMMAND" in os.environ  # any Python in it may be the launcher
     holds_back = "_DDPLAUNCH_HELD_BACK" in os.environ  # a rehearsal's rank has started this Python
     if "PYTHONPATH" in os.environ and not (is_in_command or holds_back):
         others = [folder for folder in os.environ.pop("PYTHONPATH").split(os.pathsep) if folder != here]
@@ -32,7 +32,7 @@ def _boot() -> None:
 
     has_begun = "_ddplaunch.rank.bootstrap" in sys.modules or "_ddplaunch.handover.hooks" in sys.modules
     if (settings or is_in_command or holds_back) and sys.version_info[:2] >= (3, 10) and not has_begun:
-        # Under a private name: the ranks may have no ddplaunch installed, or another version of it.
+        # The package gets a private name: the ranks may have no ddplaunch installed, or another version of it.
         package = ModuleSpec("_ddplaunch", None, is_package=True)
         package.submodule_search_locations = [os.path.dirname(os.path.dirname(here))]
         sys.modules.setdefault("_ddplaunch", module_from_spec(package))
