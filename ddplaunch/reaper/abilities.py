@@ -6,7 +6,7 @@ from . import linux
 
 
 def missing() -> list[str]:
-    """Each ability that is off, with the reason."""
+    """List each ability that is off, with the reason."""
     if not linux.has_proc():
         return ["the warm start, and all that is read about processes (/proc is another pid namespace's, or absent)"]
     is_there = {

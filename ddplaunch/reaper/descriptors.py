@@ -19,7 +19,7 @@ class OpenFile(NamedTuple):
 
 
 def regular_files(pid: int) -> list[OpenFile]:
-    """This blocks if a file system hangs."""
+    """List the regular files that the process has open. This blocks if a file system hangs."""
     found = []
     for fd, path in linux.open_files(pid).items():
         if not path.startswith("/") or path.startswith(_NOT_ON_A_DISK):

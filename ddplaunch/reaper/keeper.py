@@ -23,12 +23,14 @@ _SWEEP_POLL = 0.002
 
 
 class Keeper:
+    """The job's processes, by name. It has one thread. Call `kill_everything` after `serve`, however that ends."""
+
     def __init__(self, channel: Channel, mark: str) -> None:
         self._channel, self._mark = channel, mark
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel, selectors.EVENT_READ)
         self._names: dict[int, str] = {}  # children not yet reaped, so their pids are safe to signal
-        self._leaders: dict[str, int] = {}  # kept after a leader's death, for its group
+        self._leaders: dict[str, int] = {}  # pids, kept after a leader's death so that its group can be signalled
         self._adoptions: dict[socket.socket, str] = {}
         self._sweep: tree.Sweep | None = None
         self._sweep_started = 0.0
@@ -101,7 +103,7 @@ class Keeper:
         keeper = os.getpid()
         if self._mark:
             request.env[tree.MARK_VARIABLE] = self._mark
-        # Blocked across the fork: a signal meant for the child must not meet our dispositions.
+        # Signals are blocked across the fork: one that is meant for the child must not meet our handlers.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         try:
             pid = os.fork()

@@ -8,7 +8,10 @@ ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
 
 def find_launcher(processes: Iterable[linux.Process], own_error_file: str | None) -> list[str]:
-    """The command of one that has ranks among these. torch gives each a new error file, which helpers only inherit."""
+    """Return the command of a launcher that has ranks among these processes, or an empty list.
+
+    torch gives each rank a new error file, while a helper process only inherits one.
+    """
     for process in processes:
         variables = dict(
             line.partition("=")[::2] for line in linux.read_text(f"/proc/{process.pid}/environ").split("\0")

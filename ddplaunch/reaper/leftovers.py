@@ -82,10 +82,10 @@ def _wrapped(above: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def end(leftovers: Sequence[Leftover]) -> list[int]:
-    """SIGTERM, then SIGKILL. Returns the pids that are still there."""
+    """Send SIGTERM, then SIGKILL. Return the pids that are still there."""
     confirmed = {(leftover.pid, leftover.started) for leftover in leftovers}
     processes = []
-    for leftover in find():  # again, since the user may have taken a while to answer
+    for leftover in find():  # look again, since the user may have taken a while to answer
         with contextlib.suppress(psutil.Error):
             if (leftover.pid, leftover.started) in confirmed:
                 processes.append(psutil.Process(leftover.pid))

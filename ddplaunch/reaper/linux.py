@@ -11,7 +11,7 @@ import struct
 from io import FileIO
 from typing import NamedTuple
 
-# Asks faulthandler for a stack. A real-time signal, because scripts have their own uses for SIGUSR1 and SIGUSR2.
+# This signal asks faulthandler for a stack. It is real-time, since scripts have their own uses for SIGUSR1 and 2.
 DUMP_SIGNAL = signal.SIGRTMIN + 11
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 15, 36, 37
@@ -52,7 +52,7 @@ def has_subreapers() -> bool:
 
 
 def memory_file() -> int:
-    """Through libc, since conda's Pythons and others that are built for an old glibc have no `os.memfd_create`."""
+    """Make a memfd through libc: conda's Pythons, and others built for an old glibc, have no `os.memfd_create`."""
     fd: int = _libc().memfd_create(b"ddplaunch", _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
@@ -60,7 +60,7 @@ def memory_file() -> int:
 
 
 def has_signal_handler(signum: int) -> bool:
-    """In this process. Unlike `signal.getsignal`, this knows of faulthandler's and of those in C."""
+    """Whether this process handles the signal. Unlike `signal.getsignal`, this sees faulthandler's and C handlers."""
     action = (ctypes.c_ulong * 32)()  # a struct sigaction, which begins with the handler
     return not _libc().sigaction(signum, None, action) and action[0] not in (signal.SIG_DFL, signal.SIG_IGN)
 
@@ -72,7 +72,7 @@ def die_with_parent(parent: int, signum: int = signal.SIGKILL) -> None:
 
 
 def continue_when_parent_dies() -> None:
-    """A process that a signal has stopped could not notice that death, and nobody would be left to wake it."""
+    """Ask for SIGCONT at the parent's death: a stopped process could not notice it, and nobody else would wake it."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
@@ -86,7 +86,7 @@ def signal_main_thread(pid: int, signum: int) -> None:
 
 
 def read_text(path: str) -> str:
-    """A small kernel file, or nothing if it is missing or not ours to read."""
+    """Read a small kernel file. Return "" if it is missing or not ours to read."""
     try:
         with FileIO(path) as file:  # not `open`, which a script may have mocked
             return file.readall().decode(errors="replace")
@@ -103,7 +103,7 @@ def _listing(path: str) -> list[str]:
 
 @functools.cache
 def has_proc() -> bool:
-    """False too where /proc belongs to another pid namespace, and would describe strangers."""
+    """Whether /proc is there and ours. One that belongs to another pid namespace would describe strangers."""
     return os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
 
 
@@ -116,12 +116,12 @@ def describe(pid: int) -> Process | None:
 
 
 def is_main_thread_running(pid: int) -> bool:
-    """Or ready to."""
+    """Whether the main thread is running or ready to run."""
     return read_text(f"/proc/{pid}/task/{pid}/stat").rpartition(") ")[2][:1] == "R"
 
 
 def is_in_disk_wait(pid: int) -> bool:
-    """With any of its threads."""
+    """Whether any thread of the process is in an uninterruptible wait."""
     states = (read_text(f"/proc/{pid}/task/{thread}/stat").rpartition(") ")[2][:1] for thread in threads(pid))
     return "D" in states
 
@@ -131,7 +131,7 @@ def command_line(pid: int) -> list[str]:
 
 
 def has_terminal(pid: int) -> bool:
-    """Whether it has a controlling terminal."""
+    """Whether the process has a controlling terminal."""
     return read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[4:5] not in ([], ["0"])
 
 
@@ -158,7 +158,7 @@ def has_loaded(pid: int, library: str) -> bool:
 
 
 def maps_memory_file(pid: int) -> bool:
-    """One that `memory_file` has made."""
+    """Whether the process has mapped a file that `memory_file` made."""
     return has_loaded(pid, "memfd:ddplaunch")
 
 
@@ -187,7 +187,7 @@ def boot_time() -> int:
 
 
 def catches(pid: int, signum: int) -> bool | None:
-    """None where the kernel does not tell, as in gVisor."""
+    """Whether the process has a handler for the signal; None where the kernel does not tell, as in gVisor."""
     mask = _field(read_text(f"/proc/{pid}/status"), "SigCgt:")
     return bool(int(mask, 16) >> (signum - 1) & 1) if mask else None
 
@@ -202,7 +202,7 @@ def io(pid: int, *, thread: int | None = None) -> Io | None:
 
 
 def written_to_disk(pid: int) -> int:
-    """In whole pages, with what its reaped children wrote."""
+    """Return the bytes that the process and its reaped children have written to disk, counted in whole pages."""
     return int(_field(read_text(f"/proc/{pid}/io"), "\nwrite_bytes:") or "0")
 
 
@@ -216,7 +216,7 @@ def main_thread_cpu_seconds(with_threads_named: str) -> float:
 
 
 def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
-    """Of its children, only those count that it has reaped."""
+    """Return the process's CPU time. Of its children, only those that it has reaped count."""
     ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11 : 15 if with_children else 13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
@@ -230,7 +230,7 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
 
 
 def holds_a_file_lock() -> bool:
-    """Or may hold one: True where the kernel lists no locks."""
+    """Whether this process holds a file lock. Where the kernel lists no locks it may, so the answer is True."""
     holders = [line for line in read_text("/proc/locks").splitlines() if "->" not in line]
     return any(f" {os.getpid()} " in line for line in holders) or not os.path.exists("/proc/locks")
 
@@ -241,7 +241,7 @@ def position_and_flags(pid: int, fd: int) -> tuple[int, int]:
 
 
 def rewritten_at(pid: int, fd: int) -> float | None:
-    """When its file last changed, if that descriptor is for writing, and not for appending."""
+    """Return when the descriptor's file last changed, if it is open for writing and not for appending."""
     _, flags = position_and_flags(pid, fd)
     with contextlib.suppress(OSError):
         if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
@@ -250,12 +250,12 @@ def rewritten_at(pid: int, fd: int) -> float | None:
 
 
 def tcp_bytes_received() -> dict[int, int]:
-    """By descriptor, for this process's sockets, which /proc/PID/io leaves out."""
+    """Return the bytes received on each TCP socket of this process, by descriptor. /proc/PID/io leaves them out."""
     totals = {}
     info = ctypes.create_string_buffer(_TCP_INFO_BYTES_RECEIVED + 8)
     for fd, target in open_files().items():
         size = ctypes.c_int(len(info))
-        # Not through a socket object, whose constructor may change the descriptor's blocking mode.
+        # libc is called directly, since a socket object's constructor may change the descriptor's blocking mode.
         if target.startswith("socket:") and not _libc().getsockopt(
             fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)
         ):

@@ -13,7 +13,7 @@ def _numbers(path: str) -> dict[str, int]:
 
 
 def own_share(pid: int) -> int:
-    """Bytes that no file backs, with pages that processes share divided among them. This walks its page tables."""
+    """Return the process's bytes that no file backs, shared pages divided among sharers. This walks its page tables."""
     sizes = _numbers(f"/proc/{pid}/smaps_rollup")
     return sizes["Pss_Anon"] + sizes["Pss_Shmem"] if "Pss_Anon" in sizes else sizes.get("Pss", 0)
 
@@ -23,7 +23,7 @@ def resident(pid: int) -> int | None:
 
 
 def headroom(root: str = "") -> tuple[int, int, bool]:
-    """What is left, out of how much, and whether a cgroup sets that limit. The page cache counts as left."""
+    """Return (bytes left, the limit, whether a cgroup sets that limit). The page cache counts as left."""
     host = _numbers(f"{root}/proc/meminfo")
     found = [(host.get("MemAvailable", 0), host.get("MemTotal", 0), False)]
     for line in read_text(f"{root}/proc/self/cgroup").splitlines():

@@ -10,14 +10,14 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 
 
 def own_command(module: str, *flags: str) -> list[str]:
-    """Runs a module's main() from this very copy of the package, whatever the working folder holds."""
+    """Return a command that runs a module's main() from this copy of the package, whatever the working folder holds."""
     find = f"sys.path[:] = [{_PACKAGE_PARENT!r}, *filter(None, sys.path)]; import ddplaunch; del sys.path[0]"
     code = f"import sys; {find}; from {module} import main; main()"
     return [sys.executable, *flags, "-c", code]
 
 
 def become_service(name: str) -> None:
-    """A scheduler signals every process of a job, and ranks that save on the way out still need this one."""
+    """Ignore the signals that a scheduler sends to a whole job: ranks that save on the way out need this process."""
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)
     linux.set_name(name)

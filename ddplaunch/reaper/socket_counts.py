@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# From linux/netlink.h, sock_diag.h, inet_diag.h, unix_diag.h and tcp.h.
+# These constants are from linux/netlink.h, sock_diag.h, inet_diag.h, unix_diag.h and tcp.h.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
 _DUMP_REQUEST, _NLMSG_ERROR, _NLMSG_DONE = 0x301, 2, 3
 _TCP_LISTEN, _TCP_TIME_WAIT = 10, 6
@@ -26,7 +26,7 @@ class SocketCount(NamedTuple):
 
 
 def socket_counts() -> dict[int, SocketCount]:
-    """Of TCP and Unix sockets, by inode."""
+    """Return the sent and unsent bytes of the TCP and Unix sockets, by inode."""
     counts: dict[int, SocketCount] = {}
     for family in (_tcp_counts(socket.AF_INET), _tcp_counts(socket.AF_INET6), _unix_counts()):
         with contextlib.suppress(OSError):  # a kernel or a sandbox may lack any of them

@@ -13,7 +13,7 @@ MARK_VARIABLE = "_DDPLAUNCH_JOB"
 
 
 def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
-    """Parents first, leaving out the spared processes and all below them."""
+    """List the descendants, parents first, leaving out the spared processes and all below them."""
     found = [child for child in linux.children(pid) if child.pid not in spare]
     for process in found:
         found += [child for child in linux.children(process.pid) if child.pid not in spare]
@@ -75,7 +75,7 @@ class Sweep:
         return [f"pid {process.pid} ({process.name}, state {process.state})" for process in self.left]
 
     def advance(self, now: float) -> bool:
-        """True when it is over; `left` then holds what could not be killed."""
+        """Signal what is due. Return True when the sweep is over; `left` then holds what could not be killed."""
         self.left = descendants(os.getpid(), self._spare) + lost_orphans(os.getpid(), self._mark)
         self.helpers.update(process.pid for process in self.left if process.pid not in self._own)
         if now < self._ask_at:
