@@ -25,6 +25,8 @@ def _mark_output() -> None:
 
 
 class Backups:
+    """This process's latest backup, and why the process gave up. Call `make` before `give_up`."""
+
     def __init__(self) -> None:
         self._reason = mmap.mmap(-1, _LONGEST_REASON)  # shared with the forks, so that it outlasts a crash
         self.pid = self.alarm_fd = 0
@@ -38,7 +40,7 @@ class Backups:
         self._reason[:] = text.encode(errors="replace")[:_LONGEST_REASON].ljust(_LONGEST_REASON, b"\0")
 
     def make(self) -> bool:
-        """Replace the backup. Returns False at once; and True in the backup, when it takes over."""
+        """Replace the backup. Return False at once in this process, and True in the backup when it takes over."""
         _mark_output()
         original, (sleeping_end, alarm_fd) = os.getpid(), os.pipe()
         if (pid := fork()) == 0:
@@ -47,7 +49,7 @@ class Backups:
             self.pid = self.alarm_fd = 0
             os.read(sleeping_end, 1)
             os.close(sleeping_end)
-            while os.getppid() == original:  # and then it is the keeper's child
+            while os.getppid() == original:  # once the original is gone, the backup is the keeper's child
                 time.sleep(0.002)
             return True
         os.close(sleeping_end)
@@ -65,5 +67,5 @@ class Backups:
     def give_up(self, reason: str) -> NoReturn:
         sys.setprofile(None)
         self.reason = reason
-        os.write(self.alarm_fd, b"!")  # its end would do as well, unless a child has inherited the pipe
+        os.write(self.alarm_fd, b"!")  # closing the pipe would not do if a child has inherited it
         os._exit(0)

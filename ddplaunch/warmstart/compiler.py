@@ -19,14 +19,14 @@ from typing import Any
 from . import safety
 
 DYNAMO = "torch._dynamo"
-# Each is handed over with all its submodules, and with those before it here, which it imports.
+# Each part is handed over with all its submodules, and with the parts before it here, which it imports.
 _PARTS = ("torch._functorch.config", "torch._inductor", DYNAMO)
 _CACHE_OWNER, _CACHE_VARIABLE = "torch._dynamo.package", "TORCHINDUCTOR_CACHE_DIR"
 _FOLDER, _CORES = "the working folder", "the usable cores"
 
 
 def _value_of(name: str) -> object:
-    """A variable's, or that of one of the two other inputs."""
+    """Return the value of an input: an environment variable, the working folder or the usable cores."""
     if name == _CORES:
         return os.sched_getaffinity(0)
     with contextlib.suppress(FileNotFoundError):  # the working folder has been removed
@@ -75,7 +75,7 @@ def _noting_inputs(readers: dict[str, set[str]]) -> Iterator[None]:
 
 
 def _run_again(module: Any) -> None:
-    """In the same object, and with the same table of settings, since other modules hold both."""
+    """Run a settings module again, in the same object and with the same table, since other modules hold both."""
     namespace = vars(module)
     settings, kept = namespace["_config"], {name: value for name, value in namespace.items() if name.startswith("__")}
     object.__setattr__(module, "__class__", ModuleType)
@@ -87,18 +87,21 @@ def _run_again(module: Any) -> None:
 
 
 class CompilerAhead:
-    """Made in the template. In a rank, any thread that imports may enter `_find_spec` and `exec_module`."""
+    """The compiler's hidden modules. The template calls `prepare`; in a rank, any thread that imports may enter."""
 
     def __init__(self) -> None:
         self._hidden: dict[str, dict[str, ModuleType]] = {part: {} for part in _PARTS}
-        self._standard: dict[str, ModuleType] = {}  # such as `statistics`, for which the script may yet find its own
-        self._inputs: dict[str, dict[str, object]] = {}  # for each module that has read some, their values then
+        self._standard: dict[str, ModuleType] = {}  # standard modules like `statistics`, which the script may shadow
+        self._inputs: dict[str, dict[str, object]] = {}  # module -> the inputs that it read, with their values then
         self._own_loggers: set[str] = set()
-        self._patches: dict[str, tuple[object, object]] = {}  # of torch's attributes: as they were, and as patched
+        self._patches: dict[str, tuple[object, object]] = {}  # torch's attribute -> (original, patched)
         self._find_spec_as_usual = importlib._bootstrap._find_spec  # type: ignore[attr-defined]
 
     def prepare(self, do_import: Callable[[str], None], script_words: Collection[str]) -> bool:
-        """False if a rank might not get the settings of a cold start. This process is then of no more use."""
+        """Import and hide the compiler. Return False if a rank might not get the settings of a cold start.
+
+        After False, this process is of no more use.
+        """
         torch, readers = sys.modules["torch"], defaultdict[str, set[str]](set)
         modules, attributes, environment = set(sys.modules), dict(vars(torch)), dict(os.environ)
         loggers = set(logging.root.manager.loggerDict)
@@ -122,7 +125,7 @@ class CompilerAhead:
         return True
 
     def _fixed_modules(self) -> list[str]:
-        """Those that have read something and cannot be run again, such as SymPy's. Python's own cache nothing."""
+        """List the modules that read an input and cannot be run again, such as SymPy's. Python's own cache nothing."""
         return [name for name in self._inputs if not _is_settings(name) and name not in sys.stdlib_module_names]
 
     def _hide(self, new_modules: set[str], earlier_attributes: dict[str, object]) -> None:
@@ -137,7 +140,7 @@ class CompilerAhead:
         for name, original in earlier_attributes.items():
             if namespace[name] is not original:  # manual_seed, for one, would ask for the compiler too soon
                 self._patches[name], namespace[name] = (original, namespace[name]), original
-        # Not a finder: one that the script puts first could import these modules anew, which torch does not survive.
+        # We patch importlib: a finder that the script put before ours could import these anew, which breaks torch.
         importlib._bootstrap._find_spec = self._find_spec  # type: ignore[attr-defined]
 
     def _find_spec(self, name: str, path: Any, target: Any = None) -> Any:
@@ -148,7 +151,7 @@ class CompilerAhead:
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Python's default, since `exec_module` replaces it."""
+        """Let Python make its default module, which `exec_module` replaces."""
 
     def exec_module(self, placeholder: ModuleType) -> None:
         if placeholder.__name__ in self._standard:
@@ -187,7 +190,7 @@ class CompilerAhead:
 
 
 def _hide_in_parent(part: str) -> None:
-    """Or `from parent import part` would get it as it is, and lose its changes if it is run again."""
+    """Take the part out of its parent, or `from parent import part` would lose its changes when it is run again."""
     parent, _, child = part.rpartition(".")
     namespace = vars(sys.modules[parent])
     namespace.pop(child, None)
@@ -201,10 +204,10 @@ def _hide_in_parent(part: str) -> None:
 
 
 def _place_cache(package: Any) -> None:
-    """What the last line of that module does. It sets the variable, and makes the folder."""
+    """Repeat the last line of `torch._dynamo.package`, which sets the cache's variable and makes its folder."""
     package.DynamoCache.__init__(os.path.join(package.cache_dir(), "dynamo"))
 
 
 def _is_read_by_triton(word: str) -> bool:
-    """As it is imported, in C++ and so out of our sight. Its cache's folder is looked up at each use."""
+    """Whether Triton may read this variable at import, unseen in C++. Its cache's folder is looked up at each use."""
     return word.startswith("TRITON_") and word != "TRITON_CACHE_DIR"

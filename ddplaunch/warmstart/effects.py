@@ -24,7 +24,7 @@ _PURE_FUNCTIONS = {
 }
 # A new ArgumentParser looks for translations, and at the terminal.
 _FOR_HELP_TEXT, _HELP_MODULES = {"stat", "fileno", "isatty", "get_terminal_size"}, {"argparse", "gettext", "_colorize"}
-# Each only sets or reads a flag in this process's memory.
+# Each of these functions only sets or reads a flag in this process's memory.
 _TORCHS_SWITCHES = re.compile(
     r"_[gs]et_(cu(blas|dnn)_(allow_\w+|benchmark|deterministic|enabled)|float32_matmul_precision|fp32_precision_[gs]etter)"
 )
@@ -38,13 +38,13 @@ def _module_of(function: Any) -> str:
     if owner is None:  # a static method
         return "builtins" if function.__name__ == "maketrans" else ""
     classes = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
-    owners = (each for each in classes if function.__name__ in vars(each))
-    overrides = (FunctionType, classmethod)  # in Python, which have reached this one through `super`
-    return next((each.__module__ for each in owners if not isinstance(vars(each)[function.__name__], overrides)), "")
+    owners = (kind for kind in classes if function.__name__ in vars(kind))
+    overrides = (FunctionType, classmethod)  # Python overrides, which reached the C function through `super`
+    return next((kind.__module__ for kind in owners if not isinstance(vars(kind)[function.__name__], overrides)), "")
 
 
 def is_pure(function: Any, caller: FrameType) -> bool:
-    """In doubt it is not, which only makes the start colder."""
+    """Whether this call into C is pure. In doubt it is not, which only makes the start colder."""
     module, name = _module_of(function).lstrip("_"), function.__name__
     if module in _PURE_MODULES:
         return name not in _IMPURE_BUILTINS
@@ -55,7 +55,7 @@ def is_pure(function: Any, caller: FrameType) -> bool:
     if module == "posix" and name in ("putenv", "unsetenv"):
         return caller.f_globals.get("__name__") == "os"  # for `os.environ`, where the name has been seen
     if module == "posix" and name in _LOOKS_AT_FILES:
-        # Only to follow links. Whether a checkpoint exists, say, must be asked afresh after a restart.
+        # These calls may only follow links. Whether a checkpoint exists, say, must be asked afresh after a restart.
         callers = (caller, caller.f_back)
         return any(frame and frame.f_code.co_name in ("resolve", "realpath", "_joinrealpath") for frame in callers)
     return name in _PURE_FUNCTIONS.get(module, ())

@@ -11,8 +11,9 @@ from ..origins import is_user_module
 
 
 class Freezer:
+    """Freezes the template's objects. Make it before the probe and the script, so that its exit handler runs last."""
+
     def __init__(self, has_failed: Callable[[], bool]) -> None:
-        """Before the probe and the script, so that our exit handler runs after theirs."""
         self._has_failed = has_failed
         self._is_frozen = False
         self._never_freed: list[object] = [self]
@@ -23,7 +24,7 @@ class Freezer:
         gc.freeze()
 
     def _thaw(self) -> None:
-        """What is frozen is never finalised, and a file that it holds is never flushed."""
+        """Undo the freeze at exit: a frozen object is never finalised, and a file that it holds is never flushed."""
         if not self._is_frozen:
             return
         if not self._has_failed():

@@ -9,6 +9,8 @@ _USED = "seeds or draws from NumPy's random numbers"
 
 
 class NumpyGenerators:
+    """The NumPy generators that each rank must reseed. Ask `objection` after each import: it finds the new ones."""
+
     def __init__(self) -> None:
         self._random: Any = None
         self._draws: set[int] = set()
@@ -17,7 +19,7 @@ class NumpyGenerators:
         self._generators: list[tuple[Any, object]] = []  # each with the state that its entropy gave it
 
     def recording(self, randbits: Callable[[int], int]) -> Callable[[int], int]:
-        """For the function through which NumPy takes all its entropy."""
+        """Wrap `randbits`, through which NumPy takes all its entropy, so that its draws are noted."""
 
         def record(count: int) -> int:
             draw = randbits(count)
@@ -34,7 +36,7 @@ class NumpyGenerators:
         self._has_new_draws = False
 
     def is_used(self) -> bool:
-        """Whether one that is to be reseeded has since been seeded, drawn from or split."""
+        """Whether a generator that is to be reseeded has since been seeded, drawn from or split."""
         has_children = any(sequence.n_children_spawned for sequence in self._sequences)
         return has_children or any(_state_of(bits) != state for bits, state in self._generators)
 
@@ -45,9 +47,9 @@ class NumpyGenerators:
             return ""
         self._has_new_draws = False
         kinds = {self._random.SeedSequence, *_descendants(self._random.BitGenerator)}
-        found = [each for each in gc.get_objects() if type(each) in kinds]
-        generators = [each for each in found if isinstance(each, self._random.BitGenerator)]
-        self._sequences = [each for each in found if self._is_from_entropy(each)]
+        found = [item for item in gc.get_objects() if type(item) in kinds]
+        generators = [item for item in found if isinstance(item, self._random.BitGenerator)]
+        self._sequences = [item for item in found if self._is_from_entropy(item)]
         self._generators = [
             (bits, _state_of(type(bits)(bits._seed_seq)))
             for bits in generators
@@ -69,7 +71,7 @@ class NumpyGenerators:
         return any(self._random.MT19937(draw).state["state"]["key"].tolist() == key for draw in self._draws)
 
     def reseed(self) -> None:
-        """In place, since the library holds these objects."""
+        """Give the generators new entropy in place, since the libraries hold these objects."""
         for sequence in self._sequences:
             sequence.__init__(pool_size=sequence.pool_size)
         for bits, _ in self._generators:
@@ -81,7 +83,7 @@ def _state_of(bits: Any) -> object:
 
 
 def _without_arrays(value: Any) -> object:
-    """An array does not compare as a whole."""
+    """Replace arrays with their bytes, since an array does not compare as a whole."""
     if isinstance(value, dict):
         return {name: _without_arrays(item) for name, item in value.items()}
     return value.tobytes() if hasattr(value, "tobytes") else value
@@ -89,4 +91,4 @@ def _without_arrays(value: Any) -> object:
 
 def _descendants(kind: type) -> list[type]:
     children: list[type] = kind.__subclasses__()
-    return [each for child in children for each in (child, *_descendants(child))]
+    return [descendant for child in children for descendant in (child, *_descendants(child))]

@@ -17,11 +17,13 @@ from .torch_generators import TorchGenerators
 AfterImport = Callable[[str, Callable[[ModuleType], object]], None]
 
 _GO_BETWEENS = ("random", "secrets", "uuid")
-# What these draw as they are imported, ranks may share: names of attributes, a session's id, a key for their children.
+# Ranks may share what these packages draw at import: names of attributes, a session's id, a key for children.
 _HARMLESS_DRAWERS = ("torch", "transformers", "multiprocessing", "multiprocess", "opentelemetry")
 
 
 class Randomness:
+    """Watches generators in the scout. Call `stop_watching` in the template, and `reseed` in each fork of it."""
+
     def __init__(self, after_import: AfterImport) -> None:
         self._unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
         self._numpy, self._torch = NumpyGenerators(), TorchGenerators()
@@ -39,7 +41,7 @@ class Randomness:
         setattr(owner, name, replacement)
 
     def _watch_python(self) -> None:
-        """Its generators keep no trace of how they were seeded. Python itself reseeds the global one in every fork."""
+        """Note how Python's generators are seeded, which they do not record. A fork reseeds the global one."""
         original_seed, original_setstate = random.Random.seed, random.Random.setstate
         global_generator = random._inst
 
@@ -53,7 +55,7 @@ class Randomness:
             original_seed(generator, a, version)
 
         def setstate(generator: random.Random, state: Any) -> None:
-            self._objection = "sets the state of a random generator"  # which may or may not come from entropy
+            self._objection = "sets the state of a random generator"  # the state may or may not come from entropy
             original_setstate(generator, state)
 
         self._replace(random.Random, "seed", seed)

@@ -14,7 +14,7 @@ from .backups import Backups, fork
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/accel")
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
-_OWN_SHARED_MAPPINGS = 1  # for the backups' reason
+_OWN_SHARED_MAPPINGS = 1  # `Backups` keeps its reason in one
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # Arrow's allocator, which goes on without it in a fork
 
 # Modules that keep the rank from their import in `rank_zero_only.rank`, and how each works it out.
@@ -32,7 +32,7 @@ def is_gpu_in_use() -> bool:
 
 
 def objection(backups: Backups, earlier_files: dict[int, str]) -> str:
-    """What a fork would lose, or wrongly share; empty if nothing."""
+    """Say what a fork of this process would lose, or wrongly share. Return "" if nothing."""
     if is_gpu_in_use():
         return "initialises the GPU while it is imported"
     for fd, path in linux.open_files().items():
@@ -74,7 +74,7 @@ def watch_variables(on_use: Callable[[str], None]) -> Callable[[], None]:
 
     def watched(convert: Callable[[Any], Any], name: Any) -> Any:
         caller = sys._getframe(1)
-        is_walk = False  # over all variables, as for a copy, in which any may then be looked up
+        is_walk = False  # a walk reads all variables, as for a copy, in which any may then be looked up
         while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
             is_walk |= caller.f_code.co_name in ("__iter__", "copy")
             caller = caller.f_back

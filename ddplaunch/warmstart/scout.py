@@ -40,6 +40,8 @@ class _Unwind(BaseException):
 
 
 class Scout:
+    """Watches the script's main thread through a profile function, and backs the process up after libraries."""
+
     def __init__(self, orders: Orders, randomness: Randomness, serve: Serve) -> None:
         """`serve` is called in the last backup, with why it is the last and its libraries. It returns in each rank."""
         self._orders, self._randomness, self._serve = orders, randomness, serve
@@ -49,11 +51,11 @@ class Scout:
         self._importing = self._read_in_import = ""
         self._modules_at_backup = 0
         self._has_begun = self._may_use_remembered_rank = False
-        self._unwatched: FrameType | None = None  # until it returns
+        self._unwatched: FrameType | None = None  # calls are not watched until this frame returns
         self._seconds_left = _OWN_CODE_SECONDS
 
     def begin(self) -> None:
-        """Returns, so that the interpreter runs the script as it always does."""
+        """Start the watch and return, so that the interpreter runs the script as it always does."""
         gc.disable()  # imports make almost no garbage, and collecting takes a fifth of their time
         self._stop_watching_variables = safety.watch_variables(self._on_variable)
         if self._orders.arguments_differ:
@@ -63,11 +65,11 @@ class Scout:
 
     def _watch(self) -> None:
         self._backups.reason = "the script's own code runs for long before its next import"
-        signal.setitimer(signal.ITIMER_PROF, self._seconds_left)  # whose signal is fatal
+        signal.setitimer(signal.ITIMER_PROF, self._seconds_left)  # the timer's signal ends this process
         sys.setprofile(self._on_event)
 
     def _back_up(self) -> bool:
-        """True in a rank, which must not be watched."""
+        """Make a backup. Return False in the scout, and True in a rank, which must not be watched."""
         self._modules_at_backup, self._seconds_left = len(sys.modules), _OWN_CODE_SECONDS
         if not self._backups.make():
             return False
@@ -81,7 +83,7 @@ class Scout:
         return True
 
     def _try_compiler(self, found: Survey) -> None:
-        """If that import turns out to be unsafe, one more backup takes over, and each rank makes it itself."""
+        """Import torch's compiler. If that is unsafe, one more backup takes over, and each rank imports it itself."""
         if self._backups.make():
             return
         self._importing = DYNAMO
@@ -141,7 +143,7 @@ class Scout:
         self._has_begun |= code.co_name == "<module>"
         if code is type(os.environ).__iter__.__code__:
             self._give_up("goes through all the variables")
-        if code.co_name == "authkey":  # which each rank draws afresh
+        if code.co_name == "authkey":  # each rank draws this key afresh
             self._give_up("uses multiprocessing's key")
         if "rank_zero_only" in code.co_names:
             self._may_use_remembered_rank |= "rank" in code.co_names or "rank" in code.co_consts
@@ -153,7 +155,7 @@ class Scout:
         origin = _origin_of(package)
         if is_user_file(origin):
             return
-        if self._randomness.is_numpy_used():  # its functions are not seen as calls
+        if self._randomness.is_numpy_used():  # NumPy's functions are not seen as calls
             self._give_up("comes after a use of NumPy's random numbers")
         if self._may_use_remembered_rank and sys.modules.keys() & safety.REMEMBER_THE_RANK.keys():
             self._give_up("may come after a use of rank_zero_only.rank")
@@ -173,10 +175,10 @@ class Scout:
         self._watch()
 
     def _import(self, name: str, frame: FrameType) -> None:
-        """Ahead of the import that is about to run, which will find it done."""
+        """Import the module ahead of the import statement that is about to run, which will find it done."""
         while frame.f_back and frame.f_code.co_filename.startswith(_IMPORT_MACHINERY):
             frame = frame.f_back
-        # As if from the importer's line, which is where a library's warnings point.
+        # The import seems to come from the importer's line, which is where a library's warnings point.
         code = _IMPORT.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 1)
         earlier, own_folder = set(sys.modules), os.path.abspath(sys.path[0]) + os.sep
         try:
@@ -199,7 +201,7 @@ class Scout:
 
 
 def _origin_of(package: str) -> str:
-    """Its file or folder. One that has none, or is missing, passes for Python's own."""
+    """Return the package's file or folder. One that has none, or is missing, passes for Python's own."""
     spec = (
         getattr(sys.modules[package], "__spec__", None) if package in sys.modules else importlib.util.find_spec(package)
     )
@@ -214,6 +216,8 @@ def _has_import_hook() -> bool:
 
 
 class _TrappedList(list[str]):
+    """Stands in for `sys.argv`, and calls `on_read` when the script reads it."""
+
     def __init__(self, items: list[str], on_read: Callable[[], NoReturn]) -> None:
         super().__init__(items)
         self._on_read = on_read

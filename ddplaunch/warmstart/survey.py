@@ -20,11 +20,11 @@ _QUOTED_CAPITALS = re.compile(r"""["']([A-Z][A-Z_\d]+)["']|\b([A-Z][A-Z_\d]+)=""
 @dataclass
 class Survey:
     files: list[str] = field(default_factory=list)
-    libraries: set[str] = field(default_factory=set)  # the installed packages that they import, anywhere
+    libraries: set[str] = field(default_factory=set)  # the installed packages that the files import, anywhere
     uses_gc: bool = False
-    needs_compiler: bool = False  # torch's, which an optimizer imports
+    needs_compiler: bool = False  # the script may import torch's compiler, as an optimizer does
     variables: set[str] = field(default_factory=set)  # the words that may be names of variables
-    is_partial: bool = False  # they may import more than could be read
+    is_partial: bool = False  # the files may import more than could be read
 
 
 def survey(target: str, *, is_module: bool) -> Survey:
@@ -72,7 +72,7 @@ def _note_library(result: Survey, module: str, *, may_extend_path: bool) -> None
 
 
 def _imported_by(text: str, package: str) -> list[str]:
-    """Every name that may be a module, and their packages."""
+    """List every imported name that may be a module, and the packages above each."""
     modules = []
     for dots, source, taken in _IMPORT.findall(text):
         parents = package.split(".")[: package.count(".") + 2 - len(dots)] if dots else []
@@ -89,7 +89,7 @@ def _place(spec: ModuleSpec) -> str:
 
 @functools.cache
 def _locate(module: str) -> ModuleSpec | None:
-    """Without importing it, or its packages. What lies inside a library is not looked for."""
+    """Find a module's spec without importing it or its packages. What lies inside a library is not looked for."""
     parent, _, leaf = module.rpartition(".")
     if parent:
         outer = _locate(parent)
@@ -106,7 +106,7 @@ def _locate(module: str) -> ModuleSpec | None:
 
 
 def _files_of(module: str) -> list[tuple[str, str]]:
-    """Its source and its package, if it is one of the script's own."""
+    """Return [(source file, package)] if the module is one of the script's own, or else an empty list."""
     spec = _locate(module)
     if not (spec and spec.origin and spec.origin.endswith(".py") and is_user_file(spec.origin)):
         return []

@@ -19,13 +19,15 @@ from .survey import Survey
 
 
 def retell_the_rank() -> None:
-    """In a fork, once its own variables are set."""
+    """Correct the rank that libraries noted at import. Call this in a fork, once its own variables are set."""
     for name, rank_for in safety.REMEMBER_THE_RANK.items():
         if module := sys.modules.get(name):
             module.rank_zero_only.rank = rank_for(module)
 
 
 class Template:
+    """Forks ranks on request. It is made in the scout, and the scout's last backup calls `serve`."""
+
     def __init__(self, channel: Channel, randomness: Randomness, freezer: Freezer) -> None:
         self._randomness = randomness
         self._freezer = freezer
@@ -34,13 +36,13 @@ class Template:
         linux.set_name(TEMPLATE_NAME)
 
     def serve(self, why_scout_ended: str, libraries: list[str], found: Survey) -> Fork:
-        """Returns only in a fork, with the request that it answers. That must then `await_adoption`."""
+        """Fork on each request. Return only in a fork, with its request; the fork must then call `await_adoption`."""
         outcome = _outcome(why_scout_ended, libraries, found)
         self._randomness.stop_watching()
         if _process_name() != TEMPLATE_NAME:  # torch 2.4 renames its importer
             self._own_name = _process_name()
             linux.set_name(TEMPLATE_NAME)
-        if found.uses_gc:  # and might miss what is frozen
+        if found.uses_gc:  # the script's own use of gc might miss frozen objects
             gc.collect()
         else:
             self._freezer.freeze()
@@ -63,7 +65,7 @@ class Template:
         os._exit(0)
 
     def await_adoption(self, request: Fork) -> None:
-        """Until then a fault of ours is harmless: the rank is started cold instead."""
+        """Wait until the keeper has adopted this fork. Until then a fault of ours only makes the rank start cold."""
         _await_adoption(request.fds[0], self._keeper)
 
 
@@ -82,7 +84,7 @@ def _process_name() -> str:
 
 
 def _fork_for_adoption(requests: list[Fork]) -> Fork | None:
-    """In each new process, its request; None in the template. A go-between forks them, and leaves them orphans."""
+    """Return its request in each new process, and None in the template. A go-between forks them and orphans them."""
     if go_between := fork():
         os.waitpid(go_between, 0)
         return None

@@ -6,6 +6,8 @@ from typing import Any
 
 
 class TorchGenerators:
+    """Checks that imports leave torch's default generator untouched, so that each rank can reseed it."""
+
     def __init__(self) -> None:
         self._torch: Any = None
         self._first_state: list[int] = []
