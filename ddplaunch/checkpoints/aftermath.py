@@ -1,4 +1,4 @@
-"""In the supervisor, once an attempt's processes are gone: which files to name on the last screen."""
+"""Decides which files the last screen names. It runs in the supervisor, once an attempt's processes are gone."""
 
 import contextlib
 import glob
@@ -15,10 +15,10 @@ _MOST_REMEMBERED, _MOST_SEARCHED = 64, 1000
 
 
 class Aftermath:
-    """What this node's ranks have told of their files. The loop calls `hear`, and a thread the rest on a copy."""
+    """What this node's ranks told of their files. The loop calls `hear`; a thread calls the rest on a deep copy."""
 
     def __init__(self) -> None:
-        self._saves: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)  # of finite weights, over all attempts
+        self._saves: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)  # saves of finite weights, over all attempts
         self._ruined: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)
         self._written: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self._new_folders: deque[str] = deque(maxlen=_MOST_REMEMBERED)
@@ -59,7 +59,7 @@ class Aftermath:
         return said + self._last_checkpoint(sound_until, is_one_node=is_one_node)
 
     def _folder_for(self, stopped_save: str) -> str:
-        """Such as `checkpoint-900`, if the save before it went to the same depth in `checkpoint-800`."""
+        """Return the stopped save's own folder: `checkpoint-900`, if the save before it went to `checkpoint-800`."""
         new, old = stopped_save.split(os.sep), self._saves[-1].path.split(os.sep) if self._saves else []
         is_like_it = len(new) == len(old) and not identity_of(stopped_save)
         return next((os.sep.join(new[: at + 1]) for at in range(len(new)) if is_like_it and new[at] != old[at]), "")

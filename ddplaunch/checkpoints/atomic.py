@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ..reaper import linux
 
-# On any other, another client may hold the old file open, and would go on loading it.
+# On any other file system, another client may hold the old file open, and would go on loading it.
 _LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay")
 
 
 def partial_name(path: str, pid: int) -> str:
-    """Where the next version lies just before the rename; and all along, if the file system has no unnamed files."""
+    """Return where the next version lies just before the rename, or all along if unnamed files are unsupported."""
     folder, name = os.path.split(os.path.realpath(path))
     return os.path.join(folder, f".{name[-50:]}.{pid}.ddplaunch-partial")
 
@@ -28,7 +28,7 @@ def is_local(path: str, mount_table: str) -> bool:
 def _attributes(file: str | int) -> dict[str, bytes]:
     try:
         return {name: os.getxattr(file, name) for name in os.listxattr(file)}
-    except OSError:  # a file system that has none
+    except OSError:  # the file system has no extended attributes
         return {}
 
 
@@ -67,7 +67,7 @@ class Replacement:
             if not os.fstat(self._fd).st_nlink:  # only with a `dir_fd` does Python's link follow the link in /proc
                 os.link(f"/proc/self/fd/{self._fd}", self._partial, src_dir_fd=self._fd)
             os.replace(self._partial, self._path)
-        except OSError:  # such as for a file that is a mount point
+        except OSError:  # the rename fails if, say, the file is a mount point
             shutil.copyfile(self.alias, self._path)
 
     def _close(self) -> None:
@@ -89,5 +89,5 @@ def replacement_for(path: str, size: int, scratch: str) -> Iterator[Replacement 
 
 
 def fits_in_place(path: str, size: int) -> bool:
-    """If it does not, the save fails either way, and need not take the old version with it."""
+    """A save that does not fit in place fails either way, and need not destroy the old version."""
     return size <= shutil.disk_usage(path).free + os.path.getsize(path)

@@ -1,4 +1,4 @@
-"""Tells the guard of Python's file operations, from audit events. Listening begins once weights may be ruined."""
+"""Tells the guard of Python's file operations, from audit events. Listening begins once weights may be non-finite."""
 
 import os
 import sys
@@ -22,12 +22,12 @@ def _entry_of(name: Any) -> str:
 
 
 def _on_entry(handler: Callable[[str], None]) -> Callable[..., None]:
-    """For the events that give a name first, and the open folder that it is relative to last."""
+    """Adapt a handler to audit events whose first argument is a name and whose last is its `dir_fd`."""
     return lambda name, *rest: handler(_entry_of(name)) if not rest or rest[-1] in _NO_FOLDER else None
 
 
 class FileEvents:
-    """Every thread that does a file operation enters this."""
+    """Passes audit events on to the guard after `listen`. Every thread that does a file operation enters it."""
 
     def __init__(self, shield: Shield, guard: Guard) -> None:
         self._shield, self._guard = shield, guard
@@ -42,7 +42,7 @@ class FileEvents:
         }
 
     def listen(self) -> None:
-        """Python cannot take an audit hook out again."""
+        """Install the audit hook, only once: Python cannot take it out again."""
         if self._listening_in:
             return
         self._listening_in = os.getpid()

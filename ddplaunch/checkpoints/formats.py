@@ -10,7 +10,7 @@ from collections.abc import Iterator
 _HEAD = 1 << 14
 _MOST_FILES = 2000
 _ZIP, _GZIP, _PICKLE, _NUMPY = b"PK\x03\x04", b"\x1f\x8b", b"\x80", b"\x93NUMPY"
-_TORCHS_OLD_FORMAT = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # its magic number
+_TORCHS_OLD_FORMAT = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # the magic number of torch's old format
 
 
 def is_within(path: str, folder: str) -> bool:

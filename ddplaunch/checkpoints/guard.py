@@ -1,4 +1,4 @@
-"""Stands between weights that are not finite and the job's checkpoints.
+"""Protects the job's checkpoints from non-finite weights.
 
 A lost job is stopped before the write. One that may go on gets a copy of the checkpoint beside it. The guard moves and
 removes nothing but its own copies.
@@ -24,25 +24,23 @@ _SMALLEST_SHARE = 1 / 64  # of the weights' size; a smaller file is no shard of 
 
 
 @dataclass
-class Save:
-    """One call of a saver."""
-
+class Save:  # one call of a saver, such as `torch.save`
     path: str  # as the script gave it, made absolute; empty for a save to memory
-    line: tuple[str, int]  # of the saver's caller
+    line: tuple[str, int]  # the file and line that called the saver
     is_direct: bool  # that caller is the user's own code
     is_distributed: bool = False  # no rank writes before all have joined in
-    is_opened: bool = False  # by the script, so what the file held is gone already
+    is_opened: bool = False  # the script opened the file, so what it held is gone already
 
 
 class Guard:
-    """Any thread may enter it. Only the training thread is ever stopped; the others leave copies."""
+    """Hears of file operations in advance, on any thread. Only the training thread is stopped; others leave copies."""
 
     def __init__(self, connection: Connection, nan: NanWatch, writes: Writes) -> None:
         self._connection, self._nan, self._writes = connection, nan, writes
         self._inside = threading.local()
-        self._last_paths: dict[tuple[str, int], str] = {}  # of each line that has saved the weights
-        # Since the weights were lost:
-        self._worthless: set[str] = set()  # files that were written from them
+        self._last_paths: dict[tuple[str, int], str] = {}  # the latest path for each line that saved the weights
+        # These cover the time since the weights became non-finite:
+        self._worthless: set[str] = set()  # files written from non-finite weights
         self._finite: set[str] = set()  # files of saves whose own tensors were finite
         self._new_folders: set[str] = set()
         # These outlast a recovery, such as a sweep's next trial:
@@ -55,7 +53,7 @@ class Guard:
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        """For this thread's file operations that are our own, or belong to a save that has been let through."""
+        """Ignore this thread's file operations: they are our own, or belong to a save that has been let through."""
         self._inside.depth = getattr(self._inside, "depth", 0) + 1
         try:
             yield
@@ -64,7 +62,7 @@ class Guard:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        with self.unwatched(), contextlib.suppress(OSError):  # the script's own call meets the same, and raises it
+        with self.unwatched(), contextlib.suppress(OSError):  # the script's own call will raise the same error
             yield
 
     def weights_recovered(self) -> None:
@@ -75,7 +73,7 @@ class Guard:
     # ---- Saves
 
     def saving(self, save: Save, saved: object) -> Content | None:
-        """Before a save. Returns what it holds of the weights, if anything; or never, if the job is stopped."""
+        """Call this before a save. It returns what the save holds of the weights, or never returns if the job stops."""
         content = self._writes.content_of(saved, is_distributed=save.is_distributed)
         with self.working():
             if content == "ruined":
@@ -147,7 +145,7 @@ class Guard:
         self._worthless.discard(path)
 
     def _note_written(self, path: str) -> None:
-        if path and self._nan.has_ruined_weights:  # the look just now may have found them restored
+        if path and self._nan.has_ruined_weights:  # the look just now may have found the weights restored
             self._finite.discard(path)
             self._worthless.add(path)
             self._connection.send(WrittenAfterNan(path))

@@ -12,12 +12,12 @@ class Saved(FileNews):
     content: Content
     step: int  # backward passes begun by then
     update: int
-    identity: list[int]  # by which it is found again after a rename; see `formats.identity_of`
+    identity: list[int]  # finds the file again after a rename; see `formats.identity_of`
     folder: str = ""  # the script's working folder
 
 
 class WrittenAfterNan(FileNews):
-    """While the weights were not finite, by a writer that does not show us what it writes."""
+    """A file was written while the weights were non-finite, by a writer that does not show us what it writes."""
 
 
 class FolderMadeAfterNan(FileNews):

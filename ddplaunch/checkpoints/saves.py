@@ -48,7 +48,7 @@ class _OpenSave:
 
 
 class Saves:
-    """Every thread that saves enters this."""
+    """The hooks on savers, and the saves under way. Every thread that saves enters it."""
 
     def __init__(self, probe: Probe, nan: NanWatch) -> None:
         self._connection, self._shield, self._windows = probe.connection, probe.shield, probe.windows
@@ -77,8 +77,7 @@ class Saves:
         ]
 
     @property
-    def _current(self) -> _OpenSave | None:
-        """The innermost save on this thread."""
+    def _current(self) -> _OpenSave | None:  # this thread's innermost save
         return next((save for save in reversed(self._open) if save.thread == threading.get_ident()), None)
 
     # ---- Before a save
@@ -156,13 +155,13 @@ class Saves:
                     return None
                 return original(*args, **kwargs)
         finally:
-            del args, kwargs  # an exception keeps this frame, and must not keep them through it
+            del args, kwargs  # a traceback keeps this frame, and must not keep the saved tensors alive
 
     @transparent
     def _save_atomically(
         self, save: _OpenSave, original: Callback, /, obj: Any, f: Any, *args: Any, **kwargs: Any
     ) -> bool:
-        """False if the file is yet to be written, in place."""
+        """Return False if the caller must still write the file, in place."""
         save.may_be_atomic = False
         size = self._shield.safely(storage_bytes_in, obj) or 0
         with atomic.replacement_for(os.fspath(f), size, os.path.dirname(self._connection.settings.socket)) as new:
@@ -217,7 +216,7 @@ class Saves:
 
 
 def _caller() -> tuple[tuple[str, int], bool]:
-    """The line that has called the saver, and whether it is the user's own."""
+    """Return the line that called the saver, and whether it is the user's own."""
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(OWN_FOLDER)
