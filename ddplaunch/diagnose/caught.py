@@ -11,7 +11,7 @@ from ..protocol.probe import LeftTraining
 from ..protocol.verdicts import Finding, Policy, Verdict
 from .errors import classify
 
-_LONGEST_ACCUMULATION = 8  # backward passes that it may take to show
+_LONGEST_ACCUMULATION = 8  # backward passes that may go by before a cut-short pass shows
 
 
 def _fact(rank: int, caught: Caught) -> facts.CaughtException:
@@ -26,10 +26,10 @@ def _left_training(view: RankView) -> facts.CaughtException | None:
 
 
 def _unusual(view: RankView) -> list[Caught]:
-    """Latest first. An exception that went on to end the rank was seen on its way, too."""
+    """Return the rank's own rare exceptions, latest first, without the one that went on to end it."""
     ended_at = short_place(view.ending.frames) if view.ending and view.ending.how == "raised" else ""
-    kept = (each for each in reversed(view.caught) if not each.is_routine and classify(each.headline) == "own")
-    return [each for each in kept if short_place(each.frames) != ended_at]
+    kept = (caught for caught in reversed(view.caught) if not caught.is_routine and classify(caught.headline) == "own")
+    return [caught for caught in kept if short_place(caught.frames) != ended_at]
 
 
 def _is_at_the_fault(caught: Caught, cause: Fact) -> bool:
@@ -47,12 +47,12 @@ def _is_at_the_fault(caught: Caught, cause: Fact) -> bool:
 
 
 def blame_caught(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
-    """It is the cause if only some ranks caught it, in the step of the fault. An earlier one is only mentioned."""
+    """An exception is the cause if only some ranks caught it, in the fault's step. An earlier one is only mentioned."""
     cause, blamed = verdict.facts[0], set(verdict.ranks)
     for view in views:
         if view.rank in blamed and (left := _left_training(view)):
             gone = (fact for fact in verdict.facts if isinstance(fact, facts.LeftEarly))
-            said: list[Fact] = [facts.LeftEarly(fact.ranks, fact.has_exited) for fact in gone]  # and not a skip
+            said: list[Fact] = [facts.LeftEarly(fact.ranks, fact.has_exited) for fact in gone]  # no skip is blamed
             return _caused_by(left, replace(verdict, facts=said or verdict.facts), verdict.ranks)
     alike: dict[tuple[str, int], dict[int, Caught]] = defaultdict(dict)
     for view in views:
@@ -70,19 +70,19 @@ def blame_caught(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
 
 
 def _caused_by(caught: facts.CaughtException, verdict: Verdict, ranks: list[int]) -> Verdict:
-    kept = verdict.facts if ranks == verdict.ranks else verdict.facts[1:]  # the first is about the verdict's ranks
+    kept = verdict.facts if ranks == verdict.ranks else verdict.facts[1:]  # the first fact is about the old ranks
     said = [fact for fact in kept if not isinstance(fact, facts.LastCall)]
     said = [replace(fact, parameters=[]) if isinstance(fact, facts.NotAveraged) else fact for fact in said]
     return replace(verdict, ranks=ranks, facts=[caught, *said], where=caught.at)
 
 
 def caught_before_crash(view: RankView) -> facts.CaughtException | None:
-    recent = (each for each in _unusual(view) if each.backwards == view.backwards > 0)
-    return next((_fact(view.rank, each) for each in recent), None)
+    recent = (caught for caught in _unusual(view) if caught.backwards == view.backwards > 0)
+    return next((_fact(view.rank, caught) for caught in recent), None)
 
 
 def find_left_training(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    """Only once all have exited with 0. If others still needed that rank, there is a verdict for it."""
+    """This waits until all ranks have exited with 0. If others still needed the rank that left, a verdict says so."""
     left = [fact for view in views if (fact := _left_training(view))]
     if not left or any(view.exit_code != 0 for view in views):
         return []

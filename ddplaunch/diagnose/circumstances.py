@@ -14,12 +14,12 @@ def with_circumstances(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     first = next((view for view in views if view.rank in verdict.ranks), None)
     if first is None or verdict.kind not in ("crash", "desync", "hang"):
         return verdict
-    said = [_among_ranks(each, first, views) if isinstance(each, OutOfGpuMemory) else each for each in verdict.facts]
-    if not any(isinstance(each, EmptyLoader) for each in said):
+    said = [_among_ranks(fact, first, views) if isinstance(fact, OutOfGpuMemory) else fact for fact in verdict.facts]
+    if not any(isinstance(fact, EmptyLoader) for fact in said):
         said += [seen for seen in first.observed(EmptyLoader) if seen.step == first.backwards][-1:]
     stale = [seen for view in views for seen in view.observed(StaleRendezvous)]
     if stale and not any(view.backwards or view.forwards for view in views):
-        said = [each for each in said if not isinstance(each, facts.MayBeLongWork)] + stale[:1]
+        said = [fact for fact in said if not isinstance(fact, facts.MayBeLongWork)] + stale[:1]
     if accumulates(first.updates, first.backwards):  # then our steps match nothing in the script's log
         said.append(facts.Counted(first.rank, first.updates, first.backwards))
     return replace(verdict, facts=said)
@@ -29,7 +29,7 @@ def _among_ranks(fact: OutOfGpuMemory, own: RankView, views: Sequence[RankView])
     neighbours = [view for view in views if view.host == own.host]
     ranks = {view.pid: view.rank for view in neighbours}
     fact = replace(
-        fact, others=[replace(each, rank=ranks.get(each.pid)) for each in fact.others if each.pid != own.pid]
+        fact, others=[replace(holder, rank=ranks.get(holder.pid)) for holder in fact.others if holder.pid != own.pid]
     )
     loads = {
         view.rank: seen.at for view in neighbours for seen in view.observed(LoadedOntoGpu) if seen.subject == fact.gpu

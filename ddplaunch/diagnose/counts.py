@@ -11,7 +11,7 @@ from ..protocol.places import short_place
 from ..protocol.verdicts import Verdict
 from .divergence import Alignment, Track, align, comes_first, first_out_of_step
 
-_STEPS_TO_SHOW = 4  # for which calls that are out of step may go on fitting
+_STEPS_TO_SHOW = 4  # steps for which calls that are out of step may go on fitting
 _SAY_TOO_LITTLE = (
     facts.Diverged
     | facts.DifferentCollective
@@ -23,13 +23,13 @@ _SAY_TOO_LITTLE = (
 
 
 def lone_forward(alignment: Alignment, views: Sequence[RankView]) -> tuple[list[int], facts.LoneForward] | None:
-    """Ranks that have made more forward passes without gradients, and part from the others in such a pass."""
+    """Find ranks that made more forward passes without gradients, and part from the others in such a pass."""
     counts = {view.rank: view.history.forwards_without_grad for view in views if view.history}
     at, fewest = first_out_of_step(alignment), min(counts.values())
     tracks = [track for track in alignment.tracks if at < len(track.calls)]
     own = [track for track in tracks if track.calls[at].caller.by == "forward" and counts[track.ranks[0]] > fewest]
     held_up = (track for track in tracks if track.calls[at].caller.by == "script")
-    if not own or any(comes_first(track, own[0], at) for track in held_up):  # and might have run the model later
+    if not own or any(comes_first(track, own[0], at) for track in held_up):  # that rank might run the model later
         return None
     ranks = sorted(rank for track in own for rank in track.ranks)
     return ranks, _as_fact(own[0].calls[at].caller, ranks[0], counts)
@@ -64,26 +64,26 @@ def uneven_evaluation(views: Sequence[RankView]) -> tuple[list[int], facts.LoneF
 
 
 def _same_epochs(views: Sequence[RankView]) -> list[dict[int, Epoch]]:
-    """Those in which ranks have communicated, the latest first."""
+    """Return each rank's record of the epochs in which ranks have communicated, the latest first."""
     epochs: dict[tuple[str, int], dict[int, Epoch]] = defaultdict(dict)
     for view in views:
         for epoch in reversed(view.history.epochs if view.history else []):
             epochs[epoch.at, epoch.number][view.rank] = epoch
-    return [same for (at, _), same in epochs.items() if at and any(each.has_collectives for each in same.values())]
+    return [same for (at, _), same in epochs.items() if at and any(own.has_collectives for own in same.values())]
 
 
 def _ran_out(same: dict[int, Epoch]) -> Fact | None:
     other = max(same, key=lambda rank: same[rank].batches)
-    long, fewest = same[other], min((each.batches for each in same.values() if each.is_exhausted), default=None)
+    long, fewest = same[other], min((epoch.batches for epoch in same.values() if epoch.is_exhausted), default=None)
     if fewest is None or fewest == long.batches:
         return None
-    ranks = [rank for rank, each in same.items() if each.is_exhausted and each.batches == fewest]
+    ranks = [rank for rank, epoch in same.items() if epoch.is_exhausted and epoch.batches == fewest]
     length = long.batches if long.is_exhausted else long.length
     return facts.RanOutOfBatches(ranks, fewest, long.at, other, length or long.batches, bool(length), long.passes > 0)
 
 
 def _left_out_batches(same: dict[int, Epoch]) -> Fact | None:
-    rank, other = (pick(same, key=lambda each: same[each].passes) for pick in (min, max))
+    rank, other = (pick(same, key=lambda member: same[member].passes) for pick in (min, max))
     short, long = same[rank], same[other]
     has_skipped = short.is_exhausted and short.batches == long.batches
     has_left = short.is_abandoned and not long.is_abandoned
@@ -93,7 +93,7 @@ def _left_out_batches(same: dict[int, Epoch]) -> Fact | None:
 
 
 def _called_more_often(alignment: Alignment) -> Fact | None:
-    """Within one step, and only if the history reaches back to before that line's first call in it."""
+    """Find a line that some ranks called more often in one step. Counts need a history that covers that step."""
     at = first_out_of_step(alignment)
 
     def times(track: Track, site: object, step: int) -> int:
@@ -137,5 +137,5 @@ def with_counts(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
     if isinstance(verdict.facts[0], facts.LoneForward) and not (
         isinstance(counted, facts.RanOutOfBatches) and not counted.is_training
     ):
-        return verdict  # the other counts are results of it
+        return verdict  # the other counts are results of the lone forward pass
     return replace(verdict, facts=[verdict.facts[0], counted, *verdict.facts[1:]]) if counted else verdict

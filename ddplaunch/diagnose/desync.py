@@ -33,7 +33,7 @@ def _may_catch_a_timeout(view: RankView) -> bool:
 
 
 def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
-    """Members that made different calls under one number. Once the backend has complained, nobody need be waiting."""
+    """Find members that made different calls under one number. After a backend error, nobody need be waiting."""
     waiting = {view.rank for view in waits.waiting}
     for members in waits.groups.values():
         if not waits.is_comparable(next(iter(members.values()))):
@@ -41,7 +41,7 @@ def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
         calls: dict[int, Sides] = defaultdict(lambda: defaultdict(list))
         blocking = set()
         for rank, group in members.items():
-            for collective in (each for each in group.collectives if each.name):
+            for collective in (entry for entry in group.collectives if entry.name):
                 calls[collective.seq][signature(group.backend, collective.name, collective.size)].append(rank)
                 if after_error or (rank in waiting and not collective.finished):
                     blocking.add(collective.seq)
@@ -177,14 +177,14 @@ def _cycle(waits: Waits) -> Verdict | None:
 
 
 def _cannot_act(waits: Waits, view: RankView, *, only_gpus_wait: bool) -> bool:
-    """It is blocked on what we think it is."""
+    """Whether the rank is surely blocked on the operations that we see pending."""
     call = view.call
     if is_unread(view):
         return False
     is_host_held = bool(call and call.kind != "device" and call.name not in _OTHER_WAITS)
     is_host_held &= not (call and call.kind == "inside" and call.name != "backward")
     if view.rank in waits.heads:
-        # Whatever its host does next is queued behind that, unless it is a call on gloo.
+        # Whatever its host does next is queued behind the awaited operation, unless it is a call on gloo.
         is_held = only_gpus_wait or call is not None
         return is_held and _has_no_helper(view, _SURE_ON_DEVICE_AFTER)
     if call and call.name == "synchronize":
@@ -194,5 +194,5 @@ def _cannot_act(waits: Waits, view: RankView, *, only_gpus_wait: bool) -> bool:
 
 
 def _has_no_helper(view: RankView, seconds: float) -> bool:
-    """It has been blocked for so long, and no other thread of the script could break the tie."""
+    """Whether the rank has been quiet for `seconds`, and no other thread of the script could break the tie."""
     return view.quiet >= seconds and all(map(cannot_communicate, (view.evidence or Evidence()).stacks[1:]))

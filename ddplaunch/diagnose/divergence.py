@@ -18,7 +18,7 @@ from ..protocol.places import short_place
 from .skips import backward_frames
 from .waits import signature
 
-_LONGEST_DETOUR = 64  # calls
+_LONGEST_DETOUR = 64  # counted in calls
 _MOST_SIDES = 8
 
 
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     caller: Caller
     step: int  # backward passes begun
     signature: tuple[str, int | None]  # what must be equal on all members
-    site: tuple[object, ...]  # with the size where that tells DDP's buckets or FSDP's modules apart
+    site: tuple[object, ...]  # where it was called; with the size, if that tells DDP's buckets or FSDP's modules apart
 
 
 @dataclass
@@ -53,7 +53,7 @@ def _call(caller: Caller, step: int, backend: str) -> Call:
 
 
 def align(views: Sequence[RankView]) -> Alignment | None:
-    """The group in which the trouble began."""
+    """Line up the ranks' histories in the process group where the trouble began."""
     by_group: dict[object, dict[int, tuple[int, list[Call]]]] = defaultdict(dict)
     latest = []
     for view in views:
@@ -104,7 +104,7 @@ def _borrow_missing_lines(tracks: list[Track]) -> None:
         for at, call in enumerate(track.calls):
             if not call.caller.frames:
                 theirs = (other.calls[at] for other in tracks if at < len(other.calls))
-                same = next((each for each in theirs if each.caller.frames and each.signature == call.signature), call)
+                same = next((twin for twin in theirs if twin.caller.frames and twin.signature == call.signature), call)
                 track.calls[at] = same._replace(step=call.step)
 
 
@@ -115,14 +115,14 @@ def _add_aborted(tracks: list[Track], aborted: dict[int, Call], at: int) -> int:
     while at and model[at - 1].caller.by == model[at].caller.by == "backward" and model[at - 1].step == model[at].step:
         at -= 1  # DDP's buckets are under way together
     for rank, last in aborted.items():
-        known = (each for track in tracks for each in (*track.calls[at : at + 1], *track.calls[:at]))
-        call = next((each for each in known if each.site[:2] == last.site[:2]), last)
+        known = (seen for track in tracks for seen in (*track.calls[at : at + 1], *track.calls[:at]))
+        call = next((seen for seen in known if seen.site[:2] == last.site[:2]), last)
         tracks.append(Track([rank], [*model[:at], call._replace(step=last.step)]))
     return at
 
 
 def _sides(tracks: Sequence[Track], at: int, key: Callable[[Call], object]) -> list[Track]:
-    """Those that agree in one call, the largest first."""
+    """Merge the tracks that agree in the call at `at`, and return the largest side first."""
     sides: dict[object, Track] = {}
     for track in tracks:
         if at < len(track.calls):
@@ -154,7 +154,7 @@ def first_out_of_step(alignment: Alignment) -> int:
 
 
 def _detour(one: Track, other: Track, at: int, clash: int) -> bool:
-    """After some calls of its own, `one` makes those that `other` has made from here on."""
+    """Whether `one`, after some calls of its own, makes those that `other` has made from `at` on."""
     theirs = [call.site for call in other.calls[at : clash + 1]]
     for start in range(at + 1, min(at + _LONGEST_DETOUR, len(one.calls))):
         if all(call.site == site for call, site in zip(one.calls[start:], theirs, strict=False)):
@@ -163,8 +163,8 @@ def _detour(one: Track, other: Track, at: int, clash: int) -> bool:
 
 
 def _is_usual(track: Track, at: int, key: Callable[[Call], object]) -> bool:
-    """By what followed the same calls in its own earlier steps."""
-    sites, call = [each.site for each in track.calls[:at]], track.calls[at]
+    """Whether the call at `at` is one that followed the same calls in the track's earlier steps."""
+    sites, call = [made.site for made in track.calls[:at]], track.calls[at]
     repeats = len(list(itertools.takewhile(lambda site: site == sites[-1], reversed(sites))))
     # The earlier rounds of a loop that it is still in say nothing of when that loop ends.
     ends = [end for end in range(1, at) if end <= at - repeats or track.calls[end - 1].step < track.calls[at - 1].step]
@@ -176,9 +176,9 @@ def _is_usual(track: Track, at: int, key: Callable[[Call], object]) -> bool:
 
 
 def _is_due(track: Track, at: int) -> bool | None:
-    """For a call that has come every so many steps, such as an evaluation's."""
+    """Whether a periodic call, such as an evaluation's, is on schedule. None if the call is not periodic."""
     call = track.calls[at]
-    steps = sorted({each.step for each in track.calls[:at] if each.site == call.site})
+    steps = sorted({earlier.step for earlier in track.calls[:at] if earlier.site == call.site})
     gaps = {later - earlier for earlier, later in itertools.pairwise(steps)}
     if len(steps) < 3 or len(gaps) != 1 or call.caller.by != "script" or call.step == steps[-1] or gaps == {1}:
         return None
@@ -207,7 +207,7 @@ def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, Kn
         usual = candidates or [side for side, is_due in zip(sides, due, strict=True) if is_due is None]
     if len(usual) == 1 and (usual[0] is sides[0] or not has_majority):
         return usual[0], "earlier_steps"
-    if has_majority:  # unless it is they who have broken with their earlier steps, at a line that they know
+    if has_majority:  # the majority is innocent, unless it broke with its earlier steps at a line that it knows
         return (sides[0], "majority") if len(usual) != 1 or _is_new(sides[0], at) else (None, "nothing")
     for one, other in itertools.permutations(sides, 2) if len(sides) == 2 else ():
         if _is_own(one, other, at) and _detour(one, other, at, clash):
@@ -216,7 +216,7 @@ def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, Kn
 
 
 def comes_first(one: Track, other: Track, at: int) -> bool:
-    """In the order of the script's lines, counting on from the call before and round the loop."""
+    """Whether `one`'s call is earlier in the script, counting on from the call before and round the loop."""
 
     def position(track: Track) -> tuple[int, list[int]]:
         call, before = track.calls[at], track.calls[at - 1] if at else None
@@ -262,7 +262,7 @@ def _called(side: Track, at: int) -> Called:
 
 
 def lagging(alignment: Alignment) -> tuple[list[int], Call] | None:
-    """Ranks with one backward pass that made no collective, and the others' call in it. They pair a step apart."""
+    """Return the ranks with one backward pass that made no collective, and the others' call. They pair a step apart."""
     tracks = alignment.tracks[:_MOST_SIDES]
     end = min(alignment.clash, *(len(track.calls) for track in tracks))
     averaged = [at for at in range(end) if all(track.calls[at].caller.by == "backward" for track in tracks)]
@@ -271,7 +271,7 @@ def lagging(alignment: Alignment) -> tuple[list[int], Call] | None:
         for before, at in itertools.pairwise(averaged)
     ]
     uneven = [(at, stride) for at, stride in strides if len(set(stride)) > 1]
-    if len(uneven) != 1:  # more often, and the ranks accumulate unequally by design
+    if len(uneven) != 1:  # if it happens more often, the ranks accumulate unequally by design
         return None
     at, stride = uneven[0]
     if min(stride) not in (earlier[0] for before, earlier in strides if before != at):

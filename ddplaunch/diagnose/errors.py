@@ -4,7 +4,7 @@ import re
 
 from ..protocol.observations import ErrorKind
 
-# Literal text, and its name in render/advice.py. To explain another message, add a row to both.
+# Maps a message's text to its name in render/advice.py. To explain another message, add a row to both.
 KNOWN_ERRORS = {
     "Expected to have finished reduction in the prior iteration": "unused_parameters",
     "marked as ready twice": "marked_ready_twice",
@@ -43,7 +43,7 @@ _TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms|collective operation timeout|wait timeout after|Socket Timeout"
     r"|Timed out after \d+ seconds waiting for clients|failed to pass monitoredBarrier"
 )
-# The words of ProcessGroupNCCL, and of nccl2.
+# This matches the timeout messages of ProcessGroupNCCL and of nccl2.
 _WATCHDOG_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout|\] Operation timed out after \d+ ms")
 _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives")
 
@@ -72,7 +72,7 @@ def was_ended_by_watchdog(output: str) -> bool:
 
 def needs_a_gpu(traceback: str) -> bool:
     raised = list(_RAISED.finditer(traceback))[-1:]
-    return any(_GPU_ONLY.search(each["message"]) or _GPU_CODE.search(each["file"]) for each in raised)
+    return any(_GPU_ONLY.search(error["message"]) or _GPU_CODE.search(error["file"]) for error in raised)
 
 
 def known_errors(text: str) -> list[str]:
@@ -87,7 +87,7 @@ def classify(error_text: str) -> ErrorKind:
     _, has_aborted, last_words = text.rpartition("terminate called")
     raised = [] if has_aborted else list(_RAISED.finditer(text))
     if raised:
-        messages = [each["type"] + each["message"] for each in raised if _is_torchs(each)]
+        messages = [error["type"] + error["message"] for error in raised if _is_torchs(error)]
     else:  # C++'s last words, or a message that the script has printed
         messages = (
             [last_words] if has_aborted else [line for line in text.splitlines() if not _is_of_another_type(line)]

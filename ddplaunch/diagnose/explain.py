@@ -1,4 +1,4 @@
-"""From the symptom that ended a job to its cause, once the verdict is final and the ranks have told their histories."""
+"""Traces the symptom that ended a job to its cause, once the verdict is final and the ranks' histories are in."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def _resumed_alone(verdict: Verdict, views: Sequence[RankView]) -> Verdict | Non
     has_left = any(isinstance(fact, facts.LeftEarly) and set(fact.ranks) <= loads.keys() for fact in verdict.facts)
     if not (first.has_optimizer or (has_left and hosts.isdisjoint(view.host for view in others))):
         return None
-    if any(view.unused or view.caught for view in views if not has_left):  # which has a cause of its own
+    if any(view.unused or view.caught for view in views if not has_left):  # either is a cause of its own
         return None
     said: list[Fact] = [facts.ResumedAlone(sorted(loads), first.at)]
     said += [
@@ -80,7 +80,7 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
     if unused := {view.rank: view.unused for view in views if view.unused}:
         rank, first = min(unused.items(), key=lambda item: item[1].step)
         at = short_place(backward_frames(next(view for view in views if view.rank == rank)))
-        ranks = [rank for rank, each in unused.items() if each.step == first.step]
+        ranks = [rank for rank, unused_here in unused.items() if unused_here.step == first.step]
         return _blame(ranks, facts.NotAveraged(first.step, at, first.names), at)
     if uneven := uneven_evaluation(views):
         return _blame(*uneven, uneven[1].at)
@@ -100,7 +100,7 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
     if diverged or alignment.is_mismatch or not has_returned:
         return _from_divergence(diverged, views) if diverged else None
     missed = max(alignment.tracks, key=lambda track: len(track.calls)).calls[alignment.clash]
-    verdict.where = short_place(missed.caller.frames)  # of a rank that ran to its end: the call that it never made
+    verdict.where = short_place(missed.caller.frames)  # the call that a rank which ran to its end never made
     return None
 
 
@@ -126,7 +126,7 @@ def _skip_that_paired(alignment: Alignment, views: Sequence[RankView]) -> Verdic
 
 
 def _has_forwards_in_a_row(view: RankView) -> bool:
-    return any(each.before == each.after and each.after.direction == "forward" for each in view.transitions)
+    return any(move.before == move.after and move.after.direction == "forward" for move in view.transitions)
 
 
 def _threads_share_group(alignment: Alignment) -> facts.ThreadsShareGroup | None:

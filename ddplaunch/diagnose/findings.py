@@ -11,11 +11,11 @@ from .caught import find_left_training
 from .hang import find_stall
 from .waits import Waits
 
-_TRAINING = 10  # updates
+_TRAINING = 10  # updates after which a rank counts as training
 
 
 def find_self_evident(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    """Observations that are findings as they stand. Every node says those of its own ranks, in any phase."""
+    """Report the observations that are findings as they stand. Every node does so for its own ranks, in any phase."""
     found: dict[str, Finding] = {}
     for view in views:
         for observation in view.observations:
@@ -32,7 +32,7 @@ def _as_finding(observation: Observation, ranks: list[int], policy: Policy) -> F
 
 
 def find_shifted_counts(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    """Only while a rank waits: a job that gets on without a proof has lost nothing."""
+    """Report shifted collective numbers only while a rank waits: a job that gets on needs no proof of deadlock."""
     if not any(group.failed_calls for view in views for group in view.groups):
         return []
     waits = Waits(views)
@@ -50,7 +50,7 @@ def find_loners(views: Sequence[RankView], policy: Policy) -> list[Finding]:
 
 
 def find_failed_saves(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    """Those that the script has outlived. One that ends the rank is part of the verdict."""
+    """Report the failed saves that the script has outlived. One that ends the rank is part of the verdict."""
     return [
         Finding(seen.tag, [view.rank], [seen], seen.subject)
         for view in views
@@ -60,7 +60,7 @@ def find_failed_saves(views: Sequence[RankView], policy: Policy) -> list[Finding
 
 
 def find_empty_loaders(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    """In a job that has ended well. Beside a failure, they are part of the verdict."""
+    """Report empty loaders in a job that has ended well. Beside a failure, they are part of the verdict."""
     empty = [(view.rank, seen) for view in views for seen in view.observed(EmptyLoader)]
     if not empty or not all(view.has_finished() for view in views):
         return []

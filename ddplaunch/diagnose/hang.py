@@ -30,7 +30,7 @@ def _job_limit(waits: Waits, policy: Policy) -> float:
 
 def _group_limit(waits: Waits) -> float:
     """gloo enforces its own timeout. NCCL's watchdog sleeps for a minute before it aborts, and sometimes cannot."""
-    pending = [each for view in waits.waiting for each in all_pending(view)]
+    pending = [entry for view in waits.waiting for entry in all_pending(view)]
     # No timeout covers NCCL's set-up, so torch lets a rank wait there for a late one for as long as it takes.
     timeouts = [
         group.timeout
@@ -43,7 +43,7 @@ def _group_limit(waits: Waits) -> float:
 
 
 def stalled(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
-    """The ranks to blame, if some part of the job is past its limit with nobody at work for it."""
+    """Return the ranks to blame, if some part of the job is past its limit with nobody at work for it."""
     alive = [view for view in waits.views.values() if view.alive]
     overdue = {view.rank for view in alive if view.quiet >= limit_of(view) and not view.is_unwatched}
     if not overdue:
@@ -117,7 +117,7 @@ def find_stall(views: Sequence[RankView], policy: Policy) -> list[Finding]:
 
 
 def is_transport_fault(waits: Waits) -> bool:
-    """All ranks are in one collective, or in NCCL's set-up for it, and none has ever finished on that backend."""
+    """Whether all ranks are in one collective, or in NCCL's set-up for it, and none has finished on that backend."""
     timed_out = [view for view in waits.views.values() if view.failed and first_pending(view)]
     if len(waits.waiting) + len(timed_out) < max(len(waits.views), 2):
         return False
@@ -127,7 +127,7 @@ def is_transport_fault(waits: Waits) -> bool:
             return False
         pending, call = first_pending(view), view.call
         groups = [group for group in view.groups if not pending or group.backend == pending[0].backend]
-        if any(each.finished for group in groups for each in (*group.collectives, *group.transfers)):
+        if any(operation.finished for group in groups for operation in (*group.collectives, *group.transfers)):
             return False
         if pending:
             is_together = pending[1].peer is None and pending[1].seq == 1 and not any(waits.known_needs(view))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _SHORTEST_WATCH, _FEWEST_POINTS, _PARTS = 12.0, 8, 4
 _LEAST_GROWTH = 16 << 20
-# How many times as far as it has been watched a trend is trusted. A cache fills during the first epoch, and then stops.
+# A trend is trusted for this many times as long as it was watched. A cache fills in the first epoch, and then stops.
 _REACH, _REACH_IN_FIRST_EPOCH = 60, 3
 
 
@@ -17,7 +17,7 @@ class Point(NamedTuple):
 
 
 def _steady_rate(earlier: Sequence[Point], watched: Sequence[Point]) -> float:
-    """By the lowest point of each quarter, so that what comes and goes does not count."""
+    """Measure growth by the lowest point of each quarter, so that what comes and goes does not count."""
     size = len(watched) // _PARTS
     parts = [watched[len(watched) - size * back :][:size] for back in range(_PARTS, 0, -1)]
     floors = [min(point.used for point in part) for part in parts]
@@ -31,7 +31,7 @@ def _steady_rate(earlier: Sequence[Point], watched: Sequence[Point]) -> float:
 
 
 def threatening_rate(points: Sequence[Point], free: int) -> tuple[float, int]:
-    """In bytes a second, with the number of the latest points that show it. 0 if there is none."""
+    """Return the growth in bytes a second, and how many of the latest points show it. Both are 0 without a threat."""
     if not points:
         return 0.0, 0
     comparable = sum(point.is_first_epoch == points[-1].is_first_epoch for point in points)

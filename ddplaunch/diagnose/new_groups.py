@@ -20,7 +20,7 @@ def _same(one: NewGroup, other: NewGroup) -> bool:
 
 
 def group_left_out(views: Sequence[RankView]) -> tuple[list[int], GroupLeftOut] | None:
-    """The ranks that left it out. One that is only late has made no call in its place, and does not count."""
+    """Find the ranks that left out a `new_group`. A late rank has made no call in its place, and does not count."""
     if not any(map(_is_held_up_by_groups, views)):
         return None
     calls = {view.rank: view.evidence.new_groups for view in views if view.evidence}
@@ -32,7 +32,7 @@ def group_left_out(views: Sequence[RankView]) -> tuple[list[int], GroupLeftOut] 
         if len({tuple(call.members) for call in made.values()}) == 1:
             continue
         for call in {tuple(call.members): call for call in made.values()}.values():
-            callers = [rank for rank, own in calls.items() if any(_same(call, each) for each in own)]
+            callers = [rank for rank, own in calls.items() if any(_same(call, own_call) for own_call in own)]
             if call.members and set(callers) <= set(call.members):
                 absent = sorted(made.keys() - set(callers))
                 return absent, GroupLeftOut(short_place(call.frames), callers, call.members)

@@ -17,19 +17,21 @@ _AVERAGED_LOSSES = 10
 
 
 class Passes:
+    """The running totals of one rank's events. Give `take` every event, in the ring's order."""
+
     def __init__(self) -> None:
         self.loss: float | None = None
         self.epochs = 0  # passes over a loader that were trained on
         self._reports_loss = self._has_lost_some = False
-        self._drawn_from = self._trained_on = -1  # epochs
-        self._samples, self._updates = 0, 0.0  # drawn for the latest update, and its number
-        self._samples_drawn = 0  # since the last backward pass
+        self._drawn_from = self._trained_on = -1  # the numbers of epochs
+        self._samples, self._updates = 0, 0.0  # the samples drawn for the latest update, and that update's number
+        self._samples_drawn = 0  # samples drawn since the last backward pass
         self._batch_sizes = Counter[int]()
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=_AVERAGED_LOSSES)
         self._losses = self._nan_losses = 0
         self._last, self._counts = Pass("start"), Counter[Pass]()
-        self._transitions: dict[tuple[Pass, Pass], tuple[Transition, int]] = {}  # with the site of the first
+        self._transitions: dict[tuple[Pass, Pass], tuple[Transition, int]] = {}  # with the site where each first came
 
     def take(self, event: Event) -> None:
         if event.kind in (ring.FORWARD, ring.BACKWARD):
@@ -71,11 +73,11 @@ class Passes:
 
     def tally(self, sites: Mapping[int, list[Frame]]) -> Tally:
         """Losses from several lines, as in a GAN, have no mean that would say anything."""
-        backwards = (site for each, site in self._transitions.values() if each.after.direction == "backward")
+        backwards = (site for move, site in self._transitions.values() if move.after.direction == "backward")
         lines = {tuple(sites.get(site, [])) for site in backwards}
         usual, times = max(self._batch_sizes.items(), key=lambda pair: pair[1], default=(self._samples, 1))
         # An epoch's last batch may be smaller, and a script that reads ahead draws more for its first.
-        larger, total = sum(each for size, each in self._batch_sizes.items() if size > usual), self._batch_sizes.total()
+        larger, total = sum(seen for size, seen in self._batch_sizes.items() if size > usual), self._batch_sizes.total()
         tally = Tally(usual if 2 * times >= total >= 4 * larger else 0, self._losses, self._nan_losses)
         tally.at = short_place(next(iter(lines))) if len(lines) == 1 else ""
         count = min(self._losses // 4 or 1, len(self._last_losses))
@@ -95,6 +97,6 @@ class Passes:
             self._transitions[pair] = Transition(*pair, 1, step, step), site
 
     def transitions(self, sites: Mapping[int, list[Frame]]) -> list[Transition]:
-        """None are given once the ring has overflowed in the midst of passes, since their counts would be wrong."""
+        """Return nothing once the ring has overflowed in the midst of passes, since the counts would be wrong."""
         known = () if self._has_lost_some else self._transitions.values()
         return [replace(transition, frames=sites.get(site, [])) for transition, site in known]

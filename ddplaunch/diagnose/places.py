@@ -52,7 +52,7 @@ def _called_at(view: RankView) -> list[Frame]:
 
 
 def _shown_frames(frames: list[Frame], *, is_guilty: bool) -> list[Frame]:
-    """Innermost first: the user's own lines, and for a guilty rank what they had called into."""
+    """Return the user's own lines, and for a guilty rank what they had called into, innermost first."""
     own = [frame for frame in reversed(frames) if frame.user]
     if not is_guilty:
         return own[:2] or frames[-1:]

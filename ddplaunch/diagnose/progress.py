@@ -13,7 +13,7 @@ class Traffic:
     output: int
     main_read: int = 0
     main_written: int = 0
-    written: int = 0  # by any thread of the rank's process
+    written: int = 0  # written by any thread of the rank's process
     everything: int = 0  # read or written by any of its threads or descendants
 
 
@@ -21,13 +21,15 @@ def is_work(before: Traffic, after: Traffic, seconds: float) -> bool:
     background_wrote = after.written > before.written
     return (
         after.main_written > before.main_written
-        or (after.output > before.output and not background_wrote)  # so a child process, or a rank without a probe
+        or (after.output > before.output and not background_wrote)  # a child wrote, or a rank without a probe
         or after.main_read - before.main_read > _MAIN_READ_TRICKLE * seconds
         or after.everything - before.everything > _BACKGROUND_TRICKLE * seconds
     )
 
 
 class ProgressClock:
+    """Times how long one rank has been without progress. Give it the counters, and the traffic when it wants it."""
+
     def __init__(self, now: float) -> None:
         self._last_progress = self._last_look = now
         self._counters = 0.0
@@ -36,7 +38,7 @@ class ProgressClock:
 
     @property
     def quiet(self) -> float:
-        """Up to the last look at its traffic, so that work done since then is never counted as silence."""
+        """The silence ends at the last look at the traffic, so that work done since then never counts as silence."""
         return max(self._last_look - self._last_progress, 0.0)
 
     def see_counters(self, counters: float, now: float) -> bool:

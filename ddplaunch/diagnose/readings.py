@@ -38,7 +38,7 @@ def _read_error(text: str) -> ErrorReading:
 
 
 def error_of(view: RankView) -> ErrorReading:
-    """The one that has ended it."""
+    """Read the error that has ended the rank."""
     return view.reading.error if view.reading else _read_error(_error_text(view))
 
 
@@ -68,7 +68,7 @@ def _was_shown(text: str, view: RankView) -> bool:
 
 
 def without_need_of_text(view: RankView) -> RankView:
-    """A view that is judged as this one is, whatever is then put in place of its text.
+    """Return a view that is judged as this one is, whatever is then put in place of its text.
 
     What the verdicts would pass over because of its text is dropped here.
     """
@@ -77,8 +77,8 @@ def without_need_of_text(view: RankView) -> RankView:
         reading=Reading(error_of(view), handled_error_of(view), has_met_watchdog(view), calls_sleep(view)),
         tail="\n".join(last_lines(view)),
         ending=replace(view.ending, muted=swallowed_lines(view, view.ending)) if view.ending else None,
-        caught=[each for each in view.caught if classify(each.headline) == "own"],
+        caught=[caught for caught in view.caught if classify(caught.headline) == "own"],
         observations=[
-            each for each in view.observations if not isinstance(each, LeftTraining) or classify(each.headline) == "own"
+            seen for seen in view.observations if not isinstance(seen, LeftTraining) or classify(seen.headline) == "own"
         ],
     )

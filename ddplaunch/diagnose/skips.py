@@ -52,19 +52,19 @@ def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | Non
 
 def _usual(view: RankView, before: str | None, after: str) -> Transition | None:
     found = (
-        each for each in view.transitions if each.after.direction == after and before in (None, each.before.direction)
+        move for move in view.transitions if move.after.direction == after and before in (None, move.before.direction)
     )
     return max(found, key=lambda transition: transition.count, default=None)
 
 
 def backward_frames(view: RankView) -> list[Frame]:
-    """Of the backward pass that averages, unless there are several models to choose from."""
-    usual, models = _usual(view, "forward", "backward"), {each.after.model for each in view.transitions}
+    """Return the frames of the backward pass that averages, or none if there are several models to choose from."""
+    usual, models = _usual(view, "forward", "backward"), {move.after.model for move in view.transitions}
     return usual.frames if usual and len(models) == 1 else []
 
 
 def _is_mid_step(view: RankView, backward: Transition) -> bool:
-    """It is between its forward pass and the backward pass, and may yet get there."""
+    """Whether the rank is between its forward pass and the backward pass, and may yet get there."""
     forward = _usual(view, None, "forward")
     frames = view.ending.frames if view.ending else view.frames
     if any(frame.file.endswith("nn/modules/module.py") for frame in frames):
@@ -86,7 +86,7 @@ def _is_mid_step(view: RankView, backward: Transition) -> bool:
 
 
 def _next_backward(reference: RankView, bypass: Transition) -> Transition | None:
-    """Where the reference rank usually goes instead, followed to its next backward pass."""
+    """Follow the reference rank's usual path, which avoids `bypass`, to its next backward pass."""
     position, avoided = bypass.before, bypass.after
     for _ in reference.transitions:
         options = [

@@ -12,7 +12,7 @@ Ranks = frozenset[int]
 Signature = tuple[str, int | None]  # a name, and a size where that must be equal
 Pending = tuple[Group, Collective]
 
-_BUFFERED_SEND = 1 << 20  # NCCL may finish a smaller one before its receive is called
+_BUFFERED_SEND = 1 << 20  # NCCL may finish a smaller send before its receive is called
 # Operations whose inputs must have the same size on every member.
 _EQUAL_SIZED = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
 _COUNTERPARTS = {"send": "recv", "recv": "send"}
@@ -29,37 +29,39 @@ def runs_ahead(group: Group) -> bool:
 
 def signature(backend: str, name: str, size: int) -> Signature:
     if backend != "gloo" and name == "all_reduce_barrier":
-        return "all_reduce", 4  # which is all that it is, and it would match one
+        return "all_reduce", 4  # a barrier is only this all-reduce, and would match one
     return name, size if name in _EQUAL_SIZED else None
 
 
 def all_pending(view: RankView) -> list[Pending]:
     """Each group's oldest unfinished collective, and its unfinished sends and receives."""
-    operations = ((group, each) for group in view.groups for each in (group.pending, *group.transfers))
+    operations = ((group, operation) for group in view.groups for operation in (group.pending, *group.transfers))
     return [(group, operation) for group, operation in operations if operation and not operation.finished]
 
 
 def head(view: RankView) -> Pending | None:
     """The oldest unfinished operation that the rank's GPU is known to wait for, wherever its host has got to."""
-    operations = ((group, each) for group in view.groups for each in (*group.collectives, *group.transfers))
+    operations = ((group, operation) for group in view.groups for operation in (*group.collectives, *group.transfers))
     awaited = [(group, operation) for group, operation in operations if operation.awaited and not operation.finished]
     return min(awaited, key=lambda pending: pending[1].order, default=None)
 
 
 def first_pending(view: RankView) -> Pending | None:
-    """The one that best explains why the rank waits."""
+    """Return the pending operation that best explains why the rank waits."""
     pending = all_pending(view)
-    on_host = next((each for each in pending if not runs_ahead(each[0])), None)
-    return on_host or head(view) or min(pending, key=lambda each: (not each[1].in_set_up, each[1].order), default=None)
+    on_host = next((entry for entry in pending if not runs_ahead(entry[0])), None)
+    return (
+        on_host or head(view) or min(pending, key=lambda entry: (not entry[1].in_set_up, entry[1].order), default=None)
+    )
 
 
 def is_unread(view: RankView) -> bool:
-    """Its collectives are unknown for now, so that it may have entered any of them."""
+    """Whether the rank's collectives are unknown for now, so that it may have entered any of them."""
     return view.evidence is not None and view.evidence.recorder != "read"
 
 
 def _is_asleep(view: RankView) -> bool:
-    """In a wait of Python's, and so not in one for the GPU."""
+    """Whether the rank is in a wait of Python's, and so not in one for the GPU."""
     return calls_sleep(view) or any(not (top.user or "-packages/" in top.file) for top in view.frames[-1:])
 
 
@@ -80,6 +82,8 @@ def is_waiting(view: RankView) -> bool:
 
 
 class Waits:
+    """Who waits for whom in one snapshot of the ranks. It caches answers, so make a new one when the views change."""
+
     def __init__(self, views: Sequence[RankView]) -> None:
         self.views = {view.rank: view for view in views}
         self.everyone: Ranks = frozenset(self.views)
@@ -103,14 +107,14 @@ class Waits:
         return len({group.failed_calls for rank, group in members.items() if not self.views[rank].failed}) > 1
 
     def is_in_this_job(self, view: RankView) -> bool:
-        """Whether the ranks of its groups are the ranks that we know."""
+        """Whether the rank numbers in this view's groups are those of our job."""
         return self._is_one_job and view.evidence is not None and view.evidence.world == len(self.views)
 
     def is_comparable(self, group: Group) -> bool:
         return group_key(group) not in self._incomparable
 
     def absent(self, group: Group, seq: int) -> Ranks:
-        """The members that are not known to have entered that collective. None, where numbers do not compare."""
+        """Return the members not known to have entered that collective; empty where numbers do not compare."""
         key = group_key(group)
         if (key, seq) not in self._absent:
             entered = {rank for rank, theirs in self.groups[key].items() if theirs.entered >= seq}
@@ -122,10 +126,10 @@ class Waits:
         first = self.heads[rank][1] if rank in self.heads else None
         if first is None or first.awaited != AT_ONCE:
             return False
-        return any(each.seq == seq and not each.finished and each.order > first.order for each in operations)
+        return any(entry.seq == seq and not entry.finished and entry.order > first.order for entry in operations)
 
     def _missing_from_collective(self, group: Group, seq: int) -> Ranks:
-        """Those that have not entered it; failing that, those whose GPUs cannot get to it."""
+        """Return the members that have not entered the collective, or else those whose GPUs cannot get to it."""
         key = group_key(group)
         if (key, seq) not in self._held_up:
             members = self.groups[key].items() if self.is_comparable(group) else []
@@ -138,7 +142,7 @@ class Waits:
         """The peer's receives for a send, or its sends for a receive."""
         theirs = self.groups[group_key(group)].get(-1 if transfer.peer is None else transfer.peer)
         wanted = _COUNTERPARTS[transfer.name], rank
-        return [each for each in (theirs.transfers if theirs else []) if (each.name, each.peer) == wanted]
+        return [other for other in (theirs.transfers if theirs else []) if (other.name, other.peer) == wanted]
 
     def _missing_from(self, rank: int, group: Group, operation: Collective) -> Ranks:
         if operation.peer is None:
@@ -146,7 +150,7 @@ class Waits:
         if operation.name == "send" and operation.size < _BUFFERED_SEND:
             return frozenset()
         theirs = self.counterparts(rank, group, operation)
-        is_called = any(each.seq >= operation.seq for each in theirs)
+        is_called = any(other.seq >= operation.seq for other in theirs)
         is_missing = not is_called or self._is_queued_behind_another(operation.peer, theirs, operation.seq)
         return frozenset([operation.peer] if is_missing else [])
 
