@@ -17,7 +17,7 @@ MISTAKES = tuple(sorted(kind for check in ALL_CHECKS for kind in check.mistakes)
 WASTES = tuple(kind for check in ALL_CHECKS for kind in check.wastes)
 NOTES = tuple(kind for check in ALL_CHECKS for kind in check.notes)
 COVERED = {check.mistakes[0]: check for check in ALL_CHECKS if check.topic}  # the kinds that can be ruled out
-BY_EXPERIMENT = {"resume_differs": "resume", "scaling_differs": "scaling"}  # with the --check that rules each out
+BY_EXPERIMENT = {"resume_differs": "resume", "scaling_differs": "scaling"}  # maps each kind to its --check
 
 
 def _outcomes(views: Sequence[RankView], policy: Policy) -> dict[str, Outcome]:
@@ -39,7 +39,7 @@ def stop_for(found: Sequence[Finding], policy: Policy) -> Verdict | None:
 
 
 def summed_up(verdict: Verdict, views: Sequence[RankView], policy: Policy, warned: Collection[str] = ()) -> Verdict:
-    """With what the checks have come to. `warned` are the kinds that were found earlier in this attempt."""
+    """Add the checks' results to the verdict. `warned` are the kinds that were found earlier in this attempt."""
     coverage, outcomes = [], _outcomes(views, policy)
     # A rank's counts may be a moment older than what it has sent.
     has_trained = any(view.updates for view in views) or any(seen.state != "not_checked" for seen in outcomes.values())
@@ -54,14 +54,14 @@ def summed_up(verdict: Verdict, views: Sequence[RankView], policy: Policy, warne
             outcome.detail = "the job was stopped first"
         is_shown = outcome.state != "not_checked" or outcome.is_actionable
         coverage.append(Coverage(kind, outcome.state, outcome.detail, is_shown))
-    unheld = (each for each in coverage if each.kind in policy.requires and each.state != "held")
+    unheld = (covered for covered in coverage if covered.kind in policy.requires and covered.state != "held")
     if verdict.kind == "ok" and (first := next(unheld, None)):
         not_held = facts.NotHeld(first.kind, first.state != "not_checked", first.detail or "see the note")
         verdict = Verdict.of("finding", [], not_held)
     verdict = replace(verdict, coverage=coverage, training=_training(views, coverage))
     if verdict.kind not in ("ok", "finding", "interrupted"):
         return verdict
-    standing = [each for each in findings(views, policy) if each.kind in (*MISTAKES, *WASTES, *NOTES)]
+    standing = [finding for finding in findings(views, policy) if finding.kind in (*MISTAKES, *WASTES, *NOTES)]
     return replace(verdict, mistakes=standing, time=mean_of([view.time for view in views if view.time]))
 
 
@@ -71,7 +71,7 @@ def _training(views: Sequence[RankView], coverage: Sequence[Coverage]) -> Traini
     if not tallies or len({view.updates for view in trained}) > 1:
         return None
     # Ranks may share their batches, as under tensor parallelism.
-    are_distinct = any(each.kind == "same_batches" and each.state in ("held", "partly") for each in coverage)
+    are_distinct = any(covered.kind == "same_batches" and covered.state in ("held", "partly") for covered in coverage)
     sizes = [tally.samples_per_update for tally in tallies]
     first = [tally.first_loss for tally in tallies if tally.first_loss is not None]
     last = [tally.last_loss for tally in tallies if tally.last_loss is not None]

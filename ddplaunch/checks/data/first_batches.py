@@ -23,14 +23,14 @@ _NOT_THE_SCRIPTS = ("nn/modules/batchnorm.py", "distributed/fsdp/", "distributed
 
 def first_tensors(content: Any) -> list[Any]:
     tensors = [tensor for _, tensor in tensors_in(content)]
-    return [each for each, local in zip(tensors, readable(tensors), strict=True) if each is local][:_MOST_TENSORS]
+    return [tensor for tensor, local in zip(tensors, readable(tensors), strict=True) if tensor is local][:_MOST_TENSORS]
 
 
 def hash_on_cpu(gate: Gate, batch: Batch, content: Any) -> list[int]:
-    """A hash for each of the first tensors of a loader's batch, but for one that only holds its row numbers."""
+    """Hash each of the first tensors of a loader's batch, except one that only holds its row numbers."""
     indices, numbers = plain_indices(batch.indices), list[float]()
     tensors = []
-    for tensor in (each for each in first_tensors(content) if each.is_cpu):
+    for tensor in (part for part in first_tensors(content) if part.is_cpu):
         values: list[float] = []
         if not tensor.is_floating_point() and tensor.numel() == len(indices):
             gate.read([tensor], values.extend)
@@ -41,10 +41,12 @@ def hash_on_cpu(gate: Gate, batch: Batch, content: Any) -> list[int]:
 
 
 class FirstBatchesWatch:
+    """Hashes the inputs, batches and losses of the first steps. A GPU's numbers may enter it on any thread."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._record = FirstBatches([], {}, {}, {}, None, False, False)
-        self._sampled: dict[Model, int] = {}  # the latest step
+        self._sampled: dict[Model, int] = {}  # the latest step in which each model was sampled
         self._batches_hashed = 0
         self._window = Window(
             [range(STEPS + _LONGEST_DELAY)],
@@ -83,10 +85,10 @@ class FirstBatchesWatch:
             number = list(self._sampled).index(model)
             if number not in record.calls and (frame := stacks.own_line()):
                 record.calls[number], record.frame = frame, record.frame or frame
-            tensors = [each for each in first_tensors(inputs) if each.dim()]  # a count may well be summed over ranks
+            tensors = [tensor for tensor in first_tensors(inputs) if tensor.dim()]  # a count may be summed over ranks
             if tensors:
                 self._probe.gate.measure(measures.contents, tensors, self._saw_inputs, number, self._step)
-            else:  # they are in an object of the script's own, so the loader's batches must tell
+            else:  # the inputs are in an object of the script's own, so the loader's batches must tell
                 self._saw_inputs(number, self._step, [])
 
     def _collective_begins(self) -> None:
@@ -95,7 +97,7 @@ class FirstBatchesWatch:
             files = [file for file in files if not file.startswith(OWN_FOLDER)]
             is_torchs = any(part in file for file in files[-8:] for part in _NOT_THE_SCRIPTS)
             self._record.is_split_inside = not is_torchs and any(
-                each.endswith("nn/modules/module.py") for each in files
+                file.endswith("nn/modules/module.py") for file in files
             )
 
     def _batch_drawn(self, batch: Batch, content: Any) -> None:

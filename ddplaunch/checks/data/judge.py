@@ -33,7 +33,7 @@ Seen = TypeVar("Seen", FirstBatches, TrainedLoader)
 
 
 def _whole_groups(views: Sequence[RankView], kind: type[Seen]) -> list[dict[int, Seen]]:
-    """Data-parallel groups of several ranks, all of which have told."""
+    """Return the data-parallel groups of several ranks in which every rank has sent its record."""
     groups: dict[tuple[str, int], dict[int, Seen]] = defaultdict(dict)
     for view in views:
         for seen in view.observed(kind) if view.updates and view.world == len(views) else ():
@@ -55,21 +55,21 @@ def _note(kind: str, ranks: Iterable[int], fact: Any) -> Finding:
 
 def _by_step(hashes: Sequence[Mapping[int, Hashable]]) -> list[set[Hashable]]:
     steps = set(hashes[0]).intersection(*hashes)
-    return [{each[step] for each in hashes} for step in steps] if len(steps) >= FEWEST_STEPS else []
+    return [{by_step[step] for by_step in hashes} for step in steps] if len(steps) >= FEWEST_STEPS else []
 
 
 def _whole(hashes: Sequence[Hashes]) -> list[set[Hashable]]:
-    return _by_step([{step: tuple(tensors) for step, tensors in each.items()} for each in hashes])
+    return _by_step([{step: tuple(tensors) for step, tensors in by_step.items()} for by_step in hashes])
 
 
 def _are_the_same(steps: list[set[Hashable]], varying: float = 0.5) -> bool:
-    """On all ranks, and yet not in all steps: a benchmark feeds one batch for ever."""
+    """Whether the hashes are equal on all ranks, yet vary between steps: a benchmark feeds one batch for ever."""
     return bool(steps) and all(len(step) == 1 for step in steps) and len(set().union(*steps)) > len(steps) * varying
 
 
 def _share_a_tensor(hashes: Sequence[Hashes]) -> bool:
-    count = min((len(tensors) for each in hashes for tensors in each.values()), default=0)
-    columns = ([{step: tensors[at] for step, tensors in each.items()} for each in hashes] for at in range(count))
+    count = min((len(tensors) for by_step in hashes for tensors in by_step.values()), default=0)
+    columns = ([{step: tensors[at] for step, tensors in by_step.items()} for by_step in hashes] for at in range(count))
     return any(_are_the_same(_by_step(column), varying=0.8) for column in columns)
 
 
@@ -77,15 +77,15 @@ def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool
     """Only a whole group counts, since parts of one share batches under tensor and sequence parallelism."""
     seen, first = list(group.values()), next(iter(group.values()))
     inputs, batches, at = (
-        _whole([each.inputs.get(0, {}) for each in seen]),
-        _whole([each.batches for each in seen]),
+        _whole([record.inputs.get(0, {}) for record in seen]),
+        _whole([record.batches for record in seen]),
         place_of(first.frame),
     )
-    if any(each.is_split_inside for each in seen) and any(len(step) < len(seen) for step in inputs):
+    if any(record.is_split_inside for record in seen) and any(len(step) < len(seen) for step in inputs):
         return Outcome("not_checked", "the model may split a batch among the ranks")
     has_loader = _are_the_same(batches)
     if _are_the_same(inputs) and (
-        (has_loader and first.has_dropout) or _are_the_same(_by_step([each.losses for each in seen]))
+        (has_loader and first.has_dropout) or _are_the_same(_by_step([record.losses for record in seen]))
     ):
         return Outcome(
             "found",
@@ -96,32 +96,32 @@ def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool
                 )
             ],
         )
-    if has_loader or (has_same_indices and _share_a_tensor([each.batches for each in seen])):
+    if has_loader or (has_same_indices and _share_a_tensor([record.batches for record in seen])):
         return Outcome("found", "", [_note("same_batches", group, SameSamples(at))])
     differ = [sum(len(step) == len(seen) for step in steps) > len(steps) / 2 for steps in (inputs, batches)]
     if not any(differ):
         return Outcome("not_checked", "the inputs are alike or few", is_actionable=True)
-    shared = (model for model in first.inputs if _share_a_tensor([each.inputs.get(model, {}) for each in seen]))
+    shared = (model for model in first.inputs if _share_a_tensor([record.inputs.get(model, {}) for record in seen]))
     notes = [_note("same_random_input", group, SameRandomInput(place_of(first.calls.get(model)))) for model in shared]
     return Outcome("partly", f"batches distinct in {len(inputs or batches)} steps", notes[:1])
 
 
 def _starts(group: Mapping[int, TrainedLoader]) -> list[list[EpochStart]]:
-    """For each epoch that all ranks have told of."""
+    """Return the ranks' starts of each epoch that all of them have told of."""
     starts = [loader.starts for loader in group.values()]
-    return [[each[epoch] for each in starts] for epoch in sorted(set(starts[0]).intersection(*starts))]
+    return [[by_epoch[epoch] for by_epoch in starts] for epoch in sorted(set(starts[0]).intersection(*starts))]
 
 
 def _find_unread_shards(views: Sequence[RankView]) -> list[Finding]:
-    """Over the whole job, since the groups of a job with tensor parallelism read different shards."""
+    """Look at the whole job, since the groups of a job with tensor parallelism read different shards."""
     by_line: dict[tuple[str, str], dict[int, Sharding]] = defaultdict(dict)
     for view in views:
         for seen in view.observed(TrainedLoader):
             if seen.sharding and view.world == len(views):
                 by_line[seen.subject, seen.at][view.rank] = seen.sharding
     for (_, at), shardings in by_line.items():
-        shapes = {(each.replicas, each.length, each.subset) for each in shardings.values()}
-        read, shards = sorted({each.shard for each in shardings.values()}), max(shapes)[0]
+        shapes = {(sharding.replicas, sharding.length, sharding.subset) for sharding in shardings.values()}
+        read, shards = sorted({sharding.shard for sharding in shardings.values()}), max(shapes)[0]
         if len(shardings) == len(views) and len(shapes) == 1 and len(read) < min(shards, len(views)):
             return [Finding("same_batches", sorted(shardings), [UnreadShards(read, shards, at)], where=at)]
     return []
@@ -138,21 +138,24 @@ def check_batches(views: Sequence[RankView], policy: Policy) -> Outcome:
     if not groups:
         return Outcome("not_checked", "no input of a DDP or FSDP2 model was seen on all its ranks")
     starts = [start for group in loaders for start in _starts(group)]
-    has_same_indices = any(start[0].indices and len({each.indices for each in start}) == 1 for start in starts)
+    has_same_indices = any(start[0].indices and len({begun.indices for begun in start}) == 1 for start in starts)
     outcome = worst_of([_check_first_steps(group, has_same_indices=has_same_indices) for group in groups])
     if outcome.state != "partly":
         return outcome
     for group in loaders:
         first, own = next(iter(group.values())), _starts(group)
-        alike = [start for start in own if len({(each.indices, each.batch) for each in start}) == 1]
-        if len(alike) > 1 and len({start[0].batch for start in alike}) > 1:  # in later epochs, and not one fixed batch
+        alike = [start for start in own if len({(begun.indices, begun.batch) for begun in start}) == 1]
+        if len(alike) > 1 and len({start[0].batch for start in alike}) > 1:  # one fixed batch does not count
             return Outcome("found", "", [_note("same_batches", group, SameSamples(first.at))])
-        if not has_same_indices and first.whole_epoch and len({each.whole_epoch for each in group.values()}) == 1:
+        if not has_same_indices and first.whole_epoch and len({loader.whole_epoch for loader in group.values()}) == 1:
             outcome.findings.append(_note("whole_data_set", group, WholeDataSet(first.whole_epoch, first.at)))
-    are_apart = all(len({each.indices for each in start} - {0}) == len(start) for start in starts)
+    are_apart = all(len({begun.indices for begun in start} - {0}) == len(start) for start in starts)
     told = sum(len(view.observed(TrainedLoader)) for view in views)
     is_proven = (
-        starts and are_apart and told == sum(map(len, loaders)) and all(_is_final(each, views) for each in loaders)
+        starts
+        and are_apart
+        and told == sum(map(len, loaders))
+        and all(_is_final(by_rank, views) for by_rank in loaders)
     )
     if is_proven or max(view.backwards for view in views) <= STEPS:
         return Outcome("held", "batches distinct", outcome.findings)
@@ -166,12 +169,14 @@ def _check_order(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
     """One repeat may be a warm-up, or a look-ahead into the next epoch before `set_epoch`."""
     first, is_final = next(iter(group.values())), _is_final(group, views)
     repeating = [
-        rank for rank, each in group.items() if each.repeats > 1 or (is_final and each.repeats == each.epochs - 1 > 0)
+        rank
+        for rank, loader in group.items()
+        if loader.repeats > 1 or (is_final and loader.repeats == loader.epochs - 1 > 0)
     ]
     if repeating and first.is_meant_to_shuffle:
         fact = NeverReshuffled(first.at, first.has_set_epoch)
         return Outcome("found", "", [Finding("never_reshuffled", repeating, [fact], fact.at, fact.at)])
-    epochs, reshuffled = max(each.epochs for each in group.values()), min(each.reshuffled for each in group.values())
+    epochs, reshuffled = max(seen.epochs for seen in group.values()), min(seen.reshuffled for seen in group.values())
     if not reshuffled and not first.is_meant_to_shuffle:
         return Outcome("not_checked", "no shuffling was seen")
     if not reshuffled:
@@ -187,22 +192,22 @@ def check_reshuffling(views: Sequence[RankView], policy: Policy) -> Outcome:
     for view in views:
         for seen in view.observed(TrainedLoader):
             by_line[seen.subject][view.rank] = seen
-    outcomes = [_check_order(each, views) for each in by_line.values()]
-    for each in outcomes if len(outcomes) > 1 else ():  # one loader's count is not the job's
-        each.detail = "reshuffled each epoch" if each.state == "held" else each.detail
+    outcomes = [_check_order(group, views) for group in by_line.values()]
+    for outcome in outcomes if len(outcomes) > 1 else ():  # one loader's count is not the job's
+        outcome.detail = "reshuffled each epoch" if outcome.state == "held" else outcome.detail
     return worst_of(outcomes or [Outcome("not_checked", "no DataLoader was seen to feed two steps")])
 
 
 def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> Outcome:
     """A DistributedSampler takes its own shard of what it presumes to be one list, the same on all ranks."""
-    shardings, at = [each.sharding for each in group.values() if each.sharding], next(iter(group.values())).at
-    shapes = {(each.replicas, each.length) for each in shardings}
-    if len(shapes) != 1 or not shardings[0].replicas == len({each.shard for each in shardings}) == len(group):
+    shardings, at = [loader.sharding for loader in group.values() if loader.sharding], next(iter(group.values())).at
+    shapes = {(sharding.replicas, sharding.length) for sharding in shardings}
+    if len(shapes) != 1 or not shardings[0].replicas == len({sharding.shard for sharding in shardings}) == len(group):
         return Outcome("not_checked", "no DistributedSampler of torch's has a shard for each rank")
-    is_in_step = len({each.epochs for each in group.values()}) == 1
-    if is_in_step and len({each.subset for each in shardings}) > 1:
+    is_in_step = len({loader.epochs for loader in group.values()}) == 1
+    if is_in_step and len({sharding.subset for sharding in shardings}) > 1:
         fact = SplitDiffers("subset", place_of(shardings[0].split) or at)
-    elif any(len({each.seeds for each in start}) > 1 for start in _starts(group)):
+    elif any(len({begun.seeds for begun in start}) > 1 for start in _starts(group)):
         fact = SplitDiffers("order", at)
     elif not shardings[0].subset:
         return Outcome("not_checked", "the data set is not a Subset")

@@ -7,30 +7,30 @@ from ...protocol.frames import Frame
 from ...protocol.observations import Fact, Observation
 from ...protocol.places import place_of
 
-STEPS, FEWEST_STEPS = 12, 4  # that are hashed, and that must be to say anything
+STEPS, FEWEST_STEPS = 12, 4  # the steps that are hashed, and the fewest that allow a conclusion
 
-Hashes = dict[int, list[int]]  # by step, one for each tensor
+Hashes = dict[int, list[int]]  # for each step, a hash of each tensor
 
 
 class FirstBatches(Observation):
-    members: list[int]  # of its data-parallel group; empty for the whole job
-    inputs: dict[int, Hashes]  # of each model, in the order of their first call
-    batches: Hashes  # from the loader, labels too
+    members: list[int]  # the ranks of its data-parallel group; empty for the whole job
+    inputs: dict[int, Hashes]  # each model's input hashes; models count in the order of their first call
+    batches: Hashes  # the hashes of the loader's batches, labels too
     losses: dict[int, int]
-    frame: Frame | None  # of the loader, or else of the forward pass
+    frame: Frame | None  # the line of the loader, or else of the forward pass
     is_split_inside: bool  # the forward pass has collectives, as with sequence parallelism
-    has_dropout: bool  # so that equal batches can give different losses
-    calls: dict[int, Frame] = field(default_factory=dict)  # of each model
+    has_dropout: bool  # with dropout, equal batches can give different losses
+    calls: dict[int, Frame] = field(default_factory=dict)  # the line that calls each model
     is_random: bool = False  # a global generator moves between one step and the next input
 
 
 @dataclass
 class Sharding:
-    """As a DistributedSampler has it."""
+    """How a DistributedSampler divides the data set."""
 
     replicas: int
     shard: int
-    length: int  # of the whole data set, with the sampler's padding
+    length: int  # the whole data set's length, with the sampler's padding
     subset: int  # a hash of the indices that it is cut down to; 0 for none
     split: Frame | None
 
@@ -41,13 +41,13 @@ class EpochStart:
 
     indices: int  # 0 where they are unknown
     batch: int
-    seeds: int  # those of its DistributedSampler, with the epoch, in all epochs so far
+    seeds: int  # a hash of its DistributedSampler's seeds, with the epoch, in all epochs so far
 
 
 class TrainedLoader(Observation):
     """The loaders that are made by the same calls, over all epochs that were trained on."""
 
-    subject: str  # those calls
+    subject: str  # the calls that made the loaders
     frame: Frame | None
     members: list[int]
     sharding: Sharding | None = None
@@ -56,10 +56,10 @@ class TrainedLoader(Observation):
     epochs: int = 0
     reshuffled: int = 0  # epochs that began otherwise than the one before
     repeats: int = 0  # the most epochs in a row that repeated the one before
-    starts: dict[int, EpochStart] = field(default_factory=dict)  # of the first epoch and the latest few
+    starts: dict[int, EpochStart] = field(default_factory=dict)  # how the first and the latest few epochs began
     whole_epoch: int = 0  # the data set's length, if this rank has run through all of it in one epoch
     until: int = 0  # the job's updates, if training seemed to be over when this was sent
-    other_loaders: int = 0  # that were trained on and not watched
+    other_loaders: int = 0  # loaders that were trained on and not watched
 
     @property
     def at(self) -> str:
@@ -106,7 +106,7 @@ class PaddedValidation(Fact):
 
 
 class SameBatches(Fact):
-    steps: int  # compared
+    steps: int  # how many steps were compared
     at: str
     has_loader: bool
     is_random: bool = False

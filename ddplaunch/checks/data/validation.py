@@ -14,11 +14,13 @@ _MOST_LOADERS = 4
 
 
 class ValidationWatch:
+    """Notes whether a collective joins the ranks' results of each validation pass, and how much is padded."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._records: dict[str, ShardedValidation] = {}
-        self._begun: dict[int, tuple[ShardedValidation, int]] = {}  # by the epoch's number; with the exchanges by then
-        self._ended: list[tuple[ShardedValidation, int]] = []  # since the last backward pass
+        self._begun: dict[int, tuple[ShardedValidation, int]] = {}  # epoch -> (record, exchanges at its start)
+        self._ended: list[tuple[ShardedValidation, int]] = []  # validations that ended since the last backward pass
         self._joined: set[str] = set()
         self._trained_on: set[str] = set()  # a later pass over one of these is no validation, as for batch norm in SWA
         self._until_training = Window([])

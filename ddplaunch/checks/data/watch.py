@@ -19,26 +19,26 @@ from .first_batches import FirstBatchesWatch, hash_on_cpu
 from .records import EpochStart, Sharding, TrainedLoader
 from .validation import ValidationWatch
 
-_FIRST_INDICES = 6  # of an epoch, that are compared
-_FEWEST_ORDERS = 10_000  # that fewer indices must be able to come in, for a repeat to be no chance
+_FIRST_INDICES = 6  # how many of an epoch's first indices are compared
+_FEWEST_ORDERS = 10_000  # fewer indices prove a repeat only if they could come in this many orders
 _TRAINED_ON, _WATCHED = 2, 16  # steps that an epoch must feed, and updates for which its next batch is awaited
 _MOST_LOADERS, _KEPT_STARTS, _KEPT_EPOCHS = 8, 4, 8
 
 
 @dataclass(eq=False)
 class _Epoch:
-    """It keeps neither the data set nor a sampler alive."""
+    """What is known of one epoch. It keeps neither the data set nor a sampler alive."""
 
     loader: LoaderEpoch
-    record: TrainedLoader  # as this epoch's samplers have it
+    record: TrainedLoader  # filled in from this epoch's samplers
     owner: weakref.ref[Any] | None  # its data set, or for a list the sampler that holds it
     state: object
     seed: int | None
-    samples: int  # in a whole epoch, if known
-    population: int  # that they are drawn from
-    length: int  # of the data set, if it is not sharded
-    optimizers: int  # made by its start: the next trial of a sweep may well begin in the same order
-    has_known_end: bool = False  # in batches
+    samples: int  # the samples in a whole epoch, if known
+    population: int  # how many samples there are to draw from
+    length: int  # the data set's length, if it is not sharded
+    optimizers: int  # optimizers made by its start: a sweep's next trial may well begin in the same order
+    has_known_end: bool = False  # its number of batches is known
     may_set_own_epoch: bool = False  # a sampler that repeats another does so at the true end of an epoch
     first_indices: list[int] = field(default_factory=list)
     first_batch: list[int] | None = None  # a hash for each tensor
@@ -51,7 +51,7 @@ class _Epoch:
 
 
 def _repeats(earlier: _Epoch, later: _Epoch) -> bool | None:
-    """None if it cannot be told. Equal indices prove it only for one data set that has not changed itself."""
+    """Whether the order repeats, or None if unknown. Equal indices prove it only for one unchanged data set."""
     has_same_seed = earlier.seed is not None and earlier.seed == later.seed
     if later.loader.was_cut:  # its iterator is still in the order of an earlier epoch, so only the seed tells
         is_known = earlier.seed is not None and earlier.optimizers == later.optimizers and not later.may_set_own_epoch
@@ -69,14 +69,16 @@ def _repeats(earlier: _Epoch, later: _Epoch) -> bool | None:
 
 
 class OrderWatch:
+    """Compares the start of each trained epoch with the one before, and sends a record for each loader."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._split_at: weakref.WeakKeyDictionary[Any, Frame | None] = weakref.WeakKeyDictionary()
-        self._epochs: dict[int, _Epoch] = {}  # the latest few, by their loader's number
-        self._drawn_from: list[_Epoch] = []  # since the last backward pass
-        # With its last epoch, and its repeats in a row.
+        self._epochs: dict[int, _Epoch] = {}  # the latest few epochs, by their loader's number
+        self._drawn_from: list[_Epoch] = []  # the epochs drawn from since the last backward pass
+        # The calls that made a loader -> (record, last epoch, consecutive epochs in the same order).
         self._trained: dict[str, tuple[TrainedLoader, _Epoch, int]] = {}
-        self._members: list[int] = []  # of the data-parallel group
+        self._members: list[int] = []  # the ranks of the data-parallel group
         self._unwatched = 0
         self._window = Window([])
         probe.windows.add(
@@ -141,7 +143,7 @@ class OrderWatch:
             and not epoch.is_counted
             and self._probe.losses.passes >= loader.first_step + _TRAINED_ON
         ):
-            self._count(epoch)  # it has had few batches
+            self._count(epoch)  # the epoch was too short to be counted earlier
         if epoch and epoch.is_counted and epoch.record.subject in self._trained and epoch.length == loader.samples:
             self._trained[epoch.record.subject][0].whole_epoch = epoch.length
 

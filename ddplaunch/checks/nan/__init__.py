@@ -1,1 +1,1 @@
-"""Whether NaN has ruined the model."""
+"""Whether the model's weights have become non-finite."""

@@ -50,7 +50,7 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             found.append(Finding("nan_traced", [view.rank], [born], where=where_born(born)))
     left = {view.rank: view.nan for view in views if view.nan and view.has_finished(policy.max_steps)}
     poisoned = [(rank, nan) for rank, nan in left.items() if nan.parameters and states[rank] is not NanState.LOST]
-    for rank, nan in sorted(poisoned, key=lambda each: _earliest_first(each[1]))[:1]:
+    for rank, nan in sorted(poisoned, key=lambda pair: _earliest_first(pair[1]))[:1]:
         ended = EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
         found.append(Finding("ended_with_nan", [rank], [ended], where=ended.at))
     return found
@@ -88,7 +88,7 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
         cause.origin = "infinite_loss"
     is_gradient = cause.origin in ("gradient", "late_gradient")
     origin = origin_of(first, [view for view in views if view.rank in ranks], is_gradient=is_gradient)
-    if is_gradient and not any(view.joined for view in views):  # so no gradient is shared
+    if is_gradient and not any(view.joined for view in views):  # without a group, no gradient is shared
         ranks = [rank for rank, nan in seen.items() if nan.step == first.step]
     cause.is_placed = bool(origin.located_on) or len(ranks) == 1 or origin.kind == "divergence"
     verdict = Verdict.of("nan", origin.located_on or ranks, cause, origin)
@@ -113,8 +113,8 @@ def count_nan_losses(views: Sequence[RankView], policy: Policy) -> list[Finding]
     if not ranks or is_ruined:
         return []
     fact = NanLosses(
-        sum(each.nan_losses for each in tallies.values()),
-        sum(each.losses for each in tallies.values()),
+        sum(tally.nan_losses for tally in tallies.values()),
+        sum(tally.losses for tally in tallies.values()),
         tallies[ranks[0]].at,
     )
     return [Finding("nan_losses", ranks, [fact], where=fact.at, level="note")]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from ...protocol.observations import NanEvidence, RankView
 from ...protocol.verdicts import Policy
 
-# Time for a script to notice NaN weights, and to drop them or roll back.
+# A script gets this long to notice non-finite weights, and to drop them or roll back.
 UPDATES_ON_NAN, _SECONDS_ON_NAN = 2, 2.0
 _ENOUGH_TO_TELL = 4  # steps in which a NaN loss beside sound gradients would have shown itself
-_LONGEST_TRIAL = 10  # times the steps of all earlier models; after more, those were a prelude, such as a rate finder
-_SLOW_START = 30.0  # by which a rank that trains a model of its own may lag
+_LONGEST_TRIAL = 10  # past this multiple of all earlier models' steps, those were a prelude, such as a rate finder
+_SLOW_START = 30.0  # seconds by which a rank that trains a model of its own may lag
 
 
 class NanState(enum.Enum):
@@ -26,7 +26,7 @@ class NanState(enum.Enum):
 class _Peers:
     sound_until: float  # the last step in which some rank was sound
     is_any_starting: bool
-    is_saved: bool  # some rank has saved ruined weights
+    is_saved: bool  # some rank has saved non-finite weights
 
 
 def nan_states(views: Sequence[RankView], policy: Policy) -> dict[int, NanState]:
@@ -35,9 +35,9 @@ def nan_states(views: Sequence[RankView], policy: Policy) -> dict[int, NanState]
 
 
 def is_lost_at_a_write(nan: NanEvidence, steps_before: int, *, is_by_last_update: bool) -> bool:
-    """Whether a rank whose weights are not finite is stopped before it saves them, or harms a checkpoint.
+    """Whether a rank with non-finite weights is stopped before it saves them, or harms a checkpoint.
 
-    A rising rate earns no delay here: a rate finder saves no ruined weights, and a warm-up does not recover.
+    A rising rate earns no delay here: a rate finder saves no non-finite weights, and a warm-up does not recover.
     """
     if nan.has_sound_model or nan.has_started_afresh or _is_like_earlier_models(nan, steps_before):
         return False
@@ -46,7 +46,7 @@ def is_lost_at_a_write(nan: NanEvidence, steps_before: int, *, is_by_last_update
 
 def _peers(views: Sequence[RankView], policy: Policy) -> _Peers:
     sound = [view for view in views if view.nan is None]
-    # A rank that averages its gradients with a ruined one sees the NaN only a step later.
+    # A rank that averages its gradients with one whose weights are non-finite sees the NaN only a step later.
     steps = (view.backwards - 1 if view.forwards else float("inf") for view in sound if view.backwards)
     untrained = (view for view in sound if view.alive and not view.backwards)
     return _Peers(

@@ -8,7 +8,7 @@ from ...protocol.observations import Fact, Observation, SelfEvident
 #   good       all of them, and they were finite
 #   part       some of them, or this rank's shard, and they were finite
 #   unchecked  they could not be looked at
-#   ruined     weights that are not finite
+#   ruined     non-finite weights
 Content = Literal["good", "part", "unchecked", "ruined"]
 # What was about to be done to a file. "opened" is a save to a file that the script has opened, and so emptied.
 Act = Literal["save", "opened", "overwrite", "rename", "remove"]
@@ -22,7 +22,7 @@ class StoppedBeforeWrite(Observation):
 
 
 class NanMetric(SelfEvident):
-    subject: str  # its name
+    subject: str  # the metric's name
     step: int
 
 
@@ -38,9 +38,9 @@ class FirstNan(Fact):
     origin: FirstSign
     step: int
     at: str
-    losses: list[float]  # before it
-    update: int | None = None  # the number of updates before it
-    is_placed: bool = False  # on the verdict's ranks, though it showed only in the averaged gradient
+    losses: list[float]  # the losses before the NaN
+    update: int | None = None  # the number of updates before the NaN
+    is_placed: bool = False  # it came from the verdict's ranks, though it showed only in the averaged gradient
 
 
 class NanWeights(Fact):
@@ -64,7 +64,7 @@ class MayBeATrial(Fact):
 
 
 class OneOfSeveralModels(Fact):
-    """It is lost to NaN, and the job is not stopped for that."""
+    """One of several models is lost to NaN, and the job is not stopped for that."""
 
     step: int
     at: str
@@ -77,7 +77,7 @@ class HarmlessNan(Fact):
 class RecoveredFromNan(Fact):
     step: int
     at: str
-    is_still_there: bool = False  # in weights that the loss does without
+    is_still_there: bool = False  # NaN remains in weights that the loss does without
 
 
 class EndedWithNan(Fact):

@@ -1,7 +1,7 @@
-"""After a loss that is not finite, watches the weights. Whether the job is lost is for policy.py to say.
+"""Watches the weights after a non-finite loss. Whether the job is lost is for policy.py to say.
 
     CALM -> IN_DOUBT    a loss is NaN. From here on the weights are scanned, ever less often
-    CALM -> RUINED      a look at a save finds weights that are not finite
+    CALM -> RUINED      a look at a save finds non-finite weights
     IN_DOUBT -> RUINED  a scan, or a glance after an update, finds them
     IN_DOUBT <-> HARMLESS   the loss stays NaN, but the weights are finite and changing
     RUINED -> IN_DOUBT  the script has restored them
@@ -64,27 +64,30 @@ def _exclusive(method: Callback) -> Callback:
 
 
 class NanWatch:
-    """Losses from a GPU enter it on any thread. Only the training thread looks at the weights."""
+    """Follows one rank through the states above, and sends its evidence to the supervisor.
+
+    Losses from a GPU enter it on any thread. Only the training thread may call `look` and `glance`.
+    """
 
     def __init__(self, probe: Probe, origins: NanOrigins) -> None:
         self._connection, self._windows, self._gate = probe.connection, probe.windows, probe.gate
         self._losses, self._origins, self.weights = probe.losses, origins, Weights(probe)
-        self._streaks: dict[object, int] = {}  # of bad steps, for each source of them
+        self._streaks: dict[object, int] = {}  # bad steps in a row, for each source of them
         self._statistics_checks = self._early_searches = 0
-        self._last_nan = -1  # a step
-        self._unexamined: tuple[int, float] | None = None  # the step and value of a loss that is not finite
+        self._last_nan = -1  # the step of the latest NaN loss
+        self._unexamined: tuple[int, float] | None = None  # the step and value of a non-finite loss
         self._sound_until = -1  # the last step whose forward pass, or a scan in it, has shown sound weights
-        self._infinite_losses = 0  # in a row
-        self.has_ruined_weights = self.has_diverged = False  # at the last look, and at any
+        self._infinite_losses = 0  # infinite losses in a row
+        self.has_ruined_weights = self.has_diverged = False  # weights were non-finite at the last look; at any
         self.on_ruin, self.on_recovery = Listeners(probe.shield), Listeners(probe.shield)
         self.on_late_nan = Listeners(probe.shield)  # a NaN loss has come from the GPU after its update
-        self._is_late = False  # as this suspicion's loss was
-        self._glanced_at: tuple[int, int] | None = None  # backward passes and updates, under this suspicion
+        self._is_late = False  # this suspicion's loss came after its update
+        self._glanced_at: tuple[int, int] | None = None  # (backward passes, updates) at this suspicion's last glance
         self._warned: set[str] = set()
         self._suspicion: NanEvidence | None = None
-        self._last_scan: Scan | None = None  # under this suspicion
+        self._last_scan: Scan | None = None  # the latest scan under this suspicion
         self._scanned_at = self._gap = 0
-        self._poisoned_at: tuple[int, float] | None = None  # step and time
+        self._poisoned_at: tuple[int, float] | None = None  # the step and time at which training on NaN was first seen
         self._version: int | None = None
         self._rate_then = 0.0
         self._has_recovered = False
@@ -112,7 +115,7 @@ class NanWatch:
                 f"Weights loaded {sweep}",
                 weights.state_loaded,
             ),
-            *(Hook(each, feature, f"Weights drawn anew {sweep}", weights.initialised) for each in targets.INITIALISERS),
+            *(Hook(name, feature, f"Weights drawn anew {sweep}", weights.initialised) for name in targets.INITIALISERS),
             Hook(
                 "torch.utils:swap_tensors",
                 feature,
@@ -141,7 +144,7 @@ class NanWatch:
 
     @property
     def may_be_ruined(self) -> bool:
-        """They are, or an update has followed a NaN loss, and this thread can take the first look since."""
+        """Whether weights are non-finite, or an update followed a NaN loss and this thread can take the first look."""
         is_unseen = self._is_late and self.state is State.IN_DOUBT and not (self._glanced_at or self._last_scan)
         return self.has_ruined_weights or (is_unseen and self._gate.is_open)
 
@@ -199,7 +202,7 @@ class NanWatch:
                 self._publish()
 
     def _may_search_early(self, loss: Any) -> bool:
-        """The backward pass that shows whether a NaN loss ruins the weights also frees the graph that knows its origin.
+        """The backward pass that shows whether a NaN loss makes the weights non-finite frees the graph of its origin.
 
         So the first few are searched at once: only on the CPU, and only if nothing is there to drop the update.
         """
@@ -257,7 +260,7 @@ class NanWatch:
             return
         receiver = functools.partial(self._saw_reported, name, self._step, stacks.call_site())
         if hasattr(value, "numel"):
-            if name == "loss" and not self._drops_updates:  # first, since a NaN that is reported ends the job
+            if name == "loss" and not self._drops_updates:  # examine first: a reported NaN ends the job
                 self._origins.examine_reported(value)
             if (tensor := readable_one(value)) is not None and tensor.numel() == 1:
                 self._gate.read([tensor], receiver)
@@ -302,7 +305,7 @@ class NanWatch:
         if not self._suspicion:
             self._suspicion, self._last_scan, self._poisoned_at = first, None, None
             self._glanced_at, self._is_late = None, False
-            if first.step > self._scanned_at + 2 * _LONGEST_GAP:  # or harmless NaNs are frequent, and scans stay rare
+            if first.step > self._scanned_at + 2 * _LONGEST_GAP:  # frequent harmless NaNs keep scans rare
                 self._gap = 0
         return self._suspicion
 
@@ -345,14 +348,14 @@ class NanWatch:
         if not evidence.losses and self.weights.began_ruined():
             evidence.began_ruined = True
         elif evidence.cause == "loss" and (step == evidence.step or follows_infinity):
-            # The weights were bad before this loss had any effect on them.
+            # The weights were non-finite before this loss had any effect on them.
             evidence.step, evidence.cause = max(evidence.step - 1, 0), "gradient"
         else:
             evidence.is_read_late = evidence.cause == "loss"
 
     def _note_training_on_nan(self, evidence: NanEvidence, step: int, scan: Scan) -> None:
         version, now = self.weights.version(), monotonic()
-        if version is not None:  # a DTensor's own does not move with a GPU's optimizers
+        if version is not None:  # a DTensor's own version does not move with a GPU's optimizers
             version += int(self._connection.page.values[counters.UPDATES])
         if not self._poisoned_at or self._sound_until >= self._poisoned_at[0]:
             self._poisoned_at, self._version, evidence.updates_on_nan = (step, now), version, 0
@@ -382,7 +385,7 @@ class NanWatch:
             self._connection.send(NanStatistics(evidence.step))
 
     def _suspect_gradient(self, parameters: list[str]) -> NanEvidence:
-        """For weights that turn out to hold NaN outside a step."""
+        """Raise a suspicion for weights that turn out to be non-finite outside a step."""
         self._gate.deliver()
         is_unexamined = bool(self._suspicion and self._suspicion.cause == "loss" and not self._last_scan)
         first = self._evidence(max(self._step - 1, 0), "gradient", stacks.here())
@@ -395,12 +398,12 @@ class NanWatch:
     # ---- Between scans, since a file may be written. Call these only while the gate is open.
 
     def _stepped(self, _: Any) -> None:
-        """Only for the first update after a NaN loss, and not where harmless ones are frequent."""
+        """Glance only at the first update after a NaN loss, and not where harmless NaNs are frequent."""
         if self._glanced_at is None and self._gap <= _CLOSE_LOOKS and self._gate.is_open:
             self.glance()
 
     def glance(self, *, has_peer_seen_nan: bool = False) -> None:
-        """Look at the weights if a NaN loss may have ruined them since the last look. It leaves the evidence alone."""
+        """Look at the weights if a NaN loss may have made them non-finite since the last look. The evidence stays."""
         moment = self._losses.passes, self._windows.updates
         is_due = self.state is State.IN_DOUBT and self._glanced_at != moment
         if is_due or (has_peer_seen_nan and self.state is State.CALM):
@@ -409,7 +412,7 @@ class NanWatch:
                 self._set_ruined(True)
 
     def look(self) -> bool:
-        """Whether the weights are ruined now. This waits for the GPU."""
+        """Whether the weights are non-finite now. This waits for the GPU."""
         if parameters := self.weights.poisoned():
             self._saw_ruined(parameters)
         elif self.has_ruined_weights:
@@ -446,7 +449,7 @@ class NanWatch:
 
     @_exclusive
     def _passed_without_backward(self, forward_passes: int) -> None:
-        """With NaN weights, a script that skips NaN batches skips them all, and no loss reaches us."""
+        """With non-finite weights, a script that skips NaN batches skips them all, and no loss reaches us."""
         if self._gate.is_open and self._losses.passes and (parameters := self.weights.scan_for_nan().poisoned):
             self._streaks["loss"] = forward_passes
             self._suspect_gradient(parameters)

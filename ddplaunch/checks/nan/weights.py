@@ -23,8 +23,8 @@ _MOST_NODES = 20_000
 @dataclass
 class Scan:
     poisoned: list[str]  # the names of the parameters that training has turned to NaN or infinity
-    sums: dict[int, float]  # of the others, by id
-    gradient: float  # the sum of those that have accumulated
+    sums: dict[int, float]  # the sum of each other parameter, by id
+    gradient: float  # the sum of their accumulated gradients
     has_sound_optimizer: bool
     last_parameter_is_finite: bool  # in the optimizer's order, which is most often the model's
 
@@ -41,25 +41,25 @@ class _Outline:
 
     shapes: set[Any]
     storages: set[int | None]
-    elements: int  # on this rank
+    elements: int  # the number of elements on this rank
     size: int  # in bytes
 
 
 class Weights:
-    """Only the training thread may call what measures. Any thread may ask what a save holds."""
+    """The trained parameters. Only the training thread may measure them; any thread may ask what a save holds."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe, self._gate, self._optimizers = probe, probe.gate, probe.optimizers
-        # Those that are trained without an optimizer, or that one holds only during its step, as under ZeRO-3.
+        # Parameters trained without an optimizer, or that one holds only during its step, as under ZeRO-3.
         self._unheld: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._nan_from_the_start: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by id; flags on their devices
+        self._nan_from_the_start: dict[int, tuple[weakref.ref[Any], Any]] = {}  # id -> (parameter, flag on its device)
         self._abandoned: set[int] = set()
         self._names: dict[int, str] = {}
         self._known_outline = _Outline(set(), set(), 0, 0)
         self._outlined_at: object = None
         self._has_trained = self._is_reloaded = False
-        self._first_model: set[int] = set()  # its parameters' ids
-        self.latest_model_began = 0  # after that many backward passes
+        self._first_model: set[int] = set()  # the ids of the first model's parameters
+        self.latest_model_began = 0  # backward passes before the latest model began
         self.has_new_optimizer = self.is_first_model_hit = False
         self._surveys_left = _MOST_SURVEYS
         self.has_newcomers = True
@@ -95,13 +95,13 @@ class Weights:
         return self._optimizers.parameters() or list(self._unheld.values())
 
     def _note_stepped(self, optimizer: Any) -> None:
-        self._unheld.update({id(each): each for each in parameters_of(optimizer)})
+        self._unheld.update({id(param): param for param in parameters_of(optimizer)})
 
     def note_leaves(self, outputs: Any) -> None:
         """A script without an optimizer updates by itself the parameters that its loss depends on."""
         root = getattr(outputs[0], "grad_fn", None) if outputs and not self._optimizers.made else None
         leaves = (node.variable for node in nodes_before(root, _MOST_NODES) if is_leaf(node)) if root else ()
-        self._unheld.update({id(each): each for each in leaves if type(each) is sys.modules["torch"].nn.Parameter})
+        self._unheld.update({id(leaf): leaf for leaf in leaves if type(leaf) is sys.modules["torch"].nn.Parameter})
 
     def note_newcomers(self) -> None:
         """Remember, without waiting, which parameters hold NaN before they are first trained: placeholders may."""
@@ -110,12 +110,12 @@ class Weights:
         self.has_newcomers, self._has_trained = False, True
         if self._optimizers.made and not self._optimizers.parameters():
             windows.add(Window([range(windows.updates, windows.updates + 2)], on_step=self._note_stepped))
-        new = [each for each in self._trained() if not self._is_surveyed(each)]
+        new = [param for param in self._trained() if not self._is_surveyed(param)]
         for parameter, flag in zip(new, self._gate.start_each(measures.is_not_finite, new), strict=True):
             if is_first_model:
                 self._first_model.add(id(parameter))
             else:
-                self._first_model.discard(id(parameter))  # the id of one that has been freed
+                self._first_model.discard(id(parameter))  # the id belonged to a parameter that has been freed
             self._nan_from_the_start[id(parameter)] = weakref.ref(parameter), flag
 
     def _is_surveyed(self, parameter: Any) -> bool:
@@ -126,24 +126,24 @@ class Weights:
         return id(parameter) in self._first_model and self._is_surveyed(parameter)
 
     def _were_nan_at_start(self, parameters: list[Any]) -> list[bool]:
-        flags = [self._nan_from_the_start[id(each)][1] if self._is_surveyed(each) else None for each in parameters]
+        flags = [self._nan_from_the_start[id(param)][1] if self._is_surveyed(param) else None for param in parameters]
         return list(map(bool, self._gate.wait_for(flags)))
 
     # ---- Whether they are finite
 
     def _poisoned(self, parameters: list[Any]) -> list[Any]:
-        """A placeholder may hold NaN from the start. A model that holds nothing else was loaded from a ruined file."""
+        """A placeholder may hold NaN from the start. A model that holds nothing else loaded non-finite weights."""
         flags = self._gate.measure_each(measures.is_not_finite, parameters)
-        hit = [each for each, flag in zip(parameters, flags, strict=True) if flag]
+        hit = [param for param, flag in zip(parameters, flags, strict=True) if flag]
         if 0 not in flags:
             return hit
-        return [each for each, was_nan in zip(hit, self._were_nan_at_start(hit), strict=True) if not was_nan]
+        return [param for param, was_nan in zip(hit, self._were_nan_at_start(hit), strict=True) if not was_nan]
 
     def poisoned(self) -> list[str]:
-        return self._named([each for each in self._poisoned(self._trained()) if id(each) not in self._abandoned])
+        return self._named([param for param in self._poisoned(self._trained()) if id(param) not in self._abandoned])
 
     def are_alive(self) -> bool:
-        """They may have gone with the function that trained them."""
+        """The parameters may have been freed with the function that trained them."""
         return bool(self._trained())
 
     def are_mostly_lost(self) -> bool:
@@ -159,29 +159,29 @@ class Weights:
         states = [getattr(optimizer, "state", {}).get(parameter) for optimizer in optimizers for parameter in hit]
         witnesses = [tensor for tensor in saved_tensors_in(states) if tensor.ndim]
         witnesses += [parameter.grad for parameter in hit if parameter.is_leaf and parameter.grad is not None]
-        sums = list(filter(None, self._gate.measure_each(measures.total, witnesses)))  # a zeroed one tells nothing
+        sums = list(filter(None, self._gate.measure_each(measures.total, witnesses)))  # a zero sum tells nothing
         return not sums or not all(map(math.isfinite, sums))
 
     def has_sound_optimizer(self) -> bool:
         return len(self._optimizers.living()) > 1 and self.scan_for_nan().has_sound_optimizer
 
     def began_ruined(self) -> bool:
-        return all(self._were_nan_at_start([each for each in self._trained() if float_tensor(each) is not None]))
+        return all(self._were_nan_at_start([param for param in self._trained() if float_tensor(param) is not None]))
 
     def scan_for_nan(self, *, abandoning: bool = False) -> Scan:
         """With `abandoning`, what holds NaN now belongs to a model that the script has left behind."""
         trained = self._trained()
         hit = {id(parameter): parameter for parameter in self._poisoned(trained)}
         self._abandoned = set(hit) if abandoning else self._abandoned & hit.keys()
-        others = [each for each in trained if id(each) not in hit]
+        others = [param for param in trained if id(param) not in hit]
         totals = self._gate.measure_each(measures.total, others)
-        sums = {id(each): total for each, total in zip(others, totals, strict=True) if total is not None}
-        gradients = [each.grad for each in others if each.is_leaf and each.grad is not None]
+        sums = {id(param): total for param, total in zip(others, totals, strict=True) if total is not None}
+        gradients = [param.grad for param in others if param.is_leaf and param.grad is not None]
         gradient = sum(filter(None, self._gate.measure_each(measures.total, gradients)))
         optimizers = self._optimizers.living()
         held = [set(map(id, parameters_of(optimizer))) for optimizer in optimizers]
         is_one_sound = any(own.isdisjoint(hit) and not own.isdisjoint(sums) for own in held)
-        names = self._named([each for key, each in hit.items() if key not in self._abandoned])
+        names = self._named([param for key, param in hit.items() if key not in self._abandoned])
         is_in_order = len(optimizers) == 1 and len(groups_of(optimizers[0])) == 1
         return Scan(names, sums, gradient, is_one_sound, is_in_order and bool(trained) and id(trained[-1]) not in hit)
 
@@ -204,22 +204,22 @@ class Weights:
             self.is_first_model_hit = any(map(self._is_of_first_model, parameters))
         if wanted.keys() - self._names.keys():
             names = names_by_id(self._models())
-            self._names = {key: names.get(key, f"a tensor of shape {list(each.shape)}") for key, each in wanted.items()}
+            self._names = {key: names.get(key, f"a tensor of shape {list(held.shape)}") for key, held in wanted.items()}
         return [self._names[key] for key in wanted]
 
     def has_nan_statistics(self) -> bool:
         """Whether a batch norm of a trained model holds NaN, which spoils evaluation and leaves training alone."""
         base, trained = sys.modules["torch"].nn.Module, set(map(id, self._trained()))
         models = (model for model in self._models() if not trained.isdisjoint(map(id, base.parameters(model))))
-        buffers = {id(each): (name, each) for model in models for name, each in base.named_buffers(model)}.values()
+        buffers = {id(buf): (name, buf) for model in models for name, buf in base.named_buffers(model)}.values()
         return bool(
-            self._gate.not_finite([each for name, each in buffers if name.endswith(("running_mean", "running_var"))])
+            self._gate.not_finite([buf for name, buf in buffers if name.endswith(("running_mean", "running_var"))])
         )
 
     # ---- Whether they are in what is being saved
 
     def _outline(self) -> _Outline:
-        """Worked out once, since a distributed save or a cache of features may save in every step."""
+        """The outline is cached, since a distributed save or a cache of features may save in every step."""
         key = self._optimizers.made, len(self._unheld), self._has_trained
         if self._outlined_at != key or not self._known_outline.size:
             is_lazy = sys.modules["torch"].nn.parameter.is_lazy
@@ -240,7 +240,7 @@ class Weights:
         return any(hasattr(parameter, "device_mesh") for parameter in self._trained())
 
     def may_be_among(self, tensors: list[Any]) -> bool:
-        """By their memory or their shapes; or by their size, where the optimizer holds flat copies."""
+        """Recognise the weights by memory or shape; or by size, where the optimizer holds flat copies."""
         outline = self._outline()
         if all(len(shape) < 2 for shape in outline.shapes):
             return 0 < outline.elements <= 4 * sum(tensor.numel() for tensor in tensors)
@@ -248,10 +248,10 @@ class Weights:
         return any(tensor.ndim > 1 or _storage_of(tensor) in outline.storages for tensor in alike)
 
     def are_all_in(self, content: Any) -> bool:
-        """Whether it holds the shapes of all that one optimizer trains, apart from that optimizer's state."""
+        """Whether `content` holds the shapes of all that one optimizer trains, apart from that optimizer's state."""
         shapes = {tensor.shape for tensor in saved_tensors_in(content, without="param_groups")}
         trained = filter(None, map(parameters_of, self._optimizers.living()))
-        return any({each.shape for each in some} <= shapes for some in trained)
+        return any({param.shape for param in some} <= shapes for some in trained)
 
 
 def _storage_of(value: Any) -> int | None:

@@ -18,7 +18,7 @@ from .policy import is_lost_at_a_write
 from .records import Act, Content, StoppedBeforeWrite
 from .watch import NanWatch
 
-_LONGEST_HOLD = 120.0  # for a supervisor that never answers
+_LONGEST_HOLD = 120.0  # seconds to wait for a supervisor that never answers
 _HANDLERS_TIME = 2.0
 
 
@@ -29,12 +29,12 @@ class Fate(enum.Enum):
 
 
 class Writes:
-    """Any thread may enter it. Only on the training thread does it look at the weights."""
+    """Judges a write, and holds a lost rank before it. Any thread may enter; only the training thread sees weights."""
 
     def __init__(self, probe: Probe, nan: NanWatch) -> None:
         self._probe, self._connection, self._gate = probe, probe.connection, probe.gate
         self._nan, self._weights = nan, nan.weights
-        self._finite_after = -2  # so many updates, at the latest save that found the weights finite
+        self._finite_after = -2  # the update count at the latest save that found the weights finite
         self._peers_nan_step = 0.0
         self._held_thread = 0
 
@@ -59,7 +59,7 @@ class Writes:
     # ---- What a save holds
 
     def content_of(self, saved: Any, *, is_distributed: bool) -> Content | None:
-        """None if it holds no trained weights. Only otherwise does this wait for the GPU."""
+        """Return None if the save holds no trained weights. Only otherwise does this wait for the GPU."""
         tensors = saved_tensors_in(saved)
         is_staged_later = is_distributed and type(saved) is dict and any(map(_is_stateful, saved.values()))
         if not (is_staged_later or self._weights.may_be_among(tensors)):
@@ -68,7 +68,7 @@ class Writes:
             return "unchecked"
         is_whole = is_distributed or (self._weights.are_all_in(saved) and not self.may_be_a_shard(saved))
         finite: Content = "good" if is_whole else "part"
-        tensors = [tensor for tensor in tensors if tensor.ndim]  # the others may be metrics
+        tensors = [tensor for tensor in tensors if tensor.ndim]  # scalars may be metrics
         if not (self._gate.is_open and self._weights.are_alive()):
             if not (self._gate.is_open or all(tensor.is_cpu for tensor in tensors)):
                 return "ruined" if self._nan.has_ruined_weights else "unchecked"
@@ -78,7 +78,7 @@ class Writes:
         if not self._nan.look():
             self._finite_after = self._probe.windows.updates
             return "unchecked" if self._nan.has_diverged and self._gate.not_finite(tensors) else finite
-        # Replicas all know that they are ruined, and so stop together at their parts, finite or not.
+        # Replicas all know that their weights are non-finite, and so stop together at their parts, finite or not.
         is_replicas_part = not is_whole and self._is_replicated and not self._weights.has_sound_optimizer()
         return "ruined" if is_staged_later or is_replicas_part or self._gate.not_finite(tensors) else finite
 
@@ -112,7 +112,7 @@ class Writes:
         evidence, updates = self._nan.evidence, self._probe.windows.updates
         if evidence is None or self._connection.settings.on_nan == "warn" or not self._trains_the_jobs_model():
             return Fate.GOES_ON
-        # Under a finite loss, weights that are not finite may be a few diverged fits among many.
+        # Under a finite loss, non-finite weights may be a few failed fits among many.
         is_by_last_update = (
             evidence.is_loss_finite
             and (self._world > 1 or self._finite_after == updates - 1 or self._weights.are_mostly_lost())
@@ -123,7 +123,7 @@ class Writes:
         return Fate.LOST if is_lost else Fate.GOES_ON
 
     def _trains_the_jobs_model(self) -> bool:
-        """And not one of several that ranks, groups of ranks or a script's workers train at the same time."""
+        """False if ranks, groups of ranks or a script's workers train several models at the same time."""
         if self._value(counters.IS_UNJUDGED):
             return False
         if self._world == 1:
@@ -155,7 +155,7 @@ class Writes:
         self._held_thread = 0
 
     def _collective_begins(self) -> None:
-        """In a signal handler, as in Lightning's. The peers wait for the save elsewhere, and would never join it."""
+        """Exit if a signal handler, such as Lightning's, begins a collective: the peers wait at the save instead."""
         if self.is_holding and self._value(counters.IS_STOPPING) and not self._value(counters.SAVING):
             os._exit(EXIT_CODES["nan"])
 

@@ -28,7 +28,7 @@ from .records import (
 _SHARE_OF_MOVEMENT = 0.01
 _OUTSIDE_PRECISION = 0.004
 _FEWEST_UPDATES_AT_ZERO = 10
-# Updates. Until its first averaging, local SGD by hand looks just like these causes.
+# How many updates to wait for each cause. Until its first averaging, local SGD by hand looks just like these.
 _PATIENCE: dict[ReplicaCause, int] = {"past_wrapper": 128, "unknown": 128, "never_synced": 1024}
 
 Row = dict[int, WeightSample]  # by rank
@@ -37,7 +37,7 @@ Row = dict[int, WeightSample]  # by rank
 def check_replicas(views: Sequence[RankView], policy: Policy) -> Outcome:
     models: dict[tuple[str, int], dict[int, Replica]] = defaultdict(dict)
     for view in views:
-        for seen in view.observed(Replica) if view.world == len(views) else ():  # or it is in a job of its own
+        for seen in view.observed(Replica) if view.world == len(views) else ():  # other ranks are in jobs of their own
             models[seen.subject, seen.members[0] if seen.members else -1][view.rank] = seen
     if len(views) == 1:
         return Outcome("not_checked", "one rank")
@@ -119,7 +119,7 @@ def _is_meant_as_one_model(records: list[Unwrapped], rows: list[Row], *, is_over
 def _proof(
     replicas: dict[int, Replica], rows: list[Row], differing: list[bool], *, is_over: bool
 ) -> ReplicasDiffer | None:
-    """Two samples in a row that differ, of all tensors or of the same ones; or the last, with a cause in training."""
+    """Proof is two differing samples in a row, of all or the same tensors; or the last, with a cause in training."""
     recovers = any(
         before and not after and _any(row).is_whole
         for before, after, row in zip(differing, differing[1:], rows[1:], strict=False)
@@ -170,7 +170,7 @@ def _is_late(row: Row) -> bool:
 
 
 def _rows(replicas: Mapping[int, Replica | Unwrapped]) -> list[Row]:
-    """The samples that all have taken, oldest first."""
+    """Return the samples that all ranks have taken, oldest first."""
     rows: dict[tuple[int, int], Row] = defaultdict(dict)
     for rank, replica in replicas.items():
         for sample in replica.samples:
@@ -191,21 +191,21 @@ def _is_equal(row: Row) -> bool:
 
 
 def _differs(row: Row, rows: list[Row]) -> bool:
-    """By more than rounding, and by a noticeable part of how far the weights have come."""
+    """Whether the ranks differ by more than rounding, and by a noticeable part of how far the weights have come."""
     one = _any(row)
-    starts = next(_any(each).sums for each in rows if _any(each).layout == one.layout)
+    starts = next(_any(sampled).sums for sampled in rows if _any(sampled).layout == one.layout)
     movements = (_SHARE_OF_MOVEMENT * abs(total - start) for total, start in zip(one.sums, starts, strict=True))
     return _exceeds(row, list(map(max, one.rounding, movements)))
 
 
 def _differs_outside(rows: list[Row]) -> bool:
-    """Only if those parameters change, since an optimizer may hold some in vain."""
+    """Whether parameters outside DDP differ. They must also change, since an optimizer may hold some in vain."""
     sampled = [row for row in rows if _any(row).outside]
     if not sampled or _any(sampled[0]).outside == _any(sampled[-1]).outside:
         return False
     one, *others = (sample.outside for sample in sampled[-1].values())
     pairs = (zip(one[::2], other[::2], one[1::2], strict=True) for other in others if len(other) == len(one))
-    return any(abs(a - b) > _OUTSIDE_PRECISION * norm for each in pairs for a, b, norm in each)
+    return any(abs(a - b) > _OUTSIDE_PRECISION * norm for triples in pairs for a, b, norm in triples)
 
 
 def _explain(replicas: dict[int, Replica], rows: list[Row]) -> ReplicasDiffer:
@@ -215,7 +215,7 @@ def _explain(replicas: dict[int, Replica], rows: list[Row]) -> ReplicasDiffer:
     updates = _any(latest).update - _any(before).update
     bypassed = max(latest[rank].bypassed - before[rank].bypassed for rank in replicas)
     unsynced = max(latest[rank].unsynced - before[rank].unsynced for rank in replicas)
-    rates = next((row for row in rows[since:] if len({tuple(each.rates) for each in row.values()}) > 1), {})
+    rates = next((row for row in rows[since:] if len({tuple(taken.rates) for taken in row.values()}) > 1), {})
     most_loads = max(sample.loads for sample in latest.values())
     loaders = [rank for rank, sample in latest.items() if sample.loads == most_loads]
     if len(loaders) < len(replicas):

@@ -8,13 +8,13 @@ from ...probe.tensors import measures
 from ...probe.tensors.gate import Gate
 from .records import WeightSample
 
-MOST_TENSORS = 128  # in a scheduled sample
-LONGEST_GAP = 2048  # updates
+MOST_TENSORS = 128  # the most tensors in a scheduled sample
+LONGEST_GAP = 2048  # the most updates between two samples
 _MOST_SAMPLES, _MOST_LATE_SAMPLES = 12, 2
 
 
 def sampled_updates() -> Iterator[int]:
-    """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on."""
+    """Yield the updates after which to sample: 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on."""
     update = 1
     while True:
         yield update
@@ -24,7 +24,7 @@ def sampled_updates() -> Iterator[int]:
 def measure_weights(
     gate: Gate, parameters: Collection[Any], sample: WeightSample, receiver: Callable[[WeightSample], None]
 ) -> None:
-    """Fills the sample in, and gives it to the receiver, which from a GPU is later."""
+    """Fill the sample in, and give it to the receiver. On a GPU that happens later."""
     # A few steps of the coarsest type: equal updates may round differently on different devices.
     coarsest = max(sys.modules["torch"].finfo(kind).eps for kind in {parameter.dtype for parameter in parameters})
     precision = max(min(16 * coarsest, 0.004), 1e-6)
@@ -37,7 +37,7 @@ def measure_weights(
 
 
 def add_sample(samples: list[WeightSample], new: WeightSample) -> list[WeightSample]:
-    """The first two and the latest stay."""
+    """Add a sample, keeping only the first two and the latest ones."""
     kept = [sample for sample in samples if (sample.update, sample.layout) != (new.update, new.layout)]
     late = [sample for sample in kept if sample.is_late]
     if new.is_late and len(late) >= _MOST_LATE_SAMPLES:  # one rank's saves must not push out what all have

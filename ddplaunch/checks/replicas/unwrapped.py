@@ -18,17 +18,19 @@ _FOLLOWED = 1024  # updates in which a job that looks wrong is watched for weigh
 
 
 class UnwrappedWatch:
-    """From the first backward pass until a model is wrapped. The script's thread enters it, and the probe's with a
-    GPU's numbers."""
+    """Samples weights from the first backward pass until a model is wrapped.
+
+    The script's thread enters it, and so does the probe's, with a GPU's numbers.
+    """
 
     def __init__(self, probe: Probe) -> None:
         self._probe, self._record = probe, Unwrapped([])
-        self._optimizers = 0  # made before the first backward pass
-        self._largest = 0  # elements of a parameter
+        self._optimizers = 0  # optimizers made before the first backward pass
+        self._largest = 0  # the elements of the largest parameter
         self._unseen = 0  # collectives that had gone past our hook by the first backward pass
         self._after_step: list[float] = []  # sums of one parameter
         self._between_steps = Window([range(_FOLLOWED)], on_step=self._stepped, on_backward=self._backward_begins)
-        self._seed: int | None = None  # of the sampler, at the last sample
+        self._seed: int | None = None  # the sampler's seed at the last sample
         self._windows = [Window(ALWAYS, on_model=self._stop), Window(ALWAYS, on_backward=self._begin)]
         for window in self._windows:
             probe.windows.add(window)
@@ -82,7 +84,7 @@ class UnwrappedWatch:
     def _note_exchanges(self, _: Any = None) -> int:
         """Returns the size of the largest tensor since the last call, which before a sample was one update ago."""
         elements = self._probe.log.take_most_elements()
-        has_unseen = self._probe.groups.begun() - self._probe.log.calls > self._unseen  # as functional ones are
+        has_unseen = self._probe.groups.begun() - self._probe.log.calls > self._unseen  # e.g. functional collectives
         self._record.may_move_weights |= has_unseen or elements >= self._largest > 1
         return elements
 
@@ -143,7 +145,7 @@ class UnwrappedWatch:
 
 
 def _is_whole_parameter(parameter: Any) -> bool:
-    """Not an input that is optimized, a master weight or a shard."""
+    """False for an input that is optimized, a master weight or a shard."""
     is_plain = type(parameter) is sys.modules["torch"].nn.Parameter and not private.is_flattened_by_fsdp(parameter)
     return is_plain and float_tensor(parameter) is parameter
 

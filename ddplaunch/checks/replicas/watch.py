@@ -30,20 +30,20 @@ _HOOKS_THAT_AVERAGE = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_
 
 
 class ReplicaWatch:
-    """For one model. It goes on when the script has dropped the wrapper and kept the module."""
+    """Samples one DDP model, even after its wrapper is dropped. A GPU's numbers may enter it on any thread."""
 
     def __init__(self, probe: Probe, model: Model, number: int) -> None:
         self._probe, self.model = probe, model
         self.record = Replica(str(number), model.members or [], [], [], None, None, 0, False, wrapped=number + 1)
         ddp: Any = model.wrapper()
         self._ignored = set(ddp.parameters_to_ignore)
-        self._largest = max((tuple(each.shape) for each in ddp.parameters() if each.requires_grad), key=math.prod)
+        self._largest = max((tuple(param.shape) for param in ddp.parameters() if param.requires_grad), key=math.prod)
         self._began_after = probe.windows.updates
         self._unheld_sums: list[list[float]] = []
         self._turn = 0
         self._extra_at = {False: 0, True: 0}  # the update of the last sample after an epoch, and of that at a save
         self._awaits_averaging = Window([])
-        model.windows.add(Window((range(each - 1, each) for each in sampled_updates()), on_update=self._updated))
+        model.windows.add(Window((range(update - 1, update) for update in sampled_updates()), on_update=self._updated))
         self._sample_at_next_backward()
 
     def _sample_at_next_backward(self) -> None:
@@ -56,7 +56,7 @@ class ReplicaWatch:
     @property
     def _is_zero(self) -> bool:
         """ZeroRedundancyOptimizer shares each rank's part only after the step that we hear of."""
-        return "ZeroRedundancyOptimizer" in (type(each).__name__ for each in self._probe.optimizers.living())
+        return "ZeroRedundancyOptimizer" in (type(optimizer).__name__ for optimizer in self._probe.optimizers.living())
 
     def _updated(self, _: Any) -> None:
         """Samples now, since by the next backward pass the script may have put noise on its weights for a while."""
@@ -78,7 +78,7 @@ class ReplicaWatch:
             self._updated(optimizer)
 
     def sample_whole(self, *, is_late: bool) -> None:
-        """After an epoch or at a save, unless those come so often that the cost would show."""
+        """Sample every tensor after an epoch or at a save, unless those come so often that the cost would show."""
         updates = self.model.windows.updates
         least_gap = max(min(updates // _SHARE_FOR_EXTRAS, LONGEST_GAP), len(self.model.parameters) // 32, 2)
         if updates - self._extra_at[is_late] >= least_gap:
@@ -106,7 +106,7 @@ class ReplicaWatch:
         self._note_state()
         if module is None or not self._probe.gate.is_open:
             return
-        trained = [(name, each) for name, each in module.named_parameters() if each.requires_grad]
+        trained = [(name, param) for name, param in module.named_parameters() if param.requires_grad]
         gap = 1 if is_whole else math.ceil(len(trained) / MOST_TENSORS)  # a large model's tensors take turns
         self._turn += not is_whole
         chosen = [
@@ -117,12 +117,12 @@ class ReplicaWatch:
         if not (named := self._readable(chosen)):
             return
         record.skipped = max(record.skipped, len(chosen) - len(named))
-        record.strays = [name for name, each in named.items() if id(each) not in model.parameters][:_MOST_NAMES]
+        record.strays = [name for name, param in named.items() if id(param) not in model.parameters][:_MOST_NAMES]
         rates = self._probe.optimizers.learning_rates(set(map(id, named.values())))
         layout = measures.digest(list(named))
         sample = WeightSample(record.updates, layout, [], [], rates[:4], model.bypassed, model.unsynced, record.loads)
         sample.is_averaged, sample.is_whole, sample.is_late = model.was_averaged, gap == 1, is_late
-        if any((each.update, each.layout, each.is_late) == (sample.update, layout, False) for each in record.samples):
+        if any((old.update, old.layout, old.is_late) == (sample.update, layout, False) for old in record.samples):
             return
         if rates != [0.0]:
             record.zero_rate_since = None
@@ -137,29 +137,29 @@ class ReplicaWatch:
         self._probe.connection.send(self.record)
 
     def _readable(self, parameters: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        """Those that are trained, whole, and on the first one's device."""
+        """Keep the parameters that are trained, whole, and on the first one's device."""
         named = {
-            name: each
-            for name, each in parameters
-            if each.requires_grad and name not in self._ignored and float_tensor(each) is each
+            name: param
+            for name, param in parameters
+            if param.requires_grad and name not in self._ignored and float_tensor(param) is param
         }
-        device = next((each.device for each in named.values()), None)
-        return {name: each for name, each in named.items() if each.device == device}
+        device = next((param.device for param in named.values()), None)
+        return {name: param for name, param in named.items() if param.device == device}
 
     def _trained_outside(self) -> list[Any]:
         """The parameters that are stepped with this model's, and that no wrapper holds."""
         optimizers, torch = self._probe.optimizers, sys.modules["torch"]
-        wrapped = {id(each) for module in self._probe.models.modules() for each in torch.nn.Module.parameters(module)}
+        wrapped = {id(param) for module in self._probe.models.modules() for param in torch.nn.Module.parameters(module)}
         for optimizer in optimizers.living():
             self.record.optimizer = self.record.optimizer or optimizers.line_of(optimizer)
             own = parameters_of(optimizer) if id(optimizer) in optimizers.stepped else []
-            if outside := [each for each in own if id(each) not in wrapped and type(each) is torch.nn.Parameter]:
+            if outside := [param for param in own if id(param) not in wrapped and type(param) is torch.nn.Parameter]:
                 self.record.optimizer = optimizers.line_of(optimizer)
-                return [each for each in outside[:MOST_TENSORS] if float_tensor(each) is each]
+                return [param for param in outside[:MOST_TENSORS] if float_tensor(param) is param]
         return []
 
     def _has_sent_weights(self) -> bool:
-        """Whether the script has itself given a collective a tensor like them since it began to train."""
+        """Whether the script has itself given a collective a tensor like the weights since it began to train."""
         size = math.prod(self._largest)
         sent = [shape for shape, updates in list(self._probe.log.sent_shapes.items()) if updates > self._began_after]
         return size > 1 and any(shape == self._largest or (len(shape) == 1 and shape[0] >= size) for shape in sent)
@@ -170,14 +170,14 @@ class ReplicaWatch:
         held = set(map(id, optimizers.parameters()))
         if self.model.parameters == held and not self.record.strays:
             return
-        others = ((name, each) for name, each in module.named_parameters() if id(each) not in held)
-        unheld = {name: each for name, each in self._readable(others).items() if each.grad is not None}
+        others = ((name, param) for name, param in module.named_parameters() if id(param) not in held)
+        unheld = {name: param for name, param in self._readable(others).items() if param.grad is not None}
         in_models = set[int]().union(*(other.parameters for other in self._probe.models.counted))
-        for holder in (each for each in optimizers.living() if unheld and id(each) in optimizers.stepped):
+        for holder in (stepper for stepper in optimizers.living() if unheld and id(stepper) in optimizers.stepped):
             own = parameters_of(holder)
-            dead = [each for each in own if id(each) not in in_models and each.is_leaf and each.grad is None]
+            dead = [param for param in own if id(param) not in in_models and param.is_leaf and param.grad is None]
             if dead and len(dead) in (len(own), len(unheld)):
-                are_copies = sorted(each.shape for each in dead) == sorted(each.shape for each in unheld.values())
+                are_copies = sorted(param.shape for param in dead) == sorted(param.shape for param in unheld.values())
                 is_certain = held.isdisjoint(self.model.parameters) or (are_copies and len(dead) == len(own))
                 record = Learning(
                     self.record.subject, list(unheld)[:_MOST_NAMES], optimizers.line_of(holder), is_certain
@@ -200,6 +200,8 @@ def _why_replicas_may_differ(ddp: Any) -> str:
 
 
 class ReplicaWatches:
+    """Keeps a ReplicaWatch for each counted DDP model, and tells them of epochs, saves, loads and the end."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe, self._wrapped = probe, 0
         self._watches: list[ReplicaWatch] = []
@@ -217,33 +219,33 @@ class ReplicaWatches:
         if not (model.is_ddp and model.parameters):
             return
         counted = self._probe.models.counted
-        for each in self._watches:
-            each.record.wrapped = self._wrapped + 1
-            if each.model not in counted:
-                each.wrap_up(is_gone=True)
-        self._watches = [each for each in self._watches if each.model in counted]
+        for replica in self._watches:
+            replica.record.wrapped = self._wrapped + 1
+            if replica.model not in counted:
+                replica.wrap_up(is_gone=True)
+        self._watches = [replica for replica in self._watches if replica.model in counted]
         if model in counted:
             self._watches.append(ReplicaWatch(self._probe, model, self._wrapped))
         self._wrapped += 1
 
     def _epoch_ends(self, epoch: LoaderEpoch) -> None:
-        for each in self._watches if self._probe.losses.passes > epoch.first_step else ():
-            each.sample_whole(is_late=False)
+        for replica in self._watches if self._probe.losses.passes > epoch.first_step else ():
+            replica.sample_whole(is_late=False)
 
     def _saving(self, *_: Any) -> None:
-        for each in self._watches:
-            each.sample_whole(is_late=True)
+        for replica in self._watches:
+            replica.sample_whole(is_late=True)
 
     def _wrap_up(self) -> None:
-        for each in self._watches:
-            each.wrap_up()
+        for replica in self._watches:
+            replica.wrap_up()
 
     def state_loaded(self, module: Any, /, *_: Any, **__: Any) -> None:
         first = next(sys.modules["torch"].nn.Module.parameters(module), None) if self._watches else None
-        for each in self._watches:
-            if id(first) in each.model.parameters:
-                each.record.loaded_at = stacks.own_line()
-                each.record.loads += 1
+        for replica in self._watches:
+            if id(first) in replica.model.parameters:
+                replica.record.loaded_at = stacks.own_line()
+                replica.record.loads += 1
 
 
 def watch(probe: Probe) -> list[Hook]:

@@ -14,7 +14,7 @@ _PRECISION = 0.01  # a checkpoint may hold the weights in a coarser type
 
 
 def _distance(one: Point, other: Point) -> float:
-    """Between their weights, as a share of the norm."""
+    """Return the distance between two points' weights, as a share of the norm."""
     if one.layout != other.layout or not one.weights or len(one.weights) != len(other.weights):
         return math.inf
     norms = [norm or 1.0 for norm in one.weights[1::2] for _ in range(2)]
@@ -22,18 +22,18 @@ def _distance(one: Point, other: Point) -> float:
 
 
 def _compare(now: Point, earlier: Points, rank: int) -> list[Finding]:
-    saves = [each for each in earlier.saves if each.layout == now.layout and each.weights]
-    saves = [save for save in saves if all(map(math.isfinite, save.weights))]  # no resume starts from the others
+    saves = [save for save in earlier.saves if save.layout == now.layout and save.weights]
+    saves = [save for save in saves if all(map(math.isfinite, save.weights))]  # nobody resumes non-finite weights
     if not (saves and now.weights):
         return []
-    saved = min(reversed(saves), key=lambda each: _distance(each, now))
+    saved = min(reversed(saves), key=lambda save: _distance(save, now))
     from_first, from_saved = _distance(earlier.first, now), _distance(saved, now)
     is_certain = from_first == 0 < from_saved and not earlier.first.steps
     if is_certain or (from_saved > _PRECISION and not now.steps and not now.frame):
         level: Literal["warning", "note"] = "warning" if is_certain or not earlier.has_more_saves else "note"
         fact = BeganAgain(saves[-1].path, saves[-1].update, is_certain)
         return [Finding("not_resumed", [rank], [fact], where=place_of(saves[-1].frame), level=level)]
-    if from_saved > (0 if earlier.has_more_saves else _PRECISION):  # it has loaded something that we know nothing of
+    if from_saved > (0 if earlier.has_more_saves else _PRECISION):  # the script has loaded something unknown to us
         return []
     at, lost = place_of(now.frame), []
     if saved.steps and now.steps is not None and now.steps != saved.steps:
@@ -50,7 +50,7 @@ def _compare(now: Point, earlier: Points, rank: int) -> list[Finding]:
 
 def find_lost_state(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     for view in views:
-        points = {each.subject: each for each in view.observed(Points)}
+        points = {seen.subject: seen for seen in view.observed(Points)}
         is_ready = len(points) == 2 and points["current"].first.rates
         if is_ready and (found := _compare(points["current"].first, points["earlier"], view.rank)):
             return found

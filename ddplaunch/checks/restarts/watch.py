@@ -15,14 +15,16 @@ from ...probe.windows import ALWAYS, Window
 from .records import KEPT_SAVES, Point, Points
 
 _MOST_TENSORS = 64
-_SAVES_FOR_EACH_UPDATE = 1 / 32  # beyond the first few, so that a script which saves all the time pays little
+_SAVES_FOR_EACH_UPDATE = 1 / 32  # limits later samples, so that a script which saves all the time pays little
 
 
 class RestartWatch:
+    """Records a Point at the start of training and at saves. A GPU's numbers may enter it on any thread."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe, self._record = probe, Points("current", Point(0), [])
         self._saves = 0
-        self._epoch: LoaderEpoch | None = None  # the first that was drawn from for training
+        self._epoch: LoaderEpoch | None = None  # the first epoch that was drawn from for training
         probe.windows.add(Window([range(1)], on_backward=self._first_backward_begins))
         probe.windows.add(Window(ALWAYS, on_save=self._saving))
         self._follow(self._record.first)
@@ -49,9 +51,9 @@ class RestartWatch:
 
     def _measure(self, point: Point) -> None:
         optimizers, gate = self._probe.optimizers.living(), self._probe.gate
-        parameters = [each for each in self._probe.optimizers.parameters() if float_tensor(each) is not None]
+        parameters = [param for param in self._probe.optimizers.parameters() if float_tensor(param) is not None]
         parameters = parameters[:: len(parameters) // _MOST_TENSORS + 1]
-        point.layout = measures.digest([private.local_shard(each).shape for each in parameters])
+        point.layout = measures.digest([private.local_shard(param).shape for param in parameters])
         state = next(iter(getattr(optimizers[0], "state", {}).values()), None) if optimizers else {}
         steps = 0 if state is None else state.get("step")
         if (tensor := readable_one(steps)) is not None:

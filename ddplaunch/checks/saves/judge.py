@@ -12,12 +12,12 @@ from .records import Moment, SavedFiles, SharedFile
 
 
 def _tells_ranks_apart(records: Sequence[SavedFiles], path: str) -> bool:
-    """The same call has just saved other files on some of them, so it is meant for all: accelerate's `save_state`."""
+    """Whether one call also saved files that differ by rank, and so is meant for all, as accelerate's `save_state`."""
 
     def saved_with_it(record: SavedFiles) -> frozenset[str]:
         earlier = itertools.takewhile(path.__ne__, record.moments)
         call = record.frames.get(path), record.moments[path][-1].update
-        return frozenset(each for each in earlier if (record.frames.get(each), record.moments[each][-1].update) == call)
+        return frozenset(file for file in earlier if (record.frames.get(file), record.moments[file][-1].update) == call)
 
     return path in records[0].frames and len(set(map(saved_with_it, records))) > 1
 
@@ -28,11 +28,11 @@ def check_saves(views: Sequence[RankView], policy: Policy) -> Outcome:
     for view in views:
         for path in records[view.rank].moments if view.rank in records else ():
             writers[path].append(view)
-    shared = {path: each for path, each in writers.items() if len(each) > 1}
+    shared = {path: savers for path, savers in writers.items() if len(savers) > 1}
     partly = "no file saved by two ranks of a host at once"
-    for path, each in shared.items():
+    for path, savers in shared.items():
         together: dict[tuple[str, Moment], list[int]] = defaultdict(list)  # between hosts, a path may be on two disks
-        for view in each:
+        for view in savers:
             for moment in set(records[view.rank].moments[path]):
                 together[view.host, moment].append(view.rank)
         for (_, moment), ranks in together.items():

@@ -7,15 +7,15 @@ from ...protocol.observations import Fact, Observation
 
 
 class Moment(NamedTuple):
-    """Of a save. Two ranks' saves at one moment may overlap."""
+    """When a save happened. Two ranks' saves at one moment may overlap."""
 
     update: int
-    collectives: int  # since that update: ranks that save between different barriers take turns
+    collectives: int  # collectives since that update: ranks that save between different barriers take turns
     holds_a_lock: bool
 
 
 class SavedFiles(Observation):
-    moments: dict[str, list[Moment]]  # of the first and the latest save, for the latest paths
+    moments: dict[str, list[Moment]]  # when each of the latest paths was first and last saved
     frames: dict[str, Frame]
     has_overflowed: bool = False
 

@@ -14,6 +14,8 @@ _SEND_EVERY = 2.0
 
 
 class SaveWatch:
+    """Records when each file was saved. Any thread that saves enters it, and the probe's thread sends the record."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe, self._record = probe, SavedFiles({}, {})
         self._saves = self._sent = 0
@@ -26,13 +28,13 @@ class SaveWatch:
             return
         record = self._record
         moment = Moment(self._probe.windows.updates, self._probe.log.calls_in_this_update(), linux.holds_a_file_lock())
-        moments = {other: each for other, each in record.moments.items() if other != path}
+        moments = {other: times for other, times in record.moments.items() if other != path}
         moments[path] = [*record.moments.get(path, [])[:1], moment]
         frames = record.frames | ({path: frame} if (frame := stacks.own_line()) else {})
         kept = list(moments)[-_MOST_FILES:]
         self._record = SavedFiles(
-            {each: moments[each] for each in kept},
-            {each: frames[each] for each in kept if each in frames},
+            {file: moments[file] for file in kept},
+            {file: frames[file] for file in kept if file in frames},
             record.has_overflowed or len(moments) > _MOST_FILES,
         )
         self._saves += 1

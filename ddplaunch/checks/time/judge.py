@@ -30,7 +30,7 @@ def _idle(split: TimeSplit) -> float:
 
 
 def _costs(waits: Mapping[int, float]) -> dict[int, float]:
-    """By how much each rank waits less than the others usually do."""
+    """Return by how much each rank waits less than the others usually do."""
     usual = median(sorted(waits.values())[1:])
     return {rank: usual - wait for rank, wait in waits.items()}
 
@@ -40,7 +40,7 @@ def _slow_rank(timed: Sequence[tuple[RankView, TimeSplit]]) -> Finding | None:
     by_waiting = _costs({view.rank: split.share("averaging") for view, split in timed})
     by_idling = _costs({view.rank: -_idle(split) for view, split in timed})
     costs = {rank: max(cost, by_idling[rank]) for rank, cost in by_waiting.items()}
-    slow = sorted((each for each in timed if costs[each[0].rank] > _LEAST_SHARE), key=lambda each: -costs[each[0].rank])
+    slow = sorted((pair for pair in timed if costs[pair[0].rank] > _LEAST_SHARE), key=lambda pair: -costs[pair[0].rank])
     if not 0 < len(slow) < len(timed):
         return None
     (view, split), others = slow[0], [split for view, split in timed if costs[view.rank] <= _LEAST_SHARE]
@@ -52,7 +52,7 @@ def _slow_rank(timed: Sequence[tuple[RankView, TimeSplit]]) -> Finding | None:
 
 
 def _share_of_data(timed: Sequence[tuple[RankView, TimeSplit]]) -> float:
-    """Worked out as for the last screen's line on time, so that the two agree."""
+    """The share is worked out as for the last screen's line on time, so that the two agree."""
     together = mean_of([split for _, split in timed])
     return together.shares["data"] if together else 0.0
 
@@ -76,9 +76,9 @@ def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     timed = [(view, view.time) for view in views if view.time]
     if not timed or min(split.total for _, split in timed) < _LEAST_SECONDS:
         return []
-    if policy.is_on_cpu:  # where times say nothing of those on GPUs
+    if policy.is_on_cpu:  # times on the CPU say nothing of those on GPUs
         return []
-    together = [each for each in timed if each[0].joined and each[0].forwards]
+    together = [pair for pair in timed if pair[0].joined and pair[0].forwards]
     on_all = _slow_data_on_all(together)
     straggler = _slow_rank(together) if len(together) > 1 else None
     if on_all and straggler and straggler.where == on_all.where:
@@ -99,12 +99,12 @@ def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     ]
     if own:
         line = max((line for _, line in own), key=lambda line: line.share)
-        ranks = [view.rank for view, each in own if each.frame == line.frame]
+        ranks = [view.rank for view, hot in own if hot.frame == line.frame]
         fact_of_line = SlowLine(line.share, line.frame, line.use == "saving")
         found.append(Finding("slow_line", ranks, [fact_of_line], where=place_of(line.frame)))
 
-    # What even the last rank to arrive spends there is not spent waiting for it.
-    view, split = min(timed, key=lambda each: each[1].share("averaging"))
+    # What even the last rank to arrive spends on averaging is not spent waiting for a peer.
+    view, split = min(timed, key=lambda pair: pair[1].share("averaging"))
     is_whole = len(timed) == len(views) > 1 and not on_all
     if is_whole and split.share("averaging") > _LEAST_SHARE and (line := _line(view, "averaging")):
         is_ddp = any(seen.has_wrapper for seen in view.observed(HotLines))
@@ -114,7 +114,7 @@ def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             else 1
         )
         averaging = SlowAveraging(round(split.share("averaging"), 3), line.frame, passes)
-        found.append(Finding("slow_averaging", [each.rank for each in views], [averaging], where=place_of(line.frame)))
+        found.append(Finding("slow_averaging", [peer.rank for peer in views], [averaging], where=place_of(line.frame)))
     return found
 
 
@@ -129,7 +129,7 @@ def find_memory_growth(views: Sequence[RankView], policy: Policy) -> list[Findin
 
 
 def straggler(wait_shares: Mapping[int, float]) -> tuple[int, float] | None:
-    """For `top`, from recent shares of waiting: the rank, and the share of the others' time that it costs."""
+    """Return, for `top`, the rank that others have lately waited for, and the share of their time that it costs."""
     if len(wait_shares) < 2:
         return None
     costs = _costs(wait_shares)

@@ -11,15 +11,15 @@ SIGNS = (*USES, "native", "left_out")
 
 class HotLines(Observation):
     lines: list[HotLine]
-    workers: int | None  # of the loader that is trained on
-    has_wrapper: bool  # DDP
+    workers: int | None  # the workers of the loader that is trained on
+    has_wrapper: bool  # the model is wrapped in DDP
 
 
 class MemoryGrowth(Observation):
-    """Made by the supervisor, from /proc."""
+    """Memory that grows toward its limit. The supervisor makes this record, from /proc."""
 
     subject: str  # "host" or "/dev/shm"
-    rate: float  # of its node, in bytes a second; 0 once it has stopped
+    rate: float  # the node's growth in bytes a second; 0 once it has stopped
     seconds_left: float
     limit: int
     is_cgroups: bool
@@ -29,13 +29,13 @@ class SlowData(Fact):
     share: float
     frame: Frame
     workers: int | None
-    is_on_all: bool = True  # ranks
+    is_on_all: bool = True  # every rank waits for data
     holds_peers_up: bool = False
 
 
 class SlowRank(Fact):
-    share: float  # of the others' time
-    use: Use  # on which it spends more than they do
+    share: float  # the share of the others' time that the rank costs
+    use: Use  # what the rank spends more time on than the others do
     own_share: float
     frame: Frame
     workers: int | None
@@ -50,4 +50,4 @@ class SlowLine(Fact):
 class SlowAveraging(Fact):
     share: float
     frame: Frame
-    passes: int  # that are averaged for one update
+    passes: int  # backward passes that are averaged for one update

@@ -18,7 +18,7 @@ from .records import SIGNS, START_UP, HotLines
 
 Stretch = Literal["outside", "data", "forward", "backward", "saving"]
 
-_USUAL: dict[Stretch, Use] = {"outside": "other", "data": "data", "saving": "saving"}  # and otherwise "compute"
+_USUAL: dict[Stretch, Use] = {"outside": "other", "data": "data", "saving": "saving"}  # the rest is "compute"
 _MOST_LINES, _MOST_UNPLACED = 2000, 4096
 _NOTABLE, _CHANGE, _REGULAR = 0.05, 0.02, 10
 _FIRST_TELLING, _TELLING_GROWTH = 4.5, 1.5  # sampled seconds
@@ -27,24 +27,26 @@ _FIRST_TELLING, _TELLING_GROWTH = 4.5, 1.5  # sampled seconds
 @dataclass
 class _Line:
     seconds: float = 0.0
-    steps: int = 0  # in which it was seen
+    steps: int = 0  # the steps in which the line was seen
 
 
 class Timeline:
+    """Adds up where one rank's time has gone. Give `take` every event, in the ring's order."""
+
     def __init__(self) -> None:
         self._stretch: Stretch = "outside"
         self._since: float | None = None
         self._unplaced: deque[Event] = deque(maxlen=_MOST_UNPLACED)  # samples, until their stretch is known
         # Time counts once a backward pass has followed it, so that what comes after the last one stays out.
         self._pending = defaultdict[Stretch, float](float)
-        self._pending_samples = defaultdict[tuple[Stretch, str, int], float](float)  # by use and site too
+        self._pending_samples = defaultdict[tuple[Stretch, str, int], float](float)  # (stretch, use, site) -> seconds
         self._seconds = defaultdict[Stretch, float](float)
         self._lines = defaultdict[tuple[Stretch, str, int], _Line](_Line)
         self._passes = self._updates = self._samples = 0
         self._pending_updates = self._pending_samples_drawn = 0
         self._updates_then: float | None = None
-        self._batches: Event | None = None  # the latest, with the count of all from its epoch in this step
-        self._timed_passes, self._computing = 0, 0.0  # on the CPU, before the wait for peers
+        self._batches: Event | None = None  # the latest batch, counting all samples from its epoch in this step
+        self._timed_passes, self._computing = 0, 0.0  # timed passes, and their CPU seconds before the wait for peers
         self._is_on_gpu = self._has_wrapper = self._is_ddp = False
         self._workers: int | None = None
         self._tell_at, self._told = _FIRST_TELLING, list[HotLine]()
@@ -63,7 +65,7 @@ class Timeline:
             self._advance(event.at, "data" if event.kind == ring.BATCH else "saving")
         if event.kind == ring.BATCH and event.count:
             earlier = self._batches.count if self._batches and self._batches.subject == event.subject else 0
-            self._batches = event._replace(count=earlier + event.count)  # so without those of a validation
+            self._batches = event._replace(count=earlier + event.count)  # a validation's samples stay out
         elif event.kind in (ring.FORWARD, ring.UNAVERAGED_FORWARD):
             self._advance(event.at, self._stretch)
             self._stretch, self._has_wrapper = "forward", True
@@ -156,7 +158,7 @@ class Timeline:
             waiting = min(max(pools.get("backward", (0, 0))[0] - computing, 0), split["compute"])
             split["compute"] -= waiting
             split["averaging"] += waiting
-        seconds = [round(each, 3) for each in split.values()]
+        seconds = [round(spent, 3) for spent in split.values()]
         sampled = sum(sampled for _, sampled in pools.values())
         is_known = any(seconds) and (pools.get("outside", (0, 0))[1] or not self._is_on_gpu)
         view.time = TimeSplit(seconds, self._updates, self._samples) if is_known else None
@@ -165,7 +167,7 @@ class Timeline:
             self._tell_lines(view, _hot_lines(costs, view.time.total, sites))
 
     def _tell_lines(self, view: RankView, hot: list[HotLine]) -> None:
-        """Only at a change, since each goes to node 0."""
+        """Keep the hot lines only when they change, since each record goes to node 0."""
         if len(hot) != len(self._told) or any(map(_differs, hot, self._told)):
             self._told = hot
             view.keep(HotLines(hot, self._workers, self._is_ddp))
@@ -174,7 +176,7 @@ class Timeline:
 def _hot_lines(costs: Mapping[tuple[str, int], _Line], total: float, sites: Mapping[int, list[Frame]]) -> list[HotLine]:
     hot = []
     for use in USES:
-        own = [(sites[site][0], line) for (each, site), line in costs.items() if each == use and sites.get(site)]
+        own = [(sites[site][0], line) for (kind, site), line in costs.items() if kind == use and sites.get(site)]
         for frame, line in sorted(own, key=lambda pair: pair[1].seconds)[-1:]:
             if (share := min(line.seconds / total, 1)) >= _NOTABLE:
                 hot.append(HotLine(use, frame, round(share, 3), line.steps))

@@ -31,7 +31,7 @@ from ...reaper import linux
 from .records import SIGNS, START_UP
 
 _FIRST_WINDOW, _WINDOW, _PERIOD = 32, 16, 251  # updates; a prime, which locks onto no rhythm of the script's
-_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP, _LONGEST_GAP = 0.04, 0.1, 0.25, 1.0  # between samples
+_GAP_ON_GPU, _FIRST_GAP, _LATER_GAP, _LONGEST_GAP = 0.04, 0.1, 0.25, 1.0  # seconds between samples
 _FIRST_SECONDS, _LONGEST_GAP_FROM = 20.0, 60.0
 _SUSPENDED = 2.0
 _MOST_SITES = 2000
@@ -44,14 +44,16 @@ def timed_updates() -> Iterator[range]:
 
 
 class CloseTiming:
+    """Times the passes of some steps. The script's and autograd's threads place marks; the probe's reads them."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self.device: Any = None  # the GPU that the losses are on
         self.follows_collective = False
         self._prehook: Any = None
-        self._marks: deque[tuple[int, Use | None]] = deque(maxlen=ROWS)  # with the work before each, if it is known
+        self._marks: deque[tuple[int, Use | None]] = deque(maxlen=ROWS)  # (number, the work before it if known)
         self._placed = self._arrived = 0
-        self._last_marked = -_PERIOD  # update
+        self._last_marked = -_PERIOD  # the update in which the latest mark was placed
         self.window = Window(
             timed_updates(),
             on_forward=self._collective_begins,  # the broadcast of buffers
@@ -95,7 +97,7 @@ class CloseTiming:
             self._prehook = outputs[0].grad_fn.register_prehook(partial(self._probe.shield.safely, self._ask_for_end))
 
     def _ask_for_end(self, _: Any) -> None:
-        """The engine makes such calls in order, so ours comes before the one in which DDP or FSDP waits."""
+        """The engine runs queued callbacks in order, so ours comes before the one in which DDP or FSDP waits."""
         private.autograd_engine.queue_callback(partial(self._probe.shield.safely, self._gradients_computed))
 
     def _gradients_computed(self) -> None:
@@ -110,6 +112,8 @@ class CloseTiming:
 
 
 class StackSampler:
+    """Puts samples of the main thread's stack into the ring. Only the probe's thread enters it."""
+
     def __init__(self, connection: Connection, timing: CloseTiming) -> None:
         self._connection, self._timing = connection, timing
         self._sites: dict[Site, int] = {}
@@ -122,7 +126,7 @@ class StackSampler:
         if values[counters.BACKWARDS] < START_UP or now < self.due:
             return
         seconds, cpu = now - (self._sampled_at or now), process_time()
-        held_the_gil = now - self.due > 0.9 * sys.getswitchinterval()  # as plain Python does, and torch does not
+        held_the_gil = now - self.due > 0.9 * sys.getswitchinterval()  # plain Python holds it, and torch does not
         was_suspended = seconds > _SUSPENDED and cpu - self._cpu_then < seconds / 20
         self._sampled_at, self._cpu_then, self._began = now, cpu, self._began or now
         work = timing.work_under_way()
@@ -148,7 +152,7 @@ class StackSampler:
         self.due = now + gap * (0.6 + self._count**2 % 97 / 120)  # uneven, or it could lock onto the step's rhythm
 
     def _sign_of(self, own: Position | None, held_the_gil: bool) -> str:
-        """For a stack with nothing of torch's in it."""
+        """Guess how the time is used, for a stack with nothing of torch's in it."""
         if self._timing.device is not None and own and signs.reads_a_tensor(own.source):
             return "averaging" if self._timing.follows_collective else "compute"  # what was queued since the last mark
         return "native" if not held_the_gil and linux.is_main_thread_running(os.getpid()) else "other"

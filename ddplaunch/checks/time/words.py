@@ -26,7 +26,7 @@ _FOR_GROWTH = {
 
 
 def split_in_words(shares: Mapping[str, float]) -> str:
-    """Like "81% compute, 9% data, 7% averaging"."""
+    """Return text like "81% compute, 9% data, 7% averaging"."""
     return ", ".join(f"{share:.0%} {use}" for use, share in shares.items() if share > 0.005)
 
 
