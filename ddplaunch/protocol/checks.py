@@ -14,7 +14,7 @@ Detector = Callable[[Sequence[RankView], Policy], list[Finding]]
 
 @dataclass
 class Outcome:
-    """Of a check that can rule its mistake out. The detail says what held, how far it looked, or why it could not."""
+    """The result of a check that can rule its mistake out. `detail` says what held, how far it looked, or why not."""
 
     state: CoverageState
     detail: str = ""
@@ -23,9 +23,9 @@ class Outcome:
 
 
 def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
-    """For several models or loaders. If some have held and others were not checked, the check has partly held."""
-    findings = [finding for each in outcomes for finding in each.findings]
-    first = {each.state: each for each in reversed(outcomes)}
+    """Merge the outcomes of several models or loaders. If some held and others were not checked, it partly held."""
+    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    first = {outcome.state: outcome for outcome in reversed(outcomes)}
     if "held" in first and "not_checked" in first:
         first.setdefault("partly", Outcome("partly", f"{first['held'].detail} in part ({first['not_checked'].detail})"))
     worst = next(first[state] for state in ("found", "partly", "held", "not_checked") if state in first)
@@ -48,7 +48,7 @@ class Check:
     mistakes: tuple[str, ...] = ()
     wastes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    # In place of `find`, for a check that can rule its one mistake out; with its names on the last screen.
+    # A check that can rule its one mistake out has `examine` in place of `find`, and two texts for the last screen.
     examine: Callable[[Sequence[RankView], Policy], Outcome] | None = None
     topic: str = ""
     held_text: str = ""

@@ -1,4 +1,4 @@
-"""Records as JSON, and back. Our own, because a rank may have nothing installed."""
+"""Turns records into JSON, and back. The codec is our own, because a rank may have nothing installed."""
 
 import dataclasses
 import enum
@@ -30,7 +30,7 @@ class Message:
     fds: Sequence[int] = ()  # the descriptors that came with it
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, eq=False, repr=False)  # to generate those two for each would slow every start
+        dataclasses.dataclass(cls, eq=False, repr=False)  # generating these for each class would slow every start
         cls.tag = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
         assert cls.tag not in _BY_TAG, f"two messages are called {cls.__name__}"
         _BY_TAG[cls.tag] = cls
@@ -63,7 +63,7 @@ def decode(kind: type[Decoded], data: Any) -> Decoded:
 def _decoder(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        (only,) = (each for each in arguments if each is not types.NoneType)  # alternatives must be messages
+        (only,) = (option for option in arguments if option is not types.NoneType)  # alternatives must be messages
         present = _decoder(only)
         return lambda data: None if data is None else present(data)
     if origin is list:

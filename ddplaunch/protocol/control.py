@@ -15,7 +15,7 @@ class RankStatus:
     pid: int
     step: int = 0
     rate: float = 0.0
-    losses: list[float | None] = field(default_factory=list)  # None where not finite
+    losses: list[float | None] = field(default_factory=list)  # None for a non-finite loss
     doing: str = ""
     phase: str = ""
     quiet: float = 0.0
@@ -23,7 +23,7 @@ class RankStatus:
     gpu: str = ""
     activity: Activity = field(default_factory=Activity)  # `doing`, as data
     time: TimeSplit | None = None
-    is_remote: bool = False  # then its pid and its GPU are another host's
+    is_remote: bool = False  # if true, the pid and the GPU are another host's
     cpu_seconds: float | None = None
     memory: int | None = None
     updates: int = 0  # `step` counts backward passes
@@ -65,11 +65,11 @@ class Request(Message):
 class NodeAnswer:
     ranks: list[int]
     is_remote: bool
-    answer: str  # as JSON, which only the command decodes; empty if it gave none
+    answer: str  # the node's answer as JSON, which only the command decodes; empty if it gave none
 
 
 class Answer(Message):
     status: Status | None = None
     ranks: list[RankStacks] = field(default_factory=list)
     profiles: list[RankProfile] = field(default_factory=list)
-    nodes: list[NodeAnswer] = field(default_factory=list)  # of the whole job, in place of the ranks above
+    nodes: list[NodeAnswer] = field(default_factory=list)  # for the whole job, these take the place of `ranks`

@@ -7,7 +7,7 @@ from .observations import Fact, Observation
 
 
 class AttributeOfModule(Fact):
-    """The DDP wrapper lacks it, and the module inside has it."""
+    """The script asks the DDP wrapper for an attribute that only the module inside has."""
 
     name: str
 
@@ -20,16 +20,16 @@ class NotWrapped(Fact):
 
 class KeysDifferByPrefix(Fact):
     name: str  # the prefix
-    is_in_checkpoint: bool  # and not in the model
+    is_in_checkpoint: bool  # the checkpoint's keys have the prefix, and the model's do not
 
 
 class EmptyLoader(Observation):
-    subject: str  # its line
-    samples: int | None  # of this rank, if they are known
+    subject: str  # the loader's line
+    samples: int | None  # this rank's samples, if they are known
     shards: int
-    batch_size: int  # if a smaller batch is dropped; otherwise 0
+    batch_size: int  # 0 unless a smaller batch is dropped
     step: int = 0
-    length: int | None = None  # of the data set, if it is known
+    length: int | None = None  # the data set's length, if it is known
 
 
 class WrittenMeanwhile(Fact):
@@ -49,7 +49,7 @@ class StaleRendezvous(Observation):
 
 
 class WorkerKilled(Fact):
-    oom_kills: int | None  # since the rank began
+    oom_kills: int | None  # out-of-memory kills since the rank began
     memory_free: int
     memory_limit: int
     shm_used: int
@@ -63,12 +63,12 @@ class TwoGpus(Fact):
 class LocalRankNotPassed(Fact):
     """The script has an argument for its local rank, and nothing has set it."""
 
-    name: str  # of its attribute
+    name: str  # the name of that argument's attribute
 
 
 class LoadedBeforeTraining(Observation):
     at: str
-    has_optimizer: bool  # its state was loaded, and not only the trained weights
+    has_optimizer: bool  # an optimizer's state was loaded, and not only the trained weights
 
 
 class LoadedOntoGpu(Observation):
@@ -80,14 +80,14 @@ class LoadedOntoGpu(Observation):
 class Holder:
     pid: int
     size: int
-    rank: int | None = None  # if it is one of the job's
+    rank: int | None = None  # None unless the process is one of the job's ranks
 
 
 MemoryCause = Literal["", "large_batch", "growth", "gradients_in_evaluation", "checkpoint", "first_update"]
 
 
 class OutOfGpuMemory(Fact):
-    """In bytes. The first four parts add up to the allocator's own figure."""
+    """What filled the GPU, in bytes. `weights` to `rest` add up to the allocator's own figure."""
 
     gpu: str
     weights: int
@@ -95,13 +95,13 @@ class OutOfGpuMemory(Fact):
     optimizer_state: int
     rest: int
     unused: int  # reserved by the allocator
-    outside: int  # of the allocator: CUDA's context, NCCL's buffers, and other processes
+    outside: int  # memory outside the allocator: CUDA's context, NCCL's buffers, and other processes
     total: int
     requested: int
     others: list[Holder] = field(default_factory=list)
     cause: MemoryCause = ""
     before: int = 0  # the elements of the largest earlier batch, or the bytes that were held at an early update
     now: int = 0
-    updates: int = 0  # between those two
-    at: str = ""  # of the load
+    updates: int = 0  # the updates between `before` and `now`
+    at: str = ""  # the line of the load
     loaders: list[int] = field(default_factory=list)  # the ranks that have loaded onto this GPU, if several have

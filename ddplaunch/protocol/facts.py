@@ -21,8 +21,8 @@ class Raised(Fact):
 class ExitedWithCode(Fact):
     code: int
     at: str
-    exception: str = ""  # that it was handling
-    where: str = ""  # that was raised
+    exception: str = ""  # the exception that the script was handling
+    where: str = ""  # where that exception was raised
 
 
 class KilledBySignal(Fact):
@@ -32,12 +32,12 @@ class KilledBySignal(Fact):
 
 
 class RankFailed(Fact):
-    """When its exit code is all that is known."""
+    """A rank has failed, and its exit code is all that is known."""
 
 
 class SignalContext(Fact):
     signal: str
-    oom_kills: int | None  # since the attempt began
+    oom_kills: int | None  # out-of-memory kills since the attempt began
     shm_used: int
     shm_total: int
 
@@ -92,13 +92,13 @@ class CaughtException(Fact):
 
 
 class TrainedNoMore(Fact):
-    """After the exception that it caught, and yet it exited with code 0."""
+    """The rank trained no more after the exception that it caught, and yet it exited with code 0."""
 
 
 class ModelsDiffer(Fact):
-    tensor: str  # the first that does
+    tensor: str  # the first tensor that differs
     sides: dict[str, list[int]]  # the ranks for each shape and type; "" where it is missing
-    others: int  # that differ too
+    others: int  # how many other tensors differ too
     at: str
 
 
@@ -114,11 +114,11 @@ class SkippedBackward(Fact):
     reference_backwards: int
     step: int
     model: int | None  # counted from 1, where there are several
-    calls: list[str]  # of the pass that it left out, innermost first
+    calls: list[str]  # the lines of the pass that the rank left out, innermost first
 
 
 class DifferentCollective(Fact):
-    is_behind: bool  # in forward passes
+    is_behind: bool  # the odd rank has made fewer forward passes
 
 
 @dataclass
@@ -135,19 +135,19 @@ class Diverged(Fact):
     how: Literal["extra", "left_out", "size", "undecided"]
     seq: int
     steps: int  # backward passes begun by then
-    sides: list[Called]  # the guilty ranks' first
+    sides: list[Called]  # the guilty ranks' calls come first
     known_by: Literal["earlier_steps", "majority", "own_line", "nothing"]
-    has_paired: bool  # with another rank's different call, so that it showed only later
-    is_behind: bool  # in forward passes
+    has_paired: bool  # the call paired with another rank's different one, so the fault showed only later
+    is_behind: bool  # the sides have made unequally many forward passes
 
 
 class LoneForward(Fact):
-    """Through the wrapper and without gradients, more often than on another rank."""
+    """A rank has run the wrapped model without gradients more often than another rank."""
 
     at: str
     is_sharded: bool
-    name: str = ""  # of the wrapper's collective
-    passes: int = 0  # begun without gradients, since the start
+    name: str = ""  # the name of the wrapper's collective
+    passes: int = 0  # forward passes begun without gradients, since the start
     other_rank: int = 0
     other_passes: int = 0
 
@@ -165,24 +165,24 @@ class RanOutOfBatches(Fact):
     at: str  # the loader
     other_rank: int
     other_batches: int
-    is_all: bool  # and not only as many as that rank has drawn
+    is_all: bool  # `other_batches` is that rank's whole epoch, and not only what it has drawn so far
     is_training: bool = True
 
 
 class LeftOutBatches(Fact):
     rank: int
-    batches: int  # that it drew
+    batches: int  # the batches that the rank drew
     passes: int
     at: str  # the loader
     other_rank: int
     other_passes: int
-    has_left: bool  # the loop, before its end
+    has_left: bool  # the rank left the loop before its end
 
 
 class CalledMoreOften(Fact):
     at: str
     ranks: list[int]
-    times: int | None  # since the last backward pass; None if the history is too short for either count
+    times: int | None  # calls since the last backward pass; None if the history is too short for either count
     other_ranks: list[int]
     other_times: int
 
@@ -196,7 +196,7 @@ class NotAveraged(Fact):
 
     step: int
     at: str
-    parameters: list[str]  # that got no gradient, if that is why
+    parameters: list[str]  # the parameters that got no gradient, if that is why
 
 
 class GroupLeftOut(Fact):
@@ -233,7 +233,7 @@ class EndedByBackend(Fact):
 
 class LeftEarly(Fact):
     ranks: list[int]
-    has_exited: bool  # and not only left the process group
+    has_exited: bool  # the ranks have exited, and not only left the process group
 
 
 class LeftAfterwards(LeftEarly):
@@ -329,7 +329,7 @@ class LoaderWorker(Fact):
 
 
 class NanOrigin(Fact, Origin):
-    rank: int | None = None  # that it was found on
+    rank: int | None = None  # the rank that the NaN was found on
     located_on: list[int] = field(default_factory=list)  # the ranks that made it, where that is known
     learning_rate: float = 0.0
 
@@ -361,7 +361,7 @@ class RuinedFiles(Fact):
 
 
 class FoldersSetAside(Fact):
-    places: dict[str, str]  # the new name of each
+    places: dict[str, str]  # each folder's new name
 
 
 class FolderUnfinished(Fact):
@@ -372,7 +372,7 @@ class FolderUnfinished(Fact):
 
 
 class Strict(Fact):
-    kind: str  # of the finding that has become the verdict
+    kind: str  # the kind of the finding that has become the verdict
     flag: Literal["--strict", "--require", "--check"] = "--strict"
 
 
@@ -478,7 +478,7 @@ class LeftBeforeVerdict(Fact):
 
 
 class NoRestartWithout(Fact):
-    hosts: list[str]  # that have finished and left
+    hosts: list[str]  # the hosts that have finished and left
 
 
 class EarlierAttempt(Fact):

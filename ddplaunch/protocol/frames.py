@@ -20,7 +20,7 @@ class Stack:
 
 @dataclass
 class Variables:
-    """Of one frame of the main thread, as text. They are the user's data, so no record ever holds them."""
+    """The variables of one frame of the main thread, as text. They are the user's data, so no record holds them."""
 
     frame: Frame
     values: dict[str, str]

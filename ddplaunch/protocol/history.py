@@ -30,13 +30,13 @@ class GroupHistory:
 @dataclass
 class Epoch:
     at: str  # its loader's line
-    number: int  # among those of that line
-    batches: int  # drawn
+    number: int  # its number among the epochs of that line
+    batches: int  # batches drawn so far
     is_exhausted: bool
     length: int  # 0 if unknown
-    passes: int  # backward, while it lasted
+    passes: int  # backward passes made during the epoch
     has_collectives: bool
-    is_abandoned: bool  # before its end
+    is_abandoned: bool  # the script left the epoch before its end
 
 
 @dataclass
@@ -45,8 +45,8 @@ class History:
     groups: list[GroupHistory] = field(default_factory=list)  # the one with the latest call comes last
     wrapping: dict[str, str] = field(default_factory=dict)  # tensors of a model that DDP has begun to wrap, by name
 
-    epochs: list[Epoch] = field(default_factory=list)  # the latest
-    # From the rank's page, which outlives it.
+    epochs: list[Epoch] = field(default_factory=list)  # the latest epochs
+    # These come from the rank's page of counters, which outlives it.
     forwards_without_grad: int = 0
     exchanges: int = 0
-    tensor: str = ""  # the size and type that the last of those was given
+    tensor: str = ""  # the size and type of the tensor in the latest exchange

@@ -30,13 +30,13 @@ class Operand:
 @dataclass
 class Operation:
     name: str
-    inputs: list[Operand] = field(default_factory=list)  # as far as they are still there
+    inputs: list[Operand] = field(default_factory=list)  # the inputs that still exist
     is_backward: bool = False
     is_infinite: bool = False  # the result is infinite, and not NaN
     is_certain: bool = True
     is_risky: bool = False  # it can make NaN of ordinary numbers, and not only by overflow
     was_given_it: bool = False  # it is only the first to have had that value among its inputs
-    frame: Frame | None = None  # these two only when traced
+    frame: Frame | None = None  # `frame` and `module` are known only when traced
     module: str = ""
     after: str = ""  # the nearest modules with parameters, in the order of the forward pass
     before: str = ""
@@ -45,9 +45,9 @@ class Operation:
 
 @dataclass
 class BadSample:
-    part: str  # of the batch, such as "[1]" or "['labels']"
-    is_nan: bool  # or infinite
-    indices: list[int]  # in the data set; empty if rows cannot be told from the indices
+    part: str  # the part of the batch, such as "[1]" or "['labels']"
+    is_nan: bool  # False means that it is infinite
+    indices: list[int]  # positions in the data set; empty if rows cannot be told from the indices
 
 
 @dataclass
@@ -59,12 +59,12 @@ class Origin:
     sample: BadSample | None = None
     batch: list[int] = field(default_factory=list)  # that step's indices in the data set
     operation: Operation | None = None
-    infinity: Operation | None = None  # that made an infinite input of `operation`, or a NaN that backward met again
-    parameter: str = ""  # that held NaN; or for the backward pass, the last that it reached
+    infinity: Operation | None = None  # what made an infinite input of `operation`, or a NaN that backward met again
+    parameter: str = ""  # the parameter that held NaN; or for the backward pass, the last that it reached
     trend: list[float] = field(default_factory=list)  # some of the losses, from where they began to grow
     trend_steps: int = 0
 
     @property
     def is_located(self) -> bool:
-        """On its rank, and not merely passed on by another."""
+        """Whether the NaN was born on this rank, and not merely passed on by another."""
         return bool(self.kind == "sample" or (self.is_traced and self.operation and not self.operation.was_given_it))

@@ -35,7 +35,7 @@ class SelfEvident(Observation):
 
 
 class StepLimit(Observation):
-    """Takes the place of `--max-steps`."""
+    """A limit on updates that takes the place of `--max-steps`."""
 
     updates: int
 
@@ -47,7 +47,7 @@ Seen = TypeVar("Seen", bound=Observation)
 class NonFinite:
     name: str
     value: float
-    is_element: bool = False  # of a larger tensor
+    is_element: bool = False  # the value is one element of a larger tensor
 
 
 @dataclass
@@ -79,12 +79,12 @@ class Caught:
     """The latest exception of one type from one line."""
 
     headline: str
-    frames: list[Frame]  # the user's
+    frames: list[Frame]  # only the user's frames
     step: int
     forwards: int  # passes begun by then
     backwards: int
-    is_from_a_pass: bool = False  # forward or backward, which it has cut short
-    count: int = 1  # of the steps in which it came
+    is_from_a_pass: bool = False  # the exception cut a forward or backward pass short
+    count: int = 1  # the number of steps in which it came
 
     @property
     def is_routine(self) -> bool:
@@ -108,16 +108,16 @@ class Ending:
     headline: str = ""
     traceback: str = ""
     frames: list[Frame] = field(default_factory=list)
-    exception: str = ""  # the type of the one that was being handled at an exit
-    raised_in: list[Frame] = field(default_factory=list)  # that one's frames
+    exception: str = ""  # the type of the exception that was being handled at an exit
+    raised_in: list[Frame] = field(default_factory=list)  # that exception's frames
     non_finite: list[NonFinite] = field(default_factory=list)
     muted: list[MutedLine] = field(default_factory=list)
     unused_parameters: list[str] = field(default_factory=list)
     bad_data: BadData | None = None
     causes: list[Fact] = field(default_factory=list)  # from crash_causes.py
-    nan_origin: Origin | None = None  # of a loss that the script has checked
-    losses: list[float] = field(default_factory=list)  # before that one
-    may_be_handled: bool = False  # by the script's own `sys.excepthook`, which can still exit with 0
+    nan_origin: Origin | None = None  # where the NaN began, in a loss that the script has checked
+    losses: list[float] = field(default_factory=list)  # the losses before the NaN
+    may_be_handled: bool = False  # the script has its own `sys.excepthook`, which can still exit with 0
     at: float = 0.0  # this host's monotonic clock
 
 
@@ -127,7 +127,7 @@ AT_ONCE, LATER = "at once", "later"
 
 @dataclass
 class Collective:
-    """Or an NCCL send or receive, whose `seq` counts those with that peer in that direction."""
+    """A collective, or an NCCL send or receive. A transfer's `seq` counts those with that peer in that direction."""
 
     seq: int
     name: str  # empty if NCCL's set-up has kept it from being recorded
@@ -135,7 +135,7 @@ class Collective:
     finished: bool = False
     peer: int | None = None
     is_batched: bool = False
-    order: int = 0  # among this rank's operations on that backend
+    order: int = 0  # its position among this rank's operations on that backend
     in_set_up: bool = False  # the host is held in NCCL, where no timeout applies
     awaited: str = ""  # AT_ONCE or LATER; empty if it may be asynchronous
     frames: list[Frame] = field(default_factory=list)  # where it was called, if the host may have gone on
@@ -145,13 +145,13 @@ class Collective:
 class Group:
     name: str
     backend: str
-    timeout: float  # after which torch gives up what is pending now; infinite if it would not
+    timeout: float  # seconds after which torch gives up what is pending now; infinite if it would not
     members: list[int] = field(default_factory=list)  # empty for the whole job
     collectives: list[Collective] = field(default_factory=list)  # the oldest unfinished and the latest
     comparable: bool = True  # equal numbers mean the same collective on every member
     entered: int = 0  # the number of its latest collective
     transfers: list[Collective] = field(default_factory=list)  # the unfinished, and the latest of each kind and peer
-    failed_calls: int = 0  # that raised, where such a call may take a number; the members must have equally many
+    failed_calls: int = 0  # calls that raised and may have taken a number; the members must have equally many
 
     @property
     def pending(self) -> Collective | None:
@@ -185,16 +185,16 @@ class Transition:
     count: int
     first_step: int
     last_step: int
-    frames: list[Frame] = field(default_factory=list)  # of the first `after`
+    frames: list[Frame] = field(default_factory=list)  # where `after` first followed `before`
 
 
 @dataclass
 class NewGroup:
     """A call of `new_group`, which every rank must make."""
 
-    number: int  # among this rank's
+    number: int  # its position among this rank's calls of `new_group`
     members: list[int]
-    frames: list[Frame]  # the user's
+    frames: list[Frame]  # only the user's frames
 
 
 @dataclass
@@ -214,21 +214,21 @@ RecorderUse = Literal["read", "not_needed", "put_off"]
 
 @dataclass
 class Evidence:
-    stacks: list[Stack] = field(default_factory=list)  # the main thread's first
+    stacks: list[Stack] = field(default_factory=list)  # the main thread's stack comes first
     world: int = 0  # the size of its default group; 0 if it has none, or goes by another rank there
     generation: int = 0  # how many default groups it has joined
-    store: str = ""  # where the latest of them met: a port or a file's name
-    shortest_timeout: float = math.inf  # among those that the script could catch
-    has_left: bool = False  # it has begun to destroy the latest of them
+    store: str = ""  # where the latest default group met: a port or a file's name
+    shortest_timeout: float = math.inf  # the shortest of the timeouts that the script could catch
+    has_left: bool = False  # the rank has begun to destroy its latest default group
     recorder: RecorderUse = "read"
-    groups: list[Group] = field(default_factory=list)  # as far as the recorder has them; none unless it was read
+    groups: list[Group] = field(default_factory=list)  # the groups in the recorder; none unless it was read
     counts_transfers: bool = False  # the recorder still has every send and receive, so their numbers compare
     call: Call | None = None
     in_flight: Ending | None = None
     still: float = 0.0  # seconds that the main thread has stayed on one instruction
     busy: bool = False  # the main thread is using a core
     lock_file: str = ""  # an extension build lock that it waits for
-    new_groups: list[NewGroup] = field(default_factory=list)  # the latest
+    new_groups: list[NewGroup] = field(default_factory=list)  # the latest calls of `new_group`
     awaited_at_exit: list[Awaited] = field(default_factory=list)
 
 
@@ -240,31 +240,31 @@ class NanEvidence:
     """What a rank has seen since its first bad step."""
 
     step: int
-    cause: NanCause  # what was bad then
-    losses: list[float] = field(default_factory=list)  # before it
+    cause: NanCause  # what was bad in that step
+    losses: list[float] = field(default_factory=list)  # the losses before that step
     frames: list[Frame] = field(default_factory=list)
-    is_read_late: bool = False  # from a GPU, once the weights could no longer tell which came first
+    is_read_late: bool = False  # the loss came from a GPU once the weights could no longer tell which was bad first
     streak: int = 0  # steps in a row without a finite update
-    parameters: list[str] = field(default_factory=list)  # that were not finite at the last look
-    has_diverged: bool = False  # some did at any look
-    updates_on_nan: int = 0  # made to those since, under a NaN loss
+    parameters: list[str] = field(default_factory=list)  # the parameters that were non-finite at the last look
+    has_diverged: bool = False  # some weights were non-finite at any look
+    updates_on_nan: int = 0  # updates made to non-finite weights, under a NaN loss
     seconds_on_nan: float = 0.0
-    began_ruined: bool = False  # none of them was finite before the first step
-    is_saved: bool = False  # they have gone into a checkpoint
-    is_loss_finite: bool = False  # the latest
-    is_every_loss_nan: bool = False  # since the script began
-    model_began: int = 0  # after that many steps, in which this process trained other models
-    has_sound_model: bool = False  # under another optimizer
-    is_rate_rising: bool = False  # as in a learning-rate finder
+    began_ruined: bool = False  # no parameter was finite before the first step
+    is_saved: bool = False  # non-finite weights have gone into a checkpoint
+    is_loss_finite: bool = False  # the latest loss is finite
+    is_every_loss_nan: bool = False  # every loss since the script began was NaN
+    model_began: int = 0  # the steps in which this process trained other models before this one
+    has_sound_model: bool = False  # another optimizer's weights are finite
+    is_rate_rising: bool = False  # the learning rate is rising, as in a learning-rate finder
     has_started_afresh: bool = False  # the script has recovered before, or has replaced its optimizer
     may_be_followed: bool = False  # its process has ended, and the script that started it may start another
-    is_reported: bool = False  # by the script itself
+    is_reported: bool = False  # the script itself has reported a NaN loss
     is_stopped: bool = False  # the rank waits before a write, and will not go on
     is_harmless: bool = False  # the loss is NaN, but the weights are finite and changing
     is_over: bool = False  # the loss is finite again
     update: int | None = None  # the number of updates before `step`
     origin: Origin | None = None
-    trend: list[float] = field(default_factory=list)  # more of the losses before it
+    trend: list[float] = field(default_factory=list)  # a longer run of the losses before `step`
     learning_rate: float = 0.0
     last_poisoned: str = ""  # the parameter nearest to the loss, if those after it were spared
 
@@ -285,7 +285,7 @@ ErrorKind = Literal["own", "mismatch", "timeout", "gone"]
 @dataclass
 class ErrorReading:
     kind: ErrorKind
-    names: list[str]  # of the known errors in it
+    names: list[str]  # the names of the known errors in the text
     needs_a_gpu: bool
 
 
@@ -301,7 +301,7 @@ class Reading:
 
 @dataclass
 class EndedProcess:
-    """One that a successful script had left behind."""
+    """A process that a successful script had left behind."""
 
     pid: int
     name: str
@@ -312,11 +312,11 @@ class EndedProcess:
 class Tally:
     """What a rank's batches and losses add up to."""
 
-    samples_per_update: int = 0  # as most often
+    samples_per_update: int = 0  # the most common number
     losses: int = 0
     nan_losses: int = 0
-    at: str = ""  # of the backward pass, unless there are several
-    first_loss: float | None = None  # means of a few
+    at: str = ""  # the line of the backward pass, unless there are several
+    first_loss: float | None = None  # this and `last_loss` are means of a few losses
     last_loss: float | None = None
 
 
@@ -342,7 +342,7 @@ class RankSummary:
     world: int = 0  # the size of the group that it has joined
     is_hooked: bool = False  # a full probe has called in, so its steps and its joining are known
     is_unwatched: bool = False  # no probe is in it now, so it may be training however quiet it is
-    has_optimizer: bool = False  # for parameters, and not only for an input
+    has_optimizer: bool = False  # it has an optimizer for parameters, and not only for an input
     time: TimeSplit | None = None
     tally: Tally | None = None
 
@@ -354,32 +354,32 @@ class RankView(RankSummary):
     observations: list[Observation] = field(default_factory=list)
     exit_code: int | None = None  # negative for a signal
     raised: bool = False  # an uncaught exception is ending it
-    ended_at: float = 0.0  # by its host's clock
-    failure_order: int = 0  # of its node's first failure among the nodes'
+    ended_at: float = 0.0  # when it ended, by its host's clock
+    failure_order: int = 0  # where its node's first failure comes among those of all nodes
     ending: Ending | None = None
     tail: str = ""  # the end of its output
     signal_context: Fact | None = None  # what its host knows about its death
-    stopped: bool = False  # by SIGSTOP
+    stopped: bool = False  # the process is stopped by SIGSTOP
     evidence: Evidence | None = None  # cleared by progress, so never out of date
     notes: list[Fact] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     transitions: list[Transition] = field(default_factory=list)
     caught: list[Caught] = field(default_factory=list)
     unused: Unused | None = None
-    history: History | None = None  # once the verdict is final
-    nan: NanEvidence | None = None  # while it lasts
-    steps_before: int = 0  # taken by earlier processes that the script has started, as for each trial of a sweep
-    survived_nan: NanEvidence | None = None  # the first that is worth a warning
-    gpu_faults: list[GpuFault] = field(default_factory=list)  # of its node; on the node's first rank
-    reading: Reading | None = None  # if its text has been withheld
+    history: History | None = None  # asked for only once the verdict is final
+    nan: NanEvidence | None = None  # set while a NaN lasts
+    steps_before: int = 0  # steps of earlier processes that the script has started, as for each trial of a sweep
+    survived_nan: NanEvidence | None = None  # the first survived NaN that is worth a warning
+    gpu_faults: list[GpuFault] = field(default_factory=list)  # the node's faults, kept on its first rank
+    reading: Reading | None = None  # set if the rank's text has been withheld
 
     def observed(self, kind: type[Seen]) -> list[Seen]:
-        return [each for each in self.observations if isinstance(each, kind)]
+        return [seen for seen in self.observations if isinstance(seen, kind)]
 
     def keep(self, observation: Observation) -> None:
-        others = [each for each in self.observations if each.key != observation.key]
-        same_type = [each for each in others if each.tag == observation.tag]
+        others = [seen for seen in self.observations if seen.key != observation.key]
+        same_type = [seen for seen in others if seen.tag == observation.tag]
         oldest = same_type[0] if len(same_type) >= _MOST_OF_A_TYPE else None
-        self.observations = [*(each for each in others if each is not oldest), observation]
+        self.observations = [*(seen for seen in others if seen is not oldest), observation]
 
     def has_finished(self, max_steps: int = 0) -> bool:
         has_enough = max_steps > 0 and self.updates >= self.step_limit(max_steps)

@@ -15,19 +15,19 @@ Topic = Literal["evidence", "full_evidence", "stacks", "locals", "history", "pro
 
 class Question(Message):
     topic: Topic
-    seconds: float = 0.0  # of a profile
+    seconds: float = 0.0  # how long a profile lasts
 
 
 class SignalIfHandled(Message):
-    """To a probe, where the kernel does not tell the supervisor which signals a process handles."""
+    """Asks a probe to deliver a signal if it is handled, where the kernel does not tell the supervisor which are."""
 
     signum: int
 
 
 class DebuggerTurn(Message):
-    """To a probe."""
+    """Tells a probe that its turn at the debugger has come."""
 
-    may_prompt: bool  # or else it is to go on without
+    may_prompt: bool  # if false, the rank goes on without a prompt
 
 
 class DebuggerWanted(Message):
@@ -44,7 +44,7 @@ class DebuggerLeft(Message):
 
 
 class Hello(Message):
-    """With the descriptors of its page of counters and of faulthandler's file."""
+    """A probe's first message. It carries the descriptors of its page of counters and of faulthandler's file."""
 
     pid: int
     attempt: int
@@ -53,7 +53,7 @@ class Hello(Message):
 
 
 class ProbeFailed(Message):
-    """In place of `Hello`."""
+    """Sent in place of `Hello` when the probe could not start."""
 
     attempt: int
     rank: int
@@ -104,12 +104,12 @@ class ScriptEnded(Message):
 
 
 class ProbeAnswer(Message):
-    topic: Topic  # of the question
+    topic: Topic  # the question's topic
 
 
 class EvidenceAnswer(ProbeAnswer):
     evidence: Evidence
-    progress: float  # the sum of its counters then
+    progress: float  # the sum of the rank's counters when the evidence was taken
 
 
 class HistoryAnswer(ProbeAnswer):
@@ -138,7 +138,7 @@ class Unprovable(SelfEvident):
 
 
 class ProbeDegraded(SelfEvident):
-    subject: str  # the part
+    subject: str  # the part of the probe that is degraded
     what: str
 
 
@@ -150,7 +150,7 @@ class Unwatched(SelfEvident):
 
     subject: Literal["failed", "not_loaded", "no_python", "launcher"]
     error: str = ""
-    command: str = ""  # a launcher's
+    command: str = ""  # the command, if the rank is a launcher
 
 
 class NeedsProbe(Fact):
@@ -158,10 +158,10 @@ class NeedsProbe(Fact):
 
 
 class NanTraced(Observation):
-    """The latest birth that has reached the loss or a gradient."""
+    """The origin of the latest traced NaN that has reached the loss or a gradient."""
 
     origin: Origin
-    may_be_overflow: bool  # which a GradScaler drops
+    may_be_overflow: bool  # it may be an overflow, which a GradScaler drops
 
 
 class CapturedUpdate(SelfEvident):
@@ -175,7 +175,7 @@ class ReplayedStep(SelfEvident):
 
 
 class LeftTraining(Observation):
-    """By an exception that the script caught, before it ended with code 0."""
+    """The script left training by an exception that it caught, and then ended with code 0."""
 
     headline: str
     frame: Frame

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
     GAP,
     BATCH,  # subject: its epoch; count: its samples; detail: the loader's workers; value: when it was asked for
     FORWARD,  # subject: the model; count: all passes so far; detail: its site; value: 1 under DDP
-    UNAVERAGED_FORWARD,  # with gradients, under `no_sync`
+    UNAVERAGED_FORWARD,  # a forward pass with gradients, under `no_sync`
     BACKWARD,  # as FORWARD, but its value is the updates so far
     GRADIENTS_COMPUTED,  # only in a timed backward pass, before it waits for the peers
     BACKWARD_ENDS,  # subject: 1 on a GPU
     LOSS,  # count: its step; value: the loss
-    REPORTED_LOSS,  # the same, from `ddplaunch.report`
+    REPORTED_LOSS,  # as LOSS, but from `ddplaunch.report`
     SAVE,  # value: when it began
     STACK_SAMPLE,  # subject: what was seen; count: 1 if it stands for a GPU; detail: its site; value: its seconds
 ) = range(11)
@@ -42,7 +42,7 @@ _OVERTAKEN_BY = 8
 
 
 class Writer:
-    """For any thread."""
+    """Appends events to the ring, from any thread. It numbers them itself, so a ring takes only one Writer."""
 
     def __init__(self, memory: memoryview) -> None:
         self._memory, self._numbers = memory, itertools.count(1)
@@ -55,6 +55,8 @@ class Writer:
 
 
 class Reader:
+    """Reads the ring in the supervisor, and remembers how far it has got."""
+
     def __init__(self, memory: memoryview) -> None:
         self._memory, self._next = memory, 1
 

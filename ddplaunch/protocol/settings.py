@@ -9,7 +9,7 @@ from .codec import dumps
 
 BOOT_FOLDER = os.path.join(OWN_FOLDER, "rank", "boot")
 BOOT_VARIABLE = "_DDPLAUNCH_BOOT"
-Role = Literal["rank", "child", "template", "store"]  # a child is a rank's
+Role = Literal["rank", "child", "template", "store"]  # a "child" is a process that a rank has started
 
 
 @dataclass
@@ -25,19 +25,19 @@ class Settings:
     trace_nan_from: int | None = None
     max_steps: int = 0
     cpu: bool = False
-    gpus: int = 0  # that --cpu shows; 0 for one for each rank
-    ranks: int = 0  # on this node
+    gpus: int = 0  # the GPUs that --cpu shows; 0 means one for each rank
+    ranks: int = 0  # the ranks on this node
     rehearsal: str = ""  # the folder of this run of --smoke or --check
-    terminal: str = ""  # under --debug
+    terminal: str = ""  # the terminal that --debug uses
     debugpy_port: int = 0
     may_restart: bool = False
-    device: int | None = None  # to make current
+    device: int | None = None  # the GPU to make current
     store_port: int = 0
     store_host: str = ""  # set where the store listens on this address alone
-    program: str = ""  # under --no-python, where it may be a wrapper in Python, such as `conda run`
+    program: str = ""  # the program under --no-python, which may be a wrapper in Python, such as `conda run`
 
     def pass_on(self) -> None:
-        """To any Python that this one starts, until it shows itself to be the job by importing torch."""
+        """Pass these to any Python that this one starts, until it shows itself to be the job by importing torch."""
         if not self.program or self.role != "rank":
             return
         for key, value in self.added_to({key: os.environ[key] for key in {"PYTHONPATH"} & os.environ.keys()}).items():

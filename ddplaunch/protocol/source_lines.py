@@ -7,6 +7,8 @@ from .texts import Value, map_records
 
 
 class SourceLines:
+    """Remembers the source line of each frame that it has seen, to put it back into frames that lack it."""
+
     def __init__(self) -> None:
         self._known: dict[Frame, Frame] = {}
 

@@ -6,8 +6,8 @@ from dataclasses import field
 from .codec import Message
 from .settings import Settings
 
-TEMPLATE_NAME = "ddp-template"  # of the scout and its backups too
-HANDSHAKE_FD = 4  # over which the keeper adopts the process that becomes the template
+TEMPLATE_NAME = "ddp-template"  # the process name of the template, the scout and its backups
+HANDSHAKE_FD = 4  # the keeper adopts the process that becomes the template over this descriptor
 # Written to stdout and stderr at each backup. What follows the last one was printed by work that was thrown away.
 OUTPUT_MARK = b"\0ddplaunch backup\0"
 
@@ -15,12 +15,12 @@ OUTPUT_MARK = b"\0ddplaunch backup\0"
 class Orders(Message):
     target: str
     is_module: bool
-    rank_variables: list[str]  # they differ between ranks or attempts
+    rank_variables: list[str]  # the variables that differ between ranks or attempts
     arguments_differ: bool
 
 
 class Fork(Message):
-    """With descriptors: the handshake with the keeper, then a rank's stdout and stderr, or the store's socket."""
+    """Asks for a fork. It carries the keeper's handshake, then a rank's stdout and stderr, or the store's socket."""
 
     settings: Settings
     env: dict[str, str] = field(default_factory=dict)
@@ -29,8 +29,8 @@ class Fork(Message):
 
 class Outcome(Message):
     libraries: list[str] = field(default_factory=list)  # none means that there is no template
-    has_torch: bool = False  # perhaps through another library
-    limit: str = ""  # why there are no more
+    has_torch: bool = False  # torch is imported, perhaps through another library
+    limit: str = ""  # why no more libraries were imported
     sources: dict[str, list[int]] = field(default_factory=dict)  # the script's files, with their fingerprints
 
     def is_current(self) -> bool:

@@ -65,9 +65,9 @@ def map_records(value: Value, change: Callable[[Any], Any]) -> Value:
     """A copy in which each record that has free text, however deep, has gone through `change`."""
     result: Any = value
     if isinstance(value, list):
-        result = [map_records(each, change) for each in value]
+        result = [map_records(item, change) for item in value]
     elif isinstance(value, dict):
-        result = {key: map_records(each, change) for key, each in value.items()}
+        result = {key: map_records(item, change) for key, item in value.items()}
     elif dataclasses.is_dataclass(value):
         fields = _fields_of(result.__class__)
         result = _with(value, {name: map_records(vars(value)[name], change) for name in fields.records})
@@ -76,7 +76,7 @@ def map_records(value: Value, change: Callable[[Any], Any]) -> Value:
 
 
 def map_own_texts(record: Value, change: Callable[[str], str]) -> Value:
-    """Not those of the records inside it."""
+    """Change the record's own texts, and not those of the records inside it."""
     return _with(record, {name: _map_strings(vars(record)[name], change) for name in text_fields(type(record))})
 
 
@@ -86,7 +86,7 @@ def map_texts(value: Value, change: Callable[[str], str]) -> Value:
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list | tuple):
-        return [_map_strings(each, change) for each in value]
+        return [_map_strings(item, change) for item in value]
     if isinstance(value, dict):
-        return {_map_strings(key, change): _map_strings(each, change) for key, each in value.items()}
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     return change(value) if value and isinstance(value, str) else value

@@ -13,7 +13,7 @@ USES: tuple[Use, ...] = get_args(Use)
 
 @dataclass
 class TimeSplit:
-    seconds: list[float]  # for each of USES
+    seconds: list[float]  # the seconds for each of USES
     updates: int = 0
     samples: int = 0  # 0 where no loader tells
 
@@ -34,12 +34,12 @@ class TimeSplit:
 
 
 def mean_of(splits: Sequence[TimeSplit]) -> TimeSplit | None:
-    """Of a job, whose samples are those of all its ranks."""
+    """Average the ranks' splits for the whole job. The samples are added up over all ranks."""
     if not splits:
         return None
-    seconds = [sum(each) / len(splits) for each in zip(*(split.seconds for split in splits), strict=True)]
+    seconds = [sum(spent) / len(splits) for spent in zip(*(split.seconds for split in splits), strict=True)]
     return TimeSplit(
-        seconds, round(sum(each.updates for each in splits) / len(splits)), sum(each.samples for each in splits)
+        seconds, round(sum(split.updates for split in splits) / len(splits)), sum(split.samples for split in splits)
     )
 
 
@@ -49,8 +49,8 @@ class HotLine:
 
     use: Use
     frame: Frame
-    share: float  # of all the time
-    steps: int  # in which it was seen
+    share: float  # the line's share of all the time
+    steps: int  # the steps in which the line was seen
 
 
 @dataclass

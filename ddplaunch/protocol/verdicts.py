@@ -39,7 +39,7 @@ State = Literal["failed", "exited", "paused", "stopped", "waiting", "running", "
 @dataclass(frozen=True)
 class Activity:
     state: State = "unknown"
-    operation: str = ""  # that it waits in; none for its GPU, or NCCL's set-up
+    operation: str = ""  # the operation that the rank waits in; empty for its GPU, or NCCL's set-up
     seq: int | None = None
     peer: int | None = None
 
@@ -72,21 +72,21 @@ CoverageState = Literal["found", "held", "partly", "not_checked"]
 
 @dataclass
 class Coverage:
-    kind: str  # of finding
+    kind: str  # the kind of finding
     state: CoverageState
     detail: str
-    is_shown: bool = True  # on the last screen, which leaves out what was not checked if nothing can be done about it
+    is_shown: bool = True  # the last screen leaves out what was not checked if nothing can be done about it
 
 
 @dataclass
 class Training:
-    """Of the whole job, in its last attempt."""
+    """What the whole job has trained, in its last attempt."""
 
     updates: int
     global_batch: int | None  # the samples of all ranks in a usual update
-    first_loss: float | None  # means, over the ranks and some steps
+    first_loss: float | None  # this and `last_loss` are means over the ranks and some steps
     last_loss: float | None
-    nan_losses: int = 0  # on the rank that had the most; those means leave them out
+    nan_losses: int = 0  # NaN losses on the rank that had the most; the means leave them out
 
 
 @dataclass
@@ -96,16 +96,16 @@ class Verdict:
     facts: list[Fact]  # the first is the cause, and makes the headline
     exit_code: int
     traceback: str = ""
-    victims: list[int] = field(default_factory=list)  # failed, but only as a consequence
-    hosts: list[str] = field(default_factory=list)  # of the guilty ranks, in a job of several nodes
+    victims: list[int] = field(default_factory=list)  # ranks that failed only as a consequence
+    hosts: list[str] = field(default_factory=list)  # the guilty ranks' hosts, in a job of several nodes
     where: str = ""  # "file:line" in the first guilty rank's own code
     places: list[Place] = field(default_factory=list)
     gpu_faults: list[GpuFault] = field(default_factory=list)
     launcher: str = ""  # the host whose launcher withdrew from the job
-    mistakes: list[Finding] = field(default_factory=list)  # and notes, as they stood at the end
+    mistakes: list[Finding] = field(default_factory=list)  # mistakes and notes, as they stood at the end
     coverage: list[Coverage] = field(default_factory=list)
     training: Training | None = None
-    time: TimeSplit | None = None  # of the whole job
+    time: TimeSplit | None = None  # where the whole job's time went
 
     @classmethod
     def of(cls, kind: Kind, ranks: list[int], *facts: Fact) -> "Verdict":

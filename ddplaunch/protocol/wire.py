@@ -17,7 +17,10 @@ _LONGEST_MESSAGE = 64 << 20
 
 
 class Channel:
-    """One end of a Unix stream socket. A peer that has gone is never an error: `closed` turns true."""
+    """One end of a Unix stream socket. A peer that has gone is never an error: `closed` turns true.
+
+    Any thread may send. Only one at a time may receive.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.set_inheritable(False)
@@ -80,7 +83,7 @@ class Channel:
                 self._outbox.appendleft((line[sent:], []))
 
     def receive(self, *, wait: bool = False) -> list[Message]:
-        """The messages that have arrived. With `wait`, at least one."""
+        """Return the messages that have arrived. With `wait`, block until there is one or the peer has gone."""
         messages: list[Message] = []
         while not self.closed:
             flags = 0 if wait and not messages else socket.MSG_DONTWAIT
