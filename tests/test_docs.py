@@ -42,6 +42,7 @@ FOREIGN_FLAGS = {
     "--crash-at",
     "--repeats",
     "--launcher",
+    "--launchers",
     "--help",
     "--resume",
     "--data-binary",
