@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 _CHATTER = 10_000  # bytes a second
-_BULK = 32_000  # beyond the chatter
+_BULK = 32_000  # bytes beyond the chatter that make a transfer
 
 
 @dataclass
 class BulkMeter:
+    """Adds up the bytes that one process moves beyond the rate of chatter."""
+
     excess: float = 0.0
 
     def is_bulk(self, moved: int, seconds: float) -> bool:

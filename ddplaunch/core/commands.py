@@ -36,7 +36,7 @@ class StartRanks(Message):
 
 
 class RanksCommand(Message):
-    """Only between `StartRanks` and `EndAttempt`."""
+    """A command that is valid only between `StartRanks` and `EndAttempt`."""
 
 
 class StartCold(RanksCommand):
@@ -64,7 +64,7 @@ class LookAtLeftovers(RanksCommand):
 
 
 class AnnounceSignal(RanksCommand):
-    """While one is coming, a rank that would begin a save waits for it before it opens the file."""
+    """While a signal is coming, a rank that would begin a save waits for it before it opens the file."""
 
     is_coming: bool
 
@@ -92,7 +92,7 @@ class Sweep(Message):
 
     number: int
     scope: Literal["attempt", "hurry", "all"]
-    patience: float = 0.0  # for the ranks' process groups to empty
+    patience: float = 0.0  # seconds to wait for the ranks' process groups to empty
 
 
 class KillKeeper(Message):
@@ -120,7 +120,7 @@ class ShowFinding(Message):
 
 
 class ShowFault(Message):
-    """Of our own, which must not end the user's job."""
+    """Show a fault of our own, which must not end the user's job."""
 
     error: Exception
 

@@ -30,7 +30,7 @@ class TemplateSettled(Message):
 
 
 class AttemptEvent(Message):
-    """Dropped if it comes after its attempt."""
+    """An event of one attempt. It is dropped if it comes after that attempt."""
 
     attempt: int
 
@@ -59,11 +59,11 @@ class Observed(AttemptEvent):
 
 @dataclass
 class Save:
-    """One that a probe has announced."""
+    """A save that a probe has announced."""
 
     name: str
     previous_ended_at: float = 0.0
-    is_blocked: bool = False  # in a collective, when its rank was last seen stalled
+    is_blocked: bool = False  # the save was in a collective when its rank was last seen stalled
 
 
 WriteKind = Literal["checkpoint", "dump", "perhaps_a_stream"]
@@ -84,7 +84,7 @@ class StopStatus(AttemptEvent):
     last_save_ended_at: float = -1e9
     writes: list[OpenWrite] | None = None  # None until the files have been looked at
     sizes: dict[str, list[int]] = field(default_factory=dict)  # by name or path; they change while it is written
-    steps: int = 0  # of all ranks together
+    steps: int = 0  # the steps of all ranks together
     is_signal_announced: bool = False
     leaving: list[int] = field(default_factory=list)  # local ranks that are busy with their own exit
     has_workers: bool = False
@@ -92,7 +92,7 @@ class StopStatus(AttemptEvent):
 
 @dataclass
 class Leftover:
-    """A process that the script has left behind, since the last look at it."""
+    """A process that the script has left behind, and what it has done since the last look."""
 
     pid: int
     name: str
@@ -119,7 +119,7 @@ class AgentDied(Message):
 
 
 class GpusChecked(Message):
-    faults: list[GpuFault] = field(default_factory=list)  # since the attempt began
+    faults: list[GpuFault] = field(default_factory=list)  # the faults since the attempt began
     held: dict[str, int] = field(default_factory=dict)  # bytes that the job has not given back, by GPU
 
 

@@ -13,7 +13,7 @@ from .rules import NEVER, Rules
 
 @dataclass
 class Farewell:
-    """From the decision to go on until the next attempt's ranks start."""
+    """This node's duty to tell the others of a stop, from the decision to go on until the next ranks start."""
 
     is_needed: bool  # the others cannot go on without this node
     began: float = NEVER

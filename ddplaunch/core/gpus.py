@@ -12,11 +12,13 @@ from .rules import NEVER, Rules
 
 @dataclass
 class GpuChecks:
+    """The driver's latest answer, and the deadline of the question that is pending."""
+
     latest: GpusChecked = field(default_factory=GpusChecked)
     asked_at: float = -NEVER
     answer_by: float = NEVER
     is_hung: bool = False
-    trouble: list[int] = field(default_factory=list)  # that was last asked about
+    trouble: list[int] = field(default_factory=list)  # the evidence request and failed ranks that were last asked about
 
     @property
     def is_pending(self) -> bool:

@@ -59,15 +59,15 @@ _QUICK_LOOK, _SLOW_LOOK = 0.01, 0.1
 
 class Phase(str, enum.Enum):
     NEW = "new"
-    GATHERING = "gathering"  # the nodes, while the template imports
-    STARTING = "starting"  # until the template and the GPUs are ready
+    GATHERING = "gathering"  # the nodes gather while the template imports
+    STARTING = "starting"  # waiting for the template and the GPUs
     RUNNING = "running"
     DIAGNOSING = "diagnosing"
     AWAITING_SAVES = "awaiting saves"
     TERMINATING = "terminating"
     AWAITING_LEFTOVERS = "awaiting leftovers"
     SWEEPING = "sweeping"
-    LEAVING = "leaving"  # the round, once the other nodes no longer need us
+    LEAVING = "leaving"  # leaving the round, once the other nodes no longer need us
     RELEASING_GPUS = "releasing GPUs"  # their memory can outlast its process, and the next attempt would run out
     BACKING_OFF = "backing off"
     CLOSING = "closing"
@@ -96,7 +96,7 @@ class Attempt:
     asked: int = 0  # the latest request for evidence that has been passed to the ranks
     start_failure: Fact | None = None
     is_frozen: bool = False
-    decision: Decision | None = None  # as it first was
+    decision: Decision | None = None  # the decision as it first was
     saves: SaveWait | None = None
     leftovers: LeftoverWait | None = None
     signum: int = 0
@@ -106,17 +106,19 @@ class Attempt:
 
 @dataclass
 class Job:
+    """The core's whole state. The loop's thread calls `handle` for each event, and with a `Tick` at `deadline()`."""
+
     rules: Rules
     phase: Phase = Phase.NEW
     now: float = 0.0
     ticked_at: float = -NEVER
     phase_began: float = 0.0
-    limit: float = NEVER  # of this phase
+    limit: float = NEVER  # when this phase runs out of time
     look_at: float = NEVER
     # What has come from outside
     stop: facts.Interrupted | None = None
     first_ctrl_c: float | None = None
-    is_urgent: bool = False  # Ctrl-C again
+    is_urgent: bool = False  # Ctrl-C was pressed again
     is_time_short: bool = False  # under --requeue, Slurm has warned of the time limit
     keeper_exit: int | None = None
     has_killed_keeper: bool = False

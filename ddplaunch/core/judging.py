@@ -19,14 +19,16 @@ from .shield import Shield
 
 @dataclass
 class Judging:
-    request: EvidenceRequest = field(default_factory=EvidenceRequest)  # the latest
+    """Node 0's progress towards one attempt's verdict. Call `step` after any news of the ranks."""
+
+    request: EvidenceRequest = field(default_factory=EvidenceRequest)  # the latest request
     requested_at: float = 0.0
     trouble_since: float | None = None  # a rank has failed, or is lost to NaN
     trouble_request: int | None = None
-    suspected_since: float | None = None  # of a deadlock
+    suspected_since: float | None = None  # when a deadlock or a hang was first suspected
     suspicion_request: int = 0
     pending_verdict: Verdict | None = None  # it stands, and waits only for the last stacks
-    warned: list[str] = field(default_factory=list)  # kinds of finding
+    warned: list[str] = field(default_factory=list)  # the kinds of finding that were warned of
 
     @property
     def is_busy(self) -> bool:
@@ -88,9 +90,13 @@ class Judging:
             if found is None or found.kind == "ok":
                 seen = findings(views, rules.policy)
                 found = stop_for(seen, rules.policy) or found
-                warnings = [each for each in seen if each.level == "warning"]  # a note waits for the last screen
-                out += (ShowFinding(each) for each in warnings if not (found and each.kind in (*MISTAKES, *WASTES)))
-                self.warned = sorted({*self.warned, *(each.kind for each in warnings)})
+                warnings = [
+                    finding for finding in seen if finding.level == "warning"
+                ]  # a note waits for the last screen
+                out += (
+                    ShowFinding(finding) for finding in warnings if not (found and finding.kind in (*MISTAKES, *WASTES))
+                )
+                self.warned = sorted({*self.warned, *(finding.kind for finding in warnings)})
         return found
 
     def _is_confirmed(self, found: Verdict | None, is_answered: bool, now: float, rules: Rules) -> bool:

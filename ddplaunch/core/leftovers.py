@@ -27,7 +27,7 @@ class Watched:
 
 @dataclass
 class LeftoverWait:
-    """Its times are by its own `clock`, which starts at 0."""
+    """The wait for leftover processes. Its times are by its own `clock`, which starts at 0."""
 
     now: float
     clock: float = 0.0
@@ -43,7 +43,7 @@ class LeftoverWait:
     def see(self, leftovers: list[Leftover], now: float) -> None:
         self._advance_clock(now)
         elapsed, self.seen_at = self.clock - (self.seen_at or 0.0), self.clock
-        self.processes = {each.pid: self.processes.get(each.pid) or Watched(each) for each in leftovers}
+        self.processes = {seen.pid: self.processes.get(seen.pid) or Watched(seen) for seen in leftovers}
         for leftover in leftovers:
             watched = self.processes[leftover.pid]
             watched.latest = leftover
@@ -58,7 +58,7 @@ class LeftoverWait:
             return True
         if self.processes and self.clock >= rules.timings.mention_leftovers and not self.is_mentioned:
             self.is_mentioned = True
-            out.append(Say(AwaitingLeftovers([each.latest.name for each in self.processes.values()])))
+            out.append(Say(AwaitingLeftovers([watched.latest.name for watched in self.processes.values()])))
         return self.clock >= rules.leftover_timeout or self.clock - self.worked_at > self._allowed_pause(rules)
 
     def _allowed_pause(self, rules: Rules) -> float:
@@ -71,6 +71,8 @@ class LeftoverWait:
     def remaining(self, rules: Rules) -> list[EndedProcess]:
         busy_since = self.clock - rules.timings.idle_leftover
         return [
-            EndedProcess(pid, each.latest.name, was_busy=each.worked_at is not None and each.worked_at >= busy_since)
-            for pid, each in self.processes.items()
+            EndedProcess(
+                pid, process.latest.name, was_busy=process.worked_at is not None and process.worked_at >= busy_since
+            )
+            for pid, process in self.processes.items()
         ]

@@ -9,7 +9,7 @@ from ..protocol.verdicts import Verdict
 
 _RESTARTABLE = {"crash", "hang", "desync"}
 _SHORT_ATTEMPT = 60.0
-# Unreachable, fallen off the bus, or in need of a reset or a reboot. A new process mends none of these.
+# These faults mean a GPU that is unreachable, off the bus, or needs a reset or reboot. A new process mends none.
 _LOST = {("lost", 0), ("xid", 79), ("recovery", 1), ("recovery", 2)}
 
 
@@ -22,7 +22,7 @@ def lost_gpus(verdict: Verdict) -> list[GpuFault]:
 
 
 def without_restart(verdict: Verdict) -> Decision:
-    """In place of a restart on a GPU that is lost."""
+    """Return the decision to end, which replaces a restart when a GPU is lost."""
     hosts = list(dict.fromkeys(fault.host for fault in lost_gpus(verdict)))
     return Decision(replace(verdict, facts=[*verdict.facts, NoRestartOnLostGpu(hosts)]))
 

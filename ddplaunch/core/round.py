@@ -21,6 +21,8 @@ from .rules import NEVER, Rules
 
 @dataclass
 class Node:
+    """The latest that one node has told of its ranks."""
+
     views: list[RankView] = field(default_factory=list)
     answered: int = 0
     has_details: bool = False
@@ -38,10 +40,12 @@ def summary_of(view: RankView) -> RankSummary:
 
 @dataclass
 class Round:
+    """This node's side of one round. `Job` passes it the agent's messages and every tick."""
+
     placement: Placement | None = None
     decision: Decision | None = None
     own: Node = field(default_factory=Node)
-    nodes: dict[int, Node] = field(default_factory=dict)  # on node 0
+    nodes: dict[int, Node] = field(default_factory=dict)  # every node's news; only node 0 has them
     request: EvidenceRequest = field(default_factory=EvidenceRequest)
     # With an agent:
     is_open: bool = False  # the agent is gathering, or in touch with the store
@@ -51,14 +55,14 @@ class Round:
     in_touch_at: float = 0.0
     beat_at: float = 0.0
     has_left: bool = False
-    status: str = ""  # of the gathering
-    fix: str = ""  # for that status
+    status: str = ""  # the gathering's latest status
+    fix: str = ""  # the advice that goes with that status
     say_status_at: float = NEVER
     published: NodeView | None = None
     published_at: float = 0.0
     has_new_details: bool = False
-    finished_at: float = NEVER  # all of our ranks, and well
-    is_done_waiting: bool = False  # for the others, since then
+    finished_at: float = NEVER  # when all of our ranks had exited well
+    is_done_waiting: bool = False  # the exit barrier's timeout has passed since `finished_at`
     released: list[int] = field(default_factory=list)
 
     @property
@@ -137,7 +141,7 @@ class Round:
             out.append(Say(facts.StayingForOthers(self.placement.node_rank == self.placement.store_node)))
 
     def release(self, out: list[Message]) -> None:
-        """On node 0."""
+        """On node 0, release the nodes that have asked to leave."""
         asking = sorted(number for number, node in self.nodes.items() if node.asks_to_leave)
         if asking != self.released:
             self.released = asking

@@ -10,7 +10,7 @@ from ..protocol.verdicts import Policy
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds."""
+    """The core's intervals and time limits, in seconds."""
 
     look: float = 0.5
     look_in_trouble: float = 0.05
@@ -48,7 +48,7 @@ class Timings:
     farewell: float = 10.0  # for the gathering at which a node that was stopped between attempts tells the others
     gathering_status: float = 1.0  # nodes that arrive together need no commentary
     elastic_regathering: float = 60.0  # torch first waits out a lost node's keep-alive, and then calls for latecomers
-    silent_agent: float = 900.0  # before the nodes have gathered, since it begins by importing torch
+    silent_agent: float = 900.0  # the limit before the nodes have gathered; the agent begins by importing torch
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Rules:
     restart_on_nan: bool = False
     requeue: bool = False
     shutdown_timeout: float = 30.0
-    outwaits_saves: bool = True  # past that timeout, which the user has not set
+    outwaits_saves: bool = True  # a growing save may outlast `shutdown_timeout`, unless the user has set that
     leftover_timeout: float = 3600.0
     exit_barrier_timeout: float = math.inf  # how long a node whose ranks have finished waits for the verdict
     stop_signals: list[int] = field(default_factory=lambda: [signal.SIGINT, signal.SIGTERM])
@@ -68,7 +68,7 @@ class Rules:
     has_agent: bool = False
     min_nodes: int = 1
     max_nodes: int = 1
-    limits_regathering: bool = True  # unless the user has given the rendezvous a limit of its own
+    limits_regathering: bool = True  # False if the user has given the rendezvous a limit of its own
     timings: Timings = field(default_factory=Timings)
 
 

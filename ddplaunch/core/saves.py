@@ -32,6 +32,8 @@ class Stage(str, enum.Enum):
 
 @dataclass
 class SaveWait:
+    """One stop's wait for saves. Give it every `StopStatus` through `see`, and call `signal_sent` at the signal."""
+
     began: float
     deadline: float
     grew_at: float
@@ -40,11 +42,11 @@ class SaveWait:
     stage_began: float = 0.0
     further_files: int = 0
     awaited_writes: list[OpenWrite] = field(default_factory=list)
-    sizes: dict[str, list[int]] = field(default_factory=dict)  # of what we take for saves
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # the sizes of what we take for saves
     written_at: float = -1e9
     steps_at_start: int | None = None
     steps_at_deadline: int | None = None
-    awaited_late: list[str] = field(default_factory=list)  # past the deadline
+    awaited_late: list[str] = field(default_factory=list)  # saves that are awaited past the deadline
     late_saves: int = 0
     mentioned: list[str] = field(default_factory=list)
     has_had_ctrl_c: bool = False

@@ -62,7 +62,7 @@ def _judge(views: Sequence[RankView], policy: Policy, waited: float, answered: b
 
 
 def by_exit_codes(views: Sequence[RankView]) -> Verdict | None:
-    """All that torchrun would know."""
+    """Judge by exit codes alone, which is all that torchrun would know."""
     for view in views:
         if code := view.exit_code:
             return Verdict("crash", [view.rank], [facts.RankFailed()], code if code > 0 else 128 - code)

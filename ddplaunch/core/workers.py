@@ -9,7 +9,7 @@ _PASSED_ON = ("ProcessRaisedException", "ProcessExitedException")  # what mp.spa
 
 
 def is_missed(gone: RankView, living: Sequence[RankView]) -> bool:
-    """Another worker waits for its group, and too few are left to make that group whole."""
+    """True if a living worker waits for the gone one's group, and too few are left to make that group whole."""
     for waiter in filter(is_waiting, living):
         members = [view for view in living if _may_share_a_group(view, waiter)]
         if _may_share_a_group(gone, waiter) and len(members) < waiter.world:
@@ -22,7 +22,7 @@ def _may_share_a_group(view: RankView, waiter: RankView) -> bool:
 
 
 def may_have_failed_parent(gone: RankView, parent: RankView) -> bool:
-    """Not a trial that ran alone, if its parent went on to raise an error of its own."""
+    """True if the parent has failed, unless the worker was a lone trial and the parent raised its own error."""
     if not parent.failed:
         return False
     ending = parent.ending
