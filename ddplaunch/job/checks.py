@@ -75,7 +75,7 @@ def _check_module(name: str, python: str) -> None:
 
 
 def has_module(name: str, python: str) -> bool:
-    """A wrapper is not asked, and is taken to have it."""
+    """True if that Python finds the module. A wrapper is not asked, and is taken to have it."""
     if not is_plain_interpreter(python):
         return True
     search = subprocess.run([python, "-c", _FIND_MODULE, name], stdin=subprocess.DEVNULL, capture_output=True)

@@ -25,7 +25,7 @@ _MACRO = re.compile(r"\$(\$?)(\{local_rank\}|local_rank\b)")
 
 
 def expand(word: str, local_rank: int) -> str:
-    """`${local_rank}` and `$local_rank`; a second `$` in front keeps the text. Any other `$` is left alone."""
+    """Fill in `${local_rank}` and `$local_rank`. A second `$` in front keeps the text; any other `$` is left alone."""
     return _MACRO.sub(lambda found: "$" + found[2] if found[1] else str(local_rank), word)
 
 
@@ -41,7 +41,7 @@ def command(program: Program, local_rank: int) -> list[str]:
 
 
 def job_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What we set alike for every rank and attempt."""
+    """Return the variables that we set alike for every rank and attempt."""
     variables = {
         "LOCAL_WORLD_SIZE": str(spec.nproc),
         "ROLE_NAME": spec.role,
@@ -54,7 +54,7 @@ def job_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]
     if max(spec.nproc, spec.gpus) > 1 and "OMP_NUM_THREADS" not in inherited:
         variables["OMP_NUM_THREADS"] = "1"
     changes = {**variables, **spec.environment}
-    if spec.cpu:  # as many as `device_count()` says, and none that CUDA could find
+    if spec.cpu:  # the mask lists as many GPUs as `device_count()` says, and none that CUDA could find
         changes["CUDA_VISIBLE_DEVICES"] = ",".join(str(_NO_SUCH_GPU + gpu) for gpu in range(spec.gpus or spec.nproc))
     return {key: value for key, value in changes.items() if value is not None}
 

@@ -65,14 +65,14 @@ class JobSpec:
     max_steps: int = 0
     smoke: bool = False
     checks: tuple[str, ...] = ()
-    sandbox: bool = True  # around --smoke and --check
-    real_ranks: int = 0  # that the user trains on, which a check does not; 0 if unknown
-    gpus: int = 0  # that --cpu shows; 0 for one for each rank
+    sandbox: bool = True  # whether --smoke and --check run in a sandbox
+    real_ranks: int = 0  # how many ranks the user trains on, which a check does not; 0 if unknown
+    gpus: int = 0  # how many GPUs --cpu shows; 0 means one for each rank
     rehearsal: str = ""  # in one of the runs that --smoke and --check make, its folder
-    stops_at: list[str] = field(default_factory=list)  # kinds of finding
+    stops_at: list[str] = field(default_factory=list)  # the kinds of finding that stop the job
     allows: list[str] = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
-    terminal: str = ""  # under --debug
+    terminal: str = ""  # the terminal that --debug prompts on
     debugpy: tuple[int, int] | None = None  # the rank and the port
     name: str = ""
     notify: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class JobSpec:
     slurm_job: SlurmJob | None = None
     requeue: bool = False
     shutdown_timeout: float = 30.0
-    outwaits_saves: bool = True  # past that timeout, which the user has not set
+    outwaits_saves: bool = True  # a growing save may outlast `shutdown_timeout`, unless the user has set that
     leftover_timeout: float = 3600.0
     exit_barrier_timeout: float = math.inf
     stop_signals: list[int] = field(default_factory=list)
@@ -95,10 +95,10 @@ class JobSpec:
 
     @property
     def requeues(self) -> int:
-        """To the script, each is one more restart."""
+        """How often Slurm has requeued the job. To the script, each time is one more restart."""
         return self.slurm_job.requeues if self.slurm_job else 0
 
     def passed_to(self, kind: type[Record], **others: Any) -> Record:
-        """A record of that kind, whose fields get the flags of the same names."""
-        names = {each.name for each in fields(cast(Any, kind))}
+        """Build a record of that kind, whose fields get the flags of the same names."""
+        names = {target.name for target in fields(cast(Any, kind))}
         return kind(**{name: value for name, value in vars(self).items() if name in names} | others)
