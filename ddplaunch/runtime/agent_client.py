@@ -17,6 +17,8 @@ Aside = Inquiry | Replies | Announcement
 
 
 class AgentClient:
+    """Starts the agent and exchanges messages with it. Only the loop's thread enters it."""
+
     def __init__(self, loop: Loop, keeper: KeeperClient, output: Output, on_aside: Callable[[Aside], None]) -> None:
         self._loop, self._output, self._on_aside = loop, output, on_aside
         ours, theirs = socket.socketpair()
@@ -32,13 +34,13 @@ class AgentClient:
         self._on_aside(message) if isinstance(message, Aside) else self._loop.post(message)
 
     def _on_change(self, child: Child) -> None:
-        """Its socket closes too when it dies with the keeper, and then the keeper is the cause."""
+        """The agent's exit is the sign, not its closed socket: that also closes when the keeper dies."""
         if child.is_over:
             self._read()
             self._loop.post(AgentDied())
 
     def tell(self, message: Message) -> None:
-        """The only way to the store, so free text stops here. A `Join` has the agent's own settings."""
+        """Send to the agent, the only way to the store, with free text withheld. A `Join` of settings goes whole."""
         if self._channel.closed:
             return
         with self._output.shielded("telling the other nodes"):

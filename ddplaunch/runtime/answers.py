@@ -38,6 +38,8 @@ def _state_of(job: Job) -> str:
 
 
 class Answers:
+    """Asks the probes for what a command wants, and answers by a deadline. Call it from the loop's thread."""
+
     def __init__(
         self, loop: Loop, output: Output, job: Job, ranks: Callable[[], list[Rank]], gpus: Sequence[str]
     ) -> None:
@@ -89,7 +91,9 @@ class Answers:
         if since and now > since[0].at and view.alive:
             status.rate = (rank.steps - since[0].step) / (now - since[0].at)
         status.losses = [
-            each.loss if math.isfinite(each.loss) else None for each in rank.recent_steps if each.loss is not None
+            sample.loss if math.isfinite(sample.loss) else None
+            for sample in rank.recent_steps
+            if sample.loss is not None
         ]
         status.gpu = gpus[local_rank] if local_rank < len(gpus) else ""
         earlier = next((entry.time for entry in rank.recent_steps if entry.time), None)

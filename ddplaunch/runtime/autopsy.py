@@ -30,7 +30,7 @@ _MOST_LOADER_WORKERS = 16
 
 
 def parse_dump(text: str) -> list[Frame]:
-    """From faulthandler's last dump: the stack of the thread that took the signal, or else the main thread's."""
+    """Return the stack of the thread that took faulthandler's last signal, or else that of the main thread."""
     stacks: list[tuple[str, list[tuple[str, int, str]]]] = []
     for line in text.splitlines():
         if line.startswith(("Fatal Python error", "Stack (")):
@@ -82,7 +82,7 @@ def history_of(rank: Rank) -> History | None:
 
 
 def read_error_file(path: str, code: int) -> Ending | None:
-    """What `@record`, or any program that follows its format, left behind."""
+    """Read the error file that `@record`, or any program that follows its format, left behind."""
     try:
         with open(path, errors="replace") as file:
             message = json.loads(file.read(1 << 20))["message"]
@@ -119,7 +119,7 @@ def _may_dump(pid: int) -> bool:
 
 
 def _force_stacks(silent: Sequence[Rank]) -> dict[Rank, list[Frame]]:
-    """By signal, which can cut a sleep short or worse."""
+    """Make the ranks dump their stacks with a signal, which can cut a sleep short or worse."""
     probes = {rank: rank.probe for rank in silent if rank.probe and rank.is_probed}
     probes = {rank: probe for rank, probe in probes.items() if _may_dump(probe.pid)}
     for rank, probe in probes.items():

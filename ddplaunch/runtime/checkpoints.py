@@ -38,7 +38,7 @@ def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool)
 
 
 class Checkpoints:
-    """The loop enters it. After each attempt one thread looks at the files, and may outlast the wait for it."""
+    """Reviews the saves after each attempt. The loop enters it; a thread reads the files and may outlast the wait."""
 
     def __init__(self, loop: Loop, output: Output) -> None:
         self._loop, self._output = loop, output
@@ -47,7 +47,7 @@ class Checkpoints:
         self._facts: list[Fact] = []
 
     def end_attempt(self, verdict: Verdict, ranks: Sequence[Rank], *, is_one_node: bool) -> None:
-        """Before the next attempt, which may resume from these files."""
+        """Look at the attempt's files. Call this before the next attempt, which may resume from them."""
         stops = [stop for rank in ranks for stop in rank.view.observed(StoppedBeforeWrite)]
         stopped_saves = [stop.path for stop in stops if stop.path and stop.act in ("save", "opened")]
         cut = [(rank.saving.path, rank.probe.pid) for rank in ranks if rank.probe and rank.saving.is_atomic]
@@ -81,6 +81,6 @@ class Checkpoints:
             action()
 
     def add_to(self, verdict: Verdict) -> Verdict:
-        """Each node says that of its own files."""
+        """Add the facts about this node's own checkpoint files to the verdict."""
         said = [fact for fact in self._facts if verdict.kind != "ok" or isinstance(fact, facts.FilesKept)]
         return replace(verdict, facts=[*verdict.facts, *said])

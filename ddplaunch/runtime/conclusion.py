@@ -19,6 +19,8 @@ from .output import Output
 
 
 class Conclusion:
+    """The report in the making. The loop's thread calls `note_attempt` after each attempt, and `write` at the end."""
+
     def __init__(self, spec: JobSpec, output: Output) -> None:
         self._spec, self._output = spec, output
         self._started, self._began = time.time(), time.monotonic()
@@ -46,7 +48,7 @@ class Conclusion:
             )
             for rank in ranks.judged
         ]
-        shown = (each.rank.view for each in ranks.started if each.is_shown)
+        shown = (started.rank.view for started in ranks.started if started.is_shown)
         self._shown = {view.rank for view in shown if view.raised and "Traceback" in view.tail}
         self._times = {rank.view.rank: rank.view.time for rank in ranks.judged if rank.view.time}
         self._dropped_steps += max(rank.dropped for rank in ranks.all_ranks)
@@ -72,7 +74,7 @@ class Conclusion:
         )
 
     def note_restart(self, verdict: VerdictReport, attempts: list[PastAttempt]) -> None:
-        """For `ddplaunch report` of the running job."""
+        """Store the report so far, for `ddplaunch report` of the running job."""
         if record := self._output.record:
             self._store(str(record.attempts_path), self.so_far(verdict, attempts))
 
@@ -96,14 +98,14 @@ class Conclusion:
         )
         report.ended = end.ended
         report.coverage, report.training = end.verdict.coverage, end.verdict.training
-        report.checked = [each.kind for each in report.coverage if each.state == "held"]
+        report.checked = [check.kind for check in report.coverage if check.state == "held"]
         report.time = self._time(end.verdict.time) or report.time
         self._store(self._spec.report_path, report)
         self._store(str(record.folder / "report.json") if record and not self._spec.rehearsal else None, report)
         if end.verdict.kind not in ("ok", "interrupted"):
             self._store(os.environ.get("TORCHELASTIC_ERROR_FILE"), _as_elastic_error(report.verdict))
-        if self._spec.rehearsal:  # whose conductor has the last word
-            relay.say("")  # which also ends a progress bar's line
+        if self._spec.rehearsal:  # the rehearsal's conductor prints the last screen
+            relay.say("")  # this also ends a progress bar's line
             return
         if self._spec.defers_failure and report.exit_code:
             now = f", or now with `ddplaunch report {report.run_id}`" if report.run_id else ""
@@ -116,7 +118,7 @@ class Conclusion:
     def _time(self, split: TimeSplit | None) -> TimeReport | None:
         if split is None or not split.total:
             return None
-        ranks = [RankTimeReport(rank, round(each.total, 3), each.shares) for rank, each in self._times.items()]
+        ranks = [RankTimeReport(rank, round(own.total, 3), own.shares) for rank, own in self._times.items()]
         updates, samples = (round(count / split.total, 3) for count in (split.updates, split.samples))
         return TimeReport(round(split.total, 3), updates, samples or None, split.shares, ranks)
 

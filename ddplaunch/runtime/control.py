@@ -21,6 +21,8 @@ _LARGEST_REPLY, _ALL_REPLIES = 1 << 20, 32 << 20  # more could break the connect
 
 
 class Control:
+    """Serves the run's socket, and tracks the requests that wait for other nodes. Only the loop's thread enters it."""
+
     def __init__(
         self, path: str, loop: Loop, output: Output, job: Job, answers: Answers, tell_agent: Callable[[Message], None]
     ) -> None:
@@ -53,7 +55,7 @@ class Control:
             self._answers.give(request, lambda answer: channel.send(answer, wait=False))
 
     def hear(self, message: Inquiry | Replies) -> None:
-        """From the agent."""
+        """Take an inquiry, or the nodes' replies to ours, from the agent."""
         with self._output.shielded("reading a message"):
             if isinstance(message, Replies):
                 self._conclude(message)
@@ -66,8 +68,8 @@ class Control:
         if len(text := dumps(answer)) > room:
             for rank in answer.ranks:
                 rank.stacks = rank.stacks[:1]
-            for each in answer.profiles:
-                each.profile = each.profile.commonest(10)
+            for profiled in answer.profiles:
+                profiled.profile = profiled.profile.commonest(10)
             text = dumps(answer)
         self._tell_agent(Reply(inquiry.box, inquiry.number, answer if len(text) <= room else None))
 

@@ -17,6 +17,8 @@ _POLL = 0.01
 
 
 class DebugTurns:
+    """The queue of ranks that are stopped in the debugger. Only the loop's thread enters it."""
+
     def __init__(self, loop: Loop, output: Output) -> None:
         self._loop, self._output = loop, output
         self._stopped: dict[Rank, DebuggerWanted] = {}  # in the order of their turns
@@ -65,7 +67,7 @@ class DebugTurns:
         self._output.relay.release()
 
     def _pass(self, rank: Rank, number: int | None) -> None:
-        others = [each for each in self._stopped if number == each.view.rank or (number == -1 and each is not rank)]
+        others = [peer for peer in self._stopped if number == peer.view.rank or (number == -1 and peer is not rank)]
         if not others:
             self._output.say(
                 "no other rank has stopped" if number == -1 else f"rank {number} has not stopped", at_once=True
@@ -80,8 +82,8 @@ class DebugTurns:
                 return
             self._next_turn_at, self._stepping = math.inf, None
             self._output.relay.release()
-            if in_order:  # but an exception before the breakpoints, and the first one first
-                turns = sorted(self._stopped.items(), key=lambda each: -1 if each[1].traceback else each[0].view.rank)
+            if in_order:  # by rank, except that exceptions go before breakpoints, the earliest first
+                turns = sorted(self._stopped.items(), key=lambda turn: -1 if turn[1].traceback else turn[0].view.rank)
                 self._stopped = dict(turns)
             if self._stopped:
                 self._give(next(iter(self._stopped)), is_new=True)
@@ -102,7 +104,7 @@ class DebugTurns:
             self._tell(rank, may_prompt=True)
 
     def _introduction(self, rank: Rank) -> str:
-        wish, others = self._stopped[rank], [each.view.rank for each in self._stopped if each is not rank]
+        wish, others = self._stopped[rank], [peer.view.rank for peer in self._stopped if peer is not rank]
         text = f"rank {rank.view.rank} " + (
             "has raised; q ends the job." if wish.traceback else "is at a breakpoint; c continues it."
         )

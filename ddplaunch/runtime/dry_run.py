@@ -24,7 +24,7 @@ from .starter import Starter
 
 
 def _try_imports(spec: JobSpec) -> Start:
-    """The only way to know whether a warm start is safe."""
+    """Run the imports, which is the only way to know whether a warm start is safe."""
     loop = Loop()
     listen_for_signals(loop, spec.stop_signals)
     output = Output(spec, loop)

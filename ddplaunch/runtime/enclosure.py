@@ -7,7 +7,7 @@ from ..runs.records import RunRecord
 
 @dataclass(frozen=True)
 class Enclosure:
-    record: RunRecord | None  # of the whole rehearsal
+    record: RunRecord | None  # the record of the whole rehearsal
     scratch: str
     log_root: str
     wrapper: list[str]  # goes in front of the keeper's command, and so encloses every process of the job

@@ -17,6 +17,8 @@ def _is_known(view: RankView) -> bool:
 
 
 class EvidenceCollection:
+    """One request for evidence. The loop's thread owes it a `check` whenever a probe has answered or gone."""
+
     def __init__(self, loop: Loop, request: EvidenceRequest, ranks: list[Rank], on_done: Callable[[int], None]) -> None:
         self._loop, self._request, self._on_done = loop, request, on_done
         self._suspect = next((rank for rank in ranks if rank.view.rank == request.suspect), None)
@@ -38,7 +40,6 @@ class EvidenceCollection:
         return [rank for rank in self._asked if rank.probe and rank.probe.owes("full_evidence")]
 
     def check(self) -> None:
-        """After a probe has answered or gone."""
         if not self._silent:
             self._stop_waiting()
         self._finish()

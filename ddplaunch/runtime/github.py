@@ -15,12 +15,12 @@ _MOST_FOLDERS = 2000
 
 
 def _escaped(text: str, also: str = "") -> str:
-    return "".join(f"%{ord(each):02X}" if each in f"%\r\n{also}" else each for each in plain(text))
+    return "".join(f"%{ord(char):02X}" if char in f"%\r\n{also}" else char for char in plain(text))
 
 
 def _file_at(name: str, line: str, report: Report, script: str, root: str) -> str:
-    """A report names a file without its folder. Nothing, if that leaves a doubt."""
-    frames = [(each.file, str(each.line)) for rank in report.ranks for stack in rank.stacks for each in stack.frames]
+    """Find the path of a file that the report names without its folder. Return "" if that leaves a doubt."""
+    frames = [(frame.file, str(frame.line)) for rank in report.ranks for stack in rank.stacks for frame in stack.frames]
     frames += re.findall(r'File "(.*)", line (\d+)', report.verdict.traceback)
     found = list({path for path, number in frames if (os.path.basename(path), number) == (name, line)})
     if not found:
@@ -39,9 +39,9 @@ def around(screen: str, report: Report, script: str) -> str:
     error = re.findall(r"^(?!Traceback)\S.*", verdict.traceback, re.MULTILINE)[-3:]
     said = [("error", verdict.kind, verdict.where, [verdict.summary, *error, *verdict.details, *verdict.hints])]
     said = said if report.exit_code else []
-    for each in (each for each in report.findings if each.summary != verdict.summary):
-        level = "warning" if each.level == "warning" else "notice"
-        said.append((level, each.kind, each.where, [each.summary, *each.details, each.fix]))
+    for finding in (finding for finding in report.findings if finding.summary != verdict.summary):
+        level = "warning" if finding.level == "warning" else "notice"
+        said.append((level, finding.kind, finding.where, [finding.summary, *finding.details, finding.fix]))
     for level, kind, where, texts in said:
         name, _, line = where.rpartition(":")
         file = _file_at(name, line, report, script, root) if name else ""

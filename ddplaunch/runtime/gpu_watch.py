@@ -17,11 +17,13 @@ _FIRST_LOOK, _SLOWEST_LOOK = 1.0, 30.0
 
 
 class GpuWatch:
+    """Reads the GPUs' memory and health. The loop calls its public methods; threads of its own call the driver."""
+
     def __init__(self, spec: JobSpec, loop: Loop, output: Output) -> None:
         self._devices, self._loop, self._output = spec.devices, loop, output
         self._nproc = spec.nproc
         self._used = set(range(spec.nproc))  # positions; a stranger's trouble on another GPU is not the job's
-        self._before: list[nvml.Usage] = []  # the job
+        self._before: list[nvml.Usage] = []  # each GPU's usage before the job began
         self._health: list[Health] = []
         self._seen_during_job: set[int] = set()
         self._attempt_over: threading.Event | None = None
@@ -44,7 +46,7 @@ class GpuWatch:
             gpu.begin_attempt()
         if not self._before:
             usages, entries = self._read(), self._devices.entries
-            if self._attempt_over is None:  # or it has come too late to tell our memory from that of others
+            if self._attempt_over is None:  # once ranks have started, our memory cannot be told from others'
                 self._before = usages
                 for warning in memory.filled_by_others(entries[: self._nproc], usages):
                     self._loop.call_soon(functools.partial(self._output.warn, warning, warning))

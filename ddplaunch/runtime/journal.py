@@ -14,11 +14,13 @@ from ..core.job import Job
 from ..protocol.codec import Message, decode, dumps, loads
 
 NAME = "journal.jsonl"
-_FILE_SIZE = 1 << 20  # besides the state; the file before it is kept too
+_FILE_SIZE = 1 << 20  # bytes of events in one file, besides the state; the file before it is kept too
 _FLUSH_EVERY = 10.0
 
 
 class _File:
+    """One file of the journal. Its first write, on the writer's thread, moves the previous file aside."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._is_new = path, True
 
@@ -32,6 +34,8 @@ class _File:
 
 
 class Journal:
+    """Buffers the core's events for the run record. Only the loop's thread enters it."""
+
     def __init__(self, folder: Path, job: Job, write: Callable[[Target, bytes], None]) -> None:
         self._path, self._job, self._write = folder / NAME, job, write
         self._flushed_at = 0.0
@@ -41,7 +45,7 @@ class Journal:
         self._file, self._lines, self._size = _File(self._path), [dumps(self._job)], 0
 
     def note(self, event: Message, now: float) -> None:
-        """Before the core handles it."""
+        """Record an event. Call this before the core handles it, since a new file begins with the core's state."""
         if self._size > _FILE_SIZE:
             self.flush()
             self._begin_file()

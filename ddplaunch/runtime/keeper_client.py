@@ -27,6 +27,8 @@ _NO_ANSWER = "the keeper, the ranks' parent process, did not answer"
 
 @dataclass(eq=False)
 class Child:
+    """A process that the keeper was asked to start or adopt. `KeeperClient` updates it in the loop's thread."""
+
     name: str
     on_change: Callable[["Child"], None] = lambda _: None
     pid: int = 0
@@ -40,6 +42,8 @@ class Child:
 
 
 class KeeperClient:
+    """Starts the keeper, sends it orders and tracks its children. Only the loop's thread enters it."""
+
     def __init__(self, loop: Loop, scratch: str, warn: Callable[[str, str], None], wrapper: Sequence[str] = ()) -> None:
         """`wrapper` is a command of this Python that goes on to become the keeper."""
         self._loop, self._warn = loop, warn
@@ -47,7 +51,7 @@ class KeeperClient:
         self._ignored: list[int] = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []  # nohup
         self._children: dict[str, Child] = {}
         self._count = 0
-        self._sweep: Sweep | None = None  # not yet answered
+        self._sweep: Sweep | None = None  # the sweep that is not yet answered
         self._own_sweep: tree.Sweep | None = None
         self._is_closing = False
         self.exit_code: int | None = None
@@ -59,10 +63,10 @@ class KeeperClient:
         with theirs:
             theirs.set_inheritable(True)
             command = [*wrapper, *own_command("ddplaunch.reaper.keeper", "-I", "-S"), str(theirs.fileno()), scratch]
-            blocked = signal.valid_signals()  # until it has its handlers
+            blocked = signal.valid_signals()  # the keeper starts with signals blocked, until it has its handlers
             self.pid = os.posix_spawn(sys.executable, command, os.environ, setsigmask=blocked)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        # After the keeper has started, so that ranks get the user's own limit. A container's may be too high to set.
+        # We raise the limit only now, so that ranks get the user's own. A container's may be too high to set.
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._channel = Channel(ours)
@@ -103,7 +107,7 @@ class KeeperClient:
     def spawn_service(
         self, argv: Sequence[str], env: Mapping[str, str], fd: int, on_change: Callable[[Child], None] | None = None
     ) -> Child:
-        """A helper that has `fd` for its socket, and no input or output."""
+        """Start a helper that has `fd` for its socket, and no input or output."""
         with open(os.devnull, "r+") as nothing:
             return self.spawn(argv, env, dict.fromkeys((0, 1, 2), nothing.fileno()) | {SERVICE_FD: fd}, on_change)
 
@@ -113,7 +117,7 @@ class KeeperClient:
         return child
 
     def disown(self, children: Iterable[Child]) -> None:
-        """Those that are still to be adopted will never run."""
+        """Make sure that those of the children that are still to be adopted never run."""
         self._send(messages.DisownChildren(_names(children)))
 
     def signal(self, children: Iterable[Child], *signals: int, groups: bool = False, pids: Sequence[int] = ()) -> None:
@@ -199,7 +203,7 @@ class KeeperClient:
         self._reap_orphans()
 
     def _continue_if_stopped(self) -> None:
-        """After several looks, since a scheduler that suspends the whole job gets to it a moment before us."""
+        """Continue a stopped keeper, but only after several looks: a scheduler may suspend it just before us."""
         if time.monotonic() >= self._next_look:
             process = None if self.is_dead else linux.describe(self.pid)
             self._looks_at_stopped = self._looks_at_stopped + 1 if process and process.state == "T" else 0
@@ -210,7 +214,7 @@ class KeeperClient:
         self._loop.wake_at(self._next_look)
 
     def _reap_orphans(self) -> None:
-        """Only where they fall to us. Otherwise our few children have their own waiters, whom this would rob."""
+        """Reap only if orphans fall to us. Otherwise our few children have their own waiters, whom this would rob."""
         if self.is_dead or os.getpid() == 1:
             for pid, code in tree.reap():
                 if pid == self.pid:

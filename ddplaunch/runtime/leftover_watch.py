@@ -12,6 +12,8 @@ from .loop import Loop
 
 
 class LeftoverWatch:
+    """Measures one attempt's leftover processes. The loop calls `look`, and one thread at a time measures."""
+
     def __init__(self, loop: Loop, keeper: KeeperClient, attempt: int) -> None:
         self._loop, self._keeper, self._attempt = loop, keeper, attempt
         self._gauge, self._is_looking = _Gauge(), False
@@ -19,7 +21,7 @@ class LeftoverWatch:
     def look(self) -> None:
         if self._is_looking:
             return
-        # Twice, since a process that forks and exits during one walk can hide its child from it.
+        # We walk twice, since a process that forks and exits during one walk can hide its child from it.
         if processes := self._keeper.strays() or self._keeper.strays():
             self._is_looking = True
             self._loop.in_thread(lambda: self._gauge.read(processes), self._tell)  # a file system may hang
@@ -34,10 +36,10 @@ class LeftoverWatch:
 
 @dataclass
 class _Sample:
-    """Counts that only grow. Any of them may be missing, as under gVisor."""
+    """One process's counts of bytes, which only grow. Any of them may be missing, as under gVisor."""
 
     written: dict[int, int]  # by thread; the process's own count would take in what its brief commands pipe about
-    to_disk: int  # with those commands
+    to_disk: int  # bytes written to disk, its brief commands included
     sizes: dict[str, int]  # of the files that it has open for writing, which grow even within one long call
     sockets: dict[int, SocketCount]
     holds_a_file: bool
@@ -84,7 +86,7 @@ class _Gauge:
 
 
 def _name_of(process: linux.Process) -> str:
-    """With its script, and no other argument: one may be a secret."""
+    """Return the process's name and its script. Other arguments are left out: one may be a secret."""
     first_argument = next((word for word in linux.command_line(process.pid)[1:] if not word.startswith("-")), "")
     script = os.path.basename(first_argument)
     is_script = script.endswith((".py", ".sh")) and first_argument.split() == [first_argument]

@@ -49,14 +49,14 @@ _NO_SUMMARY = {field.name: vars(RankSummary(0))[field.name] for field in fields(
 
 @dataclass
 class SavedPaths:
-    """By this node's ranks, over all attempts."""
+    """The latest paths that this node's ranks have saved to, over all attempts."""
 
     paths: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_SAVES))
 
 
 @dataclass(eq=False)
 class StartedRank:
-    """One that we start, unlike a script's own workers."""
+    """A rank that we start, as opposed to a script's own worker."""
 
     local_rank: int
     rank: Rank
@@ -67,6 +67,8 @@ class StartedRank:
 
 
 class LocalRanks:
+    """One attempt's ranks. The loop's thread calls `start`, then `freeze` before a stop, and at last `close`."""
+
     def __init__(
         self,
         spec: JobSpec,
@@ -91,7 +93,7 @@ class LocalRanks:
             for local, rank in enumerate(placement.ranks_of(placement.node_rank))
         ]
         self.workers = Workers(may_be_judged=placement.world_size == 1)
-        self.judged: list[Rank] = []  # as they were at the freeze
+        self.judged: list[Rank] = []  # the ranks that were being judged at the freeze
         self._probes: list[ProbeClient] = []
         self._yet_to_speak: set[Callable[[], None]] = set()  # reads from a caller whose first message has not come
         self._listener = Listener(loop, os.path.join(scratch, "probes"), self._serve)
@@ -99,22 +101,22 @@ class LocalRanks:
         self._oom_kills, self._memory = linux.oom_kills(), MemoryWatch(loop, output, self._keep)
         self._collection: EvidenceCollection | None = None
         self._answered = 0
-        self._details: list[RankView] = []  # as last told
+        self._details: list[RankView] = []  # the details that the core was last told
         self._looked_at = time.monotonic()
         self._has_news = self._is_frozen = self._was_suspended = False
 
     @property
     def ranks(self) -> list[Rank]:
-        """Those to judge: the script's own workers while it has them, in a job of one rank."""
-        return self.workers.in_place_of(self.started[0].rank.view) or [each.rank for each in self.started]
+        """The ranks to judge. In a job of one rank, these are the script's own workers while it has them."""
+        return self.workers.in_place_of(self.started[0].rank.view) or [own.rank for own in self.started]
 
     @property
     def all_ranks(self) -> list[Rank]:
-        return [*(each.rank for each in self.started), *self.workers.candidates]
+        return [*(started.rank for started in self.started), *self.workers.candidates]
 
     @property
     def children(self) -> list[Child]:
-        return [each.child for each in self.started]
+        return [started.child for started in self.started]
 
     # ---- Starting
 
@@ -127,14 +129,14 @@ class LocalRanks:
 
     def start(self) -> None:
         self._store.start_when_called()
-        for each in self.started:
+        for own in self.started:
             try:
-                self._open_streams(each)
+                self._open_streams(own)
             except OSError as error:
-                self._loop.post(events.RankNotStarted(self.attempt, each.local_rank, error.strerror or str(error)))
+                self._loop.post(events.RankNotStarted(self.attempt, own.local_rank, error.strerror or str(error)))
                 continue
-            self.launch(each.local_rank)
-            if each.local_rank == 0 and (self._starter.has_torch or self._spec.probe != "full"):  # no word will come
+            self.launch(own.local_rank)
+            if own.local_rank == 0 and (self._starter.has_torch or self._spec.probe != "full"):  # no word will come
                 with contextlib.suppress(OSError):  # then the next rank fails too, and says why
                     self._store.start()
 
@@ -261,8 +263,8 @@ class LocalRanks:
             self.workers.add(rank)
         rank.attach(probe)
         rank.view.is_hooked = self._spec.probe == "full"
-        current = [each.probe for each in self.all_ranks]
-        for spent in [each for each in self._probes if each.channel.closed and each not in current]:
+        current = [known.probe for known in self.all_ranks]
+        for spent in [old for old in self._probes if old.channel.closed and old not in current]:
             self._probes.remove(spent)
             spent.close()
         return started, rank, probe
@@ -307,7 +309,7 @@ class LocalRanks:
         checkpoints.brief(self.all_ranks, self.workers.unjudged, is_stopping=self._is_frozen)
 
     def _keep(self, observation: Observation, *ranks: Rank) -> None:
-        """A worker's goes to its parent too, since either may be the one that is judged."""
+        """Give the observation to each rank. A worker's goes to its parent too, since either may be judged."""
         for rank in ranks:
             rank.view.keep(observation)
         self._have_news()
@@ -342,11 +344,11 @@ class LocalRanks:
             rank.view.paused |= (is_blocked or rank.view.is_held) and rank.view.alive
         if judged[0].is_worker:  # their parent only waits for them
             self.started[0].rank.clock.pause(math.inf, now)
-        for each in self.started:
-            self._note_if_launcher(each)
-            self._note_if_unwatched(each)
-            if each.rank.transcript.is_prompting and not (each.is_shown or each.rank.view.is_held):
-                text = f"rank {each.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
+        for started in self.started:
+            self._note_if_launcher(started)
+            self._note_if_unwatched(started)
+            if started.rank.transcript.is_prompting and not (started.is_shown or started.rank.view.is_held):
+                text = f"rank {started.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
                 self._output.warn(text, text)
 
     def _note_if_launcher(self, started: StartedRank) -> None:
@@ -421,13 +423,13 @@ class LocalRanks:
         self._keeper.disown(self.children)  # a signal would not reach them
 
     def signal(self, local_ranks: list[int], signum: int) -> None:
-        """To the ranks alone, so that their loader workers and loggers can help them finish."""
+        """Signal the ranks alone, so that their loader workers and loggers can help them finish."""
         children = [self.started[local].child for local in local_ranks]
         pids = [worker.view.pid for worker in self.workers.living] if children else []
         self._keeper.signal(children, signum, signal.SIGCONT, groups=self._spec.program.kind == "executable", pids=pids)
 
     def pass_on(self, signum: int) -> bool:
-        """Only to processes that handle it: to any other, SIGUSR1 and SIGUSR2 are fatal. False if none does."""
+        """Signal only the processes with a handler, since SIGUSR1 and SIGUSR2 kill others. False if none has one."""
         living = [rank for rank in self.all_ranks if rank.view.alive and rank.view.pid]
         if linux.catches(os.getpid(), signum) is None:
             for probe in filter(None, (rank.probe for rank in living)):
@@ -446,9 +448,9 @@ class LocalRanks:
 
     def close(self) -> None:
         relay = self._output.relay
-        for each in self.started:
-            relay.drain(each.streams)
-            for stream in each.streams:
+        for started in self.started:
+            relay.drain(started.streams)
+            for stream in started.streams:
                 relay.close(stream)
         for probe in self._probes:
             self._loop.drop(probe.channel)
@@ -464,6 +466,6 @@ def _is_of_note(view: RankView) -> bool:
 
 
 def _handler_of(rank: Rank, signum: int) -> list[int]:
-    """The rank itself, or else the Python that its wrapper script started."""
+    """Return the pid that handles the signal, if any: the rank's, or else that of its wrapper script's Python."""
     candidates = [rank.view.pid, *([rank.probe.pid] if rank.probe and rank.is_probed else [])]
     return [pid for pid in candidates if linux.catches(pid, signum)][:1]

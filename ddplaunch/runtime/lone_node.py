@@ -9,6 +9,8 @@ from ..protocol.cluster import Member, Placement
 
 
 class LoneNode:
+    """Places a one-node job, and keeps the store's socket across attempts. Only the loop's thread enters it."""
+
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
         self.store_socket: socket.socket | None = None  # where this supervisor must serve the store

@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 
 
 class Loop:
+    """The main thread's event loop. Other threads may call only `wake` and `call_soon`. Callbacks must not block."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._channels: set[Channel] = set()
@@ -74,7 +76,7 @@ class Loop:
         self._after_turn.append(action)
 
     def wake(self) -> None:
-        """From any thread."""
+        """End the loop's wait. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._waker.send(b"\0")
 
@@ -82,7 +84,7 @@ class Loop:
         self._next_wake = min(self._next_wake, moment)
 
     def call_soon(self, action: Callable[[], object]) -> None:
-        """From any thread."""
+        """Queue an action for the loop's thread. Any thread may call this."""
         self._soon.append(action)
         self.wake()
 
@@ -90,7 +92,7 @@ class Loop:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_numbers), action))
 
     def in_thread(self, work: Callable[[], Result], then: Callable[[Result | None], object]) -> None:
-        """For whatever may block. `then` runs in the loop, with None if the work has failed."""
+        """Run `work`, which may block, in a thread. `then` runs in the loop, with None if the work has failed."""
 
         def run() -> None:
             result = None
@@ -110,7 +112,7 @@ class Loop:
         self._events.append(event)
 
     def wait(self, deadline: float) -> list[Message]:
-        """One turn. The clock is read first, so that a timer or a `Tick` follows all that had arrived by its time."""
+        """Run one turn. The clock is read first, so that a timer or a `Tick` follows all that had arrived by then."""
         began = time.monotonic()
         for channel in self._channels:
             if channel.backlog:

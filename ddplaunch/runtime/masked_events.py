@@ -6,7 +6,7 @@ from ..protocol import cluster
 from ..protocol.codec import Message
 from ..protocol.texts import map_texts
 
-# The strings of the others are addresses and files, which the core must have as they are.
+# The strings of other events are addresses and files, which the core must have as they are.
 _WITH_TEXT = (
     *(events.Observed, events.RankNotStarted, events.StartFailed, events.Swept),
     *(cluster.GatheringStatus, cluster.JoinRefused, cluster.NodesDidNotGather, cluster.StoreLost),

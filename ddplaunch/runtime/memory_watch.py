@@ -13,7 +13,7 @@ from .output import Output
 from .rank import Rank
 
 _KEPT, _SHORTEST_GAP, _LONGEST_GAP = 720, 1.0, 30.0
-# Of a rank's time: a look holds up its calls of mmap. The first trend is wanted soon.
+# Looks may cost these shares of a rank's time, as they hold up its mmap calls. The first trend is wanted soon.
 _FIRST_LOOKS, _FIRST_SHARE, _SHARE = 30, 0.02, 0.002
 
 
@@ -27,6 +27,8 @@ class _Look:
 
 
 class MemoryWatch:
+    """Keeps recent memory samples and reports growth. The loop enters it, and one thread at a time measures."""
+
     def __init__(self, loop: Loop, output: Output, tell: Callable[[MemoryGrowth, Rank], None]) -> None:
         self._loop, self._output, self._tell = loop, output, tell
         self._looks: deque[_Look] = deque(maxlen=_KEPT)
@@ -64,21 +66,21 @@ class MemoryWatch:
         self._looks.append(look)
         free, limit, is_cgroups = memory.headroom()
         rate, count = threatening_rate(
-            [Point(each.at, sum(each.by_rank), each.is_first_epoch) for each in self._looks], free
+            [Point(past.at, sum(past.by_rank), past.is_first_epoch) for past in self._looks], free
         )
         gains = [now - then for now, then in zip(look.by_rank, self._looks[-count].by_rank, strict=True)]
         growing = [rank for rank, gain in zip(self._ranks, gains, strict=True) if rate and gain > max(gains) / 4]
         self._report(MemoryGrowth("host", rate, free / (rate or 1), limit, is_cgroups), growing)
         used, size = memory.shared_memory()
         rate, _ = threatening_rate(
-            [Point(each.at, each.shared, each.is_first_epoch) for each in self._looks], size - used
+            [Point(past.at, past.shared, past.is_first_epoch) for past in self._looks], size - used
         )
         self._report(
             MemoryGrowth("/dev/shm", rate, (size - used) / (rate or 1), size, False), self._ranks if rate else []
         )
 
     def _report(self, growth: MemoryGrowth, growing: list[Rank]) -> None:
-        """When it begins, and with a rate of 0 when it has ended."""
+        """Tell of a rank's growth when it begins, and again with a rate of 0 when it has ended."""
         for rank in self._ranks:
             if ((growth.subject, rank) in self._growing) != (rank in growing):
                 self._growing ^= {(growth.subject, rank)}

@@ -19,6 +19,8 @@ LIMIT = 15.0
 
 
 class Notifier:
+    """Runs each notification in its own thread. The main thread calls `send`, and `wait` before it exits."""
+
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
         self._threads: list[threading.Thread] = []
@@ -44,7 +46,7 @@ class Notifier:
     def _run(self, text: str, environment: dict[str, str]) -> str:
         launcher = os.getpid()
         try:
-            # Files, since a pipe would keep us waiting for whatever the command leaves in the background.
+            # We use files, since a pipe would keep us waiting for whatever the command leaves in the background.
             with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
                 given.write(text.encode())
                 given.seek(0)

@@ -24,6 +24,8 @@ _MOST_WARNINGS = 200
 
 
 class Output:
+    """Prints our messages, and keeps warnings and findings for the report. Other threads go through the loop."""
+
     def __init__(self, spec: JobSpec, loop: Loop) -> None:
         self._logs_events, self._name = spec.logs.events, spec.name
         self._meeting = spec.rendezvous.meeting
@@ -55,7 +57,7 @@ class Output:
         self.relay.say(render_remark(text, self.relay.own_width), at_once=at_once)
 
     def warn(self, key: str, text: str, places: Sequence[PlaceReport] = ()) -> None:
-        """Once for each key."""
+        """Show and record a warning, once for each key."""
         if key not in self.warnings:
             self.warnings[key] = text = mask_text(text)
             if len(self.warnings) > _MOST_WARNINGS:
@@ -68,10 +70,10 @@ class Output:
         self.relay.say(render_warning(text, [], self.relay.own_width, self.relay.own_colour))
 
     def show_finding(self, finding: Finding, *, is_last_screen_next: bool = False) -> bool:
-        """False if it has been said before."""
+        """Record a finding, and show it if it is a new warning. Return False if it has been said before."""
         key = f"{finding.kind} {finding.subject}"
         is_new = key not in self.warnings
-        if is_new or is_last_screen_next:  # by then more ranks may have it
+        if is_new or is_last_screen_next:  # by the last screen, more ranks may have the finding
             with self.shielded("wording a finding"):
                 finding = self.withheld.restore(finding)
                 self.findings[key], text = word_finding(finding)
@@ -90,7 +92,7 @@ class Output:
 
     @contextlib.contextmanager
     def shielded(self, what: str) -> Iterator[None]:
-        """For watching and judging, where a fault of ours must not end the user's job."""
+        """Turn an exception into a warning: a fault in our watching or judging must not end the user's job."""
         try:
             yield
         except Exception as error:

@@ -14,6 +14,8 @@ _DUMP_TAIL = 1 << 16
 
 
 class ProbeClient:
+    """One probe's channel, counters and stack dumps. It owns their descriptors; its owner must call `close`."""
+
     def __init__(self, channel: Channel, hello: Hello, pid: int, read: Callable[[], None]) -> None:
         page_fd, self._dump_fd = hello.fds
         self.channel, self.pid, self.read = channel, pid, read

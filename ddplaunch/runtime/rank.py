@@ -36,24 +36,26 @@ class StepSample(NamedTuple):
 
 
 class Rank:
+    """What we know of one rank. The loop's thread updates it; a thread that forces stacks only reads it."""
+
     def __init__(self, view: RankView, transcript: Transcript, *, is_worker: bool = False) -> None:
         self.view, self.transcript = view, transcript
         self.is_worker = is_worker  # started by the script, which may well handle its failure
         self.clock = ProgressClock(time.monotonic())
         self.probe: ProbeClient | None = None
-        self._displaced: list[ProbeClient] = []  # by a newer Python of the same wrapper script
+        self._displaced: list[ProbeClient] = []  # probes that a newer Python of the wrapper script has replaced
         self.stacks: list[Stack] = []
         self.collective_history: History | None = None  # too large for its view, until the verdict is final
-        self.dropped = 0  # steps
+        self.dropped = 0  # the number of dropped steps
         self.saving = messages.Saving("")  # its latest save, whose path is empty if it went to memory
         self.has_saved_weights = False
         self.recent_steps: deque[StepSample] = deque(maxlen=_KEPT_STEPS)
-        self.profile, self.variables = Profile(), list[Variables]()  # as last asked for
+        self.profile, self.variables = Profile(), list[Variables]()  # the probe's latest answers
         self.epochs = 0
-        self._handling: tuple[Ending, int] | None = None  # at its last collective, with its step then
+        self._handling: tuple[Ending, int] | None = None  # the exception and the step at its last collective
         self._asked_at = self._seen_gone_at = 0.0
         self._last_stall: Evidence | None = None
-        self._is_nan_inherited = False  # from an earlier process
+        self._is_nan_inherited = False  # the view's NaN is from an earlier process
         self._is_traced = False  # held by gdb or the like
 
     @property
@@ -62,7 +64,7 @@ class Rank:
 
     @property
     def is_launcher(self) -> bool:
-        """It has started ranks of its own, and has not trained, so its silence says nothing."""
+        """True if this rank has started ranks of its own and has not trained, so that its silence says nothing."""
         return not self.steps and any(seen.subject == "launcher" for seen in self.view.observed(messages.Unwatched))
 
     @property
@@ -84,7 +86,7 @@ class Rank:
             self.view.ending = self.view.evidence = None
 
     def _return_to_training(self) -> None:
-        """Once a Python that ran beside the training has ended well, without a step."""
+        """Follow the training's probe again, once a Python that ran beside it has ended well without a step."""
         ending = self.view.ending
         if self.is_probed or self.steps or not ending or ending.code or ending.how == "raised":
             return
@@ -159,7 +161,7 @@ class Rank:
 
     @property
     def _is_the_script(self) -> bool:
-        """And not a process that the script has started, after which it may start another."""
+        """True if the probe is in the script itself, not in a child of it, after which it may start another."""
         return self.probe is not None and self.probe.pid == self.view.pid and not self.is_worker
 
     def _has_raised(self) -> bool:

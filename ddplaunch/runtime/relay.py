@@ -33,6 +33,8 @@ _WARNINGS = [(needle.encode(), advice) for needle, advice in FOR_WARNINGS.items(
 
 
 class _Sink:
+    """Our stdout or stderr, with the writer that feeds it and the state of its screen."""
+
     def __init__(self, fd: int, loop: Loop) -> None:
         self.target, self.writer = Descriptor(fd), Writer(loop.wake)
         self.is_terminal, self.has_colour = os.isatty(fd), wants_colour(fd)
@@ -48,6 +50,8 @@ class _Sink:
 
 
 class Relay:
+    """Routes the output streams. The loop's thread enters it, and leaves the writing to the writers' threads."""
+
     def __init__(self, loop: Loop, logs: Logs, warn: Callable[[str, str], None]) -> None:
         self._loop, self._logs, self._warn = loop, logs, warn
         stdout = _Sink(STDOUT, loop)
@@ -55,7 +59,7 @@ class Relay:
         self._asked_files, self._kept_files = Writer(loop.wake), Writer(loop.wake)
         self._holding_up = [self._asked_files, *{sink.writer for sink in self._sinks.values()}]
         self._files: dict[str, LogFile] = {}
-        self._kept: deque[LogFile] = deque(maxlen=MOST_RANKS)  # the run record's
+        self._kept: deque[LogFile] = deque(maxlen=MOST_RANKS)  # the run record's log files
         self._streams: dict[Stream, _Sink] = {}
         self._sources: dict[Stream, Source] = {}
         self._holding: set[Stream] = set()
@@ -65,7 +69,7 @@ class Relay:
         self._held_back: list[tuple[_Sink, Source, bytes]] = []
         self._held_bytes = 0
         self.is_blocked = False
-        self.never_block = False  # while stopping: a rank that cannot print cannot save
+        self.never_block = False  # set while stopping, since a rank that cannot print cannot save
         self._has_lost_reader = self._is_awaited = False
         loop.after_each_turn(self._after_turn)
         loop.on_signal(signal.SIGWINCH, self._resize)
@@ -83,7 +87,7 @@ class Relay:
         return any(error and error.errno == errno.EPIPE for error in errors)
 
     def outlive_reader(self) -> None:
-        """After a Ctrl-C, which ends the `tee` in `2>&1 | tee` too."""
+        """Let our messages move to the terminal, since Ctrl-C also ends the `tee` in `2>&1 | tee`."""
         self._sinks[STDERR].target.may_move_to_terminal = True
 
     def say(self, text: str, *, at_once: bool = False) -> None:
@@ -100,7 +104,7 @@ class Relay:
             sink.writer.write(sink.target, shown, always=source is self._own)
 
     def hold(self, except_for: Transcript) -> None:
-        """While a debugger has the terminal. Log files are written as ever."""
+        """Hold back all other console output while a debugger has the terminal. Log files are written as ever."""
         self._speaker = except_for
         for sink in {sink for sink in self._sinks.values() if sink.is_terminal}:
             sink.writer.write(sink.target, sink.console.step_aside())
@@ -115,13 +119,13 @@ class Relay:
         return all(sink.writer.is_idle for sink in self._sinks.values() if sink.is_terminal)
 
     def keep(self, target: Target, data: bytes) -> None:
-        """For the run record, which never holds up a rank."""
+        """Write to a file of the run record, which never holds up a rank."""
         self._kept_files.write(target, data)
 
     def open_rank(
         self, routes: list[Route], rank: int, world: int, transcript: Transcript, kept: LogFile | None
     ) -> list[Stream]:
-        """A stream for stdout and one for stderr: the same one, where that keeps their order."""
+        """Return the streams for stdout and stderr. They are the same one where that keeps their order."""
         out, err = routes
         self._kept.extend([kept] if kept else [])
         if replace(err, stream=STDOUT) == out and self._sinks[STDOUT] is self._sinks[STDERR]:
@@ -129,7 +133,7 @@ class Relay:
         return [self._open(route, rank, world, transcript, kept) for route in routes]
 
     def open_capture(self, route: Route, into: bytearray, most: int) -> Stream:
-        """A stream that looks like the one `route` would give, and is only remembered."""
+        """Open a stream that looks like the one `route` would give, but whose output only goes to `into`."""
         sink = self._sinks[route.stream]
         is_terminal = sink.is_terminal and route.shown and not route.file
         stream = Stream(Transcript(), lambda data: into.extend(data[: most - len(into)]), terminal=is_terminal, hold=0)
@@ -253,7 +257,7 @@ class Relay:
             self._loop.post(OutputWritten())
 
     def losses(self) -> list[str]:
-        """Output that did not get where it was meant to go."""
+        """Describe the output that did not get where it was meant to go."""
         errors = {f"{file.path} ({file.error.strerror})" for file in (*self._files.values(), *self._kept) if file.error}
         errors |= {
             f"the console ({sink.target.error.strerror})"

@@ -30,13 +30,13 @@ class _Stream:
 
 
 class SaveGrowth:
-    """For one thread at a time, and not the loop's: a file system may hang."""
+    """Measures saves from look to look. Call it from one thread at a time, not the loop's: a file system may hang."""
 
     def __init__(self) -> None:
         self._streams: dict[int, _Stream] = {}
 
     def measure(self, writer: Writer, saved_paths: Collection[str]) -> list[int]:
-        """Numbers that change while the save grows. Another thread of the rank may be saving to one of those paths."""
+        """Return numbers that change while the save grows. Another thread of the rank may write to `saved_paths`."""
         written = [file for file in descriptors.regular_files(writer.pid) if file.is_written]
         own = _files_at(writer.path) | {file.path for file in written if _stands_in_for(file.path, writer.path)}
         others = {file.path for file in written if file.path in saved_paths}
@@ -65,7 +65,7 @@ def _files_at(path: str) -> set[str]:
 
 
 def _stands_in_for(path: str, target: str) -> bool:
-    """It will be renamed to the target, or lies in the target's folder."""
+    """True if the file at `path` will be renamed to the target, or lies in the target's folder."""
     if not target or is_log(path):
         return False
     folder, name = os.path.split(os.path.realpath(target))
@@ -81,7 +81,7 @@ def _is_next_version(path: str, target: str) -> bool:
 
 
 def _state_of(paths: Collection[str]) -> list[int]:
-    """More than the size, since a saver may set that first, and then fill the file."""
+    """Return size, blocks and time of change, since a saver may set the size first and then fill the file."""
     size = blocks = changed_at = 0
     for path in paths:
         with contextlib.suppress(OSError):

@@ -22,6 +22,8 @@ Files = tuple[list[OpenWrite], dict[str, list[int]]]
 
 
 class SaveWatch:
+    """Follows one attempt's saves during a stop. The loop enters it, and one thread at a time reads the files."""
+
     def __init__(self, loop: Loop, ranks: LocalRanks, saved: SavedPaths) -> None:
         self._loop, self._ranks, self._saved = loop, ranks, saved
         self._growth = SaveGrowth()
@@ -44,7 +46,7 @@ class SaveWatch:
         self._tell()
 
     def _look_at_files(self, rank_pids: list[int], writers: dict[str, Writer], saved_paths: set[str]) -> Files:
-        """In a thread, since a file system may hang."""
+        """Find the open writes and their sizes. This runs in a thread, since a file system may hang."""
         pids = [pid for rank in rank_pids for pid in (rank, *(process.pid for process in tree.descendants(rank)))]
         writes = [write for pid in pids for write in _open_writes(pid)]
         sizes = {write.path: [_size(write.path)] for write in writes}
@@ -76,7 +78,7 @@ class SaveWatch:
             sizes=self._files[1] if self._files else {},
             steps=int(sum(page[counters.BACKWARDS] + page[counters.BEATS] for page in pages)),
             is_signal_announced=self._is_signal_announced,
-            leaving=[each.local_rank for each in ranks.started if _is_leaving(each.rank)],
+            leaving=[own.local_rank for own in ranks.started if _is_leaving(own.rank)],
             has_workers=bool(ranks.workers.living),
         )
         if status != self._told:

@@ -14,7 +14,7 @@ _LONGEST_FOLDER = 70  # a Unix socket's path has room for about a hundred bytes
 
 
 def make_scratch(preferred: str = "") -> str:
-    """Not $XDG_RUNTIME_DIR or /dev/shm by choice: a logout may empty those."""
+    """Make the run's private folder. $XDG_RUNTIME_DIR and /dev/shm are not preferred: a logout may empty them."""
     for parent in (preferred, os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm", "/var/tmp"):
         if os.path.isabs(parent) and len(os.fsencode(parent)) <= _LONGEST_FOLDER:
             with contextlib.suppress(OSError):
@@ -23,6 +23,8 @@ def make_scratch(preferred: str = "") -> str:
 
 
 class Listener:
+    """A Unix socket that accepts only our own user's callers, in the loop's thread."""
+
     def __init__(self, loop: Loop, path: str, serve: Callable[[socket.socket, int], None]) -> None:
         """`serve` gets each caller with its pid, or 0 if it is in another pid namespace."""
         self._loop, self._serve, self.path = loop, serve, path

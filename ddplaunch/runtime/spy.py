@@ -19,7 +19,7 @@ def find() -> str | None:
 
 
 def _main_thread(pid: int, mode: str) -> list[dict[str, Any]]:
-    """Innermost first; nothing if py-spy fails, or may not attach."""
+    """Return the main thread's frames, innermost first, or none if py-spy fails or may not attach."""
     try:
         command = [find() or "py-spy", "dump", mode, "--json", "--pid", str(pid)]
         threads = json.loads(
@@ -32,13 +32,13 @@ def _main_thread(pid: int, mode: str) -> list[dict[str, Any]]:
 
 
 def python_frames(pid: int) -> list[Frame]:
-    """Only reads its memory, so that a job which goes on is not disturbed."""
+    """Return the main thread's stack. py-spy only reads memory here, so a job that goes on is not disturbed."""
     found = _main_thread(pid, "--nonblocking")
     return frames_at([(frame["filename"], frame["line"], frame["name"]) for frame in reversed(found)])
 
 
 def native_frames(pid: int) -> list[str]:
-    """Those on top of the main thread's Python stack. This pauses the rank."""
+    """Return the native frames on top of the main thread's Python stack. This pauses the rank."""
     names = []
     for frame in _main_thread(pid, "--native"):
         if frame["filename"].endswith(".py"):

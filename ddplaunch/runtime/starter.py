@@ -55,6 +55,8 @@ def _why_always_cold(spec: JobSpec) -> str:
 
 
 class Starter:
+    """Owns the template. The loop's thread calls `prepare`, and starts ranks only after `TemplateSettled`."""
+
     def __init__(self, spec: JobSpec, loop: Loop, keeper: KeeperClient, output: Output) -> None:
         self._spec, self._loop, self._keeper, self._relay, self._warn = spec, loop, keeper, output.relay, output.warn
         self._environment = ranks.job_environment(spec)
@@ -66,8 +68,8 @@ class Starter:
         self._printed = {STDOUT: bytearray(), STDERR: bytearray()}
         self.start = Start(reason=_why_always_cold(spec))
         self._is_awaited = False
-        self._forks: list[Child] = []  # asked for, and not yet there
-        self._work: object = None  # that the template's processes have done
+        self._forks: list[Child] = []  # forks that were asked for and have not started yet
+        self._work: object = None  # the CPU time and I/O of the template's processes at the last look
         self._idle_looks, self._next_look = 0, 0.0
         loop.after_each_turn(self._watch_template)
 
@@ -85,7 +87,7 @@ class Starter:
         return [bytes(text).rpartition(OUTPUT_MARK)[0].replace(OUTPUT_MARK, b"") for text in self._printed.values()]
 
     def begin_attempt(self, number: int) -> None:
-        """The template has run the head of the script, which may have read its arguments."""
+        """Add --restart-args on a restart, and drop the template: it may have read the script's old arguments."""
         if number and (added := self._spec.restart_arguments):
             program = replace(self._spec.program, arguments=self._spec.program.arguments + added)
             self._spec = replace(self._spec, program=program, restart_arguments=())
@@ -123,7 +125,7 @@ class Starter:
         self._loop.post(TemplateSettled())
 
     def _watch_template(self) -> None:
-        """While it is waited for. However slow it is, it is left alone as long as it computes, reads or writes."""
+        """Give up on an awaited template that is stopped or idle. One that computes, reads or writes is left alone."""
         now = time.monotonic()
         self._forks = [fork for fork in self._forks if not (fork.pid or fork.is_over)]
         if not (self._channel and (self._forks or not self._outcome)):

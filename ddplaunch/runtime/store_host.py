@@ -11,6 +11,8 @@ _MOST_DEATHS = 3
 
 
 class StoreHost:
+    """Starts the store's process on demand, and again if it dies. Only the loop's thread enters it."""
+
     def __init__(
         self, loop: Loop, starter: Starter, listener: socket.socket | None, on_death: Callable[[Child], None]
     ) -> None:

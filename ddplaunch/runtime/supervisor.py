@@ -81,6 +81,8 @@ def check_file_limit(nproc: int) -> None:
 
 
 class Supervisor:
+    """Runs one node's job. Create it and call `run` once in the main thread, since it installs signal handlers."""
+
     def __init__(self, spec: JobSpec, enclosure: Enclosure | None = None) -> None:
         self._enclosure = enclosure
         debug_log.write_to(spec.debug_log)
@@ -104,7 +106,7 @@ class Supervisor:
         self._journal: Journal | None = None
         self._attempt: tuple[LocalRanks, SaveWatch, LeftoverWatch] | None = None
         self._earlier_ranks: LocalRanks | None = None
-        self._placement: Placement | None = None  # the latest that ranks were started in
+        self._placement: Placement | None = None  # the latest placement that ranks were started in
         self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
         self._socket_path = os.path.join(self._scratch, "socket")
         answers = Answers(self._loop, self._output, self._job, self._judged_ranks, spec.devices.uuids)
@@ -134,7 +136,7 @@ class Supervisor:
         return self._conclusion.exit_code
 
     def _is_to_notify(self, verdict: Verdict | None = None) -> bool:
-        """The first node that is still there does it for all."""
+        """True if this node must notify. The first node that is still there does it for all."""
         if not self._spec.notify or (verdict and verdict.facts[0] == NotNeeded()):
             return False
         if self._placement is None:
@@ -153,7 +155,7 @@ class Supervisor:
         )
 
     def _notify_of_end(self, report: Report) -> None:
-        """After the last screen, which must not wait for it."""
+        """Run the --notify command for the end. This comes after the last screen, which must not wait for it."""
 
         def warn(text: str) -> None:
             with contextlib.suppress(OSError):
@@ -377,7 +379,7 @@ class Supervisor:
         with output.shielded("writing the report"):
             self._conclusion.note_attempt(ranks)
         is_one_node = self._placement is None or len(self._placement.members) == 1
-        if not self._spec.rehearsal:  # whose paths are the sandbox's, and not the files that we see
+        if not self._spec.rehearsal:  # a rehearsal's paths are the sandbox's, and not the files that we see
             with output.shielded("looking at checkpoints"):
                 everyone = [*ranks.all_ranks, *ranks.workers.unjudged]
                 self._checkpoints.end_attempt(verdict, everyone, is_one_node=is_one_node)

@@ -23,8 +23,10 @@ _MOST_TEXTS = 10_000
 
 
 class Withheld:
+    """The texts behind this node's latest tickets. Only the loop's thread enters it."""
+
     def __init__(self) -> None:
-        self.host = ""  # as the other nodes know this one
+        self.host = ""  # this node's name, as the other nodes know it
         self._keys: dict[str, str] = {}  # by text, the least recently sent first
         self._texts: dict[str, str] = {}  # by key
         self._lines = SourceLines()
@@ -53,7 +55,7 @@ class Withheld:
         return f"[shown only on {self.host} #{key}]"
 
     def restore(self, value: Value) -> Value:
-        """For this node's screen and records. The result must not go back to the store."""
+        """Redeem tickets, for this node's screen and records. The result must not go back to the store."""
         return map_records(self._lines.put_into(value), self._restore_to)
 
     def _restore_to(self, record: object) -> object:

@@ -16,8 +16,10 @@ _KILLED_WORKER = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
 
 
 class Workers:
+    """Tracks the script's workers, and picks those to judge. Only the loop's thread enters it."""
+
     def __init__(self, *, may_be_judged: bool) -> None:
-        """Only in a job of one rank can they take its place. Otherwise their steps count as progress, and no more."""
+        """Workers replace their parent only in a job of one rank. Otherwise their steps merely count as progress."""
         self._may_be_judged = may_be_judged
         self._by_index: dict[int, Rank] = {}
         self._steps_before = 0
@@ -49,7 +51,7 @@ class Workers:
         self._by_index[worker.view.rank] = worker
 
     def in_place_of(self, parent: RankView) -> list[Rank]:
-        """Those to judge instead of their parent; none if they are mere helpers, or it has gone on without them."""
+        """Return the workers to judge for their parent: none if they are mere helpers, or it went on without them."""
         workers = self.candidates
         if not any(worker.view.joined for worker in workers):
             return []
@@ -61,7 +63,7 @@ class Workers:
         return [worker for worker in workers if not self._is_tolerated(worker)] if self.living else []
 
     def _is_tolerated(self, worker: Rank) -> bool:
-        """It has gone without finishing, and the others do without it."""
+        """True if the worker has gone without finishing, and the others do without it."""
         return not worker.is_probed and worker.view.alive and not self._is_missed(worker)
 
     def _is_missed(self, worker: Rank) -> bool:
@@ -72,7 +74,7 @@ class Workers:
         return may_have_failed_parent(worker.view, parent) or (is_overdue and self._is_missed(worker))
 
     def settle(self, parent: RankView, oom_kills_before: int | None) -> None:
-        """Piece together the exit codes of those that have gone."""
+        """Piece together the exit codes of the workers that have gone."""
         killed = _KILLED_WORKER.search(parent.ending.headline) if parent.ending else None
         for index, worker in self._by_index.items():
             view, ending = worker.view, worker.view.ending
