@@ -9,7 +9,6 @@ from .rules import NEVER
 
 _WAIT_IF_UNTOLD, _LONGEST_WAIT = 30.0, 600.0
 _AFTER_SAVE = 5.0  # for a further file, in a script that trains no more
-_UPDATES_TO_ANSWER = 2  # one that is under way, and one in which the ranks agree that the signal has come
 
 
 @dataclass
@@ -24,7 +23,6 @@ class Slice:
     is_saving: bool = False
     # Of a warning that has reached a handler in this attempt
     warned_at: float = NEVER
-    updates_at_warning: int = 0
     patience: float = _WAIT_IF_UNTOLD
 
     def begin_attempt(self, now: float) -> None:
@@ -40,7 +38,7 @@ class Slice:
 
     def warn_ranks(self, now: float) -> None:
         if self.warned_at == NEVER:
-            self.warned_at, self.updates_at_warning = now, self.updates
+            self.warned_at = now
 
     def hear_time_left(self, seconds: float) -> None:
         """Half is for the ranks to save, and half for them to stop."""
@@ -64,11 +62,10 @@ class Slice:
         is_our_stop = isinstance(verdict.facts[0], TimeLimitNear)
         if is_stopped or (verdict.kind == "interrupted" and not is_our_stop):
             return "stopped"
-        # Many scripts answer the warning by saving and exiting, with any code. One that has trained on has finished.
-        is_prompt = self.updates - self.updates_at_warning <= _UPDATES_TO_ANSWER
-        if verdict.kind == "ok" and not (self._has_answered and is_prompt):
-            return "finished"
-        has_left_in_answer = verdict.kind in ("ok", "crash") and self._has_answered
+        # A last save and exit 0 look just like an answer to the warning, and a finished job might train anew.
+        if verdict.kind == "ok":
+            return "finished" if self.warned_at == NEVER else "exited_with_0"
+        has_left_in_answer = verdict.kind == "crash" and self._has_answered
         if lost_gpus(verdict) or not (is_our_stop or has_left_in_answer):
             return "failed"
         return "began_again" if began_again else "yes" if self.has_progress else "no_progress"

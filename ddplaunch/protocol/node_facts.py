@@ -20,7 +20,9 @@ class TimeLimitNear(Fact):
     pass
 
 
-Requeueing = Literal["yes", "no_warning", "stopped", "finished", "failed", "no_progress", "began_again"]
+Requeueing = Literal[
+    "yes", "no_warning", "stopped", "finished", "exited_with_0", "failed", "no_progress", "began_again"
+]
 
 
 class Requeue(Fact):

@@ -8,12 +8,16 @@ _WHY_NOT = {
     "no_warning": "it was stopped before any warning of the time limit",
     "stopped": "it was told to stop after the warning of the time limit",
     "finished": "the script has finished",
+    "exited_with_0": "the script has exited with 0 after the warning of the time limit, which counts as finished",
     "failed": "it has failed",
     "no_progress": "no rank on this node was seen to train and then save, so the next slice would get no further",
     "began_again": "it has not resumed, so the next slice would get no further",
 }
 _FIXES = {
     "no_warning": ["If that was the time limit, add `#SBATCH --signal=USR1@300`, and start ddplaunch with srun."],
+    "exited_with_0": [
+        "If it has more to train, submit it again, and let it go on after its save at SIGUSR1: ddplaunch will stop it."
+    ],
     "no_progress": ["Save at SIGUSR1 or at SIGTERM, or at least once in each slice."],
     "began_again": [RESUME],
 }

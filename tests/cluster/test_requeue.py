@@ -40,14 +40,14 @@ SLICED = """
 """
 
 
-def warned_slice(*, saves_at=None, updates_after=0):
+def warned_slice(*, saves_at=None):
     """It trains from second 1 on, and a handler gets the warning at second 100, after 50 updates."""
     piece = Slice()
     piece.begin_attempt(0)
     piece.see(1, 0, 0, 0, is_saving=False)
     piece.see(100, 50, 50, 0, is_saving=False)
     piece.warn_ranks(100)
-    piece.see(102, 50, 50 + updates_after, saves_at or 0, is_saving=False)
+    piece.see(102, 50, 50, saves_at or 0, is_saving=False)
     return piece
 
 
@@ -61,9 +61,8 @@ def warned_slice(*, saves_at=None, updates_after=0):
         (OUR_STOP, {"saves_at": 0.5}, {}, "no_progress"),
         (OUR_STOP, {"saves_at": 101}, {"began_again": True}, "began_again"),
         (OUR_STOP, {"saves_at": 101}, {"is_stopped": True}, "stopped"),
-        (OK, {"saves_at": 101, "updates_after": 1}, {}, "yes"),
-        (OK, {"saves_at": 101, "updates_after": 9}, {}, "finished"),
-        (OK, {"saves_at": 50}, {}, "finished"),
+        (OK, {"saves_at": 101}, {}, "exited_with_0"),
+        (OK, {}, {}, "exited_with_0"),
         (OK, {"saves_at": 50}, {"is_warned": False}, None),
         (CRASH, {"saves_at": 101}, {}, "yes"),
         (CRASH, {"saves_at": 50}, {}, "failed"),
@@ -166,8 +165,7 @@ def test_slices_on_two_nodes(lab):
     assert lab.read("scontrol.log").count("requeue 77") == 1
 
 
-@pytest.mark.parametrize(("handled", "kind", "code"), [("SIGTERM", "interrupted", 143), ("SIGUSR1", "ok", 0)])
-def test_a_script_that_saves_and_exits_at_a_signal_is_requeued(lab, handled, kind, code):
+def warn_a_script(lab, handled, ending):
     use_stand_in_for_scontrol(lab)
     script = f"""
         asked = []
@@ -176,9 +174,19 @@ def test_a_script_that_saves_and_exits_at_a_signal_is_requeued(lab, handled, kin
             update(loss_of())
             ready()
             time.sleep(0.02)
-        torch.save(model.state_dict(), "last.pt")
+        {ending}
     """
     job = lab.ddp(script, "--requeue", n=1)
     lab.await_ready(1)
     job.process.send_signal(signal.SIGUSR1)
-    job.expect(kind, [], "job 77 is back in the queue", code=code)
+    return job
+
+
+def test_a_script_that_saves_and_exits_at_sigterm_is_requeued(lab):
+    job = warn_a_script(lab, "SIGTERM", "torch.save(model.state_dict(), 'last.pt')")
+    job.expect("interrupted", [], "job 77 is back in the queue", code=143)
+
+
+def test_a_script_that_finishes_just_after_the_warning_is_not_requeued(lab):
+    warn_a_script(lab, "SIGUSR1", "torch.save(model.state_dict(), 'final.pt')").expect("ok", [], "counts as finished")
+    assert "requeue" not in lab.read("scontrol.log")
