@@ -211,6 +211,8 @@ class Saves:
         self._open = [other for other in self._open if other is not save]
         self._connection.ring.append(ring.SAVE, value=save.began)
         values = self._connection.page.values
+        if not (save.has_failed or self._open):  # an outer save may still fail
+            values[counters.SAVE_SUCCEEDED_AT] = monotonic()
         values[counters.SAVED_AT], values[counters.SAVING] = monotonic(), len(self._open)
         values[counters.OWN_WORK] += 1
 

@@ -67,7 +67,7 @@ class Requeuer:
         pages = [rank.probe.page.values for rank in ranks if rank.probe]
         steps, updates, saved_at = (
             max((values[counter] for values in pages), default=0)
-            for counter in (counters.BACKWARDS, counters.UPDATES, counters.SAVED_AT)
+            for counter in (counters.BACKWARDS, counters.UPDATES, counters.SAVE_SUCCEEDED_AT)
         )
         self._slice.see(now, int(steps), int(updates), saved_at, is_saving=any(rank.is_saving for rank in ranks))
         is_due = self._job.is_time_short and self._job.phase in WATCHING and self._slice.may_stop(now)

@@ -190,3 +190,8 @@ def test_a_script_that_saves_and_exits_at_sigterm_is_requeued(lab):
 def test_a_script_that_finishes_just_after_the_warning_is_not_requeued(lab):
     warn_a_script(lab, "SIGUSR1", "torch.save(model.state_dict(), 'final.pt')").expect("ok", [], "counts as finished")
     assert "requeue" not in lab.read("scontrol.log")
+
+
+def test_a_save_that_fails_is_no_progress(lab):
+    warn_a_script(lab, "SIGUSR1", "torch.save(model.state_dict(), 'missing/last.pt')").expect("crash", [0], code=1)
+    assert "requeue" not in lab.read("scontrol.log")
