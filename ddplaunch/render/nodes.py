@@ -10,15 +10,17 @@ _WHY_NOT = {
     "finished": "the script has finished",
     "exited_with_0": "the script has exited with 0 after the warning of the time limit, which counts as finished",
     "failed": "it has failed",
-    "no_progress": "no rank on this node was seen to train and then save, so the next slice would get no further",
+    "no_progress": "no rank on this node was seen to train and then save",
     "began_again": "it has not resumed, so the next slice would get no further",
 }
+_BY_HAND = "A job that you submit anew gets no --restart-args, so see that it resumes."
 _FIXES = {
     "no_warning": ["If that was the time limit, add `#SBATCH --signal=USR1@300`, and start ddplaunch with srun."],
-    "exited_with_0": [
-        "If it has more to train, submit it again, and let it go on after its save at SIGUSR1: ddplaunch will stop it."
+    "exited_with_0": [f"If it had only paused, let it go on after its save: ddplaunch will stop it. {_BY_HAND}"],
+    "no_progress": [
+        "Save at SIGUSR1, at SIGTERM or once in each slice, with torch.save, safetensors or "
+        f"torch.distributed.checkpoint. Other saves, such as pickle's, are not seen. {_BY_HAND}"
     ],
-    "no_progress": ["Save at SIGUSR1 or at SIGTERM, or at least once in each slice."],
     "began_again": [RESUME],
 }
 
@@ -37,7 +39,7 @@ def _no_restart(fact: NoRestartOnLostGpu, who: str) -> Words:
 def _requeue(fact: Requeue, who: str) -> Words:
     if fact.outcome == "yes":
         return detail(f"Job {fact.job} is to go back into the queue.")
-    why = f"Job {fact.job} is not requeued: {_WHY_NOT[fact.outcome]}."
+    why = f"Job {fact.job} is not requeued by ddplaunch: {_WHY_NOT[fact.outcome]}."
     return Words(details=[why], fixes=_FIXES.get(fact.outcome, []))
 
 

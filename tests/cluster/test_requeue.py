@@ -161,7 +161,7 @@ def test_slices_on_two_nodes(lab):
     job = run_slice(1, "--resume", state="CANCELLED")
     assert job.out == "1 --resume\n" and "its state is CANCELLED" in job.err and "begun again" not in job.err, job.err
     job = run_slice(2, "--mistyped")
-    assert "the job has begun again" in job.err and "not requeued: it has not resumed" in job.screen, job.err
+    assert "the job has begun again" in job.err and "by ddplaunch: it has not resumed" in job.screen, job.err
     assert lab.read("scontrol.log").count("requeue 77") == 1
 
 
@@ -195,3 +195,9 @@ def test_a_script_that_finishes_just_after_the_warning_is_not_requeued(lab):
 def test_a_save_that_fails_is_no_progress(lab):
     warn_a_script(lab, "SIGUSR1", "torch.save(model.state_dict(), 'missing/last.pt')").expect("crash", [0], code=1)
     assert "requeue" not in lab.read("scontrol.log")
+
+
+def test_a_script_that_saves_by_pickle_is_told_that_this_is_not_seen(lab):
+    job = warn_a_script(lab, "SIGTERM", "__import__('pickle').dump(model.state_dict(), open('last.pkl', 'wb'))")
+    job.expect("interrupted", [], "not requeued by ddplaunch", "such as pickle's, are not seen", code=143)
+    assert "no further" not in job.screen
