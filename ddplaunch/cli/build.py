@@ -91,9 +91,9 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         checks=flags["check"] or (),
         sandbox=not flags["no_sandbox"],
         real_ranks=real_ranks,
-        stops_at=[kind for kind in MISTAKES if flags["strict"] and not any(kind in each for each in flags["allow"])],
-        allows=[kind for each in flags["allow"] for kind in each],
-        requires=[kind for each in flags["require"] for kind in each],
+        stops_at=[kind for kind in MISTAKES if flags["strict"] and not any(kind in kinds for kinds in flags["allow"])],
+        allows=[kind for kinds in flags["allow"] for kind in kinds],
+        requires=[kind for kinds in flags["require"] for kind in kinds],
         terminal=terminal,
         debugpy=flags["debugpy"],
         name=flags["name"] or "",
@@ -130,13 +130,13 @@ def _requeue(flags: Mapping[str, Any], job: SlurmJob | None, warnings: list[str]
 def _with_checks(flags: Mapping[str, Any]) -> Mapping[str, Any]:
     checks = flags["check"] or ()
     for kind, check in BY_EXPERIMENT.items():
-        if check not in checks and any(kind in each for each in flags["require"]):
+        if check not in checks and any(kind in kinds for kinds in flags["require"]):
             raise LaunchError(f"--require {kind} needs --check {check}")
     if not checks:
         return flags
     if flags["max_steps"]:
         raise LaunchError("--check decides itself how far each run goes; leave out --max-steps")
-    checks = ("smoke", *(each for each in checks if each != "smoke")) if flags["smoke"] else checks
+    checks = ("smoke", *(name for name in checks if name != "smoke")) if flags["smoke"] else checks
     nproc = flags["nproc"] if isinstance(flags["nproc"], int) else 2
     needed, is_cpu = max(nproc, 2 if "scaling" in checks else 1), flags["cpu"] or flags["smoke"]
     if not is_cpu:
@@ -204,7 +204,7 @@ def _program(flags: Mapping[str, Any], words: Sequence[str], warnings: list[str]
     target, *arguments = words
     if kind == "script" and not os.path.exists(target) and not os.path.exists(f"{target}.py"):
         _refuse_mistyped_command(target)
-    # torchrun drops this one, and commands written for it have it there.
+    # torchrun drops a `--` that follows the script, and commands written for it have one there.
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     return Program(kind, target, tuple(arguments), os.path.expanduser(python or sys.executable))
 
@@ -281,7 +281,7 @@ def _debug_log_path(given: str | None) -> str:
 
 
 def _report_path(given: str | None) -> str | None:
-    """Checked now, so that the job's end is not the first to find out."""
+    """Check the report's path now, so that the job's end is not the first to find out."""
     if not given:
         return None
     path = os.path.abspath(os.path.expanduser(given))
@@ -296,7 +296,7 @@ def _report_path(given: str | None) -> str | None:
 
 
 def _holds_something_else(path: str) -> bool:
-    """Taken for a switch, `--report` swallows the script's name."""
+    """True if the file is no report. If the user takes `--report` for a switch, it swallows the script's name."""
     if path.endswith(".json") or path.startswith(("/dev/", "/proc/")) or not os.path.isfile(path):
         return False
     with contextlib.suppress(OSError), open(path, "rb") as file:

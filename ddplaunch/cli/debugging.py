@@ -20,7 +20,7 @@ def terminal_for_debugger(warnings: list[str]) -> str:
 
 
 def check_debugpy(rank: int, port: int, program: Program, most_ranks: int | None) -> None:
-    """`most_ranks` is None where other nodes have their say."""
+    """Raise if --debugpy cannot work. `most_ranks` is None if the number of ranks depends on other nodes."""
     if program.kind == "executable":
         raise LaunchError("--debugpy needs a Python script or module, and cannot work with --no-python")
     if most_ranks is not None and rank >= most_ranks:

@@ -11,14 +11,14 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 
 def _as_program(path: str) -> list[str]:
-    """The words that run this file. Nothing for a Python file."""
+    """Return the words that run this shell script or binary, or none for any other file."""
     try:
         with open(path, "rb") as file:
             head = file.read(256)
     except OSError:
         return []
     shebang = os.fsdecode(head[2:].partition(b"\n")[0]).split() if head.startswith(b"#!") else []
-    is_pips_script = b"\n'''exec' " in head  # which begins with /bin/sh where Python's path is long
+    is_pips_script = b"\n'''exec' " in head  # pip's scripts begin with /bin/sh if Python's path is long
     names_shell = any(os.path.basename(word) in _SHELLS for word in shebang) and not is_pips_script
     if not (names_shell or path.endswith((".sh", ".bash")) or head.startswith(b"\x7fELF")):
         return []

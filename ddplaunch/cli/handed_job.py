@@ -30,7 +30,7 @@ def _parse(parser: click.Command, words: list[str]) -> tuple[dict[str, Any], set
 
 
 def _as_typed(value: object) -> str:
-    if isinstance(value, dict):  # of streams, whose key -1 is every rank
+    if isinstance(value, dict):  # --redirects or --tee, where the key -1 is every rank
         return ",".join(f"{key}:{item}".removeprefix("-1:") for key, item in value.items())
     return ":".join(map(str, value)) if isinstance(value, tuple | frozenset) else str(value)
 
@@ -52,7 +52,7 @@ def _merged_flags(parser: click.Command, order: Order, words: list[str]) -> dict
 
 
 def spec_of(parser: click.Command, order: Order, words: list[str], *, reads_pet: bool = False) -> JobSpec:
-    """In the launcher's environment. torchrun has read its PET_ variables, and a tool may have overruled them."""
+    """Build the spec in the launcher's environment. torchrun has read PET_*, and a tool may have overruled it."""
     is_deepspeeds = os.environ.pop(DEEPSPEED_MARK, None)
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("PET_") and not reads_pet}
     try:

@@ -18,12 +18,12 @@ from ..runtime.terminal import terminal_restored
 from .build import build_spec
 
 _SHOWN_GPUS = 2
-# These are checked against the ranks, which the command has yet to ask for.
+# These flags are checked against the ranks, which the command has yet to ask for.
 _OF_THE_RANKS = ("debugpy", "numa_binding", "nccl_p2p", "nnodes", "virtual_local_rank")
 
 
 def _supervisor_command() -> list[str]:
-    """On our own sys.path, whatever environment the command activates."""
+    """Return the command that runs a supervisor on our own sys.path, whatever environment the command activates."""
     path = [os.path.dirname(OWN_FOLDER.rstrip(os.sep)), *filter(None, sys.path)]
     code = f"import sys; sys.path[:] = {path!r}; from ddplaunch.cli.main import main_for_launcher as main; main()"
     return [sys.executable, "-I", "-S", "-c", code]

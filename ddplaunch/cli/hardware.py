@@ -25,7 +25,7 @@ def find_visible(selection: list[str] | None, *, virtual_local_rank: bool = Fals
 
 
 def no_gpus() -> Visible:
-    """For --cpu. Compiling for the CPU would need a C++ compiler, and test none of the code that a GPU runs."""
+    """Hide the GPUs for --cpu, and turn compiling off: it would need a C++ compiler, and test no GPU code."""
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     return replace(
         devices.visible_devices(hidden, [], 0),
@@ -90,7 +90,7 @@ def environment_from(flags: Mapping[str, Any], visible: Visible, warnings: list[
 
 
 def try_p2p(visible: Visible, nproc: int, python: str, changes: dict[str, str | None], warnings: list[str]) -> None:
-    """`--nccl-p2p auto`. Changes `changes`."""
+    """Test P2P for `--nccl-p2p auto`, and put the resulting NCCL_P2P_DISABLE into `changes`."""
     from ..gpu.doctor import transport_for
     from ..gpu.trials import choose_p2p
 

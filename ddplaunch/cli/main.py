@@ -16,7 +16,7 @@ from .launch import COMPLETION_VARIABLE, launch
 
 
 def _is_a_script(word: str) -> bool:
-    """These two commands are newer than some scripts of their names. A folder of logs is no script."""
+    """True if `logs` or `profile` names a script, which may be older than our command. A folder of logs is none."""
     settings = (
         os.environ.get(f"{prefix}_{name}", "") for prefix in ("DDPLAUNCH", "PET") for name in ("MODULE", "NO_PYTHON")
     )
@@ -71,17 +71,17 @@ def _run(obey: Callable[[list[str]], int], words: list[str]) -> int:
 
 
 def main_for_launcher() -> NoReturn:
-    """In place of another launcher's ranks. The arguments are its pid, and its settings as flags."""
+    """Supervise in place of another launcher's ranks. The arguments are its pid, and its settings as flags."""
     main(_obey_launcher)
 
 
 def main(obey: Callable[[list[str]], int] = _obey_user) -> NoReturn:
-    # With one of the three closed, the next file opened would take its place.
+    # If stdin, stdout or stderr is closed, the next file opened would take its place.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it arrives ignored, the kernel discards exit codes
-    if os.getpid() == 1:  # which gets no signal that it has no handler for
+    if os.getpid() == 1:  # pid 1 gets no signal that it has no handler for
         signal.signal(signal.SIGTERM, lambda signum, _: os._exit(128 + signum))
     streams.guard()
     code = _run(obey, sys.argv[1:])

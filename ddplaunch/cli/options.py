@@ -16,7 +16,7 @@ class Option(click.Option):
 
     def __init__(self, flags: str, help: str, *, torchrun: bool = False, **details: Any) -> None:
         self.shown_flags = flags.split()
-        self.is_torchruns = torchrun or flags in ("--numa-binding", "--logs-specs")  # which have no PET_ variable
+        self.is_torchruns = torchrun or flags in ("--numa-binding", "--logs-specs")  # these two have no PET_ variable
         long_flags = [flag for flag in self.shown_flags if flag.startswith("--")]
         names = [flag[2:].replace("-", "_") for flag in long_flags]
         spellings = dict.fromkeys([*self.shown_flags, *(f"--{name}" for name in names)])

@@ -33,6 +33,8 @@ def _slurm_step(flags: Mapping[str, Any]) -> slurm.Step | None:
 
 
 class _Reader:
+    """Turns the rendezvous flags into settings, and adds a warning for those that have no effect."""
+
     def __init__(self, flags: Mapping[str, Any], warnings: list[str]) -> None:
         self._flags, self._warnings = flags, warnings
         try:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _flags_of_a_job() -> list[click.Option]:
-    """Without their variables: in a pod that has PET_NNODES, a plain `doctor` must not wait for other nodes."""
+    """Copy a job's flags without their variables: PET_NNODES must not make a plain `doctor` wait for other nodes."""
     for_nccl = [option for option in GROUPS["GPUs and NCCL"] if str(option.name).startswith("nccl")]
     for_ranks = [option for option in GROUPS["What to run"] if option.name == "nproc"]
     options: list[click.Option] = [copy.copy(option) for option in (*GROUPS["Several nodes"], *for_ranks, *for_nccl)]

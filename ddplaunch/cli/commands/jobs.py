@@ -36,7 +36,7 @@ def all_records() -> list[RunRecord]:
 
 
 def by_end(records: Sequence[RunRecord]) -> list[RunRecord]:
-    """Those that run, the last to start first; then the others, the last to end first."""
+    """Sort the runs: running ones first, the last to start on top; then the others, the last to end on top."""
     live = [record for record in records if record.state == "running"]
     others = [record for record in records if record not in live]
     return live + sorted(others, key=lambda record: record.ended, reverse=True)
@@ -51,7 +51,7 @@ def _choices(records: Sequence[RunRecord]) -> str:
 
 
 def find(word: str) -> RunRecord:
-    """By its id, else by its name, else by the beginning of its id. Of namesakes, the one that runs, or the latest."""
+    """Find a run by id, else name, else the beginning of its id. Of namesakes, take the running one or the latest."""
     records, prefix = all_records(), word.strip().lower()
     named = [record for record in records if record.info.name.lower() == prefix]
     named = [record for record in named if record.info.name == word.strip()] or named
@@ -59,7 +59,7 @@ def find(word: str) -> RunRecord:
     matches = matches or [record for record in named if record.state == "running"] or named[:1]
     matches = matches or [record for record in records if record.info.run_id.startswith(prefix)]
     if not matches and prefix.isalnum() and os.path.isdir(runs_folder() / prefix):
-        return RunRecord.load(runs_folder() / prefix)  # which says how it is damaged
+        return RunRecord.load(runs_folder() / prefix)  # loading it raises an error that says how it is damaged
     if not matches:
         raise LaunchError(
             f"no run has an id that starts with {word!r}, or that name; `ddplaunch ps` lists them", NOT_THERE
@@ -114,7 +114,7 @@ def load_report(record: RunRecord, *, so_far: bool = False) -> Report | None:
 
 
 def ask(record: RunRecord, request: Request, timeout: float) -> Answer | None:
-    """None if the launcher does not answer: it is overloaded, or has just ended."""
+    """Return the launcher's answer, or None if it gives none because it is overloaded or has just ended."""
     try:
         channel = Channel.connect(record.info.socket, timeout)
     except (OSError, ValueError):  # a damaged record may name a path that no socket can have
@@ -149,7 +149,7 @@ def _put_together(whole: Answer) -> Answer:
 
 
 def suspended_launcher(record: RunRecord) -> linux.Process | None:
-    """Of a run that is known to be running."""
+    """Return the launcher's process if it is suspended. The caller must know that the run is still running."""
     launcher = linux.describe(record.info.pid)
     return launcher if launcher and launcher.state == "T" else None
 

@@ -33,11 +33,11 @@ def logs(run: str | None, rank: int | None, attempt: int | None, follow: bool, a
         time.sleep(_POLL)
     chosen = checked_attempt(record, attempt, rank)
     if as_json:
-        ranks = [each for each in ranks_of(record, chosen) if rank in (None, each)]
+        ranks = [number for number in ranks_of(record, chosen) if rank in (None, number)]
         print_json(
             [
-                {"rank": each, "log": LogReader(record.log_path(chosen, each)).read().decode(errors="replace")}
-                for each in ranks
+                {"rank": number, "log": LogReader(record.log_path(chosen, number)).read().decode(errors="replace")}
+                for number in ranks
             ]
         )
         return
@@ -63,7 +63,7 @@ def checked_attempt(record: RunRecord, attempt: int | None, rank: int | None) ->
 
 
 def _print(record: RunRecord, attempt: int, only_rank: int | None, *, follow: bool) -> bool:
-    """True if it was followed until a later attempt began."""
+    """Print one attempt's logs. Return True if they were followed until a later attempt began."""
     readers: dict[int, LogReader] = {}
     while True:
         has_successor = follow and max(attempts_of(record), default=0) > attempt

@@ -74,9 +74,9 @@ def _print_attempts_so_far(so_far: Report, number: int | None, as_json: bool) ->
         print_json({"attempts": so_far.attempts})
     else:
         click.echo(f"Run {so_far.run_id} has no last verdict. Its earlier attempts:")
-        for each in so_far.attempts:
-            click.echo(f"\nAttempt {each.attempt}")
-            _print_earlier_attempt(so_far, each.attempt, as_json=False)
+        for past in so_far.attempts:
+            click.echo(f"\nAttempt {past.attempt}")
+            _print_earlier_attempt(so_far, past.attempt, as_json=False)
 
 
 def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
