@@ -15,8 +15,8 @@ _MOST_GPUS = 64
 
 @dataclass(frozen=True)
 class Device:
-    entry: str  # how a mask names it
-    gpu: Gpu | None = None  # where NVML can tell which it is
+    entry: str  # the device's name in a mask
+    gpu: Gpu | None = None  # None unless NVML can tell which GPU it is
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Visible:
 
 
 def parse_mask(mask: str) -> list[str]:
-    """The list ends at its first invalid entry; a repeated entry voids it; the first decides index or UUID."""
+    """Read a mask as CUDA does: an invalid entry ends it, a repeat voids it, and the first decides index or UUID."""
     entries: list[str] = []
     prefix = next((prefix for prefix in ("GPU-", "MIG-") if mask.startswith(prefix)), "")
     for word in mask.split(","):
@@ -94,7 +94,7 @@ def _visible_rocm(environment: Mapping[str, str], count: int) -> Visible:
 
 
 def parse_selection(text: str) -> list[str]:
-    """`6,7`, `0-3`, `0 1`, `cuda:0`, UUIDs or their beginnings."""
+    """Parse the value of --gpus: `6,7`, `0-3`, `0 1`, `cuda:0`, UUIDs or their beginnings."""
     chosen: list[str] = []
     for word in re.split(r"[,\s]+", re.sub(r"(?<=\d)\s+-\s+(?=\d)", "-", text.strip(" ,[]"))):
         if numbers := re.fullmatch(r"(?:cuda:)?(\d{1,4})(?:-(\d{1,4}))?", word.lower()):
@@ -164,7 +164,7 @@ def is_mig(visible: Visible) -> bool:
 
 
 def known_uuids(visible: Visible, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> tuple[str, ...]:
-    """In CUDA's order; none where that order is unknown, as with unlike GPUs that CUDA sorts by speed."""
+    """Return the UUIDs in CUDA's order, or none if that is unknown, as with unlike GPUs that CUDA sorts by speed."""
     by_speed = (
         len({gpu.name for gpu in gpus}) > 1
         and {**environment, **visible.changes}.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"

@@ -16,9 +16,9 @@ class Diagnosis:
     backend: str
     findings: list[Check]
     trials: list[Trial]
-    p2p_off_cost: float | None  # the share of all-reduce bandwidth
+    p2p_off_cost: float | None  # the share of all-reduce bandwidth that is lost without P2P
     command: str  # empty if nothing worked
-    advice: str  # for that case
+    advice: str  # what to try next if nothing worked
 
 
 def transport_for(visible: Visible) -> tuple[str, int]:

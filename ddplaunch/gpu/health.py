@@ -5,6 +5,8 @@ from . import nvml
 
 
 class Health:
+    """One GPU's faults. Its calls may hang in the driver, so they are made outside the loop's thread."""
+
     def __init__(self, entry: str, uuid: str, host: str) -> None:
         self._entry, self._uuid, self._host = entry, uuid, host
         self._events = nvml.XidEvents(uuid)

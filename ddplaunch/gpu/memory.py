@@ -21,7 +21,7 @@ def filled_by_others(entries: Sequence[str], usages: Sequence[Usage]) -> list[st
 
 
 def crowding(rank_pids: Sequence[int], before: Sequence[Usage], now: Sequence[Usage]) -> CrowdedGpu | None:
-    """Ranks other than the first that have a context on the first GPU."""
+    """Find the ranks, other than the first, that have a context on the first GPU."""
     if not 1 < len(rank_pids) <= len(now):
         return None
     new = [

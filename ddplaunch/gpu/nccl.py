@@ -90,7 +90,7 @@ def _nearest(name: str) -> str | None:
 
 
 def parse_setting(text: str) -> tuple[str, str]:
-    """`KEY=VALUE`, with or without the NCCL_ prefix, in any case."""
+    """Parse and check `KEY=VALUE`, with or without the NCCL_ prefix, in any case."""
     key, equals, value = (part.strip() for part in text.partition("="))
     key = key.upper().replace("-", "_")
     if not (equals and value and re.fullmatch(r"\w{1,80}", key, re.ASCII)):

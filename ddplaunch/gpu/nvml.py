@@ -25,7 +25,7 @@ _LINKS = {
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int  # NVML's, which follows the PCI bus
+    index: int  # the position among the GPUs that we may use, in NVML's order, which follows the PCI bus
     uuid: str
     name: str = ""
     bus_id: str = ""
@@ -57,7 +57,7 @@ def _nvml() -> Any:
 
 
 def _ask(question: Callable[[Any], Value], otherwise: Value) -> Value:
-    """Each question is unsupported on some GPU, driver or container."""
+    """Ask NVML, or return `otherwise`: each question is unsupported on some GPU, driver or container."""
     nvml = _nvml()
     if nvml is None:
         return otherwise
@@ -81,7 +81,7 @@ def driver_version() -> str:
 
 @functools.cache
 def gpus() -> list[Gpu]:
-    """Those that we may use: in a cgroup that hides some, their handles cannot be had."""
+    """List the GPUs that we may use. In a cgroup that hides some, their handles cannot be had."""
     found: list[Gpu] = []
     for index in range(_ask(lambda nvml: int(nvml.nvmlDeviceGetCount()), 0)):
         if uuid := _about(index, "UUID", ""):
@@ -114,7 +114,7 @@ def link(first: Gpu, second: Gpu) -> str:
 
 
 def uncorrected_ecc_errors(uuid: str) -> int | None:
-    """Since the driver was loaded."""
+    """Count the uncorrected ECC errors since the driver was loaded."""
     errors: int | None = _about(uuid, "TotalEccErrors", None, _UNCORRECTED, _VOLATILE)
     return errors
 
@@ -137,7 +137,7 @@ def is_lost(uuid: str) -> bool:
 
 
 class XidEvents:
-    """One GPU's. The driver keeps only those that happen after this has been made."""
+    """A subscription to one GPU's Xid errors. The driver keeps only those that happen after it has been made."""
 
     def __init__(self, uuid: str) -> None:
         def subscribe(nvml: Any) -> Any:
@@ -148,7 +148,7 @@ class XidEvents:
         self._events = _ask(subscribe, None)
 
     def take(self) -> list[int]:
-        """Those that have happened since the last call."""
+        """Return the Xids that have happened since the last call."""
         xids: list[int] = []
         while self._events and len(xids) < _MOST_EVENTS:
             event = _ask(lambda nvml: nvml.nvmlEventSetWait(self._events, 0), None)  # it times out when there is none

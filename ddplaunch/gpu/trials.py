@@ -19,15 +19,15 @@ _SELFTEST = str(Path(__file__).with_name("selftest.py"))
 @dataclass
 class Trial:
     p2p: str  # "on" or "off"
-    problem: str = ""  # of the backend's own transport
-    copy_problem: str = ""  # of plain copies between GPUs, which no NCCL setting covers
+    problem: str = ""  # what went wrong with the backend's own transport
+    copy_problem: str = ""  # what went wrong with plain copies between GPUs, which no NCCL setting covers
     rates: dict[str, float] = field(default_factory=dict)  # bytes a second, on the slowest rank or pair
     versions: dict[str, str] = field(default_factory=dict)
-    hangs: bool = False  # that is its `problem`
+    hangs: bool = False  # the `problem` is a hang
 
 
 def versions_in(python: str, backend: str) -> dict[str, str]:
-    """Empty if that interpreter has no torch with this backend."""
+    """Return that interpreter's versions, or none if it has no torch with this backend."""
     try:
         done = subprocess.run([python, _SELFTEST, "--versions", backend], capture_output=True, timeout=_START_ALLOWANCE)
         return dict(json.loads(done.stdout.splitlines()[-1]))
@@ -44,7 +44,7 @@ def run_trial(
     changes: Mapping[str, str | None],
     meeting: Sequence[str] = (),
 ) -> Trial:
-    """Under ddplaunch itself, so that even a rank spinning in the driver is not left behind.
+    """Run the self-test under ddplaunch itself, so that even a rank spinning in the driver is not left behind.
 
     `meeting` has the flags by which it finds the same trial on other nodes.
     """
@@ -112,7 +112,7 @@ def _read_findings(p2p: str, folder: Path, failure: str) -> Trial:
 
 
 def cost_of_turning_off(on: Trial, off: Trial) -> float | None:
-    """The share of all-reduce bandwidth that is lost."""
+    """Return the share of all-reduce bandwidth that is lost without P2P."""
     if on.problem or off.problem or "all-reduce" not in on.rates:
         return None
     return max(1 - off.rates["all-reduce"] / on.rates["all-reduce"], 0.0)
