@@ -39,7 +39,7 @@ def around(screen: str, report: Report, script: str) -> str:
     error = re.findall(r"^(?!Traceback)\S.*", verdict.traceback, re.MULTILINE)[-3:]
     said = [("error", verdict.kind, verdict.where, [verdict.summary, *error, *verdict.details, *verdict.hints])]
     said = said if report.exit_code else []
-    for finding in (finding for finding in report.findings if finding.summary != verdict.summary):
+    for finding in (other for other in report.findings if other.summary != verdict.summary):
         level = "warning" if finding.level == "warning" else "notice"
         said.append((level, finding.kind, finding.where, [finding.summary, *finding.details, finding.fix]))
     for level, kind, where, texts in said:

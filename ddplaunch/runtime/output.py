@@ -24,7 +24,7 @@ _MOST_WARNINGS = 200
 
 
 class Output:
-    """Prints our messages, and keeps warnings and findings for the report. Other threads go through the loop."""
+    """Prints our messages and keeps them for the report. It has no lock; the checkpoint thread uses `shielded`."""
 
     def __init__(self, spec: JobSpec, loop: Loop) -> None:
         self._logs_events, self._name = spec.logs.events, spec.name

@@ -50,7 +50,7 @@ class _Sink:
 
 
 class Relay:
-    """Routes the output streams. The loop's thread enters it, and leaves the writing to the writers' threads."""
+    """Routes the output streams. It has no lock, and is meant for the loop's thread; writer threads do the I/O."""
 
     def __init__(self, loop: Loop, logs: Logs, warn: Callable[[str, str], None]) -> None:
         self._loop, self._logs, self._warn = loop, logs, warn

@@ -47,7 +47,7 @@ class Requeuer:
             self._output.warn("requeue", f"--requeue will fail, since Slurm does not let this job be requeued; {fix}")
 
     def end_attempt(self) -> None:
-        """While the ranks' counters can still be read."""
+        """Take a last look. Call this while the ranks' counters can still be read."""
         self._look()
         self._ranks = None
 
@@ -89,7 +89,7 @@ class Requeuer:
         return replace(verdict, facts=[*verdict.facts, Requeue(self._slurm_job, outcome)])
 
     def finish(self, exit_code: int) -> None:
-        """Last of all, since Slurm then ends the whole job."""
+        """Requeue the job if that is due. Call this last of all, since Slurm then ends the whole job."""
         if self._goes_back and not self._job.stop:
             try:
                 slurm.requeue(self._slurm_job)
