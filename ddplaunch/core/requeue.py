@@ -21,7 +21,7 @@ class Slice:
     saved_at: float = 0.0
     updates_at_save: int = 0
     is_saving: bool = False
-    # Of a warning that has reached a handler in this attempt
+    # These are about a warning that has reached a handler in this attempt.
     warned_at: float = NEVER
     patience: float = _WAIT_IF_UNTOLD
 
@@ -41,7 +41,7 @@ class Slice:
             self.warned_at = now
 
     def hear_time_left(self, seconds: float) -> None:
-        """Half is for the ranks to save, and half for them to stop."""
+        """Give the ranks half of the time left to save, and keep half for them to stop."""
         self.patience = min(seconds / 2, _LONGEST_WAIT)
 
     @property
@@ -49,14 +49,14 @@ class Slice:
         return self.saved_at > self.warned_at
 
     def may_stop(self, now: float) -> bool:
-        """After the warning. Ranks without a handler have nothing to wait for."""
+        """True if the ranks may be stopped, after the warning. Ranks without a handler have nothing to wait for."""
         if self.warned_at == NEVER or now >= self.warned_at + self.patience:
             return True
         has_moved_on = self.updates > self.updates_at_save or now >= self.saved_at + _AFTER_SAVE
         return self._has_answered and has_moved_on and not self.is_saving
 
     def outcome(self, verdict: Verdict, *, is_warned: bool, is_stopped: bool, began_again: bool) -> Requeueing | None:
-        """None where the time limit had no part in the end."""
+        """Return whether to requeue, or why not. None means that the time limit had no part in the end."""
         if not is_warned:
             return "no_warning" if is_stopped else None
         is_our_stop = isinstance(verdict.facts[0], TimeLimitNear)
