@@ -106,7 +106,9 @@ def test_a_load_that_only_one_rank_has_told_of_yet_is_no_cause():
     assert state("replicas_differ", records, 5) != "found"
 
 
-def unwrapped_job(*, starts_equal=True, is_sharded=True, savers=(), updates=32, is_over=True, **record):
+def unwrapped_job(
+    *, starts_equal=True, is_sharded=True, savers=(), updates=32, is_over=True, takes_state=True, **record
+):
     """Two ranks without a wrapper, whose weights drift apart. A keyword of the record's is given for rank 1."""
     views = []
     for rank in (0, 1):
@@ -114,6 +116,7 @@ def unwrapped_job(*, starts_equal=True, is_sharded=True, savers=(), updates=32, 
         samples = [WeightSample(update, 0, [total], [1e-6], [], 0, 0) for update, total in sums.items()]
         seen = Unwrapped(samples, shard=rank if is_sharded else None, is_reshuffled=True, **(record if rank else {}))
         seen.first_save = 1 + rank if rank in savers else 0
+        seen.has_taken_state = takes_state and rank in savers
         ending = Ending("returned") if is_over else None
         views.append(RankView(rank, updates=updates, world=2, ending=ending, observations=[seen]))
     return views
@@ -127,6 +130,7 @@ def unwrapped_job(*, starts_equal=True, is_sharded=True, savers=(), updates=32, 
         ({"savers": [0], "is_over": False, "updates": 1024}, ["warning"]),
         ({"savers": [0], "is_over": False}, ["note"]),  # it may yet average
         ({"starts_equal": False}, ["note"]),  # an ensemble
+        ({"starts_equal": False, "savers": [0], "takes_state": False}, ["note"]),  # which saves its predictions
         ({"is_sharded": False, "savers": [0]}, ["note"]),  # a fold on each rank
         ({"savers": [0, 1]}, []),
         ({"settings": 1}, []),

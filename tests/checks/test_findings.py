@@ -189,6 +189,14 @@ def test_a_model_without_a_wrapper(lab, averaging, state):
     assert ("but the ranks trained different models" in job.screen) == (state == "found") == bool(found(job))
 
 
+@pytest.mark.parametrize(("saved", "is_warned"), [("model.state_dict()", True), ("loss", False)])
+def test_one_saver_shows_that_one_model_is_meant_only_if_it_saves_weights(lab, saved, is_warned):
+    script = UNWRAPPED.replace("manual_seed(0)", "manual_seed(dist.get_rank())")
+    save = f"dist.get_rank() or torch.save({saved}, 'out.pt')"
+    job = lab.start("--nproc", 2, lab.write(script, preamble="import sys\n"), "", save).expect("ok")
+    assert ("but the ranks trained different models" in job.screen) == is_warned
+
+
 def test_an_order_that_repeats_is_found_behind_any_endless_sampler(lab):
     script = """
     from torch.utils.data import BatchSampler

@@ -111,7 +111,8 @@ def _is_meant_as_one_model(records: list[Unwrapped], rows: list[Row], *, is_over
     sets the ranks apart: they begin equal, and trade their shares with each epoch."""
     if len({record.shard for record in records} - {None}) < len(records):
         return False
-    if sum(bool(record.first_save) for record in records) == 1:
+    savers = [record for record in records if record.first_save]
+    if len(savers) == 1 and savers[0].has_taken_state:
         return is_over or _any(rows[-1]).update >= _PATIENCE["never_synced"]
     return is_over and _is_equal(rows[0]) and all(record.is_reshuffled for record in records)
 

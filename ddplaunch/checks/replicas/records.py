@@ -55,6 +55,7 @@ class Unwrapped(Observation):
     shard: int | None = None  # this rank's shard, if a DistributedSampler makes one for each rank
     is_reshuffled: bool = False  # that sampler has had another seed
     first_save: int = 0  # a hash of the first save's path; 0 if there was none
+    has_taken_state: bool = False  # it has called a module's `state_dict` since training began
 
 
 class Learning(Observation):

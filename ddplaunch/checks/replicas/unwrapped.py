@@ -71,6 +71,9 @@ class UnwrappedWatch:
     def _saving(self, path: str, _: bool) -> None:
         self._record.first_save = self._record.first_save or measures.digest(path)
 
+    def state_asked_for(self) -> None:
+        self._record.has_taken_state |= bool(self._largest)
+
     def _note_sampler(self) -> None:
         recent, record = self._probe.loaders.recent, self._record
         if not recent or (iterator := recent[-1].epoch.iterator()) is None:

@@ -13,7 +13,7 @@ from ...probe import stacks
 from ...probe.loaders import LoaderEpoch
 from ...probe.models import Model
 from ...probe.optimizers import parameters_of
-from ...probe.patching import Hook
+from ...probe.patching import Hook, for_the_root_module
 from ...probe.probe import Probe
 from ...probe.tensors import measures
 from ...probe.tensors.gate import float_tensor
@@ -249,8 +249,10 @@ class ReplicaWatches:
 
 
 def watch(probe: Probe) -> list[Hook]:
-    UnwrappedWatch(probe)
+    asked = UnwrappedWatch(probe).state_asked_for
     loaded = ReplicaWatches(probe).state_loaded
+    module = "torch.nn.modules.module:Module"
     return [
-        Hook("torch.nn.modules.module:Module.load_state_dict", "replicas", "Weights loaded on one rank only", loaded)
+        Hook(f"{module}.state_dict", "replicas", "Whether a save may hold weights", asked, wrap=for_the_root_module),
+        Hook(f"{module}.load_state_dict", "replicas", "Weights loaded on one rank only", loaded),
     ]
