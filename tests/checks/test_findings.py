@@ -177,6 +177,7 @@ UNWRAPPED = """
     [
         ("dist.all_reduce(loss.detach())", "found"),
         ("for weight in model.parameters(): dist.all_reduce(weight.grad)", "held"),
+        ("dist.all_reduce(model(data[0]).detach())", "not_checked"),  # predictions, as in co-distillation
         ("step == 3 and dist.all_gather_object([None, None], model.state_dict())", "not_checked"),
         ("step == 3 and dist.group.WORLD.allreduce([model.weight.data]).wait()", "not_checked"),
         ("|step == 5 and model.weight.data.mul_(0.5)", "not_checked"),  # as if with weights from a file

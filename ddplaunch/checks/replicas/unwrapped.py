@@ -13,7 +13,7 @@ from ...probe.windows import ALWAYS, Window
 from .records import Unwrapped, WeightSample
 from .sampling import MOST_TENSORS, add_sample, measure_weights, sampled_updates
 
-_MOST_METRICS = 16  # elements. A larger tensor that is exchanged in every step is taken for a part of the model's work
+_MOST_METRICS = 4  # elements. A larger tensor that is exchanged in every step is taken for a part of the model's work
 _FOLLOWED = 1024  # updates in which a job that looks wrong is watched for weights that change between its steps
 
 
