@@ -8,10 +8,12 @@ from seeded import given
 
 from ddplaunch.checks import catalog
 from ddplaunch.checks.data.records import EpochStart, Sharding, TrainedLoader
+from ddplaunch.checks.replicas.judge import check_replicas
 from ddplaunch.checks.replicas.records import Replica, Unwrapped, WeightSample
 from ddplaunch.checks.replicas.sampling import sampled_updates
 from ddplaunch.checks.saves.records import Moment, SavedFiles
 from ddplaunch.protocol import facts
+from ddplaunch.protocol.checks import Outcome
 from ddplaunch.protocol.observations import Ending, RankView
 from ddplaunch.protocol.verdicts import Policy, Verdict
 
@@ -141,6 +143,13 @@ def unwrapped_job(
 def test_unwrapped_weights_that_differ_are_a_warning_only_if_one_model_is_meant(job, levels):
     found = catalog.findings(unwrapped_job(**job), Policy())
     assert [finding.level for finding in found if finding.kind == "replicas_differ"] == levels
+
+
+def test_unwrapped_weights_that_are_averaged_last_are_identical_at_the_end():
+    views = unwrapped_job()
+    for view in views:
+        view.observations[0].samples[-1].sums = [48]
+    assert check_replicas(views, Policy()) == Outcome("partly", "replicas identical at the end")
 
 
 def test_only_what_the_user_can_act_on_is_shown_as_not_checked():

@@ -80,9 +80,11 @@ def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> Outcome:
     last = _any(rows[-1])
     total = max(last.update, *(view.updates for view in views))
     if _is_equal(rows[-1]):
-        if last.update == total and last.is_whole and all(_is_equal(row) for row in rows if _any(row).update):
+        if last.update < total or not last.is_whole:
+            return Outcome("partly", f"replicas identical at update {last.update:,} of {total:,}")
+        if all(_is_equal(row) for row in rows if _any(row).update):
             return Outcome("held", "replicas identical")
-        return Outcome("partly", f"replicas identical at update {last.update:,} of {total:,}")
+        return Outcome("partly", "replicas identical at the end")
     if why_not := _why_unwrapped_may_differ(list(records.values()), rows):
         return Outcome("not_checked", why_not)
     is_over = not policy.max_steps and all(view.has_finished() for view in views)
