@@ -29,11 +29,20 @@ def findings(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     return [*found, *(finding for outcome in _outcomes(views, policy).values() for finding in outcome.findings)]
 
 
+def _why_it_stops(kind: str, policy: Policy) -> facts.Strict:
+    """Name a flag that the user has passed: --smoke and --check turn --strict on by themselves."""
+    if kind in policy.requires:
+        return facts.Strict(kind, "--require")
+    if policy.checks:
+        return facts.Strict(kind, "--check")
+    return facts.Strict(kind, "--smoke" if policy.smoke else "--strict")
+
+
 def stop_for(found: Sequence[Finding], policy: Policy) -> Verdict | None:
     """The verdict for the first finding that the flags do not let pass."""
     for finding in found:
         if finding.level == "warning" and finding.kind in (*policy.stops_at, *policy.requires):
-            strict = facts.Strict(finding.kind, "--require" if finding.kind in policy.requires else "--strict")
+            strict = _why_it_stops(finding.kind, policy)
             return replace(Verdict.of("finding", finding.ranks, *finding.facts, strict), where=finding.where)
     return None
 

@@ -373,7 +373,7 @@ class FolderUnfinished(Fact):
 
 class Strict(Fact):
     kind: str  # the kind of the finding that has become the verdict
-    flag: Literal["--strict", "--require", "--check"] = "--strict"
+    flag: Literal["--strict", "--require", "--check", "--smoke"] = "--strict"
 
 
 class NotHeld(Fact):

@@ -31,6 +31,8 @@ class Policy:
     stops_at: list[str] = field(default_factory=list)  # kinds of finding
     is_on_cpu: bool = False
     requires: list[str] = field(default_factory=list)  # kinds of finding that must be ruled out
+    smoke: bool = False
+    checks: tuple[str, ...] = ()
 
 
 State = Literal["failed", "exited", "paused", "stopped", "waiting", "running", "unanswering", "busy", "idle", "unknown"]

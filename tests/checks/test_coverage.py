@@ -152,6 +152,14 @@ def test_unwrapped_weights_that_are_averaged_last_are_identical_at_the_end():
     assert check_replicas(views, Policy()) == Outcome("partly", "replicas identical at the end")
 
 
+@pytest.mark.parametrize(
+    ("flags", "named"), [({}, "--strict"), ({"smoke": True}, "--smoke"), ({"checks": ("smoke",)}, "--check")]
+)
+def test_a_finding_that_stops_the_job_names_the_flag_that_was_passed(flags, named):
+    policy = Policy(stops_at=["replicas_differ"], **flags)
+    assert catalog.stop_for(catalog.findings(unwrapped_job(), policy), policy).facts[-1].flag == named
+
+
 def test_only_what_the_user_can_act_on_is_shown_as_not_checked():
     coverage = summed_up([loader(rank, 1, (), 1) for rank in (0, 1)], 8).coverage
     unchecked = {check.kind: check.is_shown for check in coverage if check.state == "not_checked"}
