@@ -85,6 +85,11 @@ def test_what_changes_with_the_ranks_is_said():
 
 
 @pytest.mark.fast
+def test_the_rest_of_a_resumed_epoch_is_not_called_an_epoch():
+    assert "epoch" not in at_scale(steps_of(8, 24, [0.1] * 3), steps_of(8, 24, [0.1] * 3), 8)
+
+
+@pytest.mark.fast
 @pytest.mark.parametrize(("base_rate", "notes"), [(0.1, []), (0.2, ["rate_depends_on_ranks"])])
 def test_a_shorter_schedule_is_not_another_learning_rate(base_rate, notes):
     one, two = steps_of(8, 50, [0.1, 0.099, 0.098]), steps_of(8, 25, [0.1, 0.098, 0.096], base_rate)

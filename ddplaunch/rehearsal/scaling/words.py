@@ -27,11 +27,17 @@ def _change(what: str, one: float, two: float, ranks: int, unit: str = "") -> st
     return f"{what} goes from {one:,.6g} to {two:,.6g}{unit} on 2"
 
 
+def _have_the_same_epoch(one: Steps, two: Steps) -> bool:
+    """Whether both loaders hold as many samples, but for a last batch. A resumed script may give only what is left."""
+    gap = abs(one.epoch * one.batch - 2 * two.epoch * two.batch)
+    return bool(one.epoch and two.epoch) and gap <= max(one.batch, 2 * two.batch)
+
+
 def at_scale(one: Steps, two: Steps, ranks: int) -> str:
     """Say what else changes with the number of ranks, going by the script's own settings on 1 and on 2."""
     draws = two.draws_per_update
     changes = [_change("the global batch", one.batch * draws, 2 * two.batch * draws, ranks, " samples")]
-    if one.epoch and two.epoch:
+    if _have_the_same_epoch(one, two):
         epochs = (math.ceil(steps.epoch / draws) for steps in (one, two))
         changes.append(_change("an epoch", next(epochs), next(epochs), ranks, " updates"))
     changes += [_change("the learning rate", *rates, ranks) for rates in rates_to_compare(one, two)[:1]]
