@@ -104,6 +104,7 @@ def test_a_rank_that_exits_before_the_first_collective(cuda):
 
 def test_a_collective_on_one_rank_only_is_named_where_it_was_called(cuda):
     code = """
+        ones = torch.ones(1 << 23, device=device)  # real NCCL finishes small calls that differ, with wrong values
         if RANK == 1:
             dist.broadcast(ones, 1)
         dist.all_reduce(ones)

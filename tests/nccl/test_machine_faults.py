@@ -112,11 +112,11 @@ def test_the_messages_that_hints_look_for_are_those_of_torch_and_nccl():
     torch = Path(find_spec("torch").origin).parent
     files = [*torch.glob("lib/lib*c10*.so"), *torch.glob("lib/libtorch_c*.so"), torch / "lib/libtorch_python.so"]
     files += [*torch.parent.glob("nvidia/*/lib/libnccl.so*"), *torch.parent.glob("nvidia/*/lib/libcudart.so*")]
-    files += [torch / "distributed/distributed_c10d.py", torch / "nn/functional.py"]
+    files += [torch / "distributed/distributed_c10d.py", torch / "nn/functional.py", torch / "serialization.py"]
     if not any("nccl" in path.name for path in files):
         pytest.skip("NCCL was not installed by pip")
     wordings = KNOWN_ERRORS | {needle: needle for needle in FOR_WARNINGS}
-    missing = set(wordings.values()) - {"no_torch", "wrapper_is_no_container"}
+    missing = set(wordings.values()) - {"no_torch", "wrapper_is_no_container", "lightning_devices", "lightning_gpus"}
     if not has_nccl2:
         missing.remove("other_gpu_than_the_groups")
     wordings = {text.replace("/dev/shm/nccl", "%s").removesuffix(" cpu"): same for text, same in wordings.items()}

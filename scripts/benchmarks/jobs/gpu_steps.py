@@ -11,8 +11,8 @@ from torch import nn
 # Width, layers, rows of a batch, and whether the script reads each loss, so that the GPU waits for the host.
 SHAPES = {
     "an empty step": (64, 1, 8, False),
-    "large layers": (4096, 8, 4096, False),
-    "large layers, loss.item() in each step": (4096, 8, 4096, True),
+    "large layers": (4096, 8, 14336, False),
+    "large layers, loss.item() in each step": (4096, 8, 14336, True),
     "160 small layers, bound by the host": (64, 160, 8, False),
 }
 
