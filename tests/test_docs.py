@@ -127,7 +127,7 @@ def test_commands_for_clusters_parse(lab):
     lab.write("")
     shown = (ROOT / "docs/several-nodes.md").read_text() + (ROOT / "examples/job.sbatch").read_text()
     found = re.findall(r"^(?:srun )?ddplaunch (?!doctor)(.*)", shown, re.MULTILINE)
-    assert [lab.run("--dry-run", *command.split()).code for command in found] == [0] * 5
+    assert [lab.run("--dry-run", *shlex.split(command)).code for command in found] == [0] * 5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
