@@ -54,5 +54,6 @@ def tell_of_training(order: Order, torch: Any) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # a function's ranks, of which `leaves_to_torch` has told
         return
     spec = getattr(sys.modules["__main__"], "__spec__", None)
-    program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else sys.argv
+    argv = [str(word) for word in sys.argv] or ["SCRIPT"]  # the script may have emptied it, or added paths to it
+    program = ["-m", spec.name.removesuffix(".__main__"), *argv[1:]] if spec else argv
     tell_not_taken(order, *advice.about_training(program, world, is_worker=is_worker))

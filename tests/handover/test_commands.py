@@ -149,6 +149,11 @@ def test_a_script_that_trains_by_itself_runs_and_gets_the_command_that_watches_i
     assert job.out == "trained\n" and "hunter2" not in job.err
 
 
+def test_a_script_that_has_emptied_its_arguments_still_trains(lab):
+    lab.write("import sys, torch\nsys.argv = []\ntorch.ones(1, requires_grad=True).backward()\nprint('trained')")
+    assert lab.start("python", "train.py").expect("ok", [], "unwatched").out == "trained\n"
+
+
 def test_a_rank_that_starts_a_launcher_is_told_what_to_run(lab):
     lab.write("wait_for('never')", preamble=PLAIN)
     job = lab.start("--strict", "--no-python", "bash", lab.write(f"{LAUNCH} train.py", "run.sh"))
