@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import advice
-from .messages import NotTaken, ask, call
+from .messages import LauncherSignalled, NotTaken, ask, call
 from .order import Order
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -23,16 +23,24 @@ def run_job(order: Order, flags: Mapping[str, object], program: list[str], envir
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     pid = os.posix_spawn(command[0], command, environment, setsigmask=_PASSED_ON)  # until it has its handlers
-    handlers = {}
+    handlers, passed_on = {}, set()
+
+    def pass_on(signum: int, _: object) -> None:
+        passed_on.add(signum)
+        os.kill(pid, signum)
+
     if threading.current_thread() is threading.main_thread():
         heard = [signum for signum in _PASSED_ON if signal.getsignal(signum) not in (signal.SIG_IGN, None)]
-        handlers = {signum: signal.signal(signum, lambda signum, _: os.kill(pid, signum)) for signum in heard}
+        handlers = {signum: signal.signal(signum, pass_on) for signum in heard}
     try:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # the pid stays ours while a handler may use it
     finally:
         for signum, handler in handlers.items():
             signal.signal(signum, handler)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if code - 128 in passed_on and (front := call(order.socket)):
+        ask(front, LauncherSignalled(pid))
+        front.close()
     return code if code >= 0 else 128 - code
 
 

@@ -31,7 +31,7 @@ from ..runtime.loop import Loop
 from ..runtime.signals import listen_for_signals, suspend_ourselves
 from ..runtime.sockets import Listener, make_scratch
 from . import advice
-from .messages import Launch, LaunchEnded, NotTaken, Proceed, ToRehearse, stderr_identity
+from .messages import Launch, LaunchEnded, LauncherSignalled, NotTaken, Proceed, ToRehearse, stderr_identity
 from .order import Order
 from .outcome import EndedJob, Outcome
 from .shown_gpus import write_nvidia_smi
@@ -195,6 +195,8 @@ class Front:
                 return
             case LaunchEnded():
                 self._end_job(channel, message)
+            case LauncherSignalled() if not must_watch(self._spec):  # a job that was cut short has proved nothing
+                self.outcome.signalled.add(message.supervisor)
             case NotTaken():
                 self._note(message)
                 if must_watch(self._spec):  # it waits to be stopped
@@ -204,12 +206,11 @@ class Front:
     def _end_job(self, channel: Channel, end: LaunchEnded) -> None:
         if channel not in self._jobs:
             return
-        words = self._jobs.pop(channel)[0].words
+        launch = self._jobs.pop(channel)[0]
+        program = launch.words[launch.words.index("--") + 1 :] if "--" in launch.words else launch.words
         self._outlived_a_job = {process.pid for process in tree.descendants(self._keeper.pid)}
         report = loads(Report, end.report) if end.report else None
-        self.outcome.jobs.append(
-            EndedJob(words[words.index("--") + 1 :] if "--" in words else words, end.code, report, end.error)
-        )
+        self.outcome.jobs.append(EndedJob(program, end.code, report, end.error, launch.pid))
         if self._stopped_at < math.inf and not self._jobs:
             self._stop_command(self.outcome.stop_signal or signal.SIGTERM)
 

@@ -30,6 +30,12 @@ class LaunchEnded(Message):
     error: str = ""  # if the job was refused
 
 
+class LauncherSignalled(Message):
+    """From a launcher whose job has ended by a signal that it passed on, as after `kill $!` in the command."""
+
+    supervisor: int
+
+
 class NotTaken(Message):
     """Ranks, or a lone process, train without us."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..protocol.observations import EndedProcess
 from ..protocol.verdicts import EXIT_CODES
 from ..runs.report import Report, VerdictReport
-from ..words import signal_name
+from ..words import count, signal_name
 from . import advice
 from .messages import NotTaken
 
@@ -17,6 +17,7 @@ class EndedJob:
     code: int
     report: Report | None = None
     error: str = ""  # why it has none
+    supervisor: int = 0
 
 
 @dataclass
@@ -27,11 +28,20 @@ class Outcome:
     stop_signal: int = 0
     ended: list[EndedProcess] = field(default_factory=list)  # that the command has left behind
     survivors: list[str] = field(default_factory=list)
+    signalled: set[int] = field(default_factory=set)  # the supervisors that their own launcher has stopped
+
+    @property
+    def dismissed(self) -> list[EndedJob]:
+        """The jobs that a successful command has stopped, as it would a server that it no longer needs."""
+        if self.code != 0 or self.stop_signal:
+            return []
+        return [job for job in self.jobs if job.supervisor in self.signalled]
 
     @property
     def failures(self) -> list[EndedJob]:
         """Not those that the script has tried again with success."""
-        return [job for at, job in enumerate(self.jobs) if job.code and not _has_passed(job, self.jobs[at + 1 :])]
+        jobs = [job for job in self.jobs if job not in self.dismissed]
+        return [job for at, job in enumerate(jobs) if job.code and not _has_passed(job, jobs[at + 1 :])]
 
     @property
     def unwatched(self) -> NotTaken | None:
@@ -54,6 +64,9 @@ class Outcome:
             return VerdictReport("crash", [], f"the command {how}{when}", code, details)
         if unwatched:
             return VerdictReport("ok", [], unwatched.what, 0, details[1:], [unwatched.fix])
+        if self.dismissed:
+            summary = f"the command has finished; a signal to the launcher stopped {count(len(self.dismissed), 'job')}"
+            return VerdictReport("ok", [], summary, 0)
         return None
 
 

@@ -117,6 +117,12 @@ def test_ctrl_c_reaches_jobs_side_by_side_in_the_background(lab):
     assert not lab.processes()
 
 
+def test_a_script_that_stops_its_own_job_keeps_its_exit_code(lab):
+    lab.write("ready(); wait_for('never')", preamble=PLAIN)
+    lab.write("torchrun --standalone train.py &\nuntil [ -e ready0 ]; do sleep 0.1; done\nkill $!", "run.sh")
+    lab.start("bash", "run.sh").expect("ok", [], "stopped 1 job")
+
+
 def test_two_nodes_have_one_verdict(lab):
     lab.write("ready(); sys.exit(7) if RANK else wait_for('never')", preamble=PLAIN)
     words = [TORCHRUN, "--nnodes", 2, "--master-port", free_port(), "--node-rank"]

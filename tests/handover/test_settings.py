@@ -46,6 +46,13 @@ def test_every_setting_of_torchs_is_taken_or_known_to_play_no_part():
     assert {field.name for field in dataclasses.fields(run.LaunchConfig)} <= {*taken.split(), *unused}
 
 
+def test_a_stopped_job_is_a_failure_unless_its_launcher_was_signalled_and_the_command_succeeded():
+    jobs = [EndedJob(["a"], 143, supervisor=7), EndedJob(["b"], 143, supervisor=8)]
+    assert Outcome(jobs, code=0, signalled={7}).failures == jobs[1:]
+    assert Outcome(jobs, code=124, signalled={7}).failures == jobs
+    assert Outcome(jobs, code=0, stop_signal=15, signalled={7}).failures == jobs
+
+
 def test_only_a_success_of_the_same_program_makes_up_for_a_failure():
     jobs = [EndedJob(["a"], 3), EndedJob(["b"], 4), EndedJob(["a"], 0), EndedJob(["b", "--lr"], 0)]
     assert Outcome(jobs).failures == [jobs[1]]
