@@ -2,12 +2,24 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import io
+import os
 import sys
 from collections.abc import Callable
 
 from ..origins import is_user_module
+
+
+class _SilenceAtTheEnd:
+    """Closes stderr when Python frees it. nanobind, which Triton uses, would then list all that was kept as leaks."""
+
+    def __init__(self) -> None:
+        self._silence = functools.partial(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
+
+    def __del__(self) -> None:
+        self._silence()
 
 
 class Freezer:
@@ -31,6 +43,7 @@ class Freezer:
             gc.unfreeze()
             return
         # Freeing the libraries would hold up a restart for a second. Python empties only the modules that it can find.
+        vars(sys)["_ddplaunch_silence"] = _SilenceAtTheEnd()  # sys is emptied after the script's modules
         self._never_freed += [*sys.modules.values()]
         for name, module in list(sys.modules.items()):
             if name not in ("sys", "builtins", "__main__") and not is_user_module(module):

@@ -20,6 +20,7 @@ BENCHMARKS = {
             one_node.shares,
             one_node.long_run,
             one_node.start,
+            one_node.in_front,
             one_node.restart,
             one_node.real_imports,
             one_node.planning,

@@ -126,6 +126,13 @@ def start(repeats):
         show("  with --start cold", cold, theirs)
 
 
+def in_front(repeats):
+    """The same for `ddplaunch torchrun`, where the other launcher imports torch before we get its ranks."""
+    for ranks in (8, 2):
+        measure = partial(time_start, "ddp.py", ranks)
+        show(f"in front of torchrun, {ranks} ranks", *paired(measure, repeats, ("ddplaunch torchrun", "torchrun")))
+
+
 def restart(repeats):
     """A rank raises, to the first step of the next attempt."""
     for ranks in (8, 2):

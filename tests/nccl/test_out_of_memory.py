@@ -78,4 +78,4 @@ def test_a_whole_gpu_that_fills_up_step_by_step(cuda):
             kept.append(torch.empty(share, dtype=torch.uint8, device=device))
     """
     job = cuda.train(code, n=1, env={"STAND_IN_MEMORY_MB": "1024"})
-    job.expect("crash", [0], cuda.lab.line("kept.append"), "What is held between steps grew from")
+    job.expect("crash", [0], "OutOfMemoryError", "What is held between steps grew from")

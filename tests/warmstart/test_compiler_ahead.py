@@ -96,3 +96,19 @@ def test_an_import_hook_may_refuse_the_compiler(lab):
         print(hasattr(torch, "_inductor"))
     """
     assert lab.start("--start", "warm", lab.write(script)).expect("ok").out == "True\nFalse\nTrue\n"
+
+
+@pytest.mark.torch_api
+@pytest.mark.parametrize("ending", ["pass", "1 / 0", "torch.optim.SGD([torch.ones(1)], lr=1), 1 / 0"])
+def test_the_compilers_libraries_add_nothing_to_a_ranks_last_words(lab, ending):
+    code = f"""
+        import os, torch, torch.optim
+        class Kept:
+            def __del__(self, write=os.write):
+                write(2, b"freed\\n")
+        kept = Kept()
+        print(end="")
+        {ending}
+    """
+    job = lab.run("--start", "warm", lab.write(code))
+    assert "freed" in job.err and "leak" not in job.err and job.code == (ending != "pass")
