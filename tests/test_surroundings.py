@@ -23,6 +23,8 @@ DAEMON = """
 @pytest.fixture(autouse=True)
 def with_the_surroundings_home(lab):
     del lab.env["XDG_STATE_HOME"]
+    if SURROUNDING == "gvisor":  # which lists an interface's addresses in any order, so gloo would mix IPv4 and IPv6
+        del lab.env["GLOO_SOCKET_IFNAME"]
     yield
     assert not (lab.folder / "~").exists()
     assert not [job.err for job in lab.jobs if "ddplaunch has a fault" in job.err or "unwatched" in job.err]
