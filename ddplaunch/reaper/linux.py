@@ -230,9 +230,12 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
 
 
 def holds_a_file_lock() -> bool:
-    """Whether this process holds a file lock. Where the kernel lists no locks it may, so the answer is True."""
-    holders = [line for line in read_text("/proc/locks").splitlines() if "->" not in line]
-    return any(f" {os.getpid()} " in line for line in holders) or not os.path.exists("/proc/locks")
+    """Whether this process holds one; True too where the kernel tells of no locks.
+
+    Reading /proc/locks would take milliseconds, and hold up every lock on the host meanwhile.
+    """
+    files = (fd for fd, path in open_files().items() if path.startswith("/") and not path.startswith("/dev/shm/torch_"))
+    return any("\nlock:" in read_text(f"/proc/self/fdinfo/{fd}") for fd in files) or not os.path.exists("/proc/locks")
 
 
 def position_and_flags(pid: int, fd: int) -> tuple[int, int]:
