@@ -33,7 +33,7 @@ def _why_it_stops(kind: str, policy: Policy) -> facts.Strict:
     """Name a flag that the user has passed: --smoke and --check turn --strict on by themselves."""
     if kind in policy.requires:
         return facts.Strict(kind, "--require")
-    if policy.checks:
+    if policy.has_checks:
         return facts.Strict(kind, "--check")
     return facts.Strict(kind, "--smoke" if policy.smoke else "--strict")
 

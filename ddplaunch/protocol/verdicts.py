@@ -32,7 +32,7 @@ class Policy:
     is_on_cpu: bool = False
     requires: list[str] = field(default_factory=list)  # kinds of finding that must be ruled out
     smoke: bool = False
-    checks: tuple[str, ...] = ()
+    has_checks: bool = False  # of --check
 
 
 State = Literal["failed", "exited", "paused", "stopped", "waiting", "running", "unanswering", "busy", "idle", "unknown"]

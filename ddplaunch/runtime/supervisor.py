@@ -63,7 +63,13 @@ def rules_of(spec: JobSpec) -> Rules:
     stop_on_nan, sees_progress = spec.on_nan in ("stop", "skip"), spec.probe != "off"
     return spec.passed_to(
         Rules,
-        policy=spec.passed_to(Policy, stop_on_nan=stop_on_nan, sees_progress=sees_progress, is_on_cpu=spec.cpu),
+        policy=spec.passed_to(
+            Policy,
+            stop_on_nan=stop_on_nan,
+            sees_progress=sees_progress,
+            is_on_cpu=spec.cpu,
+            has_checks=bool(spec.checks),
+        ),
         ranks_are_groups=spec.program.kind == "executable",
         has_gpus=bool(spec.devices.uuids),
         has_agent=bool(rendezvous.backend),

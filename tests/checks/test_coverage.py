@@ -153,7 +153,7 @@ def test_unwrapped_weights_that_are_averaged_last_are_identical_at_the_end():
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"), [({}, "--strict"), ({"smoke": True}, "--smoke"), ({"checks": ("smoke",)}, "--check")]
+    ("flags", "named"), [({}, "--strict"), ({"smoke": True}, "--smoke"), ({"has_checks": True}, "--check")]
 )
 def test_a_finding_that_stops_the_job_names_the_flag_that_was_passed(flags, named):
     policy = Policy(stops_at=["replicas_differ"], **flags)
