@@ -257,8 +257,9 @@ def test_deepspeeds_zero_trains_as_under_torchrun(lab, stage):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_nan_under_deepspeeds_zero_leaves_a_finite_checkpoint(lab, stage):
     job = lab.start("--nproc", 2, "--nan-patience", 10, lab.write(ZERO), stage, "nan", env=ON_CPU)
-    job.expect("nan", None, "Put back as before that NaN")
-    files = list(lab.folder.glob("saved/last/*.pt"))
+    job.expect("nan", None, "a resume might pick it", "is kept as")  # each rank saves its shard, so none is stopped
+    files = list(lab.folder.glob("saved/last/before-nan-*.pt.kept"))
+    assert len(files) == len(list(lab.folder.glob("saved/last/*.pt")))
     saved = [each for path in files for each in saved_tensors_in(torch.load(path, weights_only=False))]
     assert len(files) >= 3 and all(each.isfinite().all() for each in saved)
 
