@@ -43,12 +43,17 @@ class Workers:
         if self.unjudged or not self._may_be_judged:
             self.unjudged.append(worker)
             return
-        if worker.view.rank in self._by_index or not self.living:  # a new round
+        if self._begins_a_round(worker):
             gone = (other.view for other in self.candidates if not other.is_probed)
             self._steps_before += max((view.backwards for view in gone), default=0)
             self._by_index = {other.view.rank: other for other in self.living}
         worker.view.steps_before = self._steps_before
         self._by_index[worker.view.rank] = worker
+
+    def _begins_a_round(self, worker: Rank) -> bool:
+        """Workers are started in order, so one below a known index is a late caller, even if the others have gone."""
+        index = worker.view.rank
+        return index in self._by_index or (not self.living and index > max(self._by_index, default=-1))
 
     def in_place_of(self, parent: RankView) -> list[Rank]:
         """Return the workers to judge for their parent: none if they are mere helpers, or it went on without them."""

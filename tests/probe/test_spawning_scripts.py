@@ -90,8 +90,15 @@ def test_a_tolerated_trial_is_not_blamed_for_its_parents_own_error(lab):
     job.expect("crash", [0], f"raised KeyError at {lab.line('best')}")
 
 
-def test_a_failed_worker_ends_the_job_if_another_waits_for_it(lab):
-    job = lab.plain(POOL.format(join="pass", then=TOGETHER, parent="pass"), n=1, launcher=IMPATIENT)
+FIRST_IS_LATE = """
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 1 and wait_for("failed"))
+"""
+
+
+@pytest.mark.parametrize("head", ["", FIRST_IS_LATE], ids=["together", "the waiter starts late"])
+def test_a_failed_worker_ends_the_job_if_another_waits_for_it(lab, head):
+    job = lab.plain(head + POOL.format(join="pass", then=TOGETHER, parent="pass"), n=1, launcher=IMPATIENT)
     job.expect("crash", [1], "rank 1 raised MemoryError", "too large")
 
 
