@@ -24,7 +24,7 @@ class InProcess:
         for window in list(self.probe.windows._windows):  # a monitor or an audit hook would outlast the test
             if getattr(window.callbacks.get("on_backward"), "__name__", "") == "training_begins":
                 self.probe.windows.remove(window)
-        self.parts.nan.on_ruin.clear()
+        self.parts.nan.on_non_finite.clear()
         self._reader, self.events = ring.Reader(connection.page.ring), []
 
     def _fault(self, what):

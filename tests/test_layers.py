@@ -15,14 +15,15 @@ MAY_IMPORT = {
     "protocol": set(),
     "job": {"protocol"},
     "reaper": {"protocol"},
-    "diagnose": {"protocol"},
     "probe": {"protocol", "reaper"},
+    "nan": {"protocol", "probe"},
+    "diagnose": {"protocol", "nan"},
     "checks": {"protocol", "diagnose", "probe", "reaper"},
-    "checkpoints": {"protocol", "reaper", "probe", "checks"},
-    "core": {"protocol", "diagnose", "checks"},
+    "checkpoints": {"protocol", "reaper", "probe", "nan"},
+    "core": {"protocol", "diagnose", "checks", "nan"},
     "warmstart": {"protocol", "reaper"},
     "cluster": {"protocol", "job", "reaper", "checks", "gpu"},
-    "rank": {"protocol", "checkpoints", "probe", "checks", "warmstart", "cluster", "rehearsal"},
+    "rank": {"protocol", "nan", "checkpoints", "probe", "checks", "warmstart", "cluster", "rehearsal"},
     "gpu": {"protocol", "reaper"},
     "runs": {"protocol", "reaper", "diagnose", "checks", "gpu"},
     "render": {"protocol", "diagnose", "checks", "runs", "gpu", "reaper"},
@@ -34,6 +35,7 @@ MAY_IMPORT = {
         "diagnose",
         "checks",
         "checkpoints",
+        "nan",
         "core",
         "cluster",
         "probe",
@@ -106,7 +108,8 @@ def test_a_check_needs_nothing_of_another():
         "core/*.py",
         "diagnose/*.py",
         "checks/*/judge.py",
-        "checks/*/policy.py",
+        "nan/**/judge.py",
+        "nan/policy.py",
         "checks/*/timeline.py",
         "rehearsal/*/compare.py",
     ],
@@ -114,7 +117,9 @@ def test_a_check_needs_nothing_of_another():
 def test_decisions_have_no_clock_and_no_way_to_do_io(files):
     pure = {"collections", "dataclasses", "enum", "itertools", "math", "re", "statistics", "typing"}
     only_for_names = {"os": ("path",), "signal": ("SIG", "Signals")}
-    for path in (ROOT / "ddplaunch").glob(files):
+    paths = list((ROOT / "ddplaunch").glob(files))
+    assert paths
+    for path in paths:
         imported = set(imported_by(path))
         assert {name.split(".")[0] for name in imported} <= {"ddplaunch", *pure, *only_for_names}, path
         assert not [
@@ -127,5 +132,5 @@ def test_decisions_have_no_clock_and_no_way_to_do_io(files):
 
 
 def test_only_the_supervisor_turns_the_loop():
-    waiting = [path.name for path in (ROOT / "ddplaunch/runtime").glob("*.py") if "loop.wait(" in path.read_text()]
+    waiting = [path.name for path in (ROOT / "ddplaunch/runtime").rglob("*.py") if "loop.wait(" in path.read_text()]
     assert sorted(waiting) == ["dry_run.py", "supervisor.py"]

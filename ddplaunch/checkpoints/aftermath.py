@@ -19,7 +19,7 @@ class Aftermath:
 
     def __init__(self) -> None:
         self._saves: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)  # saves of finite weights, over all attempts
-        self._ruined: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)
+        self._non_finite: deque[Saved] = deque(maxlen=_MOST_REMEMBERED)
         self._written: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self._new_folders: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self._copies: dict[str, str] = {}
@@ -27,7 +27,7 @@ class Aftermath:
     def hear(self, news: FileNews) -> None:
         match news:
             case Saved():
-                (self._ruined if news.content == "ruined" else self._saves).append(news)
+                (self._non_finite if news.content == "non_finite" else self._saves).append(news)
             case WrittenAfterNan(path) if path not in self._written:
                 self._written.append(path)
             case FolderMadeAfterNan(path):
@@ -50,11 +50,11 @@ class Aftermath:
 
     def conclude(self, stopped_saves: list[str], sound_until: float, *, is_one_node: bool) -> list[Fact]:
         """`stopped_saves` were never written. `sound_until` is the last step before the loss began to run away."""
-        written = [*filter(None, map(_whereabouts, self._ruined)), *filter(is_checkpoint, self._written)]
+        written = [*filter(None, map(_whereabouts, self._non_finite)), *filter(is_checkpoint, self._written)]
         copies = {path: copy for path, copy in self._copies.items() if not copy or os.path.exists(copy)}
         unfinished = [folder for folder in map(self._folder_for, stopped_saves) if os.path.isdir(folder)]
         said: list[Fact] = [facts.FolderUnfinished(unfinished[0])] if unfinished else []
-        said += [facts.RuinedFiles(list(dict.fromkeys(written)))] if written else []
+        said += [facts.NonFiniteFiles(list(dict.fromkeys(written)))] if written else []
         said += [facts.FilesKept(copies)] if copies else []
         return said + self._last_checkpoint(sound_until, is_one_node=is_one_node)
 
@@ -65,12 +65,14 @@ class Aftermath:
         return next((os.sep.join(new[: at + 1]) for at in range(len(new)) if is_like_it and new[at] != old[at]), "")
 
     def _last_checkpoint(self, sound_until: float, *, is_one_node: bool) -> list[Fact]:
-        spoilt_steps = {save.step for save in self._ruined}
+        non_finite_steps = {save.step for save in self._non_finite}
         # After a divergence, a later checkpoint is a worse one.
         ranked = sorted(self._saves, key=lambda save: (save.step <= sound_until, save.content == "good"))
         for save in reversed(ranked):
-            is_part_of_ruined = save.step in spoilt_steps and (save.content != "good" or os.path.isdir(save.path))
-            if not is_part_of_ruined and (path := _whereabouts(save)):
+            is_part_of_non_finite = save.step in non_finite_steps and (
+                save.content != "good" or os.path.isdir(save.path)
+            )
+            if not is_part_of_non_finite and (path := _whereabouts(save)):
                 is_seen_whole = is_one_node or not os.path.isdir(save.path)
                 is_good = save.content == "good" and is_seen_whole and save.step <= sound_until
                 kind = facts.LastGoodCheckpoint if is_good else facts.LastCheckpoint

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..checks.nan.records import Act, Content
-from ..checks.nan.watch import NanWatch
-from ..checks.nan.writes import Fate, Writes
+from ..nan.records import Act, Content
+from ..nan.watch import NanWatch
+from ..nan.writes import Fate, Writes
 from ..probe.connection import Connection
 from .formats import files_at, identity_of, is_checkpoint, unused_name
 from .records import CopyLeft, FolderMadeAfterNan, WeightsRecovered, WrittenAfterNan
@@ -24,7 +24,7 @@ _SMALLEST_SHARE = 1 / 64  # of the weights' size; a smaller file is no shard of 
 
 
 @dataclass
-class Save:  # one call of a saver, such as `torch.save`
+class SaveCall:  # one call of a saver, such as `torch.save`
     path: str  # as the script gave it, made absolute; empty for a save to memory
     line: tuple[str, int]  # the file and line that called the saver
     is_direct: bool  # that caller is the user's own code
@@ -45,11 +45,11 @@ class Guard:
         self._new_folders: set[str] = set()
         # These outlast a recovery, such as a sweep's next trial:
         self._copies: dict[str, str] = {}  # by the checkpoint's path
-        self._spoilt: set[tuple[int, ...]] = set()  # the identities of worthless files
+        self._non_finite: set[tuple[int, ...]] = set()  # the identities of worthless files
 
     @property
     def is_watching(self) -> bool:
-        return self._nan.may_be_ruined and (self._writes.is_holding or not getattr(self._inside, "depth", 0))
+        return self._nan.may_be_non_finite and (self._writes.is_holding or not getattr(self._inside, "depth", 0))
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
@@ -66,27 +66,27 @@ class Guard:
             yield
 
     def weights_recovered(self) -> None:
-        self._spoilt.update(tuple(identity_of(file)) for file in list(self._worthless))
+        self._non_finite.update(tuple(identity_of(file)) for file in list(self._worthless))
         self._worthless, self._finite, self._new_folders = set(), set(), set()
         self._connection.send(WeightsRecovered(""))
 
     # ---- Saves
 
-    def saving(self, save: Save, saved: object) -> Content | None:
+    def saving(self, save: SaveCall, saved: object) -> Content | None:
         """Call this before a save. It returns what the save holds of the weights, or never returns if the job stops."""
         content = self._writes.content_of(saved, is_distributed=save.is_distributed)
         with self.working():
-            if content == "ruined":
-                self._saving_ruined(save, saved)
-            elif self._nan.has_ruined_weights and save.path and content:
+            if content == "non_finite":
+                self._saving_non_finite(save, saved)
+            elif self._nan.has_non_finite_weights and save.path and content:
                 self._note_finite(os.path.realpath(save.path))
-            elif self._nan.has_ruined_weights and save.path and not save.is_opened:
+            elif self._nan.has_non_finite_weights and save.path and not save.is_opened:
                 self.writing(os.path.realpath(save.path))
         if content:
             self._last_paths[save.line] = save.path
         return content
 
-    def _saving_ruined(self, save: Save, saved: object) -> None:
+    def _saving_non_finite(self, save: SaveCall, saved: object) -> None:
         path = os.path.realpath(save.path) if save.path else ""
         replaces = not save.is_opened and self._is_worth_keeping(path)
         is_a_dump = save.is_direct and save.line not in self._last_paths and not replaces
@@ -99,7 +99,7 @@ class Guard:
         self._writes.note_saved()
         self._note_written(path)
 
-    def _has_a_name_of_its_own(self, save: Save) -> bool:
+    def _has_a_name_of_its_own(self, save: SaveCall) -> bool:
         """Whether this save's file is new, and is not one that the script will rename over an earlier one."""
         is_in_new_folder = os.path.dirname(os.path.realpath(save.path)) in self._new_folders
         earlier = self._last_paths.get(save.line, "")
@@ -136,7 +136,7 @@ class Guard:
 
     def making_folder(self, path: str) -> None:
         self._nan.glance()
-        if self._nan.has_ruined_weights and not os.path.lexists(path):
+        if self._nan.has_non_finite_weights and not os.path.lexists(path):
             self._new_folders.add(path)
             self._connection.send(FolderMadeAfterNan(path))
 
@@ -145,7 +145,7 @@ class Guard:
         self._worthless.discard(path)
 
     def _note_written(self, path: str) -> None:
-        if path and self._nan.has_ruined_weights:  # the look just now may have found the weights restored
+        if path and self._nan.has_non_finite_weights:  # the look just now may have found the weights restored
             self._finite.discard(path)
             self._worthless.add(path)
             self._connection.send(WrittenAfterNan(path))
@@ -154,7 +154,7 @@ class Guard:
         if not path or path in self._worthless or os.path.islink(path):
             return False
         files = (file for file in files_at(path) if file not in self._worthless)
-        return any(is_checkpoint(file) and tuple(identity_of(file)) not in self._spoilt for file in files)
+        return any(is_checkpoint(file) and tuple(identity_of(file)) not in self._non_finite for file in files)
 
     def _harming(self, path: str, act: Act) -> None:
         if not self._is_worth_keeping(path) or (fate := self._writes.fate()) is Fate.SOUND:

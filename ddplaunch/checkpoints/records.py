@@ -1,6 +1,6 @@
 """What a rank tells its own supervisor about files. None of it goes to another node."""
 
-from ..checks.nan.records import Content
+from ..nan.records import Content
 from ..protocol.codec import Message
 
 

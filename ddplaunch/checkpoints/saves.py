@@ -9,9 +9,9 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-from ..checks.nan.records import Content
-from ..checks.nan.watch import NanWatch
-from ..checks.nan.writes import Writes
+from ..nan.records import Content
+from ..nan.watch import NanWatch
+from ..nan.writes import Writes
 from ..origins import OWN_FOLDER, is_user_file
 from ..probe.patching import Hook
 from ..probe.postmortem.failed_saves import why_it_failed
@@ -25,7 +25,7 @@ from ..protocol.probe import Saving
 from . import atomic
 from .file_events import FileEvents, path_of
 from .formats import identity_of, is_within
-from .guard import Guard, Save
+from .guard import Guard, SaveCall
 from .records import Saved
 
 _SIGNAL_WAIT = 2.0
@@ -55,7 +55,7 @@ class Saves:
         self._writes = Writes(probe, nan)
         self.guard = Guard(probe.connection, nan, self._writes)
         self.file_events = FileEvents(probe.shield, self.guard)
-        nan.on_ruin.append(self.file_events.listen)
+        nan.on_non_finite.append(self.file_events.listen)
         nan.on_late_nan.append(self.file_events.listen)
         nan.on_recovery.append(self.guard.weights_recovered)
         self._open: list[_OpenSave] = []
@@ -103,7 +103,7 @@ class Saves:
     def async_save_begins(self, state_dict: Any = None, **options: Any) -> None:
         if self._connection.channel:
             path = path_of(getattr(options.get("storage_writer"), "path", options.get("checkpoint_id")))
-            save = Save(path, *_caller(), is_distributed=options.get("use_collectives", True))
+            save = SaveCall(path, *_caller(), is_distributed=options.get("use_collectives", True))
             self._staged = {path: self.guard.saving(save, state_dict)}
 
     def _begin(
@@ -120,7 +120,9 @@ class Saves:
         if path in self._staged and threading.current_thread() is not threading.main_thread():
             content = self._staged.pop(path)
         elif not (is_nested or is_part or is_appended):
-            content = self._shield.safely(self.guard.saving, Save(path, *_caller(), is_distributed, is_opened), saved)
+            content = self._shield.safely(
+                self.guard.saving, SaveCall(path, *_caller(), is_distributed, is_opened), saved
+            )
         if path and not is_part:
             self._windows.on_save(path, not (is_folder or is_appended))
         if path or not is_nested:

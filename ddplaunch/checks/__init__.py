@@ -6,8 +6,10 @@ watch.py runs in the rank, and sends the records of records.py. judge.py is pure
 from importlib import import_module
 from types import ModuleType
 
-NAMES = ("nan", "replicas", "data", "saves", "restarts", "time")
+NAMES = ("replicas", "data", "saves", "restarts", "time")
 
 
 def modules(part: str) -> list[ModuleType]:
-    return [import_module(f"{__name__}.{name}.{part}") for name in NAMES]
+    """Import one file of every check, such as its "judge". `nan/` has the same files, and comes first."""
+    packages = ["..nan", *(f".{name}" for name in NAMES)]
+    return [import_module(f"{package}.{part}", __name__) for package in packages]

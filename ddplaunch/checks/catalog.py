@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ..diagnose import findings as from_evidence
 from ..protocol import facts
-from ..protocol.checks import Check, Outcome
+from ..protocol.checks import Check, CheckResult
 from ..protocol.observations import RankView
 from ..protocol.time_split import mean_of
 from ..protocol.verdicts import Coverage, Finding, Policy, Training, Verdict
@@ -20,7 +20,7 @@ COVERED = {check.mistakes[0]: check for check in ALL_CHECKS if check.topic}  # t
 BY_EXPERIMENT = {"resume_differs": "resume", "scaling_differs": "scaling"}  # maps each kind to its --check
 
 
-def _outcomes(views: Sequence[RankView], policy: Policy) -> dict[str, Outcome]:
+def _outcomes(views: Sequence[RankView], policy: Policy) -> dict[str, CheckResult]:
     return {kind: check.examine(views, policy) for kind, check in COVERED.items() if check.examine}
 
 
@@ -54,11 +54,11 @@ def summed_up(verdict: Verdict, views: Sequence[RankView], policy: Policy, warne
     has_trained = any(view.updates for view in views) or any(seen.state != "not_checked" for seen in outcomes.values())
     for kind, outcome in outcomes.items():
         if kind in warned or outcome.state == "found":
-            outcome = Outcome("found")
+            outcome = CheckResult("found")
         elif not any(view.is_hooked for view in views):
-            outcome = Outcome("not_checked", "no hooks in the ranks", is_actionable=True)
+            outcome = CheckResult("not_checked", "no hooks in the ranks", is_actionable=True)
         elif outcome.state == "not_checked" and not has_trained:
-            outcome = Outcome("not_checked", "no update was seen", is_actionable=outcome.detail != "one rank")
+            outcome = CheckResult("not_checked", "no update was seen", is_actionable=outcome.detail != "one rank")
         elif outcome.state == "not_checked" and outcome.is_actionable and verdict.kind == "finding":
             outcome.detail = "the job was stopped first"
         is_shown = outcome.state != "not_checked" or outcome.is_actionable

@@ -22,7 +22,7 @@ def rendezvous_from(flags: Mapping[str, Any], warnings: list[str]) -> Rendezvous
     return reader.static() if reader.backend == "static" else reader.dynamic()
 
 
-def _slurm_step(flags: Mapping[str, Any]) -> slurm.Step | None:
+def _slurm_step(flags: Mapping[str, Any]) -> slurm.SlurmStep | None:
     """The step that started us, unless the flags ask for a job of another shape."""
     step = slurm.current_step(os.environ)
     if step is None or flags["standalone"] or flags["nnodes"] not in (None, (step.nodes, step.nodes)):

@@ -14,7 +14,7 @@ from .. import __version__
 from ..errors import LaunchError
 from ..gpu import host, nccl, nvml
 from ..gpu.doctor import Diagnosis
-from ..gpu.host import Check
+from ..gpu.host import HostCheck
 from ..gpu.trials import Trial, run_trial, versions_in
 from ..masking import mask_text
 from ..protocol.cluster import GatheringStatus, Member, RendezvousSettings
@@ -24,7 +24,7 @@ from . import addresses, reach
 from .agent import rendezvous_for
 from .interfaces import Interface, gloo_picks, nccl_picks
 from .rendezvous import STORE_ERRORS, Gathered, JobOver, NotGathered
-from .survey import Plan, Survey, grouped, plan_for
+from .survey import NodeSurvey, TrialPlan, grouped, plan_for
 
 Value = TypeVar("Value")
 
@@ -35,7 +35,7 @@ _NCCL_REMEDIES = {"--nccl-ib-off": "NCCL_IB_DISABLE", "--nccl-p2p-off": "NCCL_P2
 
 
 @dataclass
-class Request:
+class DoctorRequest:
     rendezvous: RendezvousSettings
     backend: str
     nproc: int
@@ -51,7 +51,7 @@ def _answer_knocks(listener: socket.socket, token: str) -> None:
             caller.sendall(token.encode())
 
 
-def _knock(peer: Survey, address: str) -> reach.Outcome:
+def _knock(peer: NodeSurvey, address: str) -> reach.Outcome:
     """The token tells the peer from another host that has the same private address, such as our own."""
     try:
         with socket.create_connection((address, peer.port), reach.PATIENCE) as connection:
@@ -60,7 +60,7 @@ def _knock(peer: Survey, address: str) -> reach.Outcome:
         return reach.outcome_of(error)
 
 
-def _look_around(request: Request, own_name: str) -> Survey:
+def _look_around(request: DoctorRequest, own_name: str) -> NodeSurvey:
     environment = {key: value for key, value in {**os.environ, **request.changes}.items() if value is not None}
     known = [Interface(*entry) for entry in addresses.interfaces()]
     picks = {
@@ -75,15 +75,15 @@ def _look_around(request: Request, own_name: str) -> Survey:
     variables = sorted(key for key in environment if key.startswith(("NCCL_", "TORCH_NCCL_")))
     setup |= {key: mask_text(environment[key]) for key in variables if key not in _OWN_TO_A_NODE}
     warnings = [check for check in (host.shared_memory(), host.limits()) if check.state != "ok"]
-    return Survey(own_name, request.backend, outward, picks, setup, warnings, token=os.urandom(8).hex())
+    return NodeSurvey(own_name, request.backend, outward, picks, setup, warnings, token=os.urandom(8).hex())
 
 
 class _Examination:
     """One node's part, from the gathering on. All nodes take the same steps, and node 0 draws the conclusions."""
 
-    def __init__(self, request: Request, gathered: Gathered) -> None:
+    def __init__(self, request: DoctorRequest, gathered: Gathered) -> None:
         self._request, self._gathered, self._shared = request, gathered, gathered.shared
-        self._surveys: list[Survey] = []  # on node 0
+        self._surveys: list[NodeSurvey] = []  # on node 0
         self._trials = 0
 
     def _read(self, kind: type[Value], name: str, nodes: list[int]) -> list[Value]:
@@ -119,7 +119,7 @@ class _Examination:
         with ThreadPoolExecutor(64) as pool:
             knocks = {
                 (other, address): pool.submit(_knock, peer, address)
-                for other, peer in zip(others, self._read(Survey, "survey", others), strict=True)
+                for other, peer in zip(others, self._read(NodeSurvey, "survey", others), strict=True)
                 for _, address in {*peer.interfaces, *peer.picks.values()}
                 if address
             }
@@ -127,11 +127,11 @@ class _Examination:
             own.reached.setdefault(other, {})[address] = knock.result()
         self._write("reached", own)
 
-    def _plan(self) -> Plan:
-        self._surveys = self._from_all(Survey, "reached")
+    def _plan(self) -> TrialPlan:
+        self._surveys = self._from_all(NodeSurvey, "reached")
         return plan_for(self._surveys)
 
-    def _all_reduce(self, backend: str, flags: list[str], changes: Mapping[str, str | None]) -> Check:
+    def _all_reduce(self, backend: str, flags: list[str], changes: Mapping[str, str | None]) -> HostCheck:
         self._trials += 1
         request, step, how = self._request, self._trials, " ".join([backend, *flags])
 
@@ -139,12 +139,14 @@ class _Examination:
             with addresses.listen("::", 0, everywhere=True) as listener:
                 return int(listener.getsockname()[1])
 
-        def conclude() -> Check:
+        def conclude() -> HostCheck:
             trials = self._from_all(Trial, f"trial {step}")
             if any(trial.problem for trial in trials):
                 problems = [trial.problem or "ok" for trial in trials]
-                return Check("all-reduce", f"{how}: {grouped(self._surveys, problems)}", "broken")
-            return Check("all-reduce", f"{how}: {min(trial.rates['all-reduce'] for trial in trials) / 1e9:.2f} GB/s")
+                return HostCheck("all-reduce", f"{how}: {grouped(self._surveys, problems)}", "broken")
+            return HostCheck(
+                "all-reduce", f"{how}: {min(trial.rates['all-reduce'] for trial in trials) / 1e9:.2f} GB/s"
+            )
 
         port = self._from_node_zero(int, f"port {step}", free_port)
         meeting = [f"--nnodes={self._shared.nodes}", f"--node-rank={self._shared.node}"]
@@ -152,12 +154,12 @@ class _Examination:
         p2p = "off" if {**os.environ, **changes}.get("NCCL_P2P_DISABLE") == "1" else "on"
         nproc = request.nproc if backend == "nccl" else 1
         self._write(f"trial {step}", run_trial(p2p, backend, nproc, request.python, request.deadline, changes, meeting))
-        return self._from_node_zero(Check, f"result {step}", conclude)
+        return self._from_node_zero(HostCheck, f"result {step}", conclude)
 
     def run(self, announce: Callable[[str], None]) -> Diagnosis:
         announce("trying the other nodes' ports")
         self._try_ports()
-        plan = self._from_node_zero(Plan, "plan", self._plan)
+        plan = self._from_node_zero(TrialPlan, "plan", self._plan)
         flags: list[str] = []
         changes, command, findings = dict(self._request.changes), "", plan.findings
         if plan.interfaces:
@@ -180,7 +182,7 @@ class _Examination:
         return Diagnosis(healthy, plan.backend, findings, [], None, command, advice)
 
 
-def examine_nodes(request: Request, say: Callable[[str], None]) -> Diagnosis:
+def examine_nodes(request: DoctorRequest, say: Callable[[str], None]) -> Diagnosis:
     status = GatheringStatus("")
 
     def tell(news: GatheringStatus) -> None:
@@ -198,7 +200,7 @@ def examine_nodes(request: Request, say: Callable[[str], None]) -> Diagnosis:
     try:
         gathered = rendezvous.gather(Member(socket.gethostname(), 1, "doctor", hosts_store=rendezvous.hosts_store))
     except (NotGathered, JobOver, KeyboardInterrupt, *STORE_ERRORS) as failure:
-        not_met = Check("meeting", status.text or str(failure), "broken")
+        not_met = HostCheck("meeting", status.text or str(failure), "broken")
         return Diagnosis(False, request.backend, [not_met], [], None, "", status.fix or "The nodes have not met.")
     if gathered.shared.nodes == 1:
         raise LaunchError("no other node has come; start the doctor on all of them at once", 1)

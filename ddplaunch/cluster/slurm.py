@@ -20,7 +20,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and interactive shells run 
 
 
 @dataclass(frozen=True)
-class Step:
+class SlurmStep:
     nodes: int
     node_rank: int
     tasks: int
@@ -49,7 +49,7 @@ def _is_in_interactive_shell(environment: Mapping[str, str]) -> bool:
     return not task.isdigit() or linux.has_terminal(int(task)) or linux.has_terminal(os.getpid())
 
 
-def current_step(environment: Mapping[str, str]) -> Step | None:
+def current_step(environment: Mapping[str, str]) -> SlurmStep | None:
     """None outside srun, and in a shell that `srun --pty` opened: nothing runs on the other nodes then."""
     try:
         job, step = int(environment["SLURM_JOB_ID"]), int(environment["SLURM_STEP_ID"])
@@ -59,7 +59,7 @@ def current_step(environment: Mapping[str, str]) -> Step | None:
         return None
     if not 0 <= step < _FIRST_SPECIAL_STEP or _is_in_interactive_shell(environment):
         return None
-    return Step(
+    return SlurmStep(
         nodes, node_rank, tasks, first_host(hosts), _FIRST_PORT + (job * 37 + step) % _PORTS, f"slurm-{job}.{step}"
     )
 

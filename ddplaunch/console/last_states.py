@@ -3,7 +3,7 @@
 import re
 
 from .lines import Source
-from .pane import Pane, Row
+from .pane import Pane, PaneLine
 
 _REDRAWS = re.compile(rb"\r(?!\n)|\x1b\[\d*[AF]")
 _LONGEST_HELD = 1 << 16
@@ -15,11 +15,11 @@ class LastStates:
 
     def __init__(self) -> None:
         self._pane: Pane | None = None  # None unless some row may still change
-        self._left: list[Row] = []  # bars that the cursor has gone down from, and may come back to
+        self._left: list[PaneLine] = []  # bars that the cursor has gone down from, and may come back to
         self._pieces_since = 0
 
-    def _take_back(self, source: Source) -> Row:
-        return self._left.pop() if self._left else Row(source)
+    def _take_back(self, source: Source) -> PaneLine:
+        return self._left.pop() if self._left else PaneLine(source)
 
     def feed(self, data: bytes) -> bytes:
         if self._pane is None:
@@ -44,6 +44,6 @@ class LastStates:
         return _lines(rows)
 
 
-def _lines(rows: list[Row]) -> bytes:
+def _lines(rows: list[PaneLine]) -> bytes:
     kept = (row for row in rows if not (row.was_redrawn and row.is_blank))
     return b"".join(row.text.rpartition(b"\r")[2] + b"\n" for row in kept)

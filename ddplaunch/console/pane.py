@@ -20,7 +20,7 @@ def width_of(text: bytes) -> int:
     return cell_len(visible)
 
 
-class Row:
+class PaneLine:
     """One line of a source's output, with what carriage returns have written over it."""
 
     def __init__(self, source: Source) -> None:
@@ -54,10 +54,10 @@ class Row:
 class Pane:
     """One source's rows and cursor. After `feed`, call `settle` to take out the rows that are finished."""
 
-    def __init__(self, source: Source, take_back: Callable[[Source], Row]) -> None:
+    def __init__(self, source: Source, take_back: Callable[[Source], PaneLine]) -> None:
         """`take_back` gives the last row that has been settled, when the cursor goes up to it."""
         self.source, self._take_back = source, take_back
-        self.rows = [Row(source)]
+        self.rows = [PaneLine(source)]
         self._cursor = 0
         self._reach = 0  # how many rows the cursor went up at the last redraw
         self._climbed = 0
@@ -65,11 +65,11 @@ class Pane:
         self._held = b""
 
     @property
-    def current(self) -> Row:
+    def current(self) -> PaneLine:
         return self.rows[self._cursor]
 
     @property
-    def shown(self) -> list[Row]:
+    def shown(self) -> list[PaneLine]:
         """The rows to draw, without the empty ones that a bar's `position` leaves for other ranks."""
         used = [index for index, row in enumerate(self.rows) if not row.is_blank]
         return self.rows[used[0] : used[-1] + 1] if used else []
@@ -104,7 +104,7 @@ class Pane:
     def _down(self) -> None:
         self._cursor += 1
         if self._cursor == len(self.rows):
-            self.rows.append(Row(self.source))
+            self.rows.append(PaneLine(self.source))
         else:
             self.current.go_to_start()
         self._has_just_arrived, self._climbed = True, 0
@@ -131,7 +131,7 @@ class Pane:
         if command == b"J":
             del self.rows[self._cursor + 1 :]
 
-    def settle(self) -> list[Row]:
+    def settle(self) -> list[PaneLine]:
         """Remove and return the rows that the cursor has left behind."""
         if self._has_just_arrived and self.current.is_untouched:  # the source has gone on to ordinary lines
             self._reach = 0
@@ -139,7 +139,7 @@ class Pane:
         settled, self.rows, self._cursor = self.rows[:done], self.rows[done:], self._cursor - done
         return settled
 
-    def close(self) -> list[Row]:
+    def close(self) -> list[PaneLine]:
         if self._has_just_arrived:
             del self.rows[self._cursor :]
         return self.shown

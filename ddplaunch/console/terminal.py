@@ -7,7 +7,7 @@ screen is repainted from those. What a pane cannot hold, such as a prompt or a f
 import re
 
 from .lines import Console, Source
-from .pane import Pane, Row, width_of
+from .pane import Pane, PaneLine, width_of
 
 _TAKES_THE_SCREEN = re.compile(rb"\x1b(?:\[(?:[\d;]*[HfdrsunSTLM]|[123]J|\?(?:1049|1047|47)[hl])|[78Mc])")
 _LONGEST_REDRAWN = 4096
@@ -26,8 +26,8 @@ class TerminalConsole(Console):
     def __init__(self) -> None:
         super().__init__()
         self._panes: dict[Source, Pane] = {}
-        self._settled: list[Row] = []  # finished rows that may still be on the screen
-        self._live: list[Row] = []
+        self._settled: list[PaneLine] = []  # finished rows that may still be on the screen
+        self._live: list[PaneLine] = []
         self._painted = [b""]  # the text of the settled and the live rows; the cursor is at its end
 
     def render(self, source: Source, data: bytes) -> bytes:
@@ -76,7 +76,7 @@ class TerminalConsole(Console):
         self._settled, self._live, self._painted = [], [], [b""]
         return shown
 
-    def _live_rows(self) -> list[Row]:
+    def _live_rows(self) -> list[PaneLine]:
         # Text that was never redrawn may be a question, so it comes last, where the cursor is.
         panes = sorted(self._panes.values(), key=lambda pane: (pane.may_be_a_prompt, pane.source.order))
         rows = [row for pane in panes for row in pane.shown]
@@ -84,18 +84,18 @@ class TerminalConsole(Console):
             rows.pop()
         return rows
 
-    def _take_back(self, source: Source) -> Row:
+    def _take_back(self, source: Source) -> PaneLine:
         for index in reversed(range(len(self._settled))):
             if self._settled[index].source is source:
                 is_on_screen = self._height(self._painted[index:]) <= self.rows
-                return self._settled.pop(index) if is_on_screen else Row(source)
-        return Row(source)
+                return self._settled.pop(index) if is_on_screen else PaneLine(source)
+        return PaneLine(source)
 
     def _height(self, texts: list[bytes]) -> int:
         widths = (max(map(width_of, text.split(b"\r"))) for text in texts)
         return sum(max(width - 1, 0) // self.columns + 1 for width in widths)
 
-    def _paint(self, live: list[Row]) -> bytes:
+    def _paint(self, live: list[PaneLine]) -> bytes:
         old, new = self._painted, [row.text for row in self._settled] + ([row.text for row in live] or [b""])
         scrolled = max(len(self._settled) - self.rows, 0)
         self._settled, self._live, self._painted = self._settled[scrolled:], live, new[scrolled:]

@@ -49,7 +49,7 @@ class Descriptor:
                 self.error = error
 
 
-class Writer:
+class QueuedWriter:
     """A queue that the loop fills and a thread writes out, calling `on_change`. An overflow is dropped."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:

@@ -33,8 +33,8 @@ import signal
 from dataclasses import dataclass, field, replace
 
 from ..checks.catalog import summed_up
-from ..checks.nan.records import StoppedBeforeWrite
 from ..diagnose.findings import find_self_evident
+from ..nan.records import StoppedBeforeWrite
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
@@ -51,7 +51,7 @@ from .restart import Backoff, lost_gpus, may_restart, without_restart
 from .round import Round
 from .rules import NEVER, Rules
 from .saves import SaveWait
-from .shield import Shield
+from .shield import FaultCatcher
 
 _STOP_SIGNAL_OF = {"stop_command": signal.SIGTERM, "closed_output": signal.SIGPIPE}
 _QUICK_LOOK, _SLOW_LOOK = 0.01, 0.1
@@ -264,7 +264,7 @@ class Job:
                 attempt.start_failure = attempt.start_failure or cause
             case events.Observed(_, view):
                 self.round.see(view)
-                with Shield(self.out):
+                with FaultCatcher(self.out):
                     self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
                 self._watch()
             case events.LeftoversSeen(_, leftovers) if attempt.leftovers:
@@ -450,7 +450,7 @@ class Job:
         return self.farewell.may_await_gathering(self.now, self.rules)
 
     def _interrupted(self, stop: facts.Interrupted) -> Verdict:
-        with Shield(self.out):
+        with FaultCatcher(self.out):
             if self.phase not in WATCHING:
                 return verdicts.interrupted(stop, [])
             verdict = verdicts.interrupted(stop, self.round.own.views)

@@ -14,7 +14,7 @@ from ..protocol.verdicts import Verdict
 from . import verdicts
 from .commands import ShowFinding
 from .rules import Rules
-from .shield import Shield
+from .shield import FaultCatcher
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Judging:
     ) -> Verdict | None:
         """`answered` is the latest request that all nodes have answered. A new one is left in `request`."""
         verdict = self._step(views, answered, now, rules, out)
-        with Shield(out):
+        with FaultCatcher(out):
             verdict = verdict and summed_up(verdict, views, rules.policy, self.warned)
         return verdict
 
@@ -53,7 +53,7 @@ class Judging:
         if any(view.is_held for view in views):  # the verdict will be the same once the debugger is left
             return None
         is_troubled = any(view.failed for view in views)
-        with Shield(out):
+        with FaultCatcher(out):
             is_troubled = verdicts.is_troubled(views, rules.policy)
         if not is_troubled:  # perhaps no longer: a script can recover from NaN
             self.trouble_since = self.trouble_request = None
@@ -64,7 +64,7 @@ class Judging:
         if not self._is_confirmed(found, is_answered, now, rules):
             return None
         explains = False
-        with Shield(out):
+        with FaultCatcher(out):
             explains = found is not None and needs_histories(found)
         if found and (found.kind == "hang" or explains):
             self.pending_verdict, suspect = found, found.ranks[0] if found.kind == "hang" else None
@@ -77,7 +77,7 @@ class Judging:
         return None
 
     def _conclude(self, verdict: Verdict, views: Sequence[RankView], out: list[Message]) -> Verdict:
-        with Shield(out):
+        with FaultCatcher(out):
             verdict = explain(verdict, views)
         return _placed(verdict, views, out, everyone=verdict.kind != "crash")
 
@@ -85,7 +85,7 @@ class Judging:
         self, views: Sequence[RankView], now: float, has_evidence: bool, rules: Rules, out: list[Message]
     ) -> Verdict | None:
         found, waited = verdicts.by_exit_codes(views), 0.0 if self.trouble_since is None else now - self.trouble_since
-        with Shield(out):
+        with FaultCatcher(out):
             found = verdicts.judge(views, rules.policy, waited, has_evidence)
             if found is None or found.kind == "ok":
                 seen = findings(views, rules.policy)
@@ -121,7 +121,7 @@ class Judging:
 
 
 def _placed(verdict: Verdict, views: Sequence[RankView], out: list[Message], *, everyone: bool) -> Verdict:
-    with Shield(out):
+    with FaultCatcher(out):
         verdict = located(verdict, views, everyone=everyone)
         verdict = with_circumstances(verdict, views)
     return verdict

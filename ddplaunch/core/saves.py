@@ -18,7 +18,7 @@ _MOST_LATE_SAVES = 100
 _MOST_MENTIONS = 3
 
 
-class Stage(str, enum.Enum):
+class Awaiting(str, enum.Enum):
     """What the signal is waiting for."""
 
     FIRST_LOOK = "the first look at the ranks' files"
@@ -38,7 +38,7 @@ class SaveWait:
     deadline: float
     grew_at: float
     status: StopStatus
-    stage: Stage = Stage.FIRST_LOOK
+    stage: Awaiting = Awaiting.FIRST_LOOK
     stage_began: float = 0.0
     further_files: int = 0
     awaited_writes: list[OpenWrite] = field(default_factory=list)
@@ -70,7 +70,7 @@ class SaveWait:
         self.sizes, self.written_at = sizes, now if sizes or self.sizes else self.written_at
 
     def may_signal(self, now: float, rules: Rules, out: list[Message]) -> bool:
-        while self.stage is not Stage.OVER:
+        while self.stage is not Awaiting.OVER:
             if self._holds(now, rules) and not self.is_time_up(now, rules, out):
                 return False
             self.stage, self.stage_began = self._following(out), now
@@ -79,41 +79,41 @@ class SaveWait:
     def _holds(self, now: float, rules: Rules) -> bool:
         status, timings, lasted = self.status, rules.timings, now - self.stage_began
         match self.stage:
-            case Stage.FIRST_LOOK:
+            case Awaiting.FIRST_LOOK:
                 return status.writes is None and now - self.began < timings.first_look_at_files
-            case Stage.BEGUN:
+            case Awaiting.BEGUN:
                 return any(save.previous_ended_at < self.began for save in status.saves)
-            case Stage.FURTHER:
+            case Awaiting.FURTHER:
                 is_saving = bool(status.saves) or now - status.last_save_ended_at < timings.after_save
                 return is_saving and lasted < timings.further_saves
-            case Stage.UNSEEN:
+            case Awaiting.UNSEEN:
                 going = [write for write in status.writes or [] if write in self.awaited_writes]
                 # One that is only a guess gets a part of the time, and the ranks keep the rest for their own ending.
                 if now - self.began < min(rules.shutdown_timeout * _SHARE_FOR_A_GUESS, _LONGEST_FOR_A_GUESS):
                     return bool(going)
                 return rules.outwaits_saves and any(map(self._is_a_save, going))
-            case Stage.AFTER_UNSEEN:
+            case Awaiting.AFTER_UNSEEN:
                 return lasted < timings.after_save
         # We announce and then look. A rank does the reverse, so one of us always sees the other.
         return bool(status.saves) or not status.is_signal_announced
 
-    def _following(self, out: list[Message]) -> Stage:
+    def _following(self, out: list[Message]) -> Awaiting:
         unseen = [write for write in self.status.writes or [] if write not in self.awaited_writes]
         match self.stage:
-            case Stage.FIRST_LOOK:
-                return Stage.BEGUN
-            case Stage.BEGUN | Stage.AFTER_UNSEEN if self.further_files < _MOST_FURTHER_FILES:
-                return Stage.FURTHER
-            case Stage.FURTHER if unseen:
+            case Awaiting.FIRST_LOOK:
+                return Awaiting.BEGUN
+            case Awaiting.BEGUN | Awaiting.AFTER_UNSEEN if self.further_files < _MOST_FURTHER_FILES:
+                return Awaiting.FURTHER
+            case Awaiting.FURTHER if unseen:
                 self.awaited_writes, self.further_files = self.awaited_writes + unseen, self.further_files + 1
                 self._mention(unseen[0].path, out)
-                return Stage.UNSEEN
-            case Stage.UNSEEN:
-                return Stage.AFTER_UNSEEN
-            case Stage.ANNOUNCED:
-                return Stage.OVER
+                return Awaiting.UNSEEN
+            case Awaiting.UNSEEN:
+                return Awaiting.AFTER_UNSEEN
+            case Awaiting.ANNOUNCED:
+                return Awaiting.OVER
         out.append(AnnounceSignal(True))
-        return Stage.ANNOUNCED
+        return Awaiting.ANNOUNCED
 
     def signal_sent(self, now: float, rules: Rules) -> None:
         """The time that a save has taken is not taken from the ranks' own ending."""

@@ -7,7 +7,7 @@ from .commands import ShowFault
 
 
 @dataclass
-class Shield:
+class FaultCatcher:
     """An exception ends the `with` block, and is shown. What was assigned before it stands."""
 
     out: list[Message]

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from ..checks.nan.judge import judge_nan
-from ..checks.nan.policy import lost_ranks
 from ..diagnose.crash import add_last_words, blame_cpu, blame_exception_in_flight, judge_failures
 from ..diagnose.desync import prove_deadlock
 from ..diagnose.hang import exceptions_in_flight, judge_hang
 from ..diagnose.places import located
 from ..diagnose.unwatched import judge_unwatched
 from ..diagnose.waits import Waits
+from ..nan.judge import judge_nan
+from ..nan.policy import lost_ranks
 from ..protocol import facts
 from ..protocol.observations import RankView
 from ..protocol.verdicts import STALL, Policy, Verdict

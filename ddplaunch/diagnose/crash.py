@@ -5,6 +5,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ..nan.origin.judge import traced_in, with_trend
 from ..protocol import facts
 from ..protocol.crash_causes import OutOfGpuMemory
 from ..protocol.observations import Ending, Fact, FailedSave, RankView
@@ -14,7 +15,6 @@ from ..words import signal_name
 from .caught import caught_before_crash
 from .desync import find_mismatch, left_early, mismatch_from_error
 from .hang import describe_hang, is_transport_fault, past_group_timeout
-from .nan_origin import traced_in, with_trend
 from .readings import error_of, exception_type, handled_error_of, has_met_watchdog, last_lines, swallowed_lines
 from .waits import Waits, first_pending
 

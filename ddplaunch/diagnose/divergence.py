@@ -22,7 +22,7 @@ _LONGEST_DETOUR = 64  # counted in calls
 _MOST_SIDES = 8
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     caller: Caller
     step: int  # backward passes begun
     signature: tuple[str, int | None]  # what must be equal on all members
@@ -34,7 +34,7 @@ class Track:
     """The calls of ranks that have made the same ones, from a number that all members' histories have."""
 
     ranks: list[int]
-    calls: list[Call]
+    calls: list[CollectiveCall]
 
 
 @dataclass
@@ -45,16 +45,16 @@ class Alignment:
     is_mismatch: bool
 
 
-def _call(caller: Caller, step: int, backend: str) -> Call:
+def _call(caller: Caller, step: int, backend: str) -> CollectiveCall:
     lines = tuple((os.path.basename(frame.file), frame.line) for frame in caller.frames if frame.user)
     fits = signature(backend, caller.name, caller.size)
     site = (caller.by, lines) if caller.by == "script" else (caller.by, lines, caller.name, caller.size)
-    return Call(caller, step, fits, site)
+    return CollectiveCall(caller, step, fits, site)
 
 
 def align(views: Sequence[RankView]) -> Alignment | None:
     """Line up the ranks' histories in the process group where the trouble began."""
-    by_group: dict[object, dict[int, tuple[int, list[Call]]]] = defaultdict(dict)
+    by_group: dict[object, dict[int, tuple[int, list[CollectiveCall]]]] = defaultdict(dict)
     latest = []
     for view in views:
         if not view.history:
@@ -80,7 +80,9 @@ def _earliest_first(alignment: Alignment) -> tuple[bool, int]:
     return not alignment.is_mismatch, min(steps)
 
 
-def _align(members: dict[int, tuple[int, list[Call]]], aborted: dict[int, Call]) -> Alignment | None:
+def _align(
+    members: dict[int, tuple[int, list[CollectiveCall]]], aborted: dict[int, CollectiveCall]
+) -> Alignment | None:
     first_seq = max(first for first, _ in members.values())
     grouped: dict[object, Track] = {}
     for rank, (first, calls) in members.items():
@@ -108,7 +110,7 @@ def _borrow_missing_lines(tracks: list[Track]) -> None:
                 track.calls[at] = same._replace(step=call.step)
 
 
-def _add_aborted(tracks: list[Track], aborted: dict[int, Call], at: int) -> int:
+def _add_aborted(tracks: list[Track], aborted: dict[int, CollectiveCall], at: int) -> int:
     """gloo aborts a rank that is sent more than it expects. Up to that call, take it to have done as the others."""
     model = max(tracks, key=lambda track: len(track.ranks)).calls
     at = min(at, len(model) - 1)
@@ -121,7 +123,7 @@ def _add_aborted(tracks: list[Track], aborted: dict[int, Call], at: int) -> int:
     return at
 
 
-def _sides(tracks: Sequence[Track], at: int, key: Callable[[Call], object]) -> list[Track]:
+def _sides(tracks: Sequence[Track], at: int, key: Callable[[CollectiveCall], object]) -> list[Track]:
     """Merge the tracks that agree in the call at `at`, and return the largest side first."""
     sides: dict[object, Track] = {}
     for track in tracks:
@@ -131,7 +133,7 @@ def _sides(tracks: Sequence[Track], at: int, key: Callable[[Call], object]) -> l
     return sorted(sides.values(), key=lambda side: -len(side.ranks))
 
 
-def _site(call: Call) -> object:
+def _site(call: CollectiveCall) -> object:
     return call.site
 
 
@@ -162,7 +164,7 @@ def _detour(one: Track, other: Track, at: int, clash: int) -> bool:
     return False
 
 
-def _is_usual(track: Track, at: int, key: Callable[[Call], object]) -> bool:
+def _is_usual(track: Track, at: int, key: Callable[[CollectiveCall], object]) -> bool:
     """Whether the call at `at` is one that followed the same calls in the track's earlier steps."""
     sites, call = [made.site for made in track.calls[:at]], track.calls[at]
     repeats = len(list(itertools.takewhile(lambda site: site == sites[-1], reversed(sites))))
@@ -261,7 +263,7 @@ def _called(side: Track, at: int) -> Called:
     return Called(side.ranks, caller.name.removeprefix("all_reduce_"), caller.by, short_place(caller.frames))
 
 
-def lagging(alignment: Alignment) -> tuple[list[int], Call] | None:
+def lagging(alignment: Alignment) -> tuple[list[int], CollectiveCall] | None:
     """Return the ranks with one backward pass that made no collective, and the others' call. They pair a step apart."""
     tracks = alignment.tracks[:_MOST_SIDES]
     end = min(alignment.clash, *(len(track.calls) for track in tracks))

@@ -10,13 +10,13 @@ _LEAST_GROWTH = 16 << 20
 _REACH, _REACH_IN_FIRST_EPOCH = 60, 3
 
 
-class Point(NamedTuple):
+class MemorySample(NamedTuple):
     at: float
     used: int
     is_first_epoch: bool = False
 
 
-def _steady_rate(earlier: Sequence[Point], watched: Sequence[Point]) -> float:
+def _steady_rate(earlier: Sequence[MemorySample], watched: Sequence[MemorySample]) -> float:
     """Measure growth by the lowest point of each quarter, so that what comes and goes does not count."""
     size = len(watched) // _PARTS
     parts = [watched[len(watched) - size * back :][:size] for back in range(_PARTS, 0, -1)]
@@ -30,7 +30,7 @@ def _steady_rate(earlier: Sequence[Point], watched: Sequence[Point]) -> float:
     return growth / (parts[-1][0].at - parts[0][0].at) if is_growth else 0.0
 
 
-def threatening_rate(points: Sequence[Point], free: int) -> tuple[float, int]:
+def threatening_rate(points: Sequence[MemorySample], free: int) -> tuple[float, int]:
     """Return the growth in bytes a second, and how many of the latest points show it. Both are 0 without a threat."""
     if not points:
         return 0.0, 0

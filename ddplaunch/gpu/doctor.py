@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .. import __version__
 from . import host
 from .devices import Visible, is_mig
-from .host import Check
+from .host import HostCheck
 from .trials import Trial, cost_of_turning_off, run_again_if_merely_slow, run_trial
 
 
@@ -14,7 +14,7 @@ from .trials import Trial, cost_of_turning_off, run_again_if_merely_slow, run_tr
 class Diagnosis:
     healthy: bool
     backend: str
-    findings: list[Check]
+    findings: list[HostCheck]
     trials: list[Trial]
     p2p_off_cost: float | None  # the share of all-reduce bandwidth that is lost without P2P
     command: str  # empty if nothing worked
@@ -43,21 +43,23 @@ def examine(
     versions = {"ddplaunch": __version__} | on.versions | off.versions
     has_peers = backend == "nccl" and nproc > 1
     findings = [
-        Check("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        HostCheck("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
         *host.gpu_findings(visible),
         *(host.iommu(has_peers), host.acs(has_peers), host.shared_memory(), host.limits(), *host.network()),
         *(_describe(trial, backend) for trial in trials),
     ]
     if on.copy_problem:
         unsafe = "tensor.to(another GPU) is unsafe here, whatever NCCL's settings; see IOMMU and ACS"
-        findings.append(Check("GPU copies", on.copy_problem, "broken", unsafe))
+        findings.append(HostCheck("GPU copies", on.copy_problem, "broken", unsafe))
     cost = cost_of_turning_off(on, off)
     if cost is not None:
         measured = f"{cost:.0%} of all-reduce bandwidth"
-        findings.append(Check("P2P off costs", measured if has_peers else "nothing: only NCCL between GPUs uses P2P"))
+        findings.append(
+            HostCheck("P2P off costs", measured if has_peers else "nothing: only NCCL between GPUs uses P2P")
+        )
     elif not off.problem:
         findings.append(
-            Check("P2P off costs", "speed only, since traffic goes through host memory; results are the same")
+            HostCheck("P2P off costs", "speed only, since traffic goes through host memory; results are the same")
         )
     flags = [f"--gpus {gpus_flag}"] if gpus_flag and backend == "nccl" else []
     flags += [f"--nproc {nproc}"] + ["--nccl-p2p-off"] * bool(on.problem)
@@ -74,8 +76,8 @@ def _what_next(backend: str, python: str, *, has_torch: bool) -> str:
     return f"Nothing worked, so P2P is not the cause. {remedy}"
 
 
-def _describe(trial: Trial, backend: str) -> Check:
+def _describe(trial: Trial, backend: str) -> HostCheck:
     name = f"{backend}, P2P {trial.p2p}"
     if trial.problem:
-        return Check(name, trial.problem, "broken")
-    return Check(name, ", ".join(f"{kind} {rate / 1e9:.2f} GB/s" for kind, rate in trial.rates.items()))
+        return HostCheck(name, trial.problem, "broken")
+    return HostCheck(name, ", ".join(f"{kind} {rate / 1e9:.2f} GB/s" for kind, rate in trial.rates.items()))

@@ -21,47 +21,47 @@ _ACS_CAPABILITY, _ACS_REDIRECTS = 0x000D, 0b1101  # source validation, request a
 
 
 @dataclass
-class Check:
+class HostCheck:
     name: str
     value: str
     state: str = "ok"  # or "warning", or "broken"
     advice: str = ""
 
 
-def shared_memory() -> Check:
+def shared_memory() -> HostCheck:
     if not os.path.isdir("/dev/shm"):
-        return Check("/dev/shm", "absent")
+        return HostCheck("/dev/shm", "absent")
     usage = shutil.disk_usage("/dev/shm")
-    finding = Check("/dev/shm", f"{size(usage.free)} free of {size(usage.total)}")
+    finding = HostCheck("/dev/shm", f"{size(usage.free)} free of {size(usage.total)}")
     if usage.free < _SMALL_SHM:
         finding.state, finding.advice = "warning", "NCCL and data loaders need more; in Docker, pass --shm-size=8g"
     return finding
 
 
-def gpu_findings(visible: Visible) -> list[Check]:
-    findings = [Check("driver", nvml.driver_version() or "none found")]
+def gpu_findings(visible: Visible) -> list[HostCheck]:
+    findings = [HostCheck("driver", nvml.driver_version() or "none found")]
     gpus = [(device.entry, device.gpu) for device in visible.devices if device.gpu]
     for entry, gpu in gpus:
         usage = nvml.usage(gpu.uuid)
         advice = "".join(filled_by_others([entry], [usage]))
         value = f"{gpu.name}, {size(usage.used)} of {size(usage.total)} used, {gpu.bus_id}"
-        findings.append(Check(f"GPU {entry[:12]}", value, "warning" if advice else "ok", advice))
+        findings.append(HostCheck(f"GPU {entry[:12]}", value, "warning" if advice else "ok", advice))
     links = defaultdict(list)
     for (first_entry, first), (second_entry, second) in itertools.combinations(gpus, 2):
         links[nvml.link(first, second)].append(f"{first_entry[:12]}-{second_entry[:12]}")
-    findings += [Check("topology", f"{link}: {' '.join(pairs)}") for link, pairs in links.items()]
+    findings += [HostCheck("topology", f"{link}: {' '.join(pairs)}") for link, pairs in links.items()]
     warnings = visible.warnings + nccl.inherited_warnings(os.environ, {})
-    return findings + [Check("environment", warning, "warning") for warning in warnings]
+    return findings + [HostCheck("environment", warning, "warning") for warning in warnings]
 
 
-def iommu(has_peers: bool, sysfs: str = "/sys") -> Check:
+def iommu(has_peers: bool, sysfs: str = "/sys") -> HostCheck:
     kinds = {read_text(path).strip() for path in glob.glob(f"{sysfs}/kernel/iommu_groups/*/type")}
     if not glob.glob(f"{sysfs}/class/iommu/*"):
-        return Check("IOMMU", "off")
+        return HostCheck("IOMMU", "off")
     if kinds == {"identity"} or (not kinds and "iommu=pt" in read_text("/proc/cmdline")):
-        return Check("IOMMU", "on, passing through")
+        return HostCheck("IOMMU", "on, passing through")
     advice = "a common cause of P2P hangs; on bare metal an administrator can boot with iommu=pt"
-    return Check("IOMMU", "on, translating", *(("warning", advice) if has_peers else ()))
+    return HostCheck("IOMMU", "on, translating", *(("warning", advice) if has_peers else ()))
 
 
 def redirects_p2p(config: bytes) -> bool:
@@ -77,32 +77,32 @@ def redirects_p2p(config: bytes) -> bool:
     return False
 
 
-def acs(has_peers: bool, sysfs: str = "/sys") -> Check:
+def acs(has_peers: bool, sysfs: str = "/sys") -> HostCheck:
     configs = []
     for device in glob.glob(f"{sysfs}/bus/pci/devices/*"):
         if read_text(f"{device}/class").startswith("0x0604") and os.access(f"{device}/config", os.R_OK):
             with open(f"{device}/config", "rb") as file:
                 configs.append(file.read())
     if configs and all(len(config) <= 64 for config in configs):
-        return Check("ACS", "unknown without root; look for SrcValid+ in `sudo lspci -vvv`")
+        return HostCheck("ACS", "unknown without root; look for SrcValid+ in `sudo lspci -vvv`")
     if not (bridges := sum(map(redirects_p2p, configs))):
-        return Check("ACS", "off")
+        return HostCheck("ACS", "off")
     advice = "it can slow or hang P2P; on bare metal an administrator can turn it off, but a VM needs it"
-    return Check("ACS", f"on at {bridges} bridges", *(("warning", advice) if has_peers else ()))
+    return HostCheck("ACS", f"on at {bridges} bridges", *(("warning", advice) if has_peers else ()))
 
 
-def limits() -> Check:
+def limits() -> HostCheck:
     files, locked = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
     most_files = "unlimited" if files == resource.RLIM_INFINITY else files
     most_locked = "unlimited" if locked == resource.RLIM_INFINITY else size(locked)
-    finding = Check("limits", f"{most_files} open files, {most_locked} locked memory")
+    finding = HostCheck("limits", f"{most_files} open files, {most_locked} locked memory")
     if glob.glob("/sys/class/infiniband/*") and locked != resource.RLIM_INFINITY:
         finding.state = "warning"
         finding.advice = "InfiniBand needs `ulimit -l unlimited` (Docker: --ulimit memlock=-1)"
     return finding
 
 
-def network() -> Sequence[Check]:
+def network() -> Sequence[HostCheck]:
     import psutil
 
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
@@ -112,9 +112,9 @@ def network() -> Sequence[Check]:
         for address in addresses
         if name in up and address.family in (socket.AF_INET, socket.AF_INET6) and not address.address.startswith("fe80")
     ]
-    host = Check("host name", socket.gethostname())
+    host = HostCheck("host name", socket.gethostname())
     try:
         host.value += f" is {socket.getaddrinfo(host.value, None)[0][4][0]}"
     except OSError:
         host.state, host.advice = "warning", "it does not resolve; between nodes give addresses, and --nccl-ifname"
-    return [Check("interfaces", ", ".join(interfaces)), host]
+    return [HostCheck("interfaces", ", ".join(interfaces)), host]

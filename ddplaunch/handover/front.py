@@ -25,15 +25,15 @@ from ..protocol.codec import Message, loads
 from ..protocol.wire import Channel
 from ..reaper import launchers, linux, tree
 from ..runs.report import Report
-from ..runtime.keeper_client import Child, KeeperClient
-from ..runtime.leftover_watch import LeftoverWatch
 from ..runtime.loop import Loop
+from ..runtime.ranks.keeper_client import Child, KeeperClient
 from ..runtime.signals import listen_for_signals, suspend_ourselves
 from ..runtime.sockets import Listener, make_scratch
+from ..runtime.stopping.leftover_watch import LeftoverWatch
 from . import advice
 from .messages import Launch, LaunchEnded, LauncherSignalled, NotTaken, Proceed, ToRehearse, stderr_identity
 from .order import Order
-from .outcome import EndedJob, Outcome
+from .outcome import CommandResult, EndedJob
 from .shown_gpus import write_nvidia_smi
 
 _LOOK_EVERY = 0.5
@@ -69,10 +69,10 @@ class Front:
         self._leftovers: LeftoverWait | None = None
         self._outlived_a_job: set[int] = set()
         self._stopped_at, self._give_up_at = math.inf, math.inf
-        self.outcome = Outcome()
+        self.outcome = CommandResult()
         self.to_rehearse: ToRehearse | None = None
 
-    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Outcome:
+    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> CommandResult:
         if self._order.shown_gpus:
             write_nvidia_smi(self._scratch, self._order.shown_gpus)
         environment = self._order._replace(socket=self._listener.path).added_to({**self._environment(), **variables})

@@ -13,10 +13,10 @@ from ..render import screen
 from ..render.last_screen import one_line, render
 from ..runs import records
 from ..runs.report import Report, VerdictReport
-from ..runtime import github
-from ..runtime.notifier import Notifier
+from ..runtime.reporting import github
+from ..runtime.reporting.notifier import Notifier
 from .front import must_watch, say
-from .outcome import Outcome
+from .outcome import CommandResult
 
 
 def _show(report: Report, script: str) -> None:
@@ -30,7 +30,7 @@ def _show(report: Report, script: str) -> None:
             terminal.write(text)
 
 
-def conclude(spec: JobSpec, outcome: Outcome, started: float) -> int:
+def conclude(spec: JobSpec, outcome: CommandResult, started: float) -> int:
     """The first failure decides, since later ones may only follow from it."""
     ended, survivors = outcome.ended, outcome.survivors
     own = outcome.own_verdict(must_watch=must_watch(spec))

@@ -21,7 +21,7 @@ class EndedJob:
 
 
 @dataclass
-class Outcome:
+class CommandResult:
     jobs: list[EndedJob] = field(default_factory=list)
     not_taken: list[NotTaken] = field(default_factory=list)
     code: int | None = None  # the command's own; negative for a signal

@@ -23,7 +23,7 @@ def _cpu_seconds() -> float:
     return linux.main_thread_cpu_seconds(with_threads_named="pt_autograd")  # these threads run a GPU's backward
 
 
-class Activity:
+class ActivitySigns:
     """Signs of progress between steps. Any thread may call `worked` and `result_collected`; the probe's the rest."""
 
     def __init__(self, connection: Connection, loaders: Loaders) -> None:

@@ -20,7 +20,7 @@ from . import stacks
 from .connection import Connection
 from .tensors.gate import Gate
 from .torch_api import signs
-from .torch_api.entries import Operation
+from .torch_api.entries import RecordedOperation
 from .windows import Windows
 
 _BEFORE, _AFTER = 500, 50  # calls kept around the first that is unfinished
@@ -95,7 +95,7 @@ class CallLog:
     def calls_in_this_update(self) -> int:
         return self._calls_in_update if self._update == self._windows.updates else 0
 
-    def history(self, groups: Sequence[Group], operations: Sequence[Sequence[Operation]]) -> History:
+    def history(self, groups: Sequence[Group], operations: Sequence[Sequence[RecordedOperation]]) -> History:
         """Build the history that the supervisor is sent. `operations` has a list for each of the groups."""
         history, known = History(), dict[object, int]()
         backwards = list(self._backward_times)
@@ -118,7 +118,7 @@ class CallLog:
                 told.steps.append(forgotten + bisect.bisect(backwards, call.time_ns))
         return history
 
-    def _lines_of(self, operations: Sequence[Operation]) -> dict[int, tuple[stacks.Site, ...]]:
+    def _lines_of(self, operations: Sequence[RecordedOperation]) -> dict[int, tuple[stacks.Site, ...]]:
         """The lines of the noted calls, by the id of the operation that each went on to make."""
         ordered = sorted(operations, key=lambda operation: operation.time_ns)
         times, found = [operation.time_ns for operation in ordered], {}
@@ -128,7 +128,7 @@ class CallLog:
         return found
 
 
-def _caller(call: Operation, frames: list[Frame]) -> Caller:
+def _caller(call: RecordedOperation, frames: list[Frame]) -> Caller:
     caller = caller_at(frames)
     caller.name, caller.size = call.name, call.size
     if call.is_from_autograd or (call.frames is not None and not frames):

@@ -2,14 +2,13 @@
 
 from .caught import CaughtWatch
 from .children import Children
-from .guards.debugger import Debugger
-from .guards.skip import UpdateSkipper
-from .guards.store_client import StoreClient
+from .debugger import Debugger
 from .patching import Hook, OnLookup, in_place_of_empty_method
 from .postmortem.bad_data import LoaderFailures
 from .postmortem.crash_causes import CrashCauses
 from .postmortem.endings import Endings
 from .probe import Probe
+from .store_client import StoreClient
 from .torch_api import targets
 from .torch_api.targets import C10D, DDP
 
@@ -133,7 +132,7 @@ def for_causes(causes: CrashCauses) -> list[Hook]:
     ]
 
 
-def guards(probe: Probe, children: Children) -> list[Hook]:
+def that_change_calls(probe: Probe, children: Children) -> list[Hook]:
     """Return the hooks that can change what a call does."""
     store_client = StoreClient(probe.connection, probe.shield, probe.groups.joining)
     return [
@@ -149,15 +148,6 @@ def guards(probe: Probe, children: Children) -> list[Hook]:
              around=children.without_parents_local_rank, is_optional=True),
         Hook(C10D + "destroy_process_group", "gloo's exit", "Pauses 50 ms on gloo, where torch can deadlock at exit",
              after=probe.groups.let_gloo_finish),
-    ]
-
-
-def for_skipping(skipper: UpdateSkipper) -> list[Hook]:
-    return [
-        Hook(_OPTIMIZER_MADE, "--on-nan skip", "Adds a global step hook that drops an update with a bad gradient",
-             after=skipper.optimizer_made),
-        Hook(_SCALER + "step", "--on-nan skip", "Mends buffers after a step that the scaler dropped",
-             after=skipper.scaler_stepped),
     ]
 
 

@@ -5,7 +5,7 @@ import math
 from ..protocol import counters
 
 
-class Phase:
+class ScriptPhase:
     """A named phase of the script. It begins when it is made, so that it works with or without `with`."""
 
     def __init__(self, page: counters.CounterPage, name: str, limit: float | None) -> None:

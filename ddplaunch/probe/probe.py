@@ -7,7 +7,7 @@ from typing import Any
 from ..protocol import counters
 from ..protocol.probe import ImportingTorch, SignalIfHandled
 from ..reaper import linux
-from .activity import Activity
+from .activity import ActivitySigns
 from .connection import Connection
 from .graphs import Graphs
 from .history import CallLog
@@ -44,7 +44,7 @@ class Probe:
         self.step = Step(connection, windows, gate, self.models, self.optimizers, self.losses, self.graphs)
         self.log = CallLog(connection, windows, gate, self.step.backward_times)
         self.groups = Groups(connection, self.log, self.wake_child)
-        self.activity = Activity(connection, self.loaders)
+        self.activity = ActivitySigns(connection, self.loaders)
         self.thread = ProbeThread(connection, shield, patcher.imports)
         self.thread.chores += [gate.deliver, self.count_collectives, self.activity.look]
         self.thread.handlers[SignalIfHandled] = _signal_if_handled

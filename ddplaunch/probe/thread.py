@@ -19,7 +19,7 @@ _LOOK_EVERY = 0.25
 _LOOK_LATER_EVERY, _LATER = 1.0, 60.0  # slower while steps go on, which the supervisor sees for itself
 
 
-class Sampler(Protocol):
+class PeriodicSampler(Protocol):
     due: float  # 0 while it needs no wake of its own
 
     def sample_if_due(self, main_thread: int, now: float) -> None: ...
@@ -33,7 +33,7 @@ class ProbeThread:
 
     def __init__(self, connection: Connection, shield: Shield, imports: ImportHook) -> None:
         self._connection, self._shield, self._imports = connection, shield, imports
-        self.samplers: list[Sampler] = []
+        self.samplers: list[PeriodicSampler] = []
         self.chores: list[Callable[[], object]] = []  # run at each look
         self.handlers: dict[type, Callback] = {}  # by the type of message
         self.main_thread = threading.get_ident()

@@ -13,7 +13,7 @@ Detector = Callable[[Sequence[RankView], Policy], list[Finding]]
 
 
 @dataclass
-class Outcome:
+class CheckResult:
     """The result of a check that can rule its mistake out. `detail` says what held, how far it looked, or why not."""
 
     state: CoverageState
@@ -22,12 +22,14 @@ class Outcome:
     is_actionable: bool = False  # if not checked: it applies to this job, and the user could let it look
 
 
-def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
+def worst_of(outcomes: Sequence[CheckResult]) -> CheckResult:
     """Merge the outcomes of several models or loaders. If some held and others were not checked, it partly held."""
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     first = {outcome.state: outcome for outcome in reversed(outcomes)}
     if "held" in first and "not_checked" in first:
-        first.setdefault("partly", Outcome("partly", f"{first['held'].detail} in part ({first['not_checked'].detail})"))
+        first.setdefault(
+            "partly", CheckResult("partly", f"{first['held'].detail} in part ({first['not_checked'].detail})")
+        )
     worst = next(first[state] for state in ("found", "partly", "held", "not_checked") if state in first)
     return replace(worst, findings=findings)
 
@@ -49,7 +51,7 @@ class Check:
     wastes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     # A check that can rule its one mistake out has `examine` in place of `find`, and two texts for the last screen.
-    examine: Callable[[Sequence[RankView], Policy], Outcome] | None = None
+    examine: Callable[[Sequence[RankView], Policy], CheckResult] | None = None
     topic: str = ""
     held_text: str = ""
     fold: Callable[[], Fold] | None = None

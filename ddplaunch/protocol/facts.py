@@ -356,7 +356,7 @@ class FilesKept(Fact):
     places: dict[str, str]  # for each path, the copy from before the NaN; empty if none could be made
 
 
-class RuinedFiles(Fact):
+class NonFiniteFiles(Fact):
     paths: list[str]
 
 

@@ -246,10 +246,10 @@ class NanEvidence:
     is_read_late: bool = False  # the loss came from a GPU once the weights could no longer tell which was bad first
     streak: int = 0  # steps in a row without a finite update
     parameters: list[str] = field(default_factory=list)  # the parameters that were non-finite at the last look
-    has_diverged: bool = False  # some weights were non-finite at any look
+    was_ever_non_finite: bool = False  # some weights were non-finite at any look
     updates_on_nan: int = 0  # updates made to non-finite weights, under a NaN loss
     seconds_on_nan: float = 0.0
-    began_ruined: bool = False  # no parameter was finite before the first step
+    began_non_finite: bool = False  # no parameter was finite before the first step
     is_saved: bool = False  # non-finite weights have gone into a checkpoint
     is_loss_finite: bool = False  # the latest loss is finite
     is_every_loss_nan: bool = False  # every loss since the script began was NaN
@@ -266,7 +266,7 @@ class NanEvidence:
     origin: Origin | None = None
     trend: list[float] = field(default_factory=list)  # a longer run of the losses before `step`
     learning_rate: float = 0.0
-    last_poisoned: str = ""  # the parameter nearest to the loss, if those after it were spared
+    last_non_finite: str = ""  # the parameter nearest to the loss, if those after it were spared
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
-from .checks import Outcome
+from .checks import CheckResult
 from .codec import dumps, loads
 from .frames import Frame
 
@@ -103,7 +103,7 @@ class Run:
 
 @dataclass
 class Result:
-    outcome: Outcome
+    outcome: CheckResult
     frame: Frame | None = None
     details: list[str] = field(default_factory=list)  # more lines for its row of the table
 

@@ -27,7 +27,7 @@ class Fork(Message):
     arguments: list[str] = field(default_factory=list)
 
 
-class Outcome(Message):
+class ScoutReport(Message):
     libraries: list[str] = field(default_factory=list)  # none means that there is no template
     has_torch: bool = False  # torch is imported, perhaps through another library
     limit: str = ""  # why no more libraries were imported

@@ -17,7 +17,7 @@ NAMING_FIELDS = frozenset(
         # Hosts, GPUs and groups
         *("host", "hosts", "judge", "launcher", "gpu", "uuid", "backend", "store", "box"),
         # Parts of a model, operations and types
-        *("name", "names", "parameter", "parameters", "unused_parameters", "unheld", "strays", "last_poisoned"),
+        *("name", "names", "parameter", "parameters", "unused_parameters", "unheld", "strays", "last_non_finite"),
         *("tensor", "wrapping", "sides", "dtype", "part", "module", "before", "after", "operation", "rivals"),
         *("exception", "signal"),
         # Files

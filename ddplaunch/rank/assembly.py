@@ -1,4 +1,4 @@
-"""Puts the probe, its guards and the checks' watchers together, and serves the public API."""
+"""Puts the probe, the NaN watch, the checkpoint guard and the checks' watchers together, and serves the public API."""
 
 import atexit
 import os
@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from .. import checks
 from ..checkpoints.saves import Saves
-from ..checks.nan.watch import NanWatch
+from ..nan.origin.search import NanOrigins
+from ..nan.skip import UpdateSkipper
+from ..nan.watch import NanWatch
 from ..probe import hooks, stacks
 from ..probe.caught import CaughtWatch
 from ..probe.children import Children
 from ..probe.connection import Connection
-from ..probe.guards.debugger import Debugger
-from ..probe.guards.skip import UpdateSkipper
+from ..probe.debugger import Debugger
 from ..probe.max_steps import MaxSteps
 from ..probe.patching import Patcher
-from ..probe.phase import Phase
+from ..probe.phase import ScriptPhase
 from ..probe.postmortem.answers import Answers
 from ..probe.postmortem.bad_data import LoaderFailures
 from ..probe.postmortem.crash_causes import CrashCauses
 from ..probe.postmortem.endings import Endings
-from ..probe.postmortem.nan_origins import NanOrigins
 from ..probe.probe import Probe
 from ..probe.shield import Shield
 from ..probe.windows import ALWAYS, Window
@@ -47,7 +47,7 @@ class Parts:
         )
         debugger = Debugger(connection, probe.groups.shortest_timeout)
         causes = CrashCauses(probe)
-        self.endings = Endings(probe, failures, origins, causes, debugger)
+        self.endings = Endings(probe, failures, origins.at_exit, causes, debugger)
         self.children = children = Children(connection, self.endings, patcher, probe.wake_child)
         Answers(probe, self.endings, self.caught, children)
         probe.thread.handlers[DebuggerTurn] = debugger.hear
@@ -67,10 +67,10 @@ class Parts:
             *self.nan.hooks(),
             *(hook for watch in checks.modules("watch") if hasattr(watch, "watch") for hook in watch.watch(probe)),
             *self.saves.hooks(),
-            *hooks.guards(probe, children),
+            *hooks.that_change_calls(probe, children),
         ]
         if settings.on_nan == "skip":
-            self.hooks += hooks.for_skipping(UpdateSkipper(probe, self.nan.count_step))
+            self.hooks += UpdateSkipper(probe, self.nan.count_step).hooks()
         if settings.terminal:
             self.hooks += hooks.for_debugging(debugger)
         self.max_steps = MaxSteps(connection, probe.windows, probe.gate) if settings.max_steps else None
@@ -144,5 +144,5 @@ class WatchedRank:
     def voted(self, finite: bool) -> None:
         self.shield.safely(self.parts.nan.count_step, "votes", not finite)
 
-    def phase(self, name: str, limit: float | None) -> Phase:
-        return Phase(self.connection.page, name, limit)
+    def phase(self, name: str, limit: float | None) -> ScriptPhase:
+        return ScriptPhase(self.connection.page, name, limit)

@@ -26,7 +26,7 @@ def main(encoded_settings: str) -> None:
         _try_to_watch(settings, lambda: _install_probe(settings).start())
         settings.pass_on()
         if settings.debugpy_port and settings.role == "rank":
-            from ..probe.guards.debugger import await_dap_client
+            from ..probe.debugger import await_dap_client
 
             await_dap_client(settings.debugpy_port)
         return

@@ -32,7 +32,7 @@ class Keeper:
         self._names: dict[int, str] = {}  # children not yet reaped, so their pids are safe to signal
         self._leaders: dict[str, int] = {}  # pids, kept after a leader's death so that its group can be signalled
         self._adoptions: dict[socket.socket, str] = {}
-        self._sweep: tree.Sweep | None = None
+        self._sweep: tree.ProcessSweep | None = None
         self._sweep_started = 0.0
         self._spared: list[str] = []
         self._wakeup, wakeup_end = socket.socketpair()
@@ -74,7 +74,7 @@ class Keeper:
 
     def kill_everything(self) -> None:
         self._kill_groups(list(self._names))
-        sweep = tree.Sweep(time.monotonic(), self._mark)
+        sweep = tree.ProcessSweep(time.monotonic(), self._mark)
         while not sweep.advance(time.monotonic()):
             time.sleep(_SWEEP_POLL)
             self._reap()
@@ -156,7 +156,7 @@ class Keeper:
             self._drop_adoption(handshake)
         self._spared = request.spare
         self._sweep_started = time.monotonic()
-        self._sweep = tree.Sweep(
+        self._sweep = tree.ProcessSweep(
             self._sweep_started,
             self._mark,
             spare=[pid for pid, name in self._names.items() if name in self._spared],

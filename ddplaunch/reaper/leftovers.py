@@ -18,7 +18,7 @@ _GRACE = 3.0
 
 
 @dataclass
-class Leftover:
+class LeftoverProcess:
     pid: int
     started: float
     rank: str
@@ -43,7 +43,7 @@ def _job_of(environment: dict[str, str]) -> tuple[str, ...]:
     return environment[_MARKS[0]], environment.get("MASTER_PORT", ""), log_root
 
 
-def find() -> list[Leftover]:
+def find() -> list[LeftoverProcess]:
     marked: dict[int, tuple[psutil.Process, dict[str, str]]] = {}
     ourselves = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     for process in psutil.process_iter():
@@ -65,7 +65,7 @@ def find() -> list[Leftover]:
                     process.memory_info().rss,
                     mask_command(process.cmdline()),
                 )
-                orphans.append((_job_of(environment), Leftover(process.pid, *details)))
+                orphans.append((_job_of(environment), LeftoverProcess(process.pid, *details)))
     # A daemon that a live job has started is an orphan too.
     return [leftover for job, leftover in orphans if job not in live_jobs]
 
@@ -81,7 +81,7 @@ def _wrapped(above: list[psutil.Process]) -> list[psutil.Process]:
     return []
 
 
-def end(leftovers: Sequence[Leftover]) -> list[int]:
+def end(leftovers: Sequence[LeftoverProcess]) -> list[int]:
     """Send SIGTERM, then SIGKILL. Return the pids that are still there."""
     confirmed = {(leftover.pid, leftover.started) for leftover in leftovers}
     processes = []

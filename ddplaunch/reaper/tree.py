@@ -46,7 +46,7 @@ def reap() -> Iterator[tuple[int, int]]:
         yield pid, os.waitstatus_to_exitcode(status)
 
 
-class Sweep:
+class ProcessSweep:
     """Ends every descendant: first waits for some process groups, then asks, then kills, then gives up.
 
     The owner reaps between calls of `advance`.

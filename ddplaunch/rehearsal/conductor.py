@@ -18,8 +18,8 @@ from ..runs import records
 from ..runs.records import RunRecord
 from ..runs.remains import warnings_about_killed_rehearsals
 from ..runs.report import Report
-from ..runtime import github
-from ..runtime.notifier import Notifier
+from ..runtime.reporting import github
+from ..runtime.reporting.notifier import Notifier
 from .checking import Checking
 from .runs import RunFailed, Runs, say
 from .smoke import smoke_test

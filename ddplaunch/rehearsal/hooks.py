@@ -14,7 +14,7 @@ from ..protocol.rehearsal import LINE_FILE, LINE_SIGNAL
 from ..protocol.settings import Settings
 from . import lightning_devices
 from .held_back import hooks as held_back
-from .in_rank import Rehearsal
+from .in_rank import RehearsedRank
 
 
 class Rehearsing:
@@ -32,7 +32,7 @@ class Rehearsing:
         faulthandler.register(LINE_SIGNAL, dump, all_threads=False)
 
     def hooks(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch) -> list[Hook]:
-        own = Rehearsal(probe, max_steps, caught, self._plan)
+        own = RehearsedRank(probe, max_steps, caught, self._plan)
         hooks = for_rehearsals(own)
         if self._plan.ranks:
             hooks += lightning_devices.hooks(self._plan.ranks, self._plan.real_ranks)
@@ -42,7 +42,7 @@ class Rehearsing:
 
 
 # fmt: off
-def for_rehearsals(own: Rehearsal) -> list[Hook]:
+def for_rehearsals(own: RehearsedRank) -> list[Hook]:
     feature, sees = "--smoke", "Sees a save"
     savers = ("torch.serialization:save", "safetensors.torch:save_file", "safetensors.numpy:save_file",
               targets.SCRIPT_MODULE_SAVE, targets.TRACED_MODULE_SAVE)

@@ -24,7 +24,7 @@ from ..protocol import counters, rehearsal
 from ..protocol.places import short_place
 from ..protocol.rehearsal import KEEP_FILE, UPDATES, Cycle, Plan
 from .held_back.notes import MISSED
-from .writes import Writes
+from .writes import WrittenPaths
 
 UPDATES_OF_AN_EPOCH = 6
 _BATCHES_OF_AN_EVALUATION = 4
@@ -63,13 +63,13 @@ def _length_of(iterator: Any) -> int | None:
         return None
 
 
-class Rehearsal:
+class RehearsedRank:
     """Shortens and counts one rank's epochs. The script's threads enter it by hooks; a fork makes a new one."""
 
     def __init__(self, probe: Probe, max_steps: MaxSteps, caught: CaughtWatch, plan: Plan) -> None:
         self.probe, self.max_steps, self._caught, self.plan = probe, max_steps, caught, plan
         self.folder, self._cycle = probe.connection.settings.rehearsal, Cycle()
-        self.writes, self._told_at = Writes(plan, self.folder), 0.0
+        self.writes, self._told_at = WrittenPaths(plan, self.folder), 0.0
         self._keeping: Window | None = None  # set until the files have been copied for the next run
         self.on_step_begins = Listeners(probe.shield)  # called at each step's first forward pass of the trained model
         self.on_saved = Listeners(probe.shield)  # called with new checkpoints' paths, before `on_step_begins`

@@ -15,7 +15,7 @@ def _path_of(name: Any) -> str:
     return os.path.realpath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
 
 
-class Writes:
+class WrittenPaths:
     """The paths that a rank has written. Any of the script's threads adds to it. Only `renaming` changes files."""
 
     def __init__(self, plan: Plan, own_folder: str) -> None:

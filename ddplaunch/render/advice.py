@@ -143,9 +143,6 @@ TRANSPORT = (
 LONG_WORK = 'If it is meant to take that long, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
 LONGER_TIMEOUT = "If the wait is meant to be that long, pass a longer timeout= to init_process_group."
 BUILD_LOCK = "It waits for an extension build lock that a killed job may have left. If no build is running, delete"
-TRACE_NAN = "For its operation, module and line, run the same command with --trace-nan-from {}."
-DIVERGED = "Lower the learning rate{} or warm it up for longer, and clip gradients with torch.nn.utils.clip_grad_norm_."
-MEND_SAMPLE = "Mend or drop that sample, or the transform that made it."
 OWN_GPU = (
     "Call torch.cuda.set_device(LOCAL_RANK) before any other CUDA call; --set-device does that for a script that "
     'names no GPU. Give torch.load map_location="cpu".'

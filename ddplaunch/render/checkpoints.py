@@ -15,7 +15,7 @@ def _kept(fact: facts.FilesKept, who: str) -> Words:
     return detail(*lines[:_MOST_NAMED])
 
 
-def _ruined(fact: facts.RuinedFiles, who: str) -> Words:
+def _non_finite(fact: facts.NonFiniteFiles, who: str) -> Words:
     paths = listing(fact.paths, _MOST_NAMED)
     return detail(f"Written while the weights were not finite, and a resume might pick it: {paths}")
 
@@ -37,6 +37,6 @@ def _last_checkpoint(fact: facts.LastCheckpoint, who: str) -> Words:
 
 say(facts.LastCheckpoint, _last_checkpoint)
 say(facts.FilesKept, _kept)
-say(facts.RuinedFiles, _ruined)
+say(facts.NonFiniteFiles, _non_finite)
 say(facts.FoldersSetAside, _set_aside)
 say(facts.FolderUnfinished, lambda fact, who: detail(f"{fact.path} is left unfinished, and a resume might pick it."))

@@ -7,7 +7,7 @@ from ..protocol import facts, probe
 from ..protocol.observations import Fact
 from ..protocol.wording import Words, detail, say, words_of
 from ..words import count, listing, name_ranks, signal_name, size
-from . import advice, causes, checkpoints, crash_causes, crashes, nan_origin, nodes, waits  # noqa: F401  (each registers its words)
+from . import advice, causes, checkpoints, crash_causes, crashes, nodes, waits  # noqa: F401  (each registers its words)
 from .gpu_faults import describe_faults
 
 checks.modules("words")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from ..gpu.doctor import Diagnosis
-    from ..reaper.leftovers import Leftover
+    from ..reaper.leftovers import LeftoverProcess
 
 _WIDE, _LEAST_FOR_A_COMMAND = 120, 28
 _STYLES = {"ok": "green", "running": "green", "warning": "yellow", "interrupted": "yellow", "finished": ""}
@@ -137,7 +137,7 @@ def describe_run(info: RunInfo, report: Report) -> str:
     return "\n".join(plain(line).replace("\n", " ") for line in lines)
 
 
-def print_leftovers(found: Sequence["Leftover"]) -> None:
+def print_leftovers(found: Sequence["LeftoverProcess"]) -> None:
     shown = table(
         "PID", "RANK", "AGE", "MEMORY", "COMMAND", numbers=("PID", "RANK", "AGE", "MEMORY"), flexible="COMMAND"
     )

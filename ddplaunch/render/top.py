@@ -16,7 +16,7 @@ from ..checks.time.words import split_in_words
 from ..durations import format_duration
 from ..protocol.time_split import Use, mean_of
 from ..protocol.verdicts import STALL
-from ..runs.sampler import Row, Sample, Sampler
+from ..runs.sampler import RankSample, Sample, Sampler
 from ..words import accumulates, count, name_ranks, size, steps_cell
 from . import screen
 from .command_lines import short_command
@@ -55,7 +55,7 @@ def _short_size(amount: int | None) -> str:
     return "-" if amount is None else size(amount).replace(" ", "").removesuffix("B")
 
 
-def _state(row: Row, sample: Sample) -> str:
+def _state(row: RankSample, sample: Sample) -> str:
     state, text = row.activity.state, row.doing
     if state == "running" and row.rank == sample.straggler:
         return "straggler"
@@ -68,7 +68,7 @@ def _state(row: Row, sample: Sample) -> str:
     return text + (f" ({row.phase})" if row.phase else "")
 
 
-def _cells(row: Row, sample: Sample, width: int) -> dict[str, object]:
+def _cells(row: RankSample, sample: Sample, width: int) -> dict[str, object]:
     bars = _BARS if screen.console().encoding.startswith("utf") else _ASCII_BARS
     rate = row.rate * row.updates / row.step if accumulates(row.updates, row.step) else row.rate
     return {
@@ -85,7 +85,7 @@ def _cells(row: Row, sample: Sample, width: int) -> dict[str, object]:
     }
 
 
-def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
+def _table(sample: Sample, ranks: list[RankSample], width: int) -> RenderableType:
     has_gpus = any(row.gpu for row in sample.ranks)
     left_out = ("GPU",) if not has_gpus else ("CPU", "MEM") if width < _WIDE else ()
     headers = [name for name, least in _COLUMNS.items() if width >= least and name not in left_out]
@@ -97,7 +97,7 @@ def _table(sample: Sample, ranks: list[Row], width: int) -> RenderableType:
     return table
 
 
-def _odd_ones(sample: Sample) -> list[Row]:
+def _odd_ones(sample: Sample) -> list[RankSample]:
     """Return the ranks that stand out from the others, the oddest first."""
     usual = Counter(row.doing for row in sample.ranks).most_common(1)[0][0]
     step, data = (
@@ -105,7 +105,7 @@ def _odd_ones(sample: Sample) -> list[Row]:
         median(row.time.share("data") if row.time else 0 for row in sample.ranks),
     )
 
-    def oddities(row: Row) -> tuple[bool, ...]:
+    def oddities(row: RankSample) -> tuple[bool, ...]:
         is_behind = step - row.step > 1 + 2 * row.rate  # nodes answer at different moments
         is_starved = row.time is not None and row.time.share("data") > data + 0.15
         is_stuck = row.doing != usual and row.activity.state not in ("running", "waiting")
@@ -121,8 +121,8 @@ def _odd_ones(sample: Sample) -> list[Row]:
     return sorted((row for row in sample.ranks if any(oddities(row))), key=oddities, reverse=True)
 
 
-def _grouped(rows: Sequence[Row]) -> list[str]:
-    groups: dict[str, list[Row]] = defaultdict(list)
+def _grouped(rows: Sequence[RankSample]) -> list[str]:
+    groups: dict[str, list[RankSample]] = defaultdict(list)
     for row in rows:
         groups[row.doing].append(row)
     largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]

@@ -13,7 +13,7 @@ _FIRST_SAMPLE = 0.3
 
 
 @dataclass
-class Row(RankStatus):
+class RankSample(RankStatus):
     cpu_percent: float | None = None
     gpu_percent: int | None = None
     gpu_memory: int | None = None
@@ -25,7 +25,7 @@ class Sample:
     state: str
     age: float
     attempt: int = 0
-    ranks: list[Row] = field(default_factory=list)
+    ranks: list[RankSample] = field(default_factory=list)
     straggler: int | None = None
     straggler_cost: float | None = None  # the share of the other ranks' time that they wait for the straggler
     name: str = ""
@@ -55,8 +55,8 @@ class Sampler:
         sample.ranks.sort(key=lambda row: row.rank)
         return sample
 
-    def _row(self, rank: RankStatus) -> Row:
-        row = Row(**vars(rank))
+    def _row(self, rank: RankStatus) -> RankSample:
+        row = RankSample(**vars(rank))
         if rank.cpu_seconds is not None:
             now = time.monotonic()
             if earlier := self._cpu_seconds.get(rank.rank):

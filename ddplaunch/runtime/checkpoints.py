@@ -11,13 +11,13 @@ from dataclasses import replace
 from ..checkpoints.aftermath import Aftermath
 from ..checkpoints.atomic import partial_name
 from ..checkpoints.records import WeightsRecovered
-from ..checks.nan.records import StoppedBeforeWrite
+from ..nan.records import StoppedBeforeWrite
 from ..protocol import counters, facts
 from ..protocol.observations import Fact
 from ..protocol.verdicts import Verdict
 from .loop import Loop
-from .output import Output
-from .rank import Rank
+from .ranks.rank import Rank
+from .reporting.output import Output
 
 _LONGEST_LOOK = 10.0  # a file system may hang
 _POLL = 0.05

@@ -15,12 +15,12 @@ from ..job.spec import STDERR, STDOUT, JobSpec
 from ..masking import mask_command, mask_text
 from ..protocol.cluster import Member, Placement
 from ..runs.report import Start
-from .keeper_client import KeeperClient
 from .loop import Loop
-from .output import Output
+from .ranks.keeper_client import KeeperClient
+from .ranks.starter import Starter
+from .reporting.output import Output
 from .signals import listen_for_signals
 from .sockets import make_scratch
-from .starter import Starter
 
 
 def _try_imports(spec: JobSpec) -> Start:

@@ -11,7 +11,7 @@ from ..job.spec import JobSpec
 from ..protocol.verdicts import Finding
 from ..reaper import linux
 from .loop import Loop
-from .output import Output
+from .reporting.output import Output
 
 _FIRST_LOOK, _SLOWEST_LOOK = 1.0, 30.0
 

@@ -30,29 +30,29 @@ from ..render.wording import word_finding, word_verdict_safely
 from ..runs import pruning, slices
 from ..runs.remains import warnings_about_killed_rehearsals
 from ..runs.report import Report, VerdictReport
-from .agent_client import AgentClient, Aside
-from .answers import Answers
 from .checkpoints import Checkpoints
-from .conclusion import Conclusion
-from .control import Control
 from .enclosure import Enclosure
 from .gpu_watch import GpuWatch
 from .journal import Journal
-from .keeper_client import KeeperClient
-from .last_resort import conclude_barely
-from .leftover_watch import LeftoverWatch
-from .local_ranks import LocalRanks, SavedPaths
-from .lone_node import LoneNode
 from .loop import Loop
 from .masked_events import masked
-from .notifier import Event, Notifier
-from .output import Output
-from .rank import Rank
-from .requeue import Requeuer
-from .save_watch import SaveWatch
+from .nodes.agent_client import AgentClient, Aside
+from .nodes.lone_node import LoneNode
+from .nodes.requeue import Requeuer
+from .queries.answers import CommandAnswers
+from .queries.control import Control
+from .ranks.keeper_client import KeeperClient
+from .ranks.local_ranks import LocalRanks, SavedPaths
+from .ranks.rank import Rank
+from .ranks.starter import Starter
+from .reporting.conclusion import Conclusion
+from .reporting.last_resort import conclude_barely
+from .reporting.notifier import Event, Notifier
+from .reporting.output import Output
 from .signals import listen_for_signals, suspend_ourselves
 from .sockets import make_scratch
-from .starter import Starter
+from .stopping.leftover_watch import LeftoverWatch
+from .stopping.save_watch import SaveWatch
 from .terminal import terminal_restored
 
 _DESCRIPTORS_A_RANK = 9
@@ -115,7 +115,7 @@ class Supervisor:
         self._placement: Placement | None = None  # the latest placement that ranks were started in
         self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
         self._socket_path = os.path.join(self._scratch, "socket")
-        answers = Answers(self._loop, self._output, self._job, self._judged_ranks, spec.devices.uuids)
+        answers = CommandAnswers(self._loop, self._output, self._job, self._judged_ranks, spec.devices.uuids)
         self._control = Control(self._socket_path, self._loop, self._output, self._job, answers, self._tell_agent)
 
     @property

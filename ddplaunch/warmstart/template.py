@@ -8,7 +8,7 @@ import threading
 import time
 
 from ..origins import is_user_module
-from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Fork, Outcome, fingerprint
+from ..protocol.template import HANDSHAKE_FD, TEMPLATE_NAME, Fork, ScoutReport, fingerprint
 from ..protocol.wire import Channel, close_all
 from ..reaper import linux
 from . import safety
@@ -69,9 +69,9 @@ class Template:
         _await_adoption(request.fds[0], self._keeper)
 
 
-def _outcome(why_scout_ended: str, libraries: list[str], found: Survey) -> Outcome:
+def _outcome(why_scout_ended: str, libraries: list[str], found: Survey) -> ScoutReport:
     paths = [*found.files, *(str(module.__file__) for module in list(sys.modules.values()) if is_user_module(module))]
-    outcome = Outcome(list(libraries), "torch" in sys.modules, sources={path: fingerprint(path) for path in paths})
+    outcome = ScoutReport(list(libraries), "torch" in sys.modules, sources={path: fingerprint(path) for path in paths})
     if found.libraries - sys.modules.keys() or (found.is_partial and not libraries):
         outcome.limit = why_scout_ended or "the script imports its libraries later"
     elif not libraries:

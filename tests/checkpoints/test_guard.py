@@ -16,7 +16,7 @@ from in_process import InProcess
 
 from ddplaunch.checkpoints import formats, guard
 from ddplaunch.checkpoints.records import FolderMadeAfterNan, Saved
-from ddplaunch.checks.nan.writes import Writes
+from ddplaunch.nan.writes import Writes
 
 NAMES = ["last.pt", "best", "notes.txt", "a/model.pt", "a/log.txt", "b/model.pt"]
 CHECKPOINT = b"\x80\x02ctorch\n"
@@ -40,7 +40,7 @@ def ruined(monkeypatch):
         monkeypatch.setattr(sys, "addaudithook", hooks.append)
         monkeypatch.setattr(Writes, "stop", stop)
         monkeypatch.setenv("WORLD_SIZE", "1")
-        rank.parts.nan.on_ruin.append(rank.parts.saves.file_events.listen)
+        rank.parts.nan.on_non_finite.append(rank.parts.saves.file_events.listen)
         rank.held = optimizer = rank.optimizer(torch.optim.SGD([weight], lr=1))
         for scale in (1, math.nan):
             assert not hooks
@@ -150,7 +150,7 @@ def test_a_saving_thread_is_never_stopped_and_leaves_a_copy(tmp_path, ruined):
     saves, state = rank.parts.saves, {"weight": torch.full([2, 2], math.nan)}
     thread = threading.Thread(target=lambda: (saves.torch_save_begins(state, path), saves.ends()))
     thread.start(), thread.join()
-    assert [message.content for message in rank.sent if isinstance(message, Saved)] == ["ruined"]
+    assert [message.content for message in rank.sent if isinstance(message, Saved)] == ["non_finite"]
     assert (tmp_path / "before-nan-last.pt.kept").exists()
     with pytest.raises(Stopped):
         saves.torch_save_begins(state, tmp_path / "best")

@@ -6,7 +6,7 @@ import signal
 import pytest
 from test_stop_waits import SHORT_DEFAULT
 
-from ddplaunch.runtime.save_growth import SaveGrowth, Writer
+from ddplaunch.runtime.stopping.save_growth import SaveGrowth, SavingProcess
 
 MEGABYTE = bytes(1 << 20)
 
@@ -35,7 +35,7 @@ def test_what_counts_as_growth(tmp_path, target, existing, written, grows):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     growth, saved = SaveGrowth(), [str(tmp_path / "another_threads")]
-    writer = Writer(os.getpid(), target and str(tmp_path / target), printed=0)
+    writer = SavingProcess(os.getpid(), target and str(tmp_path / target), printed=0)
     with open(tmp_path / written, "wb", buffering=0) as file:
         before = growth.measure(writer, saved)
         file.write(MEGABYTE)
@@ -44,7 +44,7 @@ def test_what_counts_as_growth(tmp_path, target, existing, written, grows):
 
 @pytest.mark.fast
 def test_a_file_that_has_its_final_size_grows_as_it_is_filled(tmp_path):
-    growth, writer = SaveGrowth(), Writer(os.getpid(), str(tmp_path / "model.safetensors"), printed=0)
+    growth, writer = SaveGrowth(), SavingProcess(os.getpid(), str(tmp_path / "model.safetensors"), printed=0)
     with open(tmp_path / ".tmpA1b2C3", "wb", buffering=0) as file:
         file.truncate(2 * len(MEGABYTE))
         before = growth.measure(writer, [])

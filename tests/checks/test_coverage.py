@@ -13,7 +13,7 @@ from ddplaunch.checks.replicas.records import Replica, Unwrapped, WeightSample
 from ddplaunch.checks.replicas.sampling import sampled_updates
 from ddplaunch.checks.saves.records import Moment, SavedFiles
 from ddplaunch.protocol import facts
-from ddplaunch.protocol.checks import Outcome
+from ddplaunch.protocol.checks import CheckResult
 from ddplaunch.protocol.observations import Ending, RankView
 from ddplaunch.protocol.verdicts import Policy, Verdict
 
@@ -149,7 +149,7 @@ def test_unwrapped_weights_that_are_averaged_last_are_identical_at_the_end():
     views = unwrapped_job()
     for view in views:
         view.observations[0].samples[-1].sums = [48]
-    assert check_replicas(views, Policy()) == Outcome("partly", "replicas identical at the end")
+    assert check_replicas(views, Policy()) == CheckResult("partly", "replicas identical at the end")
 
 
 @pytest.mark.parametrize(

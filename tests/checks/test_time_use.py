@@ -9,7 +9,7 @@ from harness import DDP, until
 from ddplaunch.checks.time.judge import find_slowness
 from ddplaunch.checks.time.records import SIGNS, HotLines
 from ddplaunch.checks.time.timeline import Timeline
-from ddplaunch.diagnose.memory import Point, threatening_rate
+from ddplaunch.diagnose.memory import MemorySample, threatening_rate
 from ddplaunch.protocol import ring
 from ddplaunch.protocol.frames import Frame
 from ddplaunch.protocol.observations import RankView
@@ -20,7 +20,7 @@ from ddplaunch.reaper.memory import headroom
 from ddplaunch.render import screen
 from ddplaunch.render.top import draw
 from ddplaunch.render.wording import word_finding
-from ddplaunch.runs.sampler import Row, Sample
+from ddplaunch.runs.sampler import RankSample, Sample
 
 MB, GB = 1 << 20, 1 << 30
 
@@ -108,7 +108,9 @@ def test_on_a_gpu_the_hosts_stretches_do_not_count():
 
 def first_alarm(used_at, limit=32 * GB, first_epoch_ends=0, seconds=300):
     noise = random.Random(0)
-    points = [Point(at, int(used_at(at)) + noise.randrange(4 * MB), at < first_epoch_ends) for at in range(seconds)]
+    points = [
+        MemorySample(at, int(used_at(at)) + noise.randrange(4 * MB), at < first_epoch_ends) for at in range(seconds)
+    ]
     return next((at for at in range(1, seconds) if threatening_rate(points[:at], limit - points[at].used)[0]), None)
 
 
@@ -234,7 +236,7 @@ def test_profile_groups_like_ranks_and_writes_for_speedscope(lab):
 
 @pytest.mark.fast
 def test_top_shows_the_odd_ones_among_hundreds():
-    rows = [Row(rank, 1, 500, 2.0, [1.0], "running", activity=Activity("running")) for rank in range(512)]
+    rows = [RankSample(rank, 1, 500, 2.0, [1.0], "running", activity=Activity("running")) for rank in range(512)]
     rows[77].doing, rows[77].activity, rows[300].losses = "idle", Activity("idle"), [None]
     with screen.console().capture() as captured:
         screen.console().print(draw(Sample("abc123", "running", 9.0, ranks=rows), [], 80, 24))

@@ -13,7 +13,7 @@ from ddplaunch.cluster import addresses
 from ddplaunch.cluster.interfaces import Interface, gloo_picks, nccl_picks
 from ddplaunch.cluster.order import Arrival, in_order
 from ddplaunch.cluster.shared_state import SharedState
-from ddplaunch.cluster.survey import Survey, plan_for
+from ddplaunch.cluster.survey import NodeSurvey, plan_for
 from ddplaunch.protocol.cluster import Member
 
 KNOWN = [Interface("lo", "127.0.0.1"), Interface("docker0", "172.17.0.1"), Interface("eth0", "10.0.0.1")]
@@ -111,7 +111,7 @@ def surveyed(outcome=lambda caller, node: "open"):
     surveys = []
     for node in range(3):
         own = Interface("eth0", f"10.0.0.{node}")
-        survey = Survey(f"n{node}", "nccl", [own], {"gloo": own, "nccl": own}, {"torch": "2.9", "driver": "570"})
+        survey = NodeSurvey(f"n{node}", "nccl", [own], {"gloo": own, "nccl": own}, {"torch": "2.9", "driver": "570"})
         survey.reached = {other: {f"10.0.0.{other}": outcome(node, other)} for other in range(3) if other != node}
         surveys.append(survey)
     return surveys

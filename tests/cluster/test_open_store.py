@@ -18,7 +18,7 @@ from ddplaunch.protocol.observations import Caught, Ending, Evidence, MutedLine,
 from ddplaunch.protocol.texts import text_fields
 from ddplaunch.protocol.verdicts import Policy
 from ddplaunch.render.wording import word_verdict
-from ddplaunch.runtime.withheld import Withheld
+from ddplaunch.runtime.nodes.withheld import Withheld
 
 FRAME = Frame("/a/train.py", 7, "main", "load('HUSH')", True)
 GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer HUSH"

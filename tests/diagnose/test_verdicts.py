@@ -30,7 +30,7 @@ from ddplaunch.render.facts import words_for
 from ddplaunch.render.last_screen import render
 from ddplaunch.render.wording import word_finding, word_places, word_verdict
 from ddplaunch.runs.report import Report
-from ddplaunch.runtime.withheld import Withheld
+from ddplaunch.runtime.nodes.withheld import Withheld
 from ddplaunch.words import number_ranges
 
 pytestmark = pytest.mark.fast

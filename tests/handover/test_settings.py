@@ -8,7 +8,7 @@ from torch.distributed import run
 from ddplaunch.cli.launch import launch
 from ddplaunch.handover.from_torch import flags_of, program_of
 from ddplaunch.handover.messages import NotTaken
-from ddplaunch.handover.outcome import EndedJob, Outcome
+from ddplaunch.handover.outcome import CommandResult, EndedJob
 
 
 def parsed(words):
@@ -48,25 +48,25 @@ def test_every_setting_of_torchs_is_taken_or_known_to_play_no_part():
 
 def test_a_stopped_job_is_a_failure_unless_its_launcher_was_signalled_and_the_command_succeeded():
     jobs = [EndedJob(["a"], 143, supervisor=7), EndedJob(["b"], 143, supervisor=8)]
-    assert Outcome(jobs, code=0, signalled={7}).failures == jobs[1:]
-    assert Outcome(jobs, code=124, signalled={7}).failures == jobs
-    assert Outcome(jobs, code=0, stop_signal=15, signalled={7}).failures == jobs
+    assert CommandResult(jobs, code=0, signalled={7}).failures == jobs[1:]
+    assert CommandResult(jobs, code=124, signalled={7}).failures == jobs
+    assert CommandResult(jobs, code=0, stop_signal=15, signalled={7}).failures == jobs
 
 
 def test_only_a_success_of_the_same_program_makes_up_for_a_failure():
     jobs = [EndedJob(["a"], 3), EndedJob(["b"], 4), EndedJob(["a"], 0), EndedJob(["b", "--lr"], 0)]
-    assert Outcome(jobs).failures == [jobs[1]]
+    assert CommandResult(jobs).failures == [jobs[1]]
 
 
 @pytest.mark.parametrize(
     ("outcome", "must_watch", "expected"),
     [
-        (Outcome([EndedJob([], 0)], code=0), True, None),
-        (Outcome([EndedJob([], 0)], code=-9), False, ("crash", 137)),
-        (Outcome([EndedJob([], 0)], [NotTaken("unwatched", "")], 0), True, ("finding", 66)),
-        (Outcome([EndedJob([], 0)], [NotTaken("unwatched", "")], 0), False, ("ok", 0)),
-        (Outcome(code=2), True, ("crash", 2)),
-        (Outcome(code=1, stop_signal=15), True, ("interrupted", 143)),
+        (CommandResult([EndedJob([], 0)], code=0), True, None),
+        (CommandResult([EndedJob([], 0)], code=-9), False, ("crash", 137)),
+        (CommandResult([EndedJob([], 0)], [NotTaken("unwatched", "")], 0), True, ("finding", 66)),
+        (CommandResult([EndedJob([], 0)], [NotTaken("unwatched", "")], 0), False, ("ok", 0)),
+        (CommandResult(code=2), True, ("crash", 2)),
+        (CommandResult(code=1, stop_signal=15), True, ("interrupted", 143)),
     ],
 )
 def test_the_commands_own_verdict(outcome, must_watch, expected):

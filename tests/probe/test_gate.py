@@ -11,18 +11,18 @@ from in_process import InProcess
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddplaunch.checks.nan.writes import Writes
+from ddplaunch.nan.writes import Writes
 from ddplaunch.probe.tensors.gate import readable
 from ddplaunch.probe.tensors.mailbox import ROWS, WIDTH, Inbox
 
 IN_A_RANK = [
     path
-    for part in ("probe", "rank", "checks", "checkpoints", "rehearsal")
+    for part in ("probe", "rank", "checks", "nan", "checkpoints", "rehearsal")
     for path in (ROOT / "ddplaunch" / part).rglob("*.py")
     if path.stem not in ("judge", "words", "records", "experiment")
 ]
 # Besides the gate: what runs only in a job that is lost or leaving, or under a flag that asks for it.
-MAY_COMPUTE = ("probe/tensors/", "probe/postmortem/", "guards/skip.py", "rehearsal/")
+MAY_COMPUTE = ("probe/tensors/", "probe/postmortem/", "nan/origin/", "nan/skip.py", "rehearsal/")
 ARITHMETIC = {
     *("item", "tolist", "detach", "clone", "copy_", "to", "float", "cpu", "numpy", "sum", "mean", "norm", "max", "min"),
     *("amax", "amin", "aminmax", "isnan", "isinf", "isfinite", "equal", "any", "all", "cat", "stack", "as_strided"),
@@ -101,7 +101,7 @@ def test_a_saving_thread_judges_only_what_it_saves():
     )
     thread.start()
     thread.join()
-    assert optimizer and [*judged, contents.content_of([weight], is_distributed=False)] == ["unchecked", "ruined"]
+    assert optimizer and [*judged, contents.content_of([weight], is_distributed=False)] == ["unchecked", "non_finite"]
 
 
 def test_the_search_for_an_origin_leaves_a_function_its_saved_tensors():

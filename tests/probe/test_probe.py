@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from harness import ROOT, needs_recent_torch
 
-from ddplaunch.probe.postmortem.nan_trace import Tracer
+from ddplaunch.nan.origin.trace import Tracer
 from ddplaunch.probe.shield import Shield
 from ddplaunch.protocol.settings import Settings
 from ddplaunch.rank.assembly import WatchedRank

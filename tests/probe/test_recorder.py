@@ -14,7 +14,7 @@ from ddplaunch.core.verdicts import judge
 from ddplaunch.probe.postmortem.collectives import Budget
 from ddplaunch.probe.torch_api.backends import Dump, Gloo, LegacyNccl, Nccl2, number_apart
 from ddplaunch.probe.torch_api.entries import Host, Registered
-from ddplaunch.probe.torch_api.recorder import Recorder, Status
+from ddplaunch.probe.torch_api.recorder import GroupStatus, Recorder
 from ddplaunch.protocol.observations import Call, Evidence, RankView
 from ddplaunch.protocol.verdicts import Policy
 from ddplaunch.render.wording import word_verdict
@@ -94,8 +94,8 @@ def past_the_timeout(groups):
 def test_a_job_is_stopped_only_if_the_legacy_watchdog_counts_unfinished_work():
     entries = entries_of("2.14.1", 0)
     group = entries[-1]["pg_id"]
-    assert past_the_timeout(groups_of(LEGACY, entries, statuses={group: Status(2, 1)})).ranks == [1]
-    assert past_the_timeout(groups_of(LEGACY, entries, statuses={group: Status(1, 1)})) is None
+    assert past_the_timeout(groups_of(LEGACY, entries, statuses={group: GroupStatus(2, 1)})).ranks == [1]
+    assert past_the_timeout(groups_of(LEGACY, entries, statuses={group: GroupStatus(1, 1)})) is None
 
 
 def test_an_entry_from_a_capture_is_no_wait():

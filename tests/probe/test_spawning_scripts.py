@@ -59,7 +59,7 @@ def test_a_parent_may_survive_its_workers(lab):
 IMPATIENT = [
     sys.executable,
     "-c",
-    "from ddplaunch.runtime import workers; workers._PARENT_REACTS_WITHIN = 0; from ddplaunch.cli.main import main; main()",
+    "from ddplaunch.runtime.ranks import workers; workers._PARENT_REACTS_WITHIN = 0; from ddplaunch.cli.main import main; main()",
 ]
 POOL = """
     import torch, torch.distributed as dist, torch.multiprocessing as mp

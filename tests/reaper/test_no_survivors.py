@@ -203,7 +203,7 @@ def test_a_process_that_will_not_die_is_named_and_given_up(monkeypatch):
     sent = []
     monkeypatch.setattr(tree, "descendants", lambda *_: [stuck])
     monkeypatch.setattr(linux, "send_signal", lambda process, signum: sent.append(signum))
-    sweep = tree.Sweep(0, "", grace=1)
+    sweep = tree.ProcessSweep(0, "", grace=1)
     assert [sweep.advance(now) for now in (0, 2, 5, 12)] == [False, False, False, True]
     assert sweep.left == [stuck] and sent[:3] == [signal.SIGTERM, signal.SIGCONT, signal.SIGKILL]
 

@@ -10,7 +10,7 @@ from ddplaunch.rehearsal.lightning_devices import devices_for
 from ddplaunch.rehearsal.scaling.compare import Measured, compare
 from ddplaunch.rehearsal.scaling.dealing import deal
 from ddplaunch.rehearsal.scaling.experiment import factors
-from ddplaunch.rehearsal.scaling.records import Difference, Gather, Steps
+from ddplaunch.rehearsal.scaling.records import Difference, GatherCall, Steps
 from ddplaunch.rehearsal.scaling.words import at_scale
 
 slow = pytest.mark.slow
@@ -23,7 +23,7 @@ SAME, HALF, TWICE, OTHER = (
 
 
 def judged(own=SAME, dealt=None, same_batch=SAME, reordered=SAME, gathers=(), ranks=SAME):
-    steps = Steps(passes=[1, 2, 3], gathers=[Gather(None, *each) for each in gathers])
+    steps = Steps(passes=[1, 2, 3], gathers=[GatherCall(None, *each) for each in gathers])
     return compare(Measured([own], SAME, reordered, dealt or own, dealt or own, same_batch, ranks), steps, steps, 8)
 
 

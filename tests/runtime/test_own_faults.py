@@ -11,7 +11,7 @@ import pytest
 from harness import PLAIN, ROOT, until
 
 from ddplaunch.reaper.services import own_command
-from ddplaunch.runtime.memory_watch import MemoryWatch
+from ddplaunch.runtime.ranks.memory_watch import MemoryWatch
 
 
 def test_helpers_run_this_copy_of_the_package(lab):
@@ -88,7 +88,7 @@ def test_with_the_keeper_frozen_a_crash_is_still_the_ranks(lab):
 
 def test_a_start_that_fails_half_way_does_not_wait_for_ranks_that_never_ran(lab):
     second_fails = (
-        "import os; from ddplaunch.runtime.relay import Relay; real = Relay.open_rank; "
+        "import os; from ddplaunch.runtime.reporting.relay import Relay; real = Relay.open_rank; "
         "Relay.open_rank = lambda self, routes, rank, *rest: os.dup(-1) if rank else real(self, routes, rank, *rest); "
         "from ddplaunch.cli.main import main; main()"
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ...protocol.checks import Check, Outcome, worst_of
+from ...protocol.checks import Check, CheckResult, worst_of
 from ...protocol.observations import RankView
 from ...protocol.places import place_of
 from ...protocol.verdicts import Finding, Policy
@@ -73,7 +73,7 @@ def _share_a_tensor(hashes: Sequence[Hashes]) -> bool:
     return any(_are_the_same(_by_step(column), varying=0.8) for column in columns)
 
 
-def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool) -> Outcome:
+def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool) -> CheckResult:
     """Only a whole group counts, since parts of one share batches under tensor and sequence parallelism."""
     seen, first = list(group.values()), next(iter(group.values()))
     inputs, batches, at = (
@@ -82,12 +82,12 @@ def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool
         place_of(first.frame),
     )
     if any(record.is_split_inside for record in seen) and any(len(step) < len(seen) for step in inputs):
-        return Outcome("not_checked", "the model may split a batch among the ranks")
+        return CheckResult("not_checked", "the model may split a batch among the ranks")
     has_loader = _are_the_same(batches)
     if _are_the_same(inputs) and (
         (has_loader and first.has_dropout) or _are_the_same(_by_step([record.losses for record in seen]))
     ):
-        return Outcome(
+        return CheckResult(
             "found",
             "",
             [
@@ -97,13 +97,13 @@ def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool
             ],
         )
     if has_loader or (has_same_indices and _share_a_tensor([record.batches for record in seen])):
-        return Outcome("found", "", [_note("same_batches", group, SameSamples(at))])
+        return CheckResult("found", "", [_note("same_batches", group, SameSamples(at))])
     differ = [sum(len(step) == len(seen) for step in steps) > len(steps) / 2 for steps in (inputs, batches)]
     if not any(differ):
-        return Outcome("not_checked", "the inputs are alike or few", is_actionable=True)
+        return CheckResult("not_checked", "the inputs are alike or few", is_actionable=True)
     shared = (model for model in first.inputs if _share_a_tensor([record.inputs.get(model, {}) for record in seen]))
     notes = [_note("same_random_input", group, SameRandomInput(place_of(first.calls.get(model)))) for model in shared]
-    return Outcome("partly", f"batches distinct in {len(inputs or batches)} steps", notes[:1])
+    return CheckResult("partly", f"batches distinct in {len(inputs or batches)} steps", notes[:1])
 
 
 def _starts(group: Mapping[int, TrainedLoader]) -> list[list[EpochStart]]:
@@ -127,16 +127,16 @@ def _find_unread_shards(views: Sequence[RankView]) -> list[Finding]:
     return []
 
 
-def check_batches(views: Sequence[RankView], policy: Policy) -> Outcome:
+def check_batches(views: Sequence[RankView], policy: Policy) -> CheckResult:
     if unread := _find_unread_shards(views):
-        return Outcome("found", "", unread)
+        return CheckResult("found", "", unread)
     loaders, groups = _whole_groups(views, TrainedLoader), _whole_groups(views, FirstBatches)
     if len(views) == 1:
-        return Outcome("not_checked", "one rank")
+        return CheckResult("not_checked", "one rank")
     if not groups and any(view.forwards for view in views) and max(view.backwards for view in views) <= FEWEST_STEPS:
-        return Outcome("not_checked", "fewer than five steps", is_actionable=True)
+        return CheckResult("not_checked", "fewer than five steps", is_actionable=True)
     if not groups:
-        return Outcome("not_checked", "no input of a DDP or FSDP2 model was seen on all its ranks")
+        return CheckResult("not_checked", "no input of a DDP or FSDP2 model was seen on all its ranks")
     starts = [start for group in loaders for start in _starts(group)]
     has_same_indices = any(start[0].indices and len({begun.indices for begun in start}) == 1 for start in starts)
     outcome = worst_of([_check_first_steps(group, has_same_indices=has_same_indices) for group in groups])
@@ -146,7 +146,7 @@ def check_batches(views: Sequence[RankView], policy: Policy) -> Outcome:
         first, own = next(iter(group.values())), _starts(group)
         alike = [start for start in own if len({(begun.indices, begun.batch) for begun in start}) == 1]
         if len(alike) > 1 and len({start[0].batch for start in alike}) > 1:  # one fixed batch does not count
-            return Outcome("found", "", [_note("same_batches", group, SameSamples(first.at))])
+            return CheckResult("found", "", [_note("same_batches", group, SameSamples(first.at))])
         if not has_same_indices and first.whole_epoch and len({loader.whole_epoch for loader in group.values()}) == 1:
             outcome.findings.append(_note("whole_data_set", group, WholeDataSet(first.whole_epoch, first.at)))
     are_apart = all(len({begun.indices for begun in start} - {0}) == len(start) for start in starts)
@@ -158,14 +158,14 @@ def check_batches(views: Sequence[RankView], policy: Policy) -> Outcome:
         and all(_is_final(by_rank, views) for by_rank in loaders)
     )
     if is_proven or max(view.backwards for view in views) <= STEPS:
-        return Outcome("held", "batches distinct", outcome.findings)
+        return CheckResult("held", "batches distinct", outcome.findings)
     return outcome
 
 
 # ---- The order, and the split
 
 
-def _check_order(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> Outcome:
+def _check_order(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> CheckResult:
     """One repeat may be a warm-up, or a look-ahead into the next epoch before `set_epoch`."""
     first, is_final = next(iter(group.values())), _is_final(group, views)
     repeating = [
@@ -175,19 +175,19 @@ def _check_order(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
     ]
     if repeating and first.is_meant_to_shuffle:
         fact = NeverReshuffled(first.at, first.has_set_epoch)
-        return Outcome("found", "", [Finding("never_reshuffled", repeating, [fact], fact.at, fact.at)])
+        return CheckResult("found", "", [Finding("never_reshuffled", repeating, [fact], fact.at, fact.at)])
     epochs, reshuffled = max(seen.epochs for seen in group.values()), min(seen.reshuffled for seen in group.values())
     if not reshuffled and not first.is_meant_to_shuffle:
-        return Outcome("not_checked", "no shuffling was seen")
+        return CheckResult("not_checked", "no shuffling was seen")
     if not reshuffled:
         why = "no second epoch was seen" if epochs == 1 else "its epochs could not be compared"
-        return Outcome("not_checked", why, is_actionable=epochs == 1)
+        return CheckResult("not_checked", why, is_actionable=epochs == 1)
     if is_final and reshuffled == epochs - 1:
-        return Outcome("held", f"reshuffled in {'both' if epochs == 2 else f'all {epochs:,}'} epochs")
-    return Outcome("partly", f"reshuffled in {reshuffled + 1:,} epochs" + (f" of {epochs:,}" if is_final else ""))
+        return CheckResult("held", f"reshuffled in {'both' if epochs == 2 else f'all {epochs:,}'} epochs")
+    return CheckResult("partly", f"reshuffled in {reshuffled + 1:,} epochs" + (f" of {epochs:,}" if is_final else ""))
 
 
-def check_reshuffling(views: Sequence[RankView], policy: Policy) -> Outcome:
+def check_reshuffling(views: Sequence[RankView], policy: Policy) -> CheckResult:
     by_line: dict[str, dict[int, TrainedLoader]] = defaultdict(dict)
     for view in views:
         for seen in view.observed(TrainedLoader):
@@ -195,29 +195,31 @@ def check_reshuffling(views: Sequence[RankView], policy: Policy) -> Outcome:
     outcomes = [_check_order(group, views) for group in by_line.values()]
     for outcome in outcomes if len(outcomes) > 1 else ():  # one loader's count is not the job's
         outcome.detail = "reshuffled each epoch" if outcome.state == "held" else outcome.detail
-    return worst_of(outcomes or [Outcome("not_checked", "no DataLoader was seen to feed two steps")])
+    return worst_of(outcomes or [CheckResult("not_checked", "no DataLoader was seen to feed two steps")])
 
 
-def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> Outcome:
+def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> CheckResult:
     """A DistributedSampler takes its own shard of what it presumes to be one list, the same on all ranks."""
     shardings, at = [loader.sharding for loader in group.values() if loader.sharding], next(iter(group.values())).at
     shapes = {(sharding.replicas, sharding.length) for sharding in shardings}
     if len(shapes) != 1 or not shardings[0].replicas == len({sharding.shard for sharding in shardings}) == len(group):
-        return Outcome("not_checked", "no DistributedSampler of torch's has a shard for each rank")
+        return CheckResult("not_checked", "no DistributedSampler of torch's has a shard for each rank")
     is_in_step = len({loader.epochs for loader in group.values()}) == 1
     if is_in_step and len({sharding.subset for sharding in shardings}) > 1:
         fact = SplitDiffers("subset", place_of(shardings[0].split) or at)
     elif any(len({begun.seeds for begun in start}) > 1 for start in _starts(group)):
         fact = SplitDiffers("order", at)
     elif not shardings[0].subset:
-        return Outcome("not_checked", "the data set is not a Subset")
+        return CheckResult("not_checked", "the data set is not a Subset")
     else:
-        return Outcome("held", "one split") if _is_final(group, views) else Outcome("partly", "one split so far")
-    return Outcome("found", "", [Finding("split_differs", sorted(group), [fact], where=fact.at)])
+        return (
+            CheckResult("held", "one split") if _is_final(group, views) else CheckResult("partly", "one split so far")
+        )
+    return CheckResult("found", "", [Finding("split_differs", sorted(group), [fact], where=fact.at)])
 
 
-def check_split(views: Sequence[RankView], policy: Policy) -> Outcome:
-    nothing = Outcome("not_checked", "no DataLoader was seen on all ranks" if len(views) > 1 else "one rank")
+def check_split(views: Sequence[RankView], policy: Policy) -> CheckResult:
+    nothing = CheckResult("not_checked", "no DataLoader was seen on all ranks" if len(views) > 1 else "one rank")
     return worst_of([_check_split(group, views) for group in _whole_groups(views, TrainedLoader)] or [nothing])
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from ...protocol.checks import Check, Outcome, worst_of
+from ...protocol.checks import Check, CheckResult, worst_of
 from ...protocol.observations import RankView
 from ...protocol.places import place_of
 from ...protocol.verdicts import Finding, Policy
@@ -34,64 +34,64 @@ _PATIENCE: dict[ReplicaCause, int] = {"past_wrapper": 128, "unknown": 128, "neve
 Row = dict[int, WeightSample]  # by rank
 
 
-def check_replicas(views: Sequence[RankView], policy: Policy) -> Outcome:
+def check_replicas(views: Sequence[RankView], policy: Policy) -> CheckResult:
     models: dict[tuple[str, int], dict[int, Replica]] = defaultdict(dict)
     for view in views:
         for seen in view.observed(Replica) if view.world == len(views) else ():  # other ranks are in jobs of their own
             models[seen.subject, seen.members[0] if seen.members else -1][view.rank] = seen
     if len(views) == 1:
-        return Outcome("not_checked", "one rank")
+        return CheckResult("not_checked", "one rank")
     if not models:
         return _check_unwrapped(views, policy)
     outcomes = [_check_model(replicas, views, policy) for replicas in models.values()]
     wrapped = max(replica.wrapped for replicas in models.values() for replica in replicas.values())
     if wrapped > len({subject for subject, _ in models}):
-        outcomes.append(Outcome("not_checked", "too many models"))
+        outcomes.append(CheckResult("not_checked", "too many models"))
     return worst_of(outcomes)
 
 
-def _check_model(replicas: dict[int, Replica], views: Sequence[RankView], policy: Policy) -> Outcome:
+def _check_model(replicas: dict[int, Replica], views: Sequence[RankView], policy: Policy) -> CheckResult:
     first, own_views = next(iter(replicas.values())), [view for view in views if view.rank in replicas]
     if why_not := next((replica.why_not for replica in replicas.values() if replica.why_not), ""):
-        return Outcome("not_checked", f"DDP is under {why_not}")
+        return CheckResult("not_checked", f"DDP is under {why_not}")
     rows = _rows(replicas) if len(replicas) == len(first.members or views) > 1 else []
     if not rows or not _any(rows[-1]).update:
-        return Outcome("not_checked", "no update was sampled on all ranks", is_actionable=not first.updates)
+        return CheckResult("not_checked", "no update was sampled on all ranks", is_actionable=not first.updates)
     differing = [_differs(row, rows) for row in rows]
     if any(differing) and any(replica.moves_weights for replica in replicas.values()):
-        return Outcome("not_checked", "the script exchanges weights itself")
+        return CheckResult("not_checked", "the script exchanges weights itself")
     if fact := _proof(
         replicas, rows, differing, is_over=all(view.has_finished(policy.max_steps) for view in own_views)
     ):
-        return Outcome("found", "", [Finding("replicas_differ", sorted(replicas), [fact], first.subject, fact.at)])
+        return CheckResult("found", "", [Finding("replicas_differ", sorted(replicas), [fact], first.subject, fact.at)])
     if _differs_outside(rows):
         note = TrainedOutsideDdp(place_of(first.optimizer))
         finding = Finding("outside_ddp", sorted(replicas), [note], where=note.at, level="note")
-        return Outcome("partly", "replicas identical inside DDP", [finding])
+        return CheckResult("partly", "replicas identical inside DDP", [finding])
     return _how_far(replicas, rows, own_views)
 
 
-def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> Outcome:
+def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> CheckResult:
     """Without a wrapper, weights that differ may well be meant to: as shards, as stages, or as trials."""
     records = {view.rank: seen for view in views for seen in view.observed(Unwrapped) if view.world == len(views)}
     rows = _rows(records) if len(records) == len(views) else []
     if len(rows) < 3:
-        return Outcome("not_checked", "no model was sampled on all ranks")
+        return CheckResult("not_checked", "no model was sampled on all ranks")
     last = _any(rows[-1])
     total = max(last.update, *(view.updates for view in views))
     if _is_equal(rows[-1]):
         if last.update < total or not last.is_whole:
-            return Outcome("partly", f"replicas identical at update {last.update:,} of {total:,}")
+            return CheckResult("partly", f"replicas identical at update {last.update:,} of {total:,}")
         if all(_is_equal(row) for row in rows if _any(row).update):
-            return Outcome("held", "replicas identical")
-        return Outcome("partly", "replicas identical at the end")
+            return CheckResult("held", "replicas identical")
+        return CheckResult("partly", "replicas identical at the end")
     if why_not := _why_unwrapped_may_differ(list(records.values()), rows):
-        return Outcome("not_checked", why_not)
+        return CheckResult("not_checked", why_not)
     is_over = not policy.max_steps and all(view.has_finished() for view in views)
     is_certain = _is_meant_as_one_model(list(records.values()), rows, is_over=is_over)
     fact = NeverAveraged(last.update, place_of(records[views[0].rank].optimizer), is_certain)
     level: Literal["warning", "note"] = "warning" if is_certain else "note"
-    return Outcome("found", "", [Finding("replicas_differ", sorted(records), [fact], where=fact.at, level=level)])
+    return CheckResult("found", "", [Finding("replicas_differ", sorted(records), [fact], where=fact.at, level=level)])
 
 
 def _why_unwrapped_may_differ(records: list[Unwrapped], rows: list[Row]) -> str:
@@ -144,7 +144,7 @@ def _proof(
     return fact if is_repeated and (is_over or _any(since[-1]).update >= _PATIENCE.get(fact.cause, 0)) else None
 
 
-def _how_far(replicas: dict[int, Replica], rows: list[Row], views: Sequence[RankView]) -> Outcome:
+def _how_far(replicas: dict[int, Replica], rows: list[Row], views: Sequence[RankView]) -> CheckResult:
     first, last = next(iter(replicas.values())), rows[-1]
     equal = [row for row in rows if _is_equal(row)]
     equal_at = _any(equal[-1]).update if equal else 0
@@ -154,14 +154,14 @@ def _how_far(replicas: dict[int, Replica], rows: list[Row], views: Sequence[Rank
     if _is_late(last) and _differs(last, rows) and equal_at < total:
         notes.append(Finding("differ_at_the_end", sorted(replicas), [DifferAtTheEnd(equal_at)], level="note"))
     if not equal_at:
-        return Outcome("not_checked", "no sample was conclusive", notes)
+        return CheckResult("not_checked", "no sample was conclusive", notes)
     if not (is_final and equal_at == total and _any(equal[-1]).is_whole):
-        return Outcome("partly", f"replicas identical at update {equal_at:,} of {total:,}", notes)
+        return CheckResult("partly", f"replicas identical at update {equal_at:,} of {total:,}", notes)
     if any(_any(row).is_averaged and not _is_late(row) and not _is_equal(row) for row in rows):
-        return Outcome("partly", "replicas identical at the end")
+        return CheckResult("partly", "replicas identical at the end")
     if skipped := max(replica.skipped for replica in replicas.values()):
-        return Outcome("partly", f"replicas identical but for {count(skipped, 'skipped tensor')}")
-    return Outcome("held", "replicas identical")
+        return CheckResult("partly", f"replicas identical but for {count(skipped, 'skipped tensor')}")
+    return CheckResult("held", "replicas identical")
 
 
 def _any(row: Row) -> WeightSample:
@@ -236,17 +236,19 @@ def _explain(replicas: dict[int, Replica], rows: list[Row]) -> ReplicasDiffer:
     return fact
 
 
-def check_learning(views: Sequence[RankView], policy: Policy) -> Outcome:
+def check_learning(views: Sequence[RankView], policy: Policy) -> CheckResult:
     told = {view.rank: seen for view in views for seen in view.observed(Learning)}
     for first in list(told.values())[:1]:
         fact = NotLearning(first.unheld, place_of(first.optimizer))
         level: Literal["warning", "note"] = "warning" if first.is_certain else "note"
-        return Outcome("found", "", [Finding("not_learning", list(told), [fact], where=fact.at, level=level)])
+        return CheckResult("found", "", [Finding("not_learning", list(told), [fact], where=fact.at, level=level)])
     models = [seen for seen in views[0].observed(Replica) if seen.updates and seen.samples]
-    return worst_of([_check_movement(seen, views[0]) for seen in models] or [Outcome("not_checked", "no DDP model")])
+    return worst_of(
+        [_check_movement(seen, views[0]) for seen in models] or [CheckResult("not_checked", "no DDP model")]
+    )
 
 
-def _check_movement(replica: Replica, view: RankView) -> Outcome:
+def _check_movement(replica: Replica, view: RankView) -> CheckResult:
     total = replica.updates if replica.until in (None, view.updates) else view.updates
     since, notes = replica.zero_rate_since, []
     if since is not None and replica.samples[-1].update - since >= max(total / 2, _FEWEST_UPDATES_AT_ZERO):
@@ -255,10 +257,10 @@ def _check_movement(replica: Replica, view: RankView) -> Outcome:
     pairs = itertools.combinations(replica.samples, 2)
     moved = [one.update for one, later in pairs if one.layout == later.layout and one.sums != later.sums]
     if not moved:
-        return Outcome("not_checked", "no change was seen", notes, is_actionable=True)
+        return CheckResult("not_checked", "no change was seen", notes, is_actionable=True)
     if notes or max(moved) < total // 4:
-        return Outcome("partly", "weights changing at first", notes)
-    return Outcome("held", "weights changing")
+        return CheckResult("partly", "weights changing at first", notes)
+    return CheckResult("held", "weights changing")
 
 
 CHECKS = [

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ...protocol.checks import Check, Outcome
+from ...protocol.checks import Check, CheckResult
 from ...protocol.observations import RankView
 from ...protocol.places import place_of
 from ...protocol.verdicts import Finding, Policy
@@ -22,7 +22,7 @@ def _tells_ranks_apart(records: Sequence[SavedFiles], path: str) -> bool:
     return path in records[0].frames and len(set(map(saved_with_it, records))) > 1
 
 
-def check_saves(views: Sequence[RankView], policy: Policy) -> Outcome:
+def check_saves(views: Sequence[RankView], policy: Policy) -> CheckResult:
     records = {view.rank: seen for view in views for seen in view.observed(SavedFiles)}
     writers: dict[str, list[RankView]] = defaultdict(list)
     for view in views:
@@ -40,14 +40,14 @@ def check_saves(views: Sequence[RankView], policy: Policy) -> Outcome:
                 partly = "one writer for each file, but for what a call that is made for all ranks saves"
             elif len(ranks) > 1 and not moment.holds_a_lock:
                 fact = SharedFile(path, place_of(records[ranks[0]].frames.get(path)))
-                return Outcome("found", "", [Finding("shared_file", ranks, [fact], where=fact.at)])
+                return CheckResult("found", "", [Finding("shared_file", ranks, [fact], where=fact.at)])
     if len(views) == 1 or not records:
-        return Outcome("not_checked", "no save was seen to name its file" if len(views) > 1 else "one rank")
+        return CheckResult("not_checked", "no save was seen to name its file" if len(views) > 1 else "one rank")
     if shared:
-        return Outcome("partly", partly)
+        return CheckResult("partly", partly)
     if len(records) > 1 and any(record.has_overflowed for record in records.values()):
-        return Outcome("partly", "one writer for each of the latest files")
-    return Outcome("held", "one writer for each file")
+        return CheckResult("partly", "one writer for each of the latest files")
+    return CheckResult("held", "one writer for each file")
 
 
 CHECKS = [Check(examine=check_saves, mistakes=("shared_file",), topic="files", held_text="one writer for each file")]

@@ -13,7 +13,7 @@ _MOST_FILES, _SENT_AT_ONCE = 128, 16
 _SEND_EVERY = 2.0
 
 
-class SaveWatch:
+class SharedFileWatch:
     """Records when each file was saved. Any thread that saves enters it, and the probe's thread sends the record."""
 
     def __init__(self, probe: Probe) -> None:
@@ -52,5 +52,5 @@ class SaveWatch:
 
 
 def watch(probe: Probe) -> list[Hook]:
-    SaveWatch(probe)
+    SharedFileWatch(probe)
     return []

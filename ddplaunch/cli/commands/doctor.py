@@ -54,14 +54,14 @@ def _examine_nodes(
     srun: str,
 ) -> "Diagnosis":
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or its store comments on every connection
-    from ...cluster.doctor import Request, examine_nodes
+    from ...cluster.doctor import DoctorRequest, examine_nodes
     from ...gpu.doctor import transport_for
     from ..hardware import environment_from
 
     backend, gpus = transport_for(visible)
     nproc = min(flags["nproc"], gpus) if isinstance(flags["nproc"], int) else gpus
     changes = environment_from(flags, visible, [])
-    request = Request(
+    request = DoctorRequest(
         rendezvous, backend, nproc, python, timeout, changes, lambda further: srun + command_with(sys.argv[2:], further)
     )
     return examine_nodes(request, lambda text: click.echo(f"ddplaunch: {text}", err=True))

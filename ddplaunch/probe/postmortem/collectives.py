@@ -16,13 +16,13 @@ from ...protocol.probe import Unprovable
 from ..tensors.gate import Gate
 from ..torch_api import recorder
 from ..torch_api.backends import Dump, number_apart
-from ..torch_api.entries import Host, Operation
+from ..torch_api.entries import Host, RecordedOperation
 from ..torch_api.groups import Groups, Tracked, statuses_of
-from ..torch_api.recorder import Recorder, Status
+from ..torch_api.recorder import GroupStatus, Recorder
 
 # Why evidence is wanted: a rank is quiet; the job is in trouble; the script has ended; the job is lost.
 Occasion = Literal["stall", "trouble", "exit", "history"]
-Statuses = dict[Recorder, dict[int, Status] | None]
+Statuses = dict[Recorder, dict[int, GroupStatus] | None]
 
 _SHARE_OF_TIME = 0.01
 _SAVED_UP = 300.0  # seconds whose share may be spent at once, so that the first stalls of a job are read without delay
@@ -44,7 +44,7 @@ class Budget:
 @dataclass
 class RecorderReading:
     groups: list[Group] = field(default_factory=list)
-    operations: list[list[Operation]] = field(default_factory=list)  # one list for each group
+    operations: list[list[RecordedOperation]] = field(default_factory=list)  # one list for each group
     has_all_transfers: bool = False
 
 

@@ -11,15 +11,15 @@ from time import monotonic
 from types import FrameType
 
 from ...origins import OWN_FOLDER
+from ...protocol.nan_origin import Origin
 from ...protocol.observations import Ending
 from .. import stacks
-from ..guards.debugger import Debugger
+from ..debugger import Debugger
 from ..probe import Probe
 from ..torch_api import private, signs
 from .bad_data import LoaderFailures
 from .crash_causes import CrashCauses
 from .last_words import muted_lines
-from .nan_origins import NanOrigins
 from .variables import chain_of, non_finite_values, unused_parameters
 
 _LONGEST_TRACEBACK, _LONGEST_CHAIN = 20_000, 50
@@ -29,10 +29,15 @@ class Endings:
     """Records how the script ends. Exit hooks enter on the script's threads, and the probe's thread also looks."""
 
     def __init__(
-        self, probe: Probe, failures: LoaderFailures, origins: NanOrigins, causes: CrashCauses, debugger: Debugger
+        self,
+        probe: Probe,
+        failures: LoaderFailures,
+        find_nan_origin: Callable[[stacks.LiveStack], Origin | None],
+        causes: CrashCauses,
+        debugger: Debugger,
     ) -> None:
         self._connection, self._shield, self._gate = probe.connection, probe.shield, probe.gate
-        self._failures, self._origins, self._debugger = failures, origins, debugger
+        self._failures, self._find_nan_origin, self._debugger = failures, find_nan_origin, debugger
         self._causes = causes
         self.on_ending: Callable[[Ending], None] = lambda ending: None
         self.on_hard_exit: Callable[[Ending], None] = lambda ending: None
@@ -132,7 +137,7 @@ class Endings:
             ending.frames, ending.non_finite = frames, non_finite_values(stack, self._gate, wait=bool(number))
             ending.muted = muted_lines(stack)
             if ending.non_finite:
-                ending.nan_origin = self._shield.safely(self._origins.at_exit, stack)
+                ending.nan_origin = self._shield.safely(self._find_nan_origin, stack)
         if isinstance(code, str):
             ending.headline = code[:500]
         return ending
@@ -150,7 +155,7 @@ class Endings:
             ending.muted = muted_lines(stack)
             ending.non_finite = non_finite_values(stack, self._gate, wait=False)
             if ending.frames and ending.frames[-1].user and re.search(r"\b(raise|assert)\b", ending.frames[-1].code):
-                ending.nan_origin = self._shield.safely(self._origins.at_exit, stack)
+                ending.nan_origin = self._shield.safely(self._find_nan_origin, stack)
             ending.unused_parameters = unused_parameters(text, error)
             ending.causes = self._causes.of(error)
             ending.bad_data = next(filter(None, map(self._failures.behind, chain_of(error))), None)

@@ -26,8 +26,8 @@ from typing import Any, ClassVar
 
 from ...protocol.observations import Collective, Group
 from . import recorder
-from .entries import Host, Operation, Registered, size_of, summarise
-from .recorder import Entry, Recorder, Status
+from .entries import Host, RecordedOperation, Registered, size_of, summarise
+from .recorder import Entry, GroupStatus, Recorder
 
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
@@ -35,7 +35,7 @@ _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 class Dump:
     """One reading of a recorder."""
 
-    def __init__(self, entries: list[Entry], statuses: dict[int, Status] | None, since_ns: int = 0) -> None:
+    def __init__(self, entries: list[Entry], statuses: dict[int, GroupStatus] | None, since_ns: int = 0) -> None:
         """Entries from before `since_ns` are of an earlier default group."""
         self.entries = [entry for entry in entries if entry["time_created_ns"] >= since_ns]
         self.statuses = statuses
@@ -86,10 +86,10 @@ class Adapter(ABC):
         """Bring `known` up to date, by plain reads that make no CUDA call."""
 
     @abstractmethod
-    def operations(self, dump: Dump, known: Registered, host: Host) -> list[Operation]:
+    def operations(self, dump: Dump, known: Registered, host: Host) -> list[RecordedOperation]:
         """Return the group's operations, oldest first."""
 
-    def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
+    def group(self, operations: Sequence[RecordedOperation], dump: Dump, known: Registered, host: Host) -> Group:
         group = summarise(self.kind, operations, known, host)
         group.failed_calls = known.failed_calls if self.is_hooked else 0
         return group
@@ -99,8 +99,8 @@ def _name_of(entry: Entry) -> str:
     return str(entry["profiling_name"].partition(":")[2])
 
 
-def _operation(entry: Entry, *, finished: bool) -> Operation:
-    return Operation(
+def _operation(entry: Entry, *, finished: bool) -> RecordedOperation:
+    return RecordedOperation(
         _name_of(entry),
         entry["collective_seq_id"],
         size_of(entry),
@@ -112,7 +112,7 @@ def _operation(entry: Entry, *, finished: bool) -> Operation:
     )
 
 
-def _from_hook(entries: Sequence[Entry], known: Registered) -> list[Operation]:
+def _from_hook(entries: Sequence[Entry], known: Registered) -> list[RecordedOperation]:
     """torch's hook retires only what has succeeded. A call that the backend refused must not look like a wait."""
     finished = (entry["collective_seq_id"] for entry in entries if entry["retired"] and not entry["is_p2p"])
     finished_seq = max(finished, default=0)
@@ -135,7 +135,7 @@ class Gloo(Adapter):
     def refresh(self, known: Registered, backend: Any) -> None:
         known.timeout, known.survives_timeouts = backend.options._timeout.total_seconds(), True
 
-    def operations(self, dump: Dump, known: Registered, host: Host) -> list[Operation]:
+    def operations(self, dump: Dump, known: Registered, host: Host) -> list[RecordedOperation]:
         # A send is left out: it blocks the host, whose stack shows it, and it is retired only if it is waited for.
         entries = [entry for entry in dump.entries_of(known.name) if not entry["is_p2p"]]
         if not self.is_hooked:
@@ -164,8 +164,8 @@ class LegacyNccl(Adapter):
         )
         known.survives_timeouts = recorder.survives_timeouts()
 
-    def operations(self, dump: Dump, known: Registered, host: Host) -> list[Operation]:
-        operations: list[Operation] = []
+    def operations(self, dump: Dump, known: Registered, host: Host) -> list[RecordedOperation]:
+        operations: list[RecordedOperation] = []
         numbered = itertools.groupby(dump.entries_of(known.name), lambda e: (e["collective_seq_id"], e["p2p_seq_id"]))
         for _, same in numbered:
             batch = list(same)
@@ -181,7 +181,7 @@ class LegacyNccl(Adapter):
                 operations.append(whole)
         return operations
 
-    def _closing_operation(self, batch: list[Entry], host: Host, *, is_latest: bool) -> Operation:
+    def _closing_operation(self, batch: list[Entry], host: Host, *, is_latest: bool) -> RecordedOperation:
         """A batch has an entry for each of its parts, and only the closing one has a state."""
         last = batch[-1]
         is_over = last["retired"] or last["time_created_ns"] < host.captured_until_ns  # captured ones never retire
@@ -199,7 +199,7 @@ class LegacyNccl(Adapter):
             operation.finished, operation.in_set_up = False, True
         return operation
 
-    def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
+    def group(self, operations: Sequence[RecordedOperation], dump: Dump, known: Registered, host: Host) -> Group:
         group = super().group(operations, dump, known, host)
         for before, after in itertools.pairwise(operations):
             if before.seq and after.seq > before.seq + (after.peer is None):
@@ -241,7 +241,7 @@ class Nccl2(Adapter):
         is_raised = recorder.survives_timeouts() or not recorder.enforces_timeouts()
         known.survives_timeouts = is_raised or getattr(options, "enable_reconfigure", False)
 
-    def operations(self, dump: Dump, known: Registered, host: Host) -> list[Operation]:
+    def operations(self, dump: Dump, known: Registered, host: Host) -> list[RecordedOperation]:
         entries = dump.entries_of(known.name)
         operations = _from_hook(entries, known)
         for entry, operation in zip(entries, operations, strict=True):
@@ -256,7 +256,7 @@ class Nccl2(Adapter):
             operations[-1].in_set_up = self._connects(operations, entries)
         return operations
 
-    def _connects(self, operations: Sequence[Operation], entries: Sequence[Entry]) -> bool:
+    def _connects(self, operations: Sequence[RecordedOperation], entries: Sequence[Entry]) -> bool:
         """NCCL connects on the host, in a group's first collective and in its first transfer with each peer."""
         last = operations[-1]
         if last.peer is None:
@@ -264,7 +264,7 @@ class Nccl2(Adapter):
         transfers = [(operation.name, operation.peer) for operation in operations if operation.peer is not None]
         return len(transfers) == entries[-1]["p2p_seq_id"] and transfers.count((last.name, last.peer)) == 1
 
-    def group(self, operations: Sequence[Operation], dump: Dump, known: Registered, host: Host) -> Group:
+    def group(self, operations: Sequence[RecordedOperation], dump: Dump, known: Registered, host: Host) -> Group:
         group = super().group(operations, dump, known, host)
         if not operations:  # other groups' entries have pushed this group's out of the recorder
             group.entered = known.counter or 0

@@ -17,7 +17,7 @@ _WRAPPERS = ("torch/distributed/distributed_c10d.py", "torch/distributed/c10d_lo
 
 
 @dataclass(slots=True)
-class Operation:
+class RecordedOperation:
     """A collective, a send or a receive."""
 
     name: str
@@ -73,7 +73,7 @@ def size_of(entry: Entry, side: str = "input") -> int:
     return sum(math.prod(shape) * _ITEM_SIZES.get(dtype, 1) for shape, dtype in tensors)
 
 
-def summarise(backend: str, operations: Sequence[Operation], known: Registered, host: Host) -> Group:
+def summarise(backend: str, operations: Sequence[RecordedOperation], known: Registered, host: Host) -> Group:
     """`operations` are oldest first."""
     members = [] if len(known.ranks) == host.world else sorted(known.ranks)
     group = Group(known.name, backend, known.timeout, members, comparable=known.comparable)
@@ -94,7 +94,7 @@ def summarise(backend: str, operations: Sequence[Operation], known: Registered, 
     return _shortened(group)
 
 
-def _described(operation: Operation, backend: str, known: Registered, host: Host) -> Collective:
+def _described(operation: RecordedOperation, backend: str, known: Registered, host: Host) -> Collective:
     told = Collective(operation.seq, operation.name, operation.size, order=operation.time_ns)
     told.finished = operation.finished or known.is_closed
     told.is_batched = operation.is_batched is not False

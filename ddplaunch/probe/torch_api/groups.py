@@ -19,7 +19,7 @@ from ..history import CallLog
 from . import recorder
 from .backends import Adapter, adapter_for, backends_of, sequence_number
 from .entries import Host, Registered
-from .recorder import Recorder, Status
+from .recorder import GroupStatus, Recorder
 
 _GLOO_CLEAN_UP = 0.05
 _MOST_NEW_GROUPS = 8
@@ -263,7 +263,7 @@ class Groups:
         )
 
 
-def statuses_of(tracked: list[Tracked]) -> dict[Recorder, dict[int, Status] | None]:
+def statuses_of(tracked: list[Tracked]) -> dict[Recorder, dict[int, GroupStatus] | None]:
     """The statuses in each recorder that these groups use."""
     recorders = dict.fromkeys(backend.adapter.recorder for backend in tracked if backend.is_recorded)
     return {source: source.statuses() for source in recorders}

@@ -12,7 +12,7 @@ _USUAL_SIZE = 2000  # torch's own default, from 2.11 on
 _SIZE_VARIABLE, _OLD_SIZE_VARIABLE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
-class Status(NamedTuple):
+class GroupStatus(NamedTuple):
     """The numbers of a group's last operation to be queued, and of the last that was seen to finish."""
 
     queued: int
@@ -42,13 +42,13 @@ class Recorder:
     def group_names(self) -> set[str]:
         return set(self._dump()["pg_config"])
 
-    def statuses(self) -> dict[int, Status] | None:
+    def statuses(self) -> dict[int, GroupStatus] | None:
         """Return each group's status by `pg_id`, or None on torch 2.4. This is cheap, and makes no CUDA call."""
         statuses = self._dump().get("pg_status")
         if statuses is None:
             return None
         return {
-            int(group): Status(int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+            int(group): GroupStatus(int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
             for group, status in statuses.items()
         }
 

@@ -11,7 +11,7 @@ from ...protocol.settings import BOOT_FOLDER
 VARIABLE = "_DDPLAUNCH_HELD_BACK"
 
 
-class Children:
+class ChildEnvironment:
     """Puts the run's folders into the environment of child processes. Any thread that starts one enters it."""
 
     def __init__(self, run_folder: str, tmp: str) -> None:

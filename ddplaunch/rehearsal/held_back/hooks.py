@@ -7,7 +7,7 @@ import sys
 from ...probe.patching import Hook, Patcher
 from ...probe.shield import Shield
 from .aws import Aws
-from .children import VARIABLE, Children
+from .children import VARIABLE, ChildEnvironment
 from .hub import Hub
 from .mlflow import Mlflow
 from .notes import Notes
@@ -26,7 +26,7 @@ def install(run_folder: str, tmp: str, *, passes_on: bool) -> None:
     patcher = Patcher(Shield(lambda fault: print(f"ddplaunch: warning: uploads may get out: {fault}", file=sys.stderr)))
     patcher.install(for_holding_back(Notes(run_folder, tmp)))
     if passes_on:
-        children = Children(run_folder, tmp)
+        children = ChildEnvironment(run_folder, tmp)
         children.export()
         patcher.install(for_children(children))
 
@@ -35,7 +35,7 @@ def install_inherited() -> None:
     install(*json.loads(os.environ[VARIABLE]), passes_on=True)
 
 
-def for_children(children: Children) -> list[Hook]:
+def for_children(children: ChildEnvironment) -> list[Hook]:
     why = "A Python that the script starts gets these hooks too"
     return [
         Hook("subprocess:Popen.__init__", "sandbox", why, around=children.popen),

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from ...protocol.checks import Outcome
+from ...protocol.checks import CheckResult
 from ...protocol.observations import Fact
 from ...protocol.places import place_of
 from ...protocol.verdicts import Finding
@@ -25,7 +25,7 @@ from .records import (
     WeightsLost,
     WeightsRounded,
 )
-from .states import Draw, Fingerprint, Part, Save, State, Trace
+from .states import Draw, Fingerprint, Part, StepState, Trace, TracedSave
 
 _PRECISION = 1e-6
 _FIRST_BATCHES = 3  # a resumed run that gets this many batches right has found its place
@@ -46,21 +46,21 @@ def _likeness(saved: Fingerprint, now: Fingerprint) -> Literal["same", "rounded"
     return "rounded" if any(map(are_close, saved.rounded, now.rounded)) else "other"
 
 
-def _weights(state: State) -> Part:
+def _weights(state: StepState) -> Part:
     return state.parts[0]
 
 
-def _twins(part: Part, state: State) -> list[Part]:
+def _twins(part: Part, state: StepState) -> list[Part]:
     return [twin for twin in state.parts if (twin.kind, twin.name, twin.layout) == (part.kind, part.name, part.layout)]
 
 
-def _changes_often(part: Part, states: Sequence[State]) -> bool:
+def _changes_often(part: Part, states: Sequence[StepState]) -> bool:
     firsts = {state.updates: state for state in reversed(states)}.values()
     values = {tuple(tuple(twin.fingerprint.sums) for twin in _twins(part, state)) for state in firsts}
     return len(values) > len(firsts) / 2
 
 
-def _changing(state: State, states: Sequence[State]) -> Iterator[Part]:
+def _changing(state: StepState, states: Sequence[StepState]) -> Iterator[Part]:
     """Yield the parts that training changes. A tensor list may be a snapshot, so it must change at most updates."""
     for part in state.parts[1:]:
         present = (twins for other in states if (twins := _twins(part, other)))
@@ -69,12 +69,12 @@ def _changing(state: State, states: Sequence[State]) -> Iterator[Part]:
             yield part
 
 
-def _is_a_snapshot(part: Part, states: Sequence[State]) -> bool:
+def _is_a_snapshot(part: Part, states: Sequence[StepState]) -> bool:
     """Whether a part has the very weights that the model had at some step, like a best copy and unlike an average."""
     return any(norm in _weights(state).norms for norm in part.norms for state in states if state.passes)
 
 
-def _lost_parts(saved: State, now: State, before: Trace, after: Trace, rank: int) -> Iterator[Fact]:
+def _lost_parts(saved: StepState, now: StepState, before: Trace, after: Trace, rank: int) -> Iterator[Fact]:
     likeness = _likeness(_weights(saved).fingerprint, _weights(now).fingerprint)
     if likeness == "rounded":
         yield WeightsRounded()
@@ -88,7 +88,7 @@ def _lost_parts(saved: State, now: State, before: Trace, after: Trace, rank: int
             yield SnapshotLost(part.name) if _is_a_snapshot(part, before.states) else lost
 
 
-def _lost_optimizers(saved: State, now: State) -> Iterator[Fact]:
+def _lost_optimizers(saved: StepState, now: StepState) -> Iterator[Fact]:
     for number, old in enumerate(saved.optimizers, 1):
         twins = [twin for twin in now.optimizers if (twin.name, twin.layout) == (old.name, old.layout)]
         is_kept = any(
@@ -109,7 +109,7 @@ def _lost_optimizers(saved: State, now: State) -> Iterator[Fact]:
             yield ScalerLost(scale, scale_now, int(steps), int(steps_now))
 
 
-def _lost_rate(saved: State, now: State, before: Trace, after: Trace, *, is_in_step: bool) -> Fact | None:
+def _lost_rate(saved: StepState, now: StepState, before: Trace, after: Trace, *, is_in_step: bool) -> Fact | None:
     """Find the first learning rate that differs. A run that repeats part of an epoch reaches the next rate later."""
     seen = [
         (at, before.rates.get(saved.passes + passes, []), rates)
@@ -144,7 +144,7 @@ def _first_steps_of_epochs(draws: Sequence[Draw], passes: int) -> set[int]:
     return {step for step in firsts.values() if step > 1}
 
 
-def _lost_data(saved: State, draws: Sequence[Draw], resumed: Sequence[Draw]) -> DataLost | None:
+def _lost_data(saved: StepState, draws: Sequence[Draw], resumed: Sequence[Draw]) -> DataLost | None:
     expected, got = _batches_after(draws, saved.passes), _batches_after(resumed, 0)
     pairs = enumerate(zip(expected, got, strict=False))
     at = next((at for at, (one, other) in pairs if one.digest != other.digest), None)
@@ -170,7 +170,7 @@ def _lost_data(saved: State, draws: Sequence[Draw], resumed: Sequence[Draw]) -> 
     return DataLost("from_the_start" if again.epoch == draws[0].epoch else "earlier_epoch")
 
 
-def _replaced(saved: State, before: Trace, after: Trace) -> Iterator[Fact]:
+def _replaced(saved: StepState, before: Trace, after: Trace) -> Iterator[Fact]:
     """Find a checkpoint that only the resumed run overwrote, within as many steps as both runs have made."""
     reach = min(after.states[-1].passes, before.states[-1].passes - saved.passes)
     there = {path for save in before.saves if save.passes <= saved.passes for path in save.paths}
@@ -180,7 +180,7 @@ def _replaced(saved: State, before: Trace, after: Trace) -> Iterator[Fact]:
         yield BestReplaced(os.path.basename(path))
 
 
-def _state_at(save: Save, before: Trace, now: State) -> State | None:
+def _state_at(save: TracedSave, before: Trace, now: StepState) -> StepState | None:
     """Return the state that was saved. It may be a step or two older than the file, if a thread wrote that."""
     near = [
         state
@@ -191,7 +191,7 @@ def _state_at(save: Save, before: Trace, now: State) -> State | None:
     return next(itertools.chain(alike, near), None)
 
 
-def _lost_on(rank: int, saved: State, before: Trace, after: Trace) -> list[Fact]:
+def _lost_on(rank: int, saved: StepState, before: Trace, after: Trace) -> list[Fact]:
     now = after.states[0]
     lost = [*_lost_parts(saved, now, before, after, rank), *_lost_optimizers(saved, now)]
     data = _lost_data(saved, _trained_on(before), _trained_on(after))
@@ -210,7 +210,7 @@ def _as_finding(fact: Fact, ranks: list[int], at: str) -> Finding:
     return Finding(kind, ranks, [fact], where=at, level="warning" if kind == "resume_differs" else "note")
 
 
-def _what_held(saved: State, before: Trace, after: Trace) -> str:
+def _what_held(saved: StepState, before: Trace, after: Trace) -> str:
     kinds = {part.kind for part in _changing(saved, before.states) if not _is_a_snapshot(part, before.states)}
     parts = ["weights", *sorted("buffers" if kind == "buffers" else "other modules" for kind in kinds)]
     parts += dict.fromkeys(optimizer.name for optimizer in saved.optimizers if optimizer.state)
@@ -232,15 +232,21 @@ def _what_held(saved: State, before: Trace, after: Trace) -> str:
     return f"{text}. The next epoch was not reached; with less data it would be" if after.draws else text
 
 
-def compare(save: Save, before: Mapping[int, Trace], after: Mapping[int, Trace], *, has_arguments: bool) -> Outcome:
+def compare(
+    save: TracedSave, before: Mapping[int, Trace], after: Mapping[int, Trace], *, has_arguments: bool
+) -> CheckResult:
     if before.keys() != after.keys() or not all(trace.rates and trace.states[0].parts for trace in after.values()):
-        return Outcome("not_checked", "the resumed run made no update; let the script train for longer after its save")
+        return CheckResult(
+            "not_checked", "the resumed run made no update; let the script train for longer after its save"
+        )
     states = {rank: _state_at(save, before[rank], after[rank].states[0]) for rank in before}
     if (saved := states[0]) is None or saved.passes >= max(before[0].rates):
-        return Outcome("not_checked", "the script made no update after its save; make it save sooner, or train longer")
+        return CheckResult(
+            "not_checked", "the script made no update after its save; make it save sooner, or train longer"
+        )
     now, at = after[0].states[0], place_of(after[0].loads[-1] if after[0].loads else None)
     if _weights(saved).layout != _weights(now).layout:
-        return Outcome("not_checked", "the resumed run trains other parameters; check what --restart-args changes")
+        return CheckResult("not_checked", "the resumed run trains other parameters; check what --restart-args changes")
     lost: dict[str, tuple[Fact, list[int]]] = {}
     for rank, state in states.items():
         for fact in _lost_on(rank, state, before[rank], after[rank]) if state else ():
@@ -250,8 +256,10 @@ def compare(save: Save, before: Mapping[int, Trace], after: Mapping[int, Trace],
         has_loaded = len(after[0].loads) > len(before[0].loads)
         began = NotResumed(has_loaded, has_arguments, [os.path.basename(path) for path in save.paths])
         if not has_loaded or _weights(before[0].states[0]).fingerprint.sums == _weights(now).fingerprint.sums:
-            return Outcome("found", "", [Finding("not_resumed", list(after), [began], where=at if has_loaded else "")])
+            return CheckResult(
+                "found", "", [Finding("not_resumed", list(after), [began], where=at if has_loaded else "")]
+            )
     findings = [_as_finding(fact, ranks, at) for fact, ranks in lost.values()]
     if any(finding.level == "warning" for finding in findings):
-        return Outcome("found", "", findings)
-    return Outcome("held", _what_held(saved, before[0], after[0]), findings)
+        return CheckResult("found", "", findings)
+    return CheckResult("held", _what_held(saved, before[0], after[0]), findings)

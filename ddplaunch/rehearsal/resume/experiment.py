@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from ...checkpoints.formats import is_checkpoint
 from ...protocol import rehearsal
-from ...protocol.checks import Outcome
+from ...protocol.checks import CheckResult
 from ...protocol.rehearsal import Plan, Result, Runner
 from ...words import count, listing
 from . import words  # noqa: F401  (registers them)
 from .compare import compare
 from .records import DataLost, RateLost
-from .states import Save, Trace
+from .states import Trace, TracedSave
 
 _SHORT_EPOCH = 32  # an epoch of up to this many batches is left whole, so the script's count of steps stays true
 
@@ -27,7 +27,7 @@ def _paths_in(arguments: tuple[str, ...]) -> list[str]:
 def _never_saved(traces: dict[int, Trace], awaited: list[str]) -> Result:
     if not traces:
         return Result(
-            Outcome("not_checked", "no torch.optim optimizer was seen to train a module; the check needs one")
+            CheckResult("not_checked", "no torch.optim optimizer was seen to train a module; the check needs one")
         )
     updates = count(max(len(rank_trace.rates) for rank_trace in traces.values()), "update")
     saved = [os.path.relpath(path) for trace in traces.values() for save in trace.saves for path in save.paths]
@@ -35,7 +35,7 @@ def _never_saved(traces: dict[int, Trace], awaited: list[str]) -> Result:
     if saved and awaited:
         named, made = listing([os.path.relpath(path) for path in awaited]), listing(list(dict.fromkeys(saved)))
         why = f"in {updates} the script saved {made}, and not {named}; name one in --restart-args"
-    return Result(Outcome("not_checked", why))
+    return Result(CheckResult("not_checked", why))
 
 
 def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Result | None, bool]:
@@ -54,12 +54,12 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
         runner.fail()
     if first.ending != "ok":
         return None, first.cycle.has_cut
-    before, save = rehearsal.read_all(first.folder, "trace", Trace), rehearsal.read(shared, "save", Save)
+    before, save = rehearsal.read_all(first.folder, "trace", Trace), rehearsal.read(shared, "save", TracedSave)
     if save is None:
         return _never_saved(before, awaited), first.cycle.has_cut
     if first.cycle.has_saved_over:
         why = "under --no-sandbox a later save has replaced the one to resume from; make it save less often"
-        return Result(Outcome("not_checked", why)), first.cycle.has_cut
+        return Result(CheckResult("not_checked", why)), first.cycle.has_cut
     runner.say("resume: starting it again")
     second = runner.run(resumed, resumes=True, is_bounded=is_whole)
     has_cut = first.cycle.has_cut or second.cycle.has_cut
@@ -72,7 +72,7 @@ def _try(runner: Runner, cuts_above: int | None, tried: list[str]) -> tuple[Resu
     uploads = [what for what in first.held_back if "://" in what or what.startswith("uploads")]
     if uploads and any(finding.kind == "not_resumed" for finding in outcome.findings):
         why = f"it did not resume, which may be because we held back {listing(uploads, 2)}; have it save to a folder"
-        return Result(Outcome("not_checked", why)), has_cut
+        return Result(CheckResult("not_checked", why)), has_cut
     if not (awaited or tried) and any(finding.kind == "not_resumed" for finding in outcome.findings):
         runner.undo()  # the first save may have been of another file than the script resumes from
         later, was_cut = _try(runner, cuts_above, save.paths)
@@ -93,9 +93,11 @@ def examine(runner: Runner) -> Result:
     if whole and (whole.outcome.state != "not_checked" or not result):
         return whole
     if result is None:
-        return Result(Outcome("not_checked", "it fails in short epochs, and whole ones take too long; use less data"))
+        return Result(
+            CheckResult("not_checked", "it fails in short epochs, and whole ones take too long; use less data")
+        )
     certain = [finding for finding in findings if finding not in doubtful]
     if any(finding.level == "warning" for finding in certain):
-        return Result(Outcome("found", "", certain), result.frame)
+        return Result(CheckResult("found", "", certain), result.frame)
     why = "its state is as at the save, but its schedule and data need whole epochs, which take too long; use less data"
-    return Result(Outcome("partly", why, certain))
+    return Result(CheckResult("partly", why, certain))

@@ -19,10 +19,10 @@ from ...probe.tensors.nested import tensors_in
 from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from ...protocol import counters, rehearsal
-from ..in_rank import UPDATES_OF_AN_EPOCH, Rehearsal
+from ..in_rank import UPDATES_OF_AN_EPOCH, RehearsedRank
 from ..lengths import batches_in
 from . import fingerprints
-from .states import MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS, Draw, Save, State, Trace, updates_to_follow
+from .states import MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS, Draw, StepState, Trace, TracedSave, updates_to_follow
 
 _SAVE_WAIT = 60.0
 
@@ -37,16 +37,16 @@ def _is_random(sampler: Any) -> bool:
     return type(sampler).__name__.endswith("RandomSampler") or any(map(_is_random, inner))
 
 
-class Tracer:
+class ResumeRecorder:
     """Records one rank's `Trace`, and decides how far its run goes. The script's threads enter it through hooks."""
 
-    def __init__(self, own: Rehearsal) -> None:
+    def __init__(self, own: RehearsedRank) -> None:
         self._own, self._probe, self._trace = own, own.probe, Trace()
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._schedulers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._scalers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._plateaus: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._save: Save | None = None  # the save that the second run resumes from
+        self._save: TracedSave | None = None  # the save that the second run resumes from
         own.on_step_begins.append(self._step_begins)
         self._inputs: Any = ()  # the inputs of the latest module call
         self._updated_at, self._gaps = 0.0, list[float]()  # seconds between updates
@@ -84,7 +84,7 @@ class Tracer:
 
     def _saved(self, paths: list[str]) -> None:
         save, awaited = (
-            Save(self._probe.step.backwards, self._probe.windows.updates, paths),
+            TracedSave(self._probe.step.backwards, self._probe.windows.updates, paths),
             self._own.plan.awaited_paths,
         )
         self._trace.saves.append(save)
@@ -94,7 +94,7 @@ class Tracer:
             deadline = monotonic() + _SAVE_WAIT
             while self._probe.connection.page.values[counters.SAVING] and monotonic() < deadline:  # a thread saves
                 sleep(0.01)
-            if rehearsal.read(self._own.plan.shared_folder, "save", Save) is None:
+            if rehearsal.read(self._own.plan.shared_folder, "save", TracedSave) is None:
                 save.followed = updates_to_follow(save.updates, self._to_next_epoch(), self._seconds_of_an_update())
                 if not self._own.plan.tmp:  # without the sandbox nothing is kept, so stop before the next save
                     save.followed = min(save.followed, max(save.updates - 1, 1))
@@ -119,7 +119,7 @@ class Tracer:
     def _plan_the_end(self) -> None:
         """Set the update to stop at. Maybe only one rank has saved; the others learn of it by the next step."""
         plan, own = self._own.plan, self._own
-        if self._save or not (save := rehearsal.read(plan.shared_folder, "save", Save)):
+        if self._save or not (save := rehearsal.read(plan.shared_folder, "save", TracedSave)):
             if not self._trace.states and not self._save:
                 own.max_steps.stop_at(MOST_UPDATES_IN_WHOLE_EPOCHS if plan.cuts_above is None else MOST_UPDATES)
             return
@@ -133,7 +133,7 @@ class Tracer:
     def _module_called(self, _: Any, inputs: Any) -> None:
         self._inputs = inputs
 
-    def _note_inputs(self, state: State) -> None:
+    def _note_inputs(self, state: StepState) -> None:
         numbers: list[float] = []
         tensors = readable(tensor for _, tensor in tensors_in(self._inputs))[:4]
         self._probe.gate.measure(
@@ -148,7 +148,7 @@ class Tracer:
         probe = self._probe
         optimizers = probe.optimizers.living()
         scalers = (scaler.state_dict() for scaler in list(self._scalers.values()))
-        state = State(
+        state = StepState(
             probe.step.backwards,
             probe.windows.updates,
             fingerprints.parts_of(list(self._modules.values()), probe.optimizers.parameters()),
@@ -202,8 +202,8 @@ class Tracer:
             rehearsal.write(self._own.folder, f"trace-{self._probe.connection.rank}", self._trace)
 
 
-def hooks(own: Rehearsal) -> list[Hook]:
-    tracer, feature, module = Tracer(own), "--check resume", "torch.nn.modules.module:Module."
+def hooks(own: RehearsedRank) -> list[Hook]:
+    tracer, feature, module = ResumeRecorder(own), "--check resume", "torch.nn.modules.module:Module."
     loaders = (
         "torch.serialization:load",
         "safetensors.torch:load_file",

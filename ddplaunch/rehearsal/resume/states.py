@@ -38,7 +38,7 @@ class OptimizerState:
 
 
 @dataclass
-class State:
+class StepState:
     """What a step starts from."""
 
     passes: int  # backward passes of its run so far
@@ -63,7 +63,7 @@ class Draw:
 
 
 @dataclass
-class Save:
+class TracedSave:
     passes: int
     updates: int
     paths: list[str]
@@ -72,11 +72,11 @@ class Save:
 
 @dataclass
 class Trace:
-    states: list[State] = field(default_factory=list)
+    states: list[StepState] = field(default_factory=list)
     rates: dict[int, list[float]] = field(default_factory=dict)  # backward passes so far -> that update's rates
     draws: list[Draw] = field(default_factory=list)
     inputs: list[Draw] = field(default_factory=list)  # the model's inputs, for a script without a loader
-    saves: list[Save] = field(default_factory=list)
+    saves: list[TracedSave] = field(default_factory=list)
     loads: list[Frame] = field(default_factory=list)  # the lines that loaded a file before the first step
     draws_noise: bool = False  # a step moves the global generator
     has_scheduler: bool = False  # the script uses one of torch's schedulers

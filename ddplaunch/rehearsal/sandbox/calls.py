@@ -18,7 +18,7 @@ _PATH_MAX, _MOST_LINKS = 4096, 40
 
 
 @dataclass
-class Call:
+class HeldCall:
     thread: int
     action: str  # open, mkdir, make, link, rename, remove or change
     paths: list[str]  # a link or a rename has two: the old path and the new
@@ -56,9 +56,12 @@ def _text_at(thread: int, address: int) -> str:
         os.close(memory)
 
 
-def _read(thread: int, action: str, letters: str, values: list[int]) -> Call:
+def _read(thread: int, action: str, letters: str, values: list[int]) -> HeldCall:
     given = dict(zip(letters, values, strict=False))
-    call, at_flags = Call(thread, action, [], given.get("o", os.O_CREAT | os.O_WRONLY | os.O_TRUNC)), given.get("f", 0)
+    call, at_flags = (
+        HeldCall(thread, action, [], given.get("o", os.O_CREAT | os.O_WRONLY | os.O_TRUNC)),
+        given.get("f", 0),
+    )
     is_exclusive = call.flags & os.O_CREAT and call.flags & os.O_EXCL
     stays = bool(at_flags & _AT_SYMLINK_NOFOLLOW or call.flags & os.O_NOFOLLOW or is_exclusive)
     start = f"/proc/{thread}/cwd"
@@ -74,13 +77,13 @@ def _read(thread: int, action: str, letters: str, values: list[int]) -> Call:
     return call
 
 
-class Listener:
+class SeccompListener:
     """One seccomp filter's descriptor. A held call blocks its thread until `answer_one` has answered it."""
 
     def __init__(self, fd: int) -> None:
         self.fd, self._calls = fd, seccomp.held_calls()
 
-    def answer_one(self, judge: Callable[[Call], int | None]) -> None:
+    def answer_one(self, judge: Callable[[HeldCall], int | None]) -> None:
         """`judge` gives the call's error number, 0 to let it go on, or None to skip it. An unreadable call fails."""
         with contextlib.suppress(FileNotFoundError, InterruptedError):  # a signal has taken the call back
             fcntl.ioctl(self.fd, _RECEIVE, message := bytearray(_NOTIFICATION.size))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .calls import Call
+from .calls import HeldCall
 from .made import Made, is_a_folder
 from .places import Places
 
@@ -46,7 +46,7 @@ def _is_a_database(path: str) -> bool:
         return file.read(len(_SQLITE)) == _SQLITE
 
 
-class Guard:
+class SyscallGuard:
     """Judges a sandbox's held calls, and tells `Made` of the allowed ones. Only the conductor's thread enters it."""
 
     def __init__(self, places: Places, made: Made, own_folder: str, refuse: Callable[[Refusal, int], None]) -> None:
@@ -55,7 +55,7 @@ class Guard:
         self._locks: set[str] = set()  # lock files that were empty when first seen
         self.read_only_databases: list[str] = []
 
-    def judge(self, call: Call) -> int | None:
+    def judge(self, call: HeldCall) -> int | None:
         """Return the call's error number, 0 if it may go on, or None if it is to succeed without being made."""
         self._made.read_events()
         try:

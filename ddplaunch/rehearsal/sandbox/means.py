@@ -14,7 +14,7 @@ from ...checkpoints.formats import is_within
 from ...errors import LaunchError
 from ...runs.remains import PREFIX, remove_tree
 from . import entry, mounts
-from .calls import Call, Listener
+from .calls import HeldCall, SeccompListener
 
 _LONGEST_PARENT = 48  # multiprocessing puts sockets into TMPDIR, and their paths have room for about a hundred bytes
 _WITHOUT_OVERLAYS = ("lustre", "gpfs", "panfs")
@@ -103,14 +103,14 @@ def _guard_works(folder: str) -> bool:
             raise
         os.mkdir(path)
 
-    def judge(call: Call) -> int:
+    def judge(call: HeldCall) -> int:
         return int(call.paths != [path])
 
     def serve() -> bool:
         for fd in socket.recv_fds(door, 16, 1)[1]:
             with open(fd, "rb", buffering=0):
                 if is_held := bool(select.select([fd], [], [], _TRIAL_LIMIT)[0]):
-                    Listener(fd).answer_one(judge)
+                    SeccompListener(fd).answer_one(judge)
                 return is_held
         return False
 

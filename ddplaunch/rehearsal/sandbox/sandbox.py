@@ -17,9 +17,9 @@ from ...errors import LaunchError
 from ...reaper.services import own_command
 from ...runs.remains import Remains, remove_tree
 from . import entry, layers, places
-from .calls import Listener
+from .calls import SeccompListener
 from .downloads import downloads
-from .guard import Guard, Refusal
+from .guard import Refusal, SyscallGuard
 from .made import Made, State, state_of
 from .means import Means
 
@@ -38,8 +38,8 @@ class Sandbox:
         self._places = places.Places(overlay, caches, datasets, places.hub_prefixes(os.environ))
         self._made = Made(remains.add)
         self.on_refusal: Callable[[Refusal, int], None] = lambda refusal, thread: None
-        self.guard = Guard(self._places, self._made, self.folder, lambda *told: self.on_refusal(*told))
-        self._listeners: dict[int, Listener] = {}
+        self.guard = SyscallGuard(self._places, self._made, self.folder, lambda *told: self.on_refusal(*told))
+        self._listeners: dict[int, SeccompListener] = {}
         self._door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)  # where a listener's descriptor arrives
         self._door.bind(os.path.join(self.folder, "door"))
         self._settled_at = 0.0
@@ -98,7 +98,7 @@ class Sandbox:
         if fd == self._made.events:
             self._made.read_events()
         elif fd == self._door.fileno():
-            self._listeners |= {new: Listener(new) for new in socket.recv_fds(self._door, 16, 1)[1]}
+            self._listeners |= {new: SeccompListener(new) for new in socket.recv_fds(self._door, 16, 1)[1]}
         elif events & select.POLLIN:
             self._listeners[fd].answer_one(self.guard.judge)
         else:  # the listener's processes have all gone

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...protocol.checks import Outcome
+from ...protocol.checks import CheckResult
 from ...protocol.frames import Frame
 from ...protocol.places import place_of
 from ...protocol.verdicts import Finding
@@ -139,27 +139,27 @@ def _notes(two: Steps, one: Steps) -> list[Finding]:
     return notes
 
 
-def compare(measured: Measured, two: Steps, one: Steps, real_ranks: int) -> Outcome:
+def compare(measured: Measured, two: Steps, one: Steps, real_ranks: int) -> CheckResult:
     notes = _notes(two, one)
     if obstacle := obstacle_in_control(measured.again, measured.reordered, one.noise):
-        return Outcome("not_checked", obstacle, notes)
+        return CheckResult("not_checked", obstacle, notes)
     limit = max(_LEAST_DIFFERENCE, _ABOVE_NOISE * max(measured.again.size, measured.reordered.size))
     accumulates = two.passes[0] > 1
     dealt = [measured.by_length] if accumulates else [measured.by_length, measured.by_length_in_update]
     if not all(math.isfinite(compared.size) for compared in (*measured.own, *dealt)):
-        return Outcome("not_checked", _NO_GRADIENT, notes)
+        return CheckResult("not_checked", _NO_GRADIENT, notes)
     own, other = (max(group, key=lambda difference: difference.size) for group in (measured.own, dealt))
     if max(own.size, other.size) <= limit:
         if accumulates and measured.by_length_in_update.size > limit:  # that happens on one rank too
             fact = DependsOnAccumulation(measured.by_length_in_update.size)
             notes.append(Finding("depends_on_accumulation", [], [fact], where=place_of(two.backward), level="note"))
         within = f"{max(own.size, other.size, 1e-7):.0e}".replace("e-0", "e-")
-        return Outcome("held", f"2 ranks give the gradient of 1 rank on the same samples, within {within}", notes)
+        return CheckResult("held", f"2 ranks give the gradient of 1 rank on the same samples, within {within}", notes)
     worst = own if own.size > limit else other
     cause = _cause(measured, two, worst, limit)
     if cause == "sum" and two.divides_by_batch:
         why = "the loss is divided by a fixed number, and 1 rank is given twice the rows; divide by len(batch) instead"
-        return Outcome("not_checked", why, notes)
+        return CheckResult("not_checked", why, notes)
     at = place_of(frame_for(two, cause))
     ranks = real_ranks if real_ranks > 2 else _USUAL_RANKS
     differs = ScalingDiffers(
@@ -168,7 +168,7 @@ def compare(measured: Measured, two: Steps, one: Steps, real_ranks: int) -> Outc
     factors = measured.factors
     if worst is own and not differs.is_only_a_factor and factors and factors.rest <= limit and factors.lowest > 0:
         differs.factors = [factors.lowest, factors.highest]
-    return Outcome("found", "", [Finding("scaling_differs", [0, 1], [differs], where=at), *notes])
+    return CheckResult("found", "", [Finding("scaling_differs", [0, 1], [differs], where=at), *notes])
 
 
 def frame_for(steps: Steps, cause: ScalingCause) -> Frame | None:

@@ -7,7 +7,7 @@ import numpy
 from numpy.typing import NDArray
 
 from ...protocol import rehearsal
-from ...protocol.checks import Outcome
+from ...protocol.checks import CheckResult
 from ...protocol.rehearsal import Plan, Result, Runner
 from ...words import count
 from .compare import Measured, compare, frame_for, obstacle_in_control, obstacle_in_record, obstacle_in_replay
@@ -59,7 +59,7 @@ def _have_the_same_samples(folder: str) -> bool:
 
 
 def _cannot_tell(why: str) -> Result:
-    return Result(Outcome("not_checked", why))
+    return Result(CheckResult("not_checked", why))
 
 
 def examine(runner: Runner) -> Result:

@@ -20,10 +20,10 @@ from ...probe.torch_api import private, targets
 from ...probe.windows import ALWAYS, Window
 from ...protocol import rehearsal
 from ..cpu.machine import changing
-from ..in_rank import Rehearsal
+from ..in_rank import RehearsedRank
 from ..lengths import batches_in
 from .dealing import deal
-from .records import ROLES, UPDATES, Gather, Steps
+from .records import ROLES, UPDATES, GatherCall, Steps
 
 _ELEMENTS = 1 << 22  # about this many elements of a gradient are compared
 _MOST_DRAWS = 1024
@@ -49,7 +49,7 @@ def _whole(tensor: Any) -> Any:
 class Samples:
     """Records or replays the training loader's batches, numbered from 0. The thread that draws them enters it."""
 
-    def __init__(self, own: Rehearsal, steps: Steps) -> None:
+    def __init__(self, own: RehearsedRank, steps: Steps) -> None:
         self._own, self._steps, self._folder = own, steps, Path(own.plan.shared_folder)
         self._fetcher: Any = None
         self._dataset: Any = None
@@ -127,7 +127,7 @@ class Samples:
 class Experiment:
     """Pins one rank's weights and noise, and writes down its gradients. The script's threads enter it by hooks."""
 
-    def __init__(self, own: Rehearsal) -> None:
+    def __init__(self, own: RehearsedRank) -> None:
         self._own, self._probe, self._steps = own, own.probe, Steps()
         self.samples = Samples(own, self._steps)
         self._weights: list[tuple[Any, Any]] = []  # each parameter with its first value
@@ -212,7 +212,7 @@ class Experiment:
         files = [frame.f_code.co_filename for frame, _ in stacks.walk(sys._getframe())]
         if self._is_in_forward and not any("/fsdp/" in file for file in files):
             has_gradient = any(file.endswith("torch/autograd/function.py") for file in files)
-            gather = Gather(stacks.own_line(), has_gradient, not tensor.requires_grad)
+            gather = GatherCall(stacks.own_line(), has_gradient, not tensor.requires_grad)
             self._steps.gathers += [gather] if gather not in self._steps.gathers else []
 
     def _backward_begins(self, outputs: Any) -> None:
@@ -258,7 +258,7 @@ def _attention_without_dropout(original: Callback, /, *args: Any, **kwargs: Any)
     return original(*args, **(kwargs | {"dropout_p": 0.0} if "dropout_p" in kwargs else kwargs))
 
 
-def hooks(own: Rehearsal) -> list[Hook]:
+def hooks(own: RehearsedRank) -> list[Hook]:
     experiment, feature, functional = Experiment(own), "--check scaling", "torch.nn.functional:"
     off = changing(enabled=lambda _: False)
     unclipped = changing(max_norm=lambda _: math.inf, clip_value=lambda _: math.inf)

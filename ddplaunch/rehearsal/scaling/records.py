@@ -21,7 +21,7 @@ ROLES: dict[str, tuple[int, list[Deal]]] = {
 
 
 @dataclass
-class Gather:
+class GatherCall:
     frame: Frame | None
     has_gradient: bool
     is_detached: bool = False  # the gathered tensor needs no gradient, as with a metric
@@ -44,7 +44,7 @@ class Steps:
     weights: list[float] = field(default_factory=list)  # a few sums of the first weights
     optimizer: str = ""
     backward: Frame | None = None
-    gathers: list[Gather] = field(default_factory=list)
+    gathers: list[GatherCall] = field(default_factory=list)
     norm_samples: int = 0  # the fewest that an unsynchronised batch norm was given; 0 if there is none
     divides_by_batch: bool = False  # the loss's last operations divide by a multiple of the batch's size
     obstacle: str = ""  # why its batches cannot be replayed

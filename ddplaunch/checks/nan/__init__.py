@@ -1,1 +1,0 @@
-"""Whether the model's weights have become non-finite."""

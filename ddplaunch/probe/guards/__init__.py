@@ -1,1 +1,0 @@
-"""The hooks that may block, raise or change a call of the script's."""

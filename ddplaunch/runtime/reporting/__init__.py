@@ -1,0 +1,1 @@
+"""What the launcher writes: the ranks' output, its own warnings, the report and the notifications."""
