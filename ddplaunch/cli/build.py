@@ -21,6 +21,7 @@ from ..protocol.cluster import RendezvousSettings, SlurmJob
 from ..words import count, number_ranges
 from . import debugging, hardware, values
 from .command_names import COMMANDS
+from .first_word import with_python_as_flag
 from .topology import rendezvous_from
 
 _UNSUPPORTED_VARIABLES = {
@@ -38,7 +39,7 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
     ]
     _check_probe_level(flags)
     real_ranks = flags["nproc"] if isinstance(flags["nproc"], int) else 0
-    flags = _with_smoke(_with_checks(flags))
+    flags, words = with_python_as_flag(_with_smoke(_with_checks(flags)), words)
     program = _program(flags, words, warnings)
     shutdown_timeout = _duration(flags["shutdown_timeout"], "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
     rendezvous = rendezvous_from(flags, warnings)

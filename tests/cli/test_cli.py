@@ -24,7 +24,7 @@ from ddplaunch.job.ranks import expand
         ("train", 127, "did you mean train.py"),
         ("trian.py", 127, "did you mean train.py"),
         ("torchrn train.py", 127, "did you mean torchrun"),
-        ("--nproc 8 python train.py", 127, "leave out 'python'"),
+        ("--nproc 8 --python python3 python train.py", 127, "leave out 'python'"),
         ("-m no_such_module", 127, "no module named 'no_such_module'"),
         ("--no-python ./train.py", 126, "not an executable"),
         ("--python /no/python train.py", 127, "interpreter"),
