@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import LaunchError
 from ..gpu import devices, nccl, numa, nvml
 from ..gpu.devices import Visible
+from ..job.ranks import WITHOUT_COMPILER
 from ..job.spec import MOST_RANKS, Devices
 from ..words import count
 
@@ -27,10 +28,7 @@ def find_visible(selection: list[str] | None, *, virtual_local_rank: bool = Fals
 def no_gpus() -> Visible:
     """Hide the GPUs for --cpu, and turn compiling off: it would need a C++ compiler, and test no GPU code."""
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    return replace(
-        devices.visible_devices(hidden, [], 0),
-        changes=hidden | {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"},
-    )
+    return replace(devices.visible_devices(hidden, [], 0), changes=hidden | WITHOUT_COMPILER)
 
 
 def count_ranks(flags: Mapping[str, Any], visible: Visible, warnings: list[str]) -> int:

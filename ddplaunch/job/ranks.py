@@ -20,6 +20,8 @@ ONLY_TORCHRUNS = (
     *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
     *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS"),
 )
+# These turn torch.compile off.
+WITHOUT_COMPILER = {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"}
 _NO_SUCH_GPU = 100
 _MACRO = re.compile(r"\$(\$?)(\{local_rank\}|local_rank\b)")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..errors import LaunchError
+from ..job.ranks import WITHOUT_COMPILER
 from ..job.spec import JobSpec
 from ..protocol import facts, rehearsal
 from ..protocol.rehearsal import HELD_BACK_FILE, KEEP_FILE, UNLIMITED, Cycle, Plan, RowState, Run
@@ -30,7 +31,6 @@ from .stage import Stage
 _LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # a rerun's time limit: its least seconds, and a multiple of the last run's
 _TICK = 0.02
 _ERROR_LINE = re.compile(r"^[\w.]+(?:Error|Exception): (.{1,200})", re.MULTILINE)
-_WITHOUT_COMPILER = {"TORCH_COMPILE_DISABLE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 
 class RunFailed(Exception):
@@ -132,7 +132,7 @@ class Runs:
             # Forked ranks share a hash seed, which would hide a model whose layout follows a set's order.
             spec = replace(spec, start="cold" if spec.start == "auto" else spec.start)
         if spec.checks:
-            spec = replace(spec, environment={**spec.environment, **_WITHOUT_COMPILER}, restart_arguments=())
+            spec = replace(spec, environment={**spec.environment, **WITHOUT_COMPILER}, restart_arguments=())
         if self._sandbox:
             spec = replace(spec, environment={**spec.environment, **self._sandbox.environment, **held_back.VARIABLES})
         return replace(spec, nproc=1, gpus=spec.nproc) if self._spawns else spec
