@@ -13,15 +13,19 @@ import time
 import uuid
 from importlib.metadata import version
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 import pytest
+from fork_server import client as fork_server
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 DDPLAUNCH, TORCHRUN = (shutil.which(name, path=f"{BIN}:{os.environ['PATH']}") for name in ("ddplaunch", "torchrun"))
 DDPLAUNCH = os.environ.get("TEST_DDPLAUNCH", DDPLAUNCH)
 LIMIT = int(os.environ.get("TEST_JOB_LIMIT", 120))
+IMPORTS_TORCH = re.compile(r"^import (\w+, )*torch\b", re.MULTILINE)
+NOT_FORKED = re.compile(r"--(smoke|check|cpu|start|dry-run|no-python|probe)\b|^\w+ ")  # or a command comes first
 
 PLAIN = """\
 import os, signal, sys, time
@@ -76,8 +80,12 @@ class Job:
         with open(self._paths[0], "wb") as out, open(self._paths[1], "wb") as err:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True}
             environment = lab.env | {"DDPLAUNCH_REPORT": str(self._paths[2])} | (env or {})
-            command = [*launcher, *map(str, words)]
-            self.process = subprocess.Popen(command, env=environment, **{"cwd": lab.folder} | defaults | options)
+            words = list(map(str, words))
+            if tuple(launcher) == (DDPLAUNCH,) and not options and (server := lab.server_for(words, environment)):
+                self.process = server.start(words, lab.folder, environment, out, err)
+            else:
+                options = {"cwd": lab.folder} | defaults | options
+                self.process = subprocess.Popen([*launcher, *words], env=environment, **options)
         lab.jobs.append(self)
 
     def wait(self):
@@ -125,8 +133,13 @@ class Job:
 
 
 class Lab:
-    def __init__(self, folder):
-        self.folder, self.jobs, self._mark = folder, [], uuid.uuid4().hex
+    """A folder to run jobs in. A test process has one at a time. With `may_fork`, all must be at the same path."""
+
+    _mark = uuid.uuid4().hex
+    _servers: ClassVar = {}
+
+    def __init__(self, folder, may_fork=False):
+        self.folder, self.jobs, self._may_fork = folder, [], may_fork
         foreign = (
             "PET_",
             "GITHUB_",
@@ -144,6 +157,21 @@ class Lab:
         self.env |= {"TEST_MARK": self._mark, "XDG_STATE_HOME": str(folder / "state"), "GLOO_SOCKET_IFNAME": "lo"}
         self.env["RES_OPTIONS"] = "attempts:0"  # torch's store asks DNS for the name of each loopback caller
         self.env["PATH"] = f"{BIN}{os.pathsep}{self.env['PATH']}"
+
+    def server_for(self, words, env):
+        """Return the fork server for a job that would begin by importing torch for a warm start, or else None."""
+        script = self.folder / fork_server.SCRIPT
+        if not (self._may_fork and script.name in words and script.is_file()) or NOT_FORKED.search(" ".join(words)):
+            return None
+        early, usual = (
+            {key: of[key] for key in of if key.startswith(fork_server.READ_AT_IMPORT)} for of in (env, self.env)
+        )
+        if early != usual or "DDPLAUNCH_START" in env or not IMPORTS_TORCH.search(script.read_text()):
+            return None
+        key = tuple(sorted(early.items()))
+        if key not in self._servers:
+            self._servers[key] = fork_server.ForkServer(self.folder, self.env)
+        return self._servers[key]
 
     def write(self, code, name="train.py", preamble=""):
         path = self.folder / name
@@ -186,7 +214,7 @@ class Lab:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark:
+                if process.environ().get("TEST_MARK") == self._mark and process.name() != fork_server.NAME:
                     found.append(process)
         return found
 

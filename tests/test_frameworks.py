@@ -7,7 +7,7 @@ from terminal import Terminal
 
 from ddplaunch.probe.tensors.nested import saved_tensors_in
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.real_start]
 
 MODEL = """
 import os, sys, time

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from harness import ROOT, until
 
-pytestmark = pytest.mark.surroundings
+pytestmark = [pytest.mark.surroundings, pytest.mark.real_start]
 
 SURROUNDING = os.environ.get("TEST_SURROUNDING", "")
 DAEMON = """

@@ -5,7 +5,6 @@ import zipfile
 import pytest
 from harness import DDP
 
-slow = pytest.mark.slow
 DATA = """
     from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
     points = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
@@ -76,7 +75,6 @@ def test_strict_stops_at_the_first_kind_that_is_not_allowed(lab):
     assert found(job).keys() == {"same_batches", "shared_file"}
 
 
-@slow
 def test_the_same_seed_without_a_loader(lab):
     job = lab.ddp("torch.manual_seed(0)\nfor step in range(20): update(loss_of())").expect("ok", None, "Add the rank")
     assert list(found(job)) == ["same_batches"]
@@ -389,15 +387,12 @@ def test_a_smoke_test_runs_a_script_for_gpus_for_twenty_updates(lab):
     assert "step 18 has 0 bytes" in job.out and "step 20" not in job.out and "--cpu:" in job.err
 
 
-@pytest.mark.parametrize(
-    ("line", "is_limit"), [("torch.cuda.CUDAGraph()", True), pytest.param("torch.ones(2).cuda()[5]", False, marks=slow)]
-)
+@pytest.mark.parametrize(("line", "is_limit"), [("torch.cuda.CUDAGraph()", True), ("torch.ones(2).cuda()[5]", False)])
 def test_what_needs_a_gpu_is_put_down_to_the_flag(lab, line, is_limit):
     job = lab.plain(f"import torch\n{line}", "--cpu", n=1).expect("crash", [0], lab.line(line))
     assert ("a limit of --cpu" in job.screen) == is_limit
 
 
-@slow
 def test_max_steps_lets_a_save_finish_and_does_not_pass_nan(lab):
     script = """
         class Slow:

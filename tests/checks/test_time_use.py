@@ -7,7 +7,7 @@ import pytest
 from harness import DDP, until
 
 from ddplaunch.checks.time.judge import find_slowness
-from ddplaunch.checks.time.records import SIGNS, HotLines
+from ddplaunch.checks.time.records import SIGNS, START_UP, HotLines
 from ddplaunch.checks.time.timeline import Timeline
 from ddplaunch.diagnose.memory import MemorySample, threatening_rate
 from ddplaunch.protocol import ring
@@ -148,53 +148,42 @@ def test_the_limit_is_the_tightest_cgroups(lab, line, files):
     assert headroom(lab.folder) == (GB - MB, GB, True)
 
 
-# The script times its own parts, so that the truth holds under load. They are long, since the Python between
-# them takes milliseconds on a loaded machine: the script adds that to the next part, and the probe to "other".
+# The script times its drawing and saving from outside. So under any load, the events' time lies between the sleeps
+# and the script's own figure. How samples divide the rest is tested above, on given events.
 PLANTED = """
     import collections, json
-    spent, since = collections.Counter(), 0
-    def ends(use, after=0):
-        global since
-        time.sleep(after)
-        spent[use], since = spent[use] + time.monotonic() - since, time.monotonic()
     class Samples(torch.utils.data.Dataset):
         __len__ = lambda _: 10**6
         __getitem__ = lambda _, index: time.sleep(0.06 * RANK) or torch.randn(4)
     class Slow:
-        __reduce__ = lambda _: time.sleep(0.06) or (int, ())
-    model.module.register_forward_hook(lambda *_: time.sleep(0.02))
-    model.module.weight.register_hook(lambda _: ends("compute", after=0.04))
-    for step, x in zip(range(80), torch.utils.data.DataLoader(Samples(), 2)):
-        ends("data")
-        model(x).square().mean().backward()
-        ends("averaging")
-        if step == 1:
-            spent.clear()
-        optimizer.step()
-        ends("compute")
-        if step % 4 == 0:
-            torch.save(Slow(), f"rank{RANK}.pt")
-            ends("saving")
-        ends("other", after=0.03)
+        __reduce__ = lambda _: time.sleep(0.03) or (int, ())
+    def timed(use, call):
+        began = time.monotonic()
+        result = call()
+        spent[use] += time.monotonic() - began
+        return result
+    spent, batches = collections.Counter(), iter(torch.utils.data.DataLoader(Samples(), 2))
+    for step in range(80):
+        x = timed("data", lambda: next(batches))
+        timed("saving", lambda: torch.save(Slow(), f"rank{RANK}.pt"))
+        update(model(x).square().mean())
     json.dump(spent, open(f"truth{RANK}", "w"))
     model.module.forward = lambda x: time.sleep(2)
     model.module(x)  # after the last step, so it does not count
 """
 
 
-def test_shares_are_those_that_were_planted(lab):
+def test_the_time_of_batches_and_saves_is_that_which_was_planted(lab):
     job = lab.ddp(PLANTED).expect("ok", [], "Time: ", "samples a second")
-    time = job.report["time"]
+    time, counted, rounding = job.report["time"], 80 - START_UP, 0.05
     for rank in time["ranks"]:
-        truth = {
-            use: seconds / rank["seconds"] for use, seconds in json.loads(lab.read(f"truth{rank['rank']}")).items()
-        }
-        assert rank["shares"] == pytest.approx(truth, abs=0.05)
+        truth = json.loads(lab.read(f"truth{rank['rank']}"))
+        for use, sleeps in {"data": 0.12 * rank["rank"] * counted, "saving": 0.03 * counted}.items():
+            assert sleeps - rounding <= rank["shares"][use] * rank["seconds"] <= truth[use] + rounding, (use, rank)
     assert time["samples_per_second"] == pytest.approx(4 * time["updates_per_second"], rel=0.05)
-    assert [(each["kind"], each["ranks"]) for each in job.report["findings"]] == [("slow_rank", [1])]
+    assert [(finding["kind"], finding["ranks"]) for finding in job.report["findings"]] == [("slow_rank", [1])]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grows", "subject"),
     [("kept.append(torch.ones(10**6))", "host"), ("kept.append(torch.ones(10**6).share_memory_())", "/dev/shm")],
@@ -245,7 +234,6 @@ def test_top_shows_the_odd_ones_among_hundreds():
     assert lines[5:] == ["ranks 1-76,78-299,301-511: running"]
 
 
-@pytest.mark.slow
 def test_compiling_is_left_out(lab):
     code = """
         slow = torch.compile(lambda x: x * 2, backend=lambda graph, _: time.sleep(3) or graph.forward)

@@ -174,8 +174,7 @@ def test_the_supervisor_never_loads_torch(lab):
     job.expect("ok")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(lab, source):
     def run(*command):
         subprocess.run(command, check=True, cwd=lab.folder, capture_output=True)

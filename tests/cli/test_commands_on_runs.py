@@ -110,7 +110,6 @@ def test_stacks_see_into_a_rank_that_holds_the_gil(lab):
     assert f"{lab.line('def held')} in held" in shown and job.process.poll() is None
 
 
-@pytest.mark.slow
 def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     from ddplaunch.cli.commands.jobs import ask
 
@@ -140,9 +139,7 @@ def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):
     job.expect("ok")
 
 
-@pytest.mark.parametrize(
-    "env", [{}, pytest.param({"NO_COLOR": "1"}, marks=pytest.mark.slow)], ids=["colour", "no colour"]
-)
+@pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}], ids=["colour", "no colour"])
 def test_top_marks_the_straggler_at_80_columns(lab, env):
     lab.write("while True:\n    time.sleep(0.1 * (RANK == 1))\n    update(loss_of())\n    ready()", preamble=DDP)
     job = lab.start("--nproc", 3, "train.py")

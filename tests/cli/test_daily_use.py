@@ -35,7 +35,7 @@ def test_notify_hears_of_a_restart_and_of_the_end_as_data(lab):
     [
         ("sh -c 'echo no route >&2; exit 7'", "exited with code 7: no route"),
         ("no-such-program", "could not be run"),
-        pytest.param("sh -c 'sleep 999; true'", "was killed after 15s", marks=pytest.mark.slow),
+        ("sh -c 'sleep 999; true'", "was killed after 15s"),
     ],
 )
 def test_a_bad_notify_command_is_only_a_warning(lab, command, says):

@@ -13,7 +13,10 @@ from harness import DDPLAUNCH, TORCHRUN, free_port, until
 from ddplaunch.cli.launch import launch
 
 TORCH = tuple(map(int, version("torch").split(".")[:2]))
-pytestmark = pytest.mark.skipif(TORCH < (2, 13), reason="the contract is that of torch 2.13 and later")
+pytestmark = [
+    pytest.mark.real_start,
+    pytest.mark.skipif(TORCH < (2, 13), reason="the contract is that of torch 2.13 and later"),
+]
 needs_2_16 = pytest.mark.skipif(TORCH < (2, 16), reason="an older torchrun does not do this")
 
 SELF_PORTRAIT = """
@@ -101,7 +104,6 @@ def test_logs_land_where_torchrun_puts_them(lab, flags, env):
     assert outcome(DDPLAUNCH, "ours") == outcome(TORCHRUN, "theirs")
 
 
-@pytest.mark.slow
 def test_record_writes_the_same_error_files(lab):
     lab.write("""
         from torch.distributed.elastic.multiprocessing.errors import record
@@ -120,7 +122,6 @@ def test_record_writes_the_same_error_files(lab):
     assert errors(DDPLAUNCH, "ours") == errors(TORCHRUN, "theirs")
 
 
-@pytest.mark.slow
 def test_run_path_and_restart_counts(lab):
     lab.write("""
         import os, sys

@@ -54,7 +54,6 @@ def has_ipv6():
     return True
 
 
-@pytest.mark.slow
 def test_unequal_nodes_train_together_by_kubeflows_variables(lab):
     lab.write(SHOW + "    update(loss_of())\n    dist.barrier()", preamble=DDP)
     port, address = free_port(), "::1" if has_ipv6() else "localhost"
@@ -71,9 +70,9 @@ def test_unequal_nodes_train_together_by_kubeflows_variables(lab):
     ("fault", "sizes", "kind"),
     [
         ("raise KeyError('label')", [1, 1, 1], "crash"),
-        pytest.param("loss = loss * torch.nan", [1, 2], "nan", marks=pytest.mark.slow),
+        ("loss = loss * torch.nan", [1, 2], "nan"),
         pytest.param("continue", [2, 1], "desync", marks=needs_recorder),
-        pytest.param("time.sleep(1000)", [2, 1], "hang", marks=pytest.mark.slow),
+        ("time.sleep(1000)", [2, 1], "hang"),
     ],
 )
 def test_one_verdict_on_every_node(lab, fault, sizes, kind):
@@ -128,7 +127,6 @@ def test_the_others_train_on_after_a_finished_node_has_left(lab):
     stayer.expect("ok", [], "every rank finished")
 
 
-@pytest.mark.slow
 def test_an_elastic_job_restarts_without_the_node_that_has_left(lab):
     code = """
         print(os.environ["WORLD_SIZE"])
@@ -146,7 +144,7 @@ def test_an_elastic_job_restarts_without_the_node_that_has_left(lab):
     assert host.expect("ok").out == "2\n1\n"
 
 
-@pytest.mark.parametrize("backend", [pytest.param("static", marks=pytest.mark.slow), "c10d"])
+@pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_restarts_are_job_wide_with_a_fresh_store(lab, backend):
     code = """
         count = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -168,7 +166,8 @@ def test_restarts_are_job_wide_with_a_fresh_store(lab, backend):
     [
         (0, "killed"),
         (1, "frozen"),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, "frozen"), (2, "killed")]),
+        (0, "frozen"),
+        (2, "killed"),
     ],
 )
 def test_a_lost_node_ends_the_job(lab, victim, how):
@@ -226,9 +225,9 @@ def test_a_node_that_freezes_before_a_restart_is_noticed(lab):
     ("victim", "start"),
     [
         (1, restarting_static),
-        pytest.param(0, restarting_static, marks=pytest.mark.slow),
-        pytest.param(0, restarting_c10d, marks=pytest.mark.slow),
-        pytest.param(1, restarting_c10d, marks=pytest.mark.slow),
+        (0, restarting_static),
+        (0, restarting_c10d),
+        (1, restarting_c10d),
     ],
 )
 def test_a_signal_between_attempts_interrupts_both_nodes(lab, victim, start):
@@ -265,7 +264,6 @@ def test_elastic_nodes_join_leave_and_are_lost(lab):
     assert "node_lost" in [attempt["verdict"]["kind"] for attempt in host.expect("ok").report["attempts"]]
 
 
-@pytest.mark.slow
 def test_gathering_shows_who_is_missing_and_turns_away_misfits(lab):
     lab.write("")
     port = free_port()
@@ -284,7 +282,6 @@ def test_gathering_shows_who_is_missing_and_turns_away_misfits(lab):
         job.expect("interrupted", code=130)
 
 
-@pytest.mark.slow
 def test_c10d_gathering(lab):
     lab.write("")
     port = free_port()
@@ -365,7 +362,6 @@ def test_what_a_watcher_sees_on_another_node_reaches_node_0(lab):
     assert [(finding["kind"], finding["ranks"]) for finding in jobs[0].report["findings"]] == [("nan_metric", [1])]
 
 
-@pytest.mark.slow
 def test_replicas_are_compared_between_nodes(lab):
     lab.write("for step in range(10**9): update(model.module(torch.randn(2, 4)).square().mean())", preamble=DDP)
     jobs = static(lab, [1, 1], "--max-steps", 20, "--strict")

@@ -34,7 +34,6 @@ def test_prefix_on_request_and_order_of_streams_in_one_file(lab):
     assert job.wait().out.splitlines()[1:4] == ["[0] a", "[0] b", "[0] c"]
 
 
-@pytest.mark.slow
 def test_an_endless_line_does_not_grow_us(lab):
     job = lab.plain("for _ in range(1000): os.write(1, b'x' * 10**6)\nwait_for('go')", n=1, stdout=subprocess.PIPE)
     size = 0

@@ -5,7 +5,6 @@ import sys
 import pytest
 from harness import needs_recorder
 
-slow = pytest.mark.slow
 TWO_HEADS = """
     class Net(nn.Module):
         def __init__(self):
@@ -46,7 +45,6 @@ def test_an_extra_barrier_that_paired_with_the_next_one(lab):
     assert job.verdict["facts"]["diverged"]["steps"] == 3
 
 
-@slow
 @needs_recorder
 def test_two_ranks_that_differ_from_the_start_are_both_shown(lab):
     job = lab.ddp("""
@@ -70,9 +68,7 @@ def test_parameters_without_a_gradient_on_one_rank(lab):
 
 
 @needs_recorder
-@pytest.mark.parametrize(
-    "where", ["output.register_hook(fail)", pytest.param("net.module.trunk.weight.register_hook(fail)", marks=slow)]
-)
+@pytest.mark.parametrize("where", ["output.register_hook(fail)", "net.module.trunk.weight.register_hook(fail)"])
 def test_an_exception_caught_in_backward(lab, where):
     loop = f"""
     def fail(gradient):
@@ -151,7 +147,7 @@ def test_exceptions_that_a_healthy_script_catches_draw_nothing(lab):
     ("model", "says"),
     [
         ("nn.Linear(4, 2 if RANK else 3)", "weight is [3, 4] float32 on rank 0, but [2, 4] float32 on ranks 1-2"),
-        pytest.param("nn.Linear(4, 2, bias=RANK > 0)", "bias is missing on rank 0", marks=slow),
+        ("nn.Linear(4, 2, bias=RANK > 0)", "bias is missing on rank 0"),
     ],
 )
 def test_models_that_differ(lab, model, says):
@@ -159,13 +155,11 @@ def test_models_that_differ(lab, model, says):
     assert job.verdict["where"] == lab.line(model)
 
 
-@slow
 def test_a_group_made_by_its_members_only(lab):
     job = lab.ddp("RANK and dist.new_group([1, 2])\ndist.new_group([0, 1])", "--hang-timeout", 4, n=3)
     job.expect("hang", [0], f"left out new_group at {lab.line('[1, 2]')}", "All ranks must call new_group")
 
 
-@slow
 @needs_recorder
 def test_a_thread_that_shares_the_group(lab):
     job = lab.ddp("""
@@ -179,7 +173,6 @@ def test_a_thread_that_shares_the_group(lab):
     job.expect("desync", [0, 1], "a second thread", lab.line("dist.all_reduce"))
 
 
-@slow
 @needs_recorder
 def test_a_distributed_save_in_a_deadlock_is_not_waited_for(lab):
     job = lab.ddp("""
@@ -191,17 +184,16 @@ def test_a_distributed_save_in_a_deadlock_is_not_waited_for(lab):
     assert "stopping once" not in job.err
 
 
-@pytest.mark.parametrize("workers", [pytest.param(0, marks=slow), 2])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_the_sample_that_a_loader_failed_on(lab, workers):
     job = lab.plain(PICTURES.format(fault="raise OSError('truncated')", workers=workers), n=1)
     job.expect("crash", [0], "the sample with index 37:")
     assert job.verdict["where"] == lab.line("raise OSError")
 
 
-@slow
 @pytest.mark.parametrize(
     ("fault", "what"),
-    [("os.kill(os.getpid(), 9)", "worker_died"), pytest.param("return torch.ones(3)", "batch", marks=slow)],
+    [("os.kill(os.getpid(), 9)", "worker_died"), ("return torch.ones(3)", "batch")],
 )
 def test_the_batch_that_a_loader_failed_on(lab, fault, what):
     job = lab.plain(PICTURES.format(fault=fault, workers=2), n=1).expect("crash", [0], "34, 35, 36, 37")
@@ -209,7 +201,7 @@ def test_the_batch_that_a_loader_failed_on(lab, fault, what):
     assert data["what"] == what and 30 not in data["indices"]
 
 
-@pytest.mark.parametrize("is_caught", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("is_caught", [False, True])
 def test_a_save_that_fails_names_its_file_and_the_cause(lab, is_caught):
     script = f"""
         import contextlib, resource, torch
@@ -238,7 +230,6 @@ def test_what_python_waits_for_at_exit(lab, kind):
     job.expect("hang", [0], f"the {kind.partition('.')[2].lower()} that runs write_summaries", "daemon=True")
 
 
-@slow
 def test_a_connection_error_of_the_scripts_own_is_its_own(lab):
     job = lab.ddp("""
         def main(backend):

@@ -14,7 +14,6 @@ def test_a_skip_noticed_only_when_the_rank_leaves(lab):
     job.expect("desync", [0], "skipped a backward pass", "in step 17", "any_rank")
 
 
-@pytest.mark.slow
 def test_a_skip_in_the_last_step(lab):
     job = lab.ddp("""
         for step in range(5):
@@ -52,7 +51,6 @@ def test_a_collective_on_one_rank_of_a_subgroup(lab):
     job.expect("desync", [2], "group of ranks 1-3", "broadcast of 4 bytes on rank 2")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("code", ["dist.barrier(other if RANK else None)", "dist.recv(torch.ones(1), 1 - RANK)"])
 def test_ranks_that_wait_for_each_other(lab, code):
     lab.ddp(f"other = dist.new_group()\n{code}").expect("desync", [0, 1], "wait for each other")
@@ -67,7 +65,6 @@ def test_a_rank_that_never_joins(lab):
     lab.start("--nproc", 2, "train.py").expect("desync", [1], "without ever calling init_process_group")
 
 
-@pytest.mark.slow
 def test_uneven_batches(lab):
     lab.ddp("for step in range(4 + RANK): update(loss_of())\ndist.barrier()").expect("desync", [0], "model.join()")
 

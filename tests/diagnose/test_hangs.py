@@ -131,9 +131,7 @@ def test_long_work_of_every_kind_is_progress(lab):
     job.expect("ok")
 
 
-@pytest.mark.parametrize(
-    "call", ["RANK == 1 and breakpoint()", pytest.param("dist.breakpoint(rank=1)", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("call", ["RANK == 1 and breakpoint()", "dist.breakpoint(rank=1)"])
 def test_a_debugger_gets_a_prompt_and_pauses_the_clocks(lab, call):
     lab.write(f"update(loss_of())\n{call}\ndist.barrier()", preamble=DDP)
     job = Terminal(lab, ["--nproc", 2, "--hang-timeout", 3, "train.py"])

@@ -283,7 +283,6 @@ def test_doctor_says_when_the_interpreter_has_no_torch(lab):
     assert job.code == 1 and "has no torch" in job.out, job.err
 
 
-@pytest.mark.slow
 def test_doctor_on_a_healthy_machine(lab):
     job = lab.run("doctor")
     assert job.code == 0, job.out + job.err
@@ -309,7 +308,6 @@ def test_doctor_describes_the_gpus_that_it_cannot_use(lab, gpus):
 
 
 @pytest.mark.parametrize(("when", "setting"), [(WITH_P2P, "1"), ("True", "0"), ("False", "0")])
-@pytest.mark.slow
 def test_auto_turns_p2p_off_only_if_that_is_what_fails(lab, when, setting):
     break_all_reduce(lab, when)
     job = lab.plain("print(os.environ.get('NCCL_P2P_DISABLE'))", "--nccl-p2p", "auto").expect("ok")

@@ -35,7 +35,6 @@ def test_the_first_rank_and_step_under_accumulation(lab):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "backward",
     [
@@ -61,7 +60,6 @@ def test_nan_without_ddp_an_optimizer_or_a_plain_backward(lab, backward):
     job.expect("nan", [1], "in step 6", lab.line(backward))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "is_spoilt"), [("stop", True), ("skip", False)])
 def test_batch_norm_statistics_under_a_scaler(lab, mode, is_spoilt):
     code = """
@@ -78,7 +76,6 @@ def test_batch_norm_statistics_under_a_scaler(lab, mode, is_spoilt):
     assert job.out == f"{is_spoilt}\n" and ("batch-norm statistics" in job.err) == is_spoilt
 
 
-@pytest.mark.slow
 def test_a_short_job_that_trains_on_nan_to_its_end(lab):
     lab.ddp("for step in range(8): update(loss_of(torch.nan if (RANK, step) == (1, 2) else 1))").expect("nan", [1])
 
@@ -100,7 +97,6 @@ def test_a_scaler_that_drops_every_step_runs_out_of_patience(lab):
     job.expect("nan", None, "20 steps in a row")
 
 
-@pytest.mark.slow
 def test_poisoned_weights_behind_a_script_that_skips_every_batch(lab):
     job = lab.ddp("""
         loss = loss_of()

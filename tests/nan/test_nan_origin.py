@@ -194,7 +194,7 @@ LOADER = """
 """
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [1, 0])
 def test_a_label_is_found_by_its_index_and_counted_in_updates(lab, workers):
     code = """
     while True:
@@ -261,7 +261,6 @@ def test_a_script_that_checks_its_loss_is_told_the_origin(lab):
     lab.ddp(code).expect("crash", [1], "born in sqrt", "--trace-nan-from 3")
 
 
-@pytest.mark.slow
 def test_an_operation_stands_beside_a_missing_label_and_a_loss_that_is_ramped_up(lab):
     code = """
         for step, (x, y) in enumerate(torch.utils.data.DataLoader([(torch.ones(4), torch.tensor([torch.nan]))] * 999, 2)):
@@ -270,7 +269,6 @@ def test_an_operation_stands_beside_a_missing_label_and_a_loss_that_is_ramped_up
     lab.ddp(code, n=1).expect("nan", [0], "born in sqrt", "may be the cause instead", "the loss had grown")
 
 
-@pytest.mark.slow
 def test_divergence_names_a_checkpoint_from_before_it(lab):
     code = """
         for step in range(10**9):

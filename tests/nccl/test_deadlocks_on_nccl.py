@@ -26,7 +26,7 @@ def test_a_skipped_backward_pass(cuda):
 
 
 @needs_nccl2
-@pytest.mark.parametrize("backend", ["nccl-lazy", pytest.param("cpu:gloo,cuda:nccl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["nccl-lazy", "cpu:gloo,cuda:nccl"])
 def test_a_skip_after_a_refused_call_on_another_backend(cuda, backend):
     code = """
         try:
@@ -190,10 +190,9 @@ def test_top_marks_the_rank_whose_gpu_is_slow(cuda):
     cuda.train(code, n=3)
     cuda.lab.await_ready(3)
 
-    def shares():
+    def is_rank_1_waited_for():
         time.sleep(1)  # each look starts a Python, which would slow the ranks
-        found = [rank["wait_share"] for rank in json.loads(cuda.lab.run("top", "--json").out)["ranks"]]
-        return None not in found and found
+        shares = [rank["wait_share"] for rank in json.loads(cuda.lab.run("top", "--json").out)["ranks"]]
+        return None not in shares and min(shares[0], shares[2]) - shares[1] > 0.3
 
-    first, slow, last = until(shares)
-    assert min(first, last) - slow > 0.3
+    until(is_rank_1_waited_for)

@@ -17,7 +17,6 @@ def test_replicas_that_differ_are_found_from_late_values(cuda):
     assert [finding["kind"] for finding in job.report["findings"]] == ["replicas_differ"]
 
 
-@pytest.mark.slow
 def test_a_group_made_by_its_members_only(cuda):
     script = """
         pair = dist.new_group([1, 2]) if RANK else None
@@ -28,7 +27,6 @@ def test_a_group_made_by_its_members_only(cuda):
     job.expect(job.verdict["kind"], [0], "left out new_group")
 
 
-@pytest.mark.slow
 def test_every_check_runs_on_the_gpus(cuda):
     cuda.needs(2)
     job = cuda.lab.start("--check", "all", "--restart-args=--resume", ROOT / "examples/resumes_badly.py")

@@ -88,7 +88,6 @@ def test_captured_sends_are_never_taken_for_a_wait(cuda):
     assert "replayed from a CUDA graph" in warning and "Failed to update state" not in job.err
 
 
-@pytest.mark.slow
 def test_ranks_that_capture_unequally_and_slowly(cuda):
     job = cuda.train("""
         plain, side = nn.Linear(4, 1).to(device), torch.cuda.Stream()

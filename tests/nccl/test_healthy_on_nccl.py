@@ -261,7 +261,6 @@ def test_a_second_group_that_one_rank_is_late_for(cuda):
     expect_quiet(job)
 
 
-@pytest.mark.slow
 def test_work_on_the_thread_of_backward_is_progress(cuda):
     cuda.lab.write(
         "import time\ndef compile_slowly(gradient):\n    until = time.time() + 5\n    while time.time() < until: sum(range(10**5))",

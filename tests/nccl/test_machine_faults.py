@@ -23,9 +23,7 @@ BROKEN_P2P = {"STAND_IN_FAULT": "p2p", "CUDA_VISIBLE_DEVICES": "0,1"}
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize(
-    "fault", ["p2p", *(pytest.param(each, marks=pytest.mark.slow) for each in ("bootstrap", "connect"))]
-)
+@pytest.mark.parametrize("fault", ["p2p", "bootstrap", "connect"])
 def test_a_first_collective_that_never_ends_is_the_transports_fault(cuda, fault):
     job = cuda.train(TRAINS, "--hang-timeout", 4, n=3, env={"STAND_IN_FAULT": fault})
     job.expect("hang", [0, 1, 2], "the first collective has not finished", "--nccl-p2p-off", "--nccl-ifname")
@@ -34,7 +32,7 @@ def test_a_first_collective_that_never_ends_is_the_transports_fault(cuda, fault)
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("lingers", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lingers", [True, False])
 def test_with_broken_p2p_a_plain_run_ends_with_the_hint(cuda, lingers):
     """Between the abort of its collective and its death, a rank looks like one that never entered it."""
     code = f"""
@@ -55,9 +53,7 @@ def test_with_broken_p2p_a_plain_run_ends_with_the_hint(cuda, lingers):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize(
-    "flags", [["--nccl-p2p-off"], pytest.param(["--nccl-p2p", "auto"], marks=pytest.mark.slow)], ids=["off", "auto"]
-)
+@pytest.mark.parametrize("flags", [["--nccl-p2p-off"], ["--nccl-p2p", "auto"]], ids=["off", "auto"])
 def test_with_broken_p2p_the_flags_make_it_train(cuda, flags):
     job = cuda.train(TRAINS, *flags, env=BROKEN_P2P)
     job.process.wait(4 * LIMIT)  # `auto` runs three jobs of its own first, and two of them hang
@@ -73,7 +69,6 @@ def test_with_broken_p2p_the_doctor_names_it(cuda):
     assert (found["backend"], found["command"]) == ("nccl", "ddplaunch --nproc 2 --nccl-p2p-off train.py")
 
 
-@pytest.mark.slow
 def test_the_doctor_on_a_healthy_machine(cuda):
     job = cuda.lab.run("doctor", "--gpus", "0,1" if cuda.gpus > 1 else "0")
     print(job.out)

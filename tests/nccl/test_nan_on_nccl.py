@@ -82,7 +82,6 @@ def test_a_loss_that_has_arrived_stops_the_job_before_other_writes(cuda, save):
     cuda.train(code, n=1).expect("nan", [0], "in step 3", "/last, saved after 3 steps")
 
 
-@pytest.mark.slow
 @pytest.mark.stand_in
 def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):
     script, tests = ROOT / "scripts/ruin/main.py", ROOT / "tests"

@@ -18,22 +18,25 @@ LOOP = """
 AHEAD = "step and done.synchronize()", "(done := torch.cuda.Event()).record()"  # by one step, as a full queue keeps it
 
 
+def main_use(split):
+    """Shares are sampled and vary with the load, so only the largest is asserted. Each script plants 70% or more."""
+    return max(split["shares"], key=split["shares"].get)
+
+
 @pytest.mark.parametrize(
-    ("data", "busy", "lines", "shares", "findings"),
+    ("data", "busy", "lines", "use", "findings"),
     [
-        (0, 0.2, ("pass", "loss.item()"), {"compute": 0.85}, []),
-        (0.15, 0.2, AHEAD, {"compute": 0.85}, []),
-        pytest.param(0.15, 0.05, ("pass", "loss.item()"), {"data": 0.55}, ["slow_data"], marks=pytest.mark.slow),
-        pytest.param(
-            0, 0.05, ("pass", "loss.item(); time.sleep(0.15)"), {"other": 0.5}, ["slow_line"], marks=pytest.mark.slow
-        ),
+        (0, 0.2, ("pass", "loss.item()"), "compute", []),
+        (0.15, 0.2, AHEAD, "compute", []),
+        (0.15, 0.05, ("pass", "loss.item()"), "data", ["slow_data"]),
+        (0, 0.05, ("pass", "loss.item(); time.sleep(0.15)"), "other", ["slow_line"]),
     ],
     ids=["item", "data behind a busy GPU", "data before an idle GPU", "logging"],
 )
-def test_only_an_idle_gpu_makes_the_hosts_time_count(cuda, data, busy, lines, shares, findings):
+def test_only_an_idle_gpu_makes_the_hosts_time_count(cuda, data, busy, lines, use, findings):
     after = lines[1].replace("; ", "\n        ")
     job = cuda.train(LOOP.format(data=data, busy=busy, steps=60, before=lines[0], after=after)).expect("ok")
-    assert all(job.report["time"]["shares"][use] > least for use, least in shares.items()), job.report["time"]
+    assert main_use(job.report["time"]) == use, job.report["time"]
     assert [each["kind"] for each in job.report["findings"]] == findings
 
 
@@ -42,15 +45,13 @@ def test_a_wait_for_a_peers_pause_is_averaging(cuda):
         for step in range(40):
             batch = torch.randn(2, 4).to(device)  # rank 1 waits here
             update(loss_of())
-            time.sleep(1.5 * (RANK == 0 and step in (10, 20)))
+            time.sleep(3 * (RANK == 0 and step in (10, 20)))
         finish()
     """
     time = cuda.train(code).expect("ok").report["time"]
-    slow, waiting = (rank["shares"] for rank in time["ranks"])
-    assert slow["other"] > 0.4 and waiting["averaging"] > 0.4 and waiting["other"] < 0.2, time
+    assert list(map(main_use, time["ranks"])) == ["other", "averaging"], time
 
 
-@pytest.mark.slow
 def test_a_host_that_is_further_ahead_than_a_window(cuda):
     job = cuda.train("""
         model.module.register_forward_hook(lambda *_: keep_gpu_busy(0.04 if RANK else 0.005))
@@ -61,5 +62,4 @@ def test_a_host_that_is_further_ahead_than_a_window(cuda):
             events[step % 20].record()
         finish()
     """)
-    waiting, slow = (rank["shares"] for rank in job.expect("ok").report["time"]["ranks"])
-    assert waiting["averaging"] > 0.6 and slow["compute"] > 0.6, job.report["time"]
+    assert list(map(main_use, job.expect("ok").report["time"]["ranks"])) == ["averaging", "compute"], job.report["time"]

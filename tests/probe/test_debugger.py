@@ -13,7 +13,7 @@ def debug(lab, code, *flags, preamble=PLAIN, n=2):
     return Terminal(lab, ["--nproc", n, "--debug", *flags, lab.write(code, preamble=preamble)], columns=120)
 
 
-@pytest.mark.parametrize("start", ["warm", pytest.param("cold", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("start", ["warm", "cold"])
 def test_post_mortem_on_a_muted_rank_holds_the_job_and_keeps_the_verdict(lab, start):
     code = """
         import builtins
@@ -105,7 +105,6 @@ def test_one_ctrl_c_or_q_at_a_breakpoint_ends_the_job(lab, keys, kind):
     job.expect(kind)
 
 
-@pytest.mark.slow
 def test_a_spawned_worker_is_debugged_at_its_own_exception(lab):
     code = """
         import torch.distributed as dist, torch.multiprocessing as mp

@@ -90,9 +90,10 @@ def has_fsdp2():
 
 @pytest.mark.parametrize(
     ("code", "ranks"),
-    [(ALARMING, 2), (COMPILED, 1), pytest.param(FSDP, 2, marks=pytest.mark.slow)],
+    [(ALARMING, 2), (COMPILED, 1), (FSDP, 2)],
     ids=["alarming", "compiled", "fsdp2"],
 )
+@pytest.mark.real_start
 def test_results_are_those_under_torchrun(lab, code, ranks):
     if code is FSDP and not has_fsdp2():
         pytest.skip("this torch has no FSDP2")
@@ -113,7 +114,6 @@ def test_results_are_those_under_torchrun(lab, code, ranks):
         ("nan", ["--on-nan", "skip"], "ok"),
     ],
 )
-@pytest.mark.slow
 def test_faults_under_fsdp2(lab, fault, flags, kind):
     if not has_fsdp2():
         pytest.skip("this torch has no FSDP2")
@@ -246,7 +246,6 @@ def test_looking_at_a_stack_keeps_no_variable_alive():
     assert "step" in [position.code.co_name for position in stack] and held[0]() is None
 
 
-@pytest.mark.slow
 def test_a_model_that_outlives_its_group_does_not_deadlock_torch(lab):
     job = lab.ddp(
         f"""

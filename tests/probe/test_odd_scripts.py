@@ -8,7 +8,6 @@ import pytest
 from harness import LIMIT, ROOT
 
 SCRIPTS = sorted((ROOT / "tests/odd").glob("*.py"))
-WITH_TORCH = [script for script in SCRIPTS if "import torch" in script.read_text()]
 
 
 def torchrun(words, folder, env):
@@ -31,15 +30,7 @@ def command_for(script):
     return ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks[1] if ranks else "2", str(script)]
 
 
-@pytest.mark.parametrize("script", WITH_TORCH, ids=lambda script: script.stem)
-def test_it_is_not_stopped(lab, script):
-    lab.start(*command_for(script)).expect("ok")
-
-
-@pytest.mark.parametrize(
-    "script",
-    [pytest.param(script, marks=[pytest.mark.slow] * (script in WITH_TORCH), id=script.stem) for script in SCRIPTS],
-)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_it_goes_as_under_torchrun(lab, script):
     words = command_for(script)
     ours, theirs = lab.folder / "ours", lab.folder / "theirs"
@@ -55,4 +46,7 @@ def test_it_goes_as_under_torchrun(lab, script):
     job.expect("ok")
     assert job.out or files_in(ours)
     assert sorted(job.out.splitlines()) == sorted(lab.read("theirs.out").splitlines()), job.err
+    for copy in ours.glob("before-nan-*.kept"):  # made before a sweep's NaN trial overwrites a good checkpoint
+        assert copy.name in job.screen
+        copy.unlink()
     assert files_in(ours) == files_in(theirs)

@@ -33,9 +33,7 @@ def write(lab, fault, method="fork"):
     [
         pytest.param("continue", "spawn", "desync", "skipped a backward pass", marks=needs_recorder),
         ("loss = loss * torch.nan", "fork", "nan", "in step 3"),
-        pytest.param(
-            "raise KeyError('shard')", "spawn", "crash", "rank 1 raised KeyError at train.py:10", marks=pytest.mark.slow
-        ),
+        ("raise KeyError('shard')", "spawn", "crash", "rank 1 raised KeyError at train.py:10"),
         ("os.kill(os.getpid(), signal.SIGSEGV)", "fork", "crash", "SIGSEGV at train.py:10"),
         ("time.sleep(1000)", "fork", "hang", "train.py:10"),
     ],
@@ -45,7 +43,6 @@ def test_workers_are_judged_as_ranks(lab, fault, method, kind, says):
     lab.start("--nproc", 1, *limit, write(lab, fault, method)).expect(kind, [1], says)
 
 
-@pytest.mark.slow
 def test_a_parent_may_survive_its_workers(lab):
     script = write(lab, "raise MemoryError")
     lab.write(
@@ -79,7 +76,7 @@ ALONE = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_s
 TOGETHER = "dist.init_process_group('gloo', init_method='file://' + os.path.abspath('meet'), rank=number, world_size=2)"
 
 
-@pytest.mark.parametrize("join", [ALONE, pytest.param(TOGETHER + "; dist.barrier()", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("join", [ALONE, TOGETHER + "; dist.barrier()"])
 def test_a_parent_may_tolerate_a_failed_trial(lab, join):
     code = POOL.format(join=join, then="time.sleep(1)", parent="print(first.exitcode, second.exitcode)")
     assert lab.plain(code, n=1, launcher=IMPATIENT).expect("ok").out == "0 1\n"
@@ -102,7 +99,6 @@ def test_a_failed_worker_ends_the_job_if_another_waits_for_it(lab, head):
     job.expect("crash", [1], "rank 1 raised MemoryError", "too large")
 
 
-@pytest.mark.slow
 def test_a_trial_that_hangs_beside_a_failed_one_is_found(lab):
     code = POOL.format(join=ALONE, then="time.sleep(1000)", parent="pass")
     lab.plain(code, "--hang-timeout", 3, n=1).expect("hang", [0], lab.line("sleep(1000)"))
@@ -121,7 +117,6 @@ def test_ranks_that_train_alone_are_warned(lab):
     assert "never joined a process group" in lab.start("--nproc", 2, "train.py").expect("ok").err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["parent", "worker"])
 def test_one_of_the_family_trains_while_the_other_idles(lab, trainer):
     job = lab.plain(

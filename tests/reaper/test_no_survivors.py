@@ -215,7 +215,6 @@ def test_a_reused_pid_is_not_signalled():
     assert stranger.returncode == 0
 
 
-@pytest.mark.slow
 def test_a_few_rounds_of_chaos(lab):
     job = lab.run(ROOT / "scripts/chaos.py", "--rounds", 12, launcher=[sys.executable])
     assert "12 of 12 rounds clean" in job.out, job.out + job.err

@@ -6,7 +6,6 @@ from harness import DDP
 
 from ddplaunch.rehearsal.resume.states import updates_to_follow
 
-slow = pytest.mark.slow
 TRAINER = """
     import torch, torch.distributed as dist
     import copy, os, sys
@@ -66,7 +65,7 @@ def test_a_sound_resume_holds_and_a_real_checkpoint_is_spared(lab):
     [
         ("average,scaler,schedule,epoch", ["data_lost", "rate_lost", "scaler_lost", "weights_lost"], "would be 0.01"),
         ("optimizer", ["optimizer_lost"], "AdamW starts again with no moments, where it was at step 6"),
-        pytest.param("everything", ["not_resumed"], "it loads nothing", marks=slow),
+        ("everything", ["not_resumed"], "it loads nothing"),
     ],
 )
 def test_what_was_lost_is_named(lab, forgets, facts, says):
@@ -75,13 +74,11 @@ def test_what_was_lost_is_named(lab, forgets, facts, says):
     assert forgets == "everything" or lab.line("torch.load") in job.screen
 
 
-@slow
 def test_the_first_save_need_not_be_the_one_to_resume_from(lab):
     lab.write(TRAINER.replace('"--resume" in sys.argv', 'os.path.exists("out/last.pt")'))
     assert lab.start("--check", "resume", "train.py", "order of files").expect("ok").report["checked"]
 
 
-@slow
 def test_a_loss_may_be_allowed(lab):
     check(lab, "optimizer", "--allow", "resume_differs").expect("ok", None, "what differs is allowed")
 
@@ -176,9 +173,7 @@ def test_fsdp2_with_a_distributed_checkpoint_resumes_by_itself(lab):
 
 
 @pytest.mark.nccl
-@pytest.mark.parametrize(
-    ("forgets", "facts"), [("nothing", []), pytest.param("optimizer", ["optimizer_lost"], marks=slow)]
-)
+@pytest.mark.parametrize(("forgets", "facts"), [("nothing", []), ("optimizer", ["optimizer_lost"])])
 def test_on_gpus(lab, forgets, facts):
     lab.env |= stand_in.variables(lab.folder / "machine")
     job = check(lab, forgets).expect("finding" if facts else "ok", code=66 if facts else 0)

@@ -13,7 +13,6 @@ from ddplaunch.rehearsal.scaling.experiment import factors
 from ddplaunch.rehearsal.scaling.records import Difference, GatherCall, Steps
 from ddplaunch.rehearsal.scaling.words import at_scale
 
-slow = pytest.mark.slow
 SAME, HALF, TWICE, OTHER = (
     Difference(1e-7, 1, 1e-7),
     Difference(0.5, 0.5, 0),
@@ -160,8 +159,8 @@ TRAINER = """
         ("of_all_tokens", "held", "the learning rate depends on the ranks: 0.2 on 2 and 0.1 on 1"),
         ("mixed_now_and_then", "not_checked", "turn off what depends on a row's place in its batch"),
         ("noisy", "not_checked", "its step draws random numbers"),
-        pytest.param("divided_again", "found", "it is 0.125 times on 8 ranks. SGD does not cancel", marks=slow),
-        pytest.param("over_a_fixed_size", "not_checked", "undecided", marks=slow),
+        ("divided_again", "found", "it is 0.125 times on 8 ranks. SGD does not cancel"),
+        ("over_a_fixed_size", "not_checked", "undecided"),
         ("gathered", "found", "passes no gradient back"),
     ],
 )

@@ -9,7 +9,6 @@ import pytest
 from confined import has_overlay
 from harness import DDPLAUNCH, until
 
-slow = pytest.mark.slow
 needs_overlay = pytest.mark.skipif(not has_overlay(), reason="this container allows no overlay")
 HEAD = """\
 import torch, torch._dynamo, torch.distributed as dist
@@ -246,7 +245,7 @@ def test_a_loader_with_one_endless_iterator_has_epochs_too(lab):
     ("flags", "loop"),
     [
         (["--max-steps", 20], "list(epochs())"),
-        pytest.param([], "batches = iter(loader)\nwhile True:\n    update(next(batches))", marks=slow),
+        ([], "batches = iter(loader)\nwhile True:\n    update(next(batches))"),
     ],
 )
 def test_what_counts_steps_is_not_shortened(lab, flags, loop):

@@ -9,6 +9,7 @@ from harness import TORCHRUN
 
 from ddplaunch.warmstart import compiler
 
+pytestmark = pytest.mark.real_start
 SCRIPT = """
     import json, logging.config, os, sys, tempfile, torch
     print(end="")  # the warm start ends here

@@ -4,6 +4,7 @@ import json
 import pytest
 from harness import PLAIN, ROOT, until
 
+pytestmark = pytest.mark.real_start
 # Stand-ins for installed libraries, which import in no time. Each keeps what it found at its import.
 LIBRARY = "import os, sys\nfound = os.environ.get('SETTING'), sys.getrecursionlimit(), sys.argv[1:]"
 
@@ -180,7 +181,7 @@ def test_an_import_whose_randomness_cannot_be_redone_is_left_to_the_ranks(lab, c
     ("code", "is_fixed"),
     [
         ("generators = [torch.manual_seed(2**40)]", True),
-        pytest.param("own = torch.Generator(); own.seed(); generators = [own]", False, marks=pytest.mark.slow),
+        ("own = torch.Generator(); own.seed(); generators = [own]", False),
     ],
 )
 def test_a_library_may_seed_torch(lab, code, is_fixed):
@@ -219,7 +220,6 @@ def test_a_restart_reads_the_script_afresh_and_survives_the_template(lab):
     assert job.expect("ok").out == "mended\n" * 2
 
 
-@pytest.mark.slow
 def test_the_example_resumes_to_the_same_weights(lab):
     words = ["--nproc", 2, "--max-restarts", 1, ROOT / "examples/train.py", "--steps", 120]
     undisturbed = lab.start(*words).expect("ok")
@@ -230,7 +230,6 @@ def test_the_example_resumes_to_the_same_weights(lab):
     assert "disk hiccup" in lab.run("report", "--log", 1, "--attempt", 0).out
 
 
-@pytest.mark.slow
 def test_each_attempt_has_a_fresh_store_on_the_same_port(lab):
     job = lab.ddp(
         """
