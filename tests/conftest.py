@@ -1,4 +1,5 @@
 import contextlib
+import os
 import signal
 
 import pytest
@@ -22,7 +23,7 @@ def lab(request, tmp_path, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp() / "lab"
     folder.mkdir()
     may_fork = not (request.config.getoption("--no-fork-server") or request.node.get_closest_marker("real_start"))
-    lab = Lab(folder, may_fork)
+    lab = Lab(folder, may_fork and "TEST_DDPLAUNCH" not in os.environ)
     yield lab
     for job in lab.jobs:
         if job.process.poll() is None:  # a test may leave it running, but killing it must leave nothing either

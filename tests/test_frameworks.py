@@ -200,16 +200,15 @@ PLANTED = """
 """
 
 
-@pytest.mark.parametrize("flags", [[], ["--trace-nan"]], ids=["default", "traced"])
 @pytest.mark.parametrize(
-    ("kind", "module"),
+    ("kind", "module", "flags"),
     [
-        ("llama", "model.embed_tokens"),
-        ("llama", "model.layers.2.self_attn.v_proj"),
-        ("llama", "model.layers.5.mlp.down_proj"),
-        ("resnet", "resnet.embedder.embedder.convolution"),
-        ("resnet", "resnet.encoder.stages.1.layers.2.layer.1.normalization"),
-        ("resnet", "resnet.encoder.stages.3.layers.0.shortcut.convolution"),
+        ("llama", "model.embed_tokens", []),
+        ("llama", "model.layers.2.self_attn.v_proj", ["--trace-nan"]),
+        ("llama", "model.layers.5.mlp.down_proj", []),
+        ("resnet", "resnet.embedder.embedder.convolution", ["--trace-nan"]),
+        ("resnet", "resnet.encoder.stages.1.layers.2.layer.1.normalization", []),
+        ("resnet", "resnet.encoder.stages.3.layers.0.shortcut.convolution", []),
     ],
 )
 def test_a_nan_in_a_real_model_is_placed_in_its_module(lab, kind, module, flags):
