@@ -57,7 +57,7 @@ class Front:
     ) -> None:
         """`wrapper` puts the command into a sandbox, which `serve` must then attend to between our turns."""
         self._serve_sandbox = serve
-        self._spec, self._order, self._loop = spec, order, Loop()
+        self._spec, self._order, self._loop = spec, order, Loop(lambda text: say(f"warning: {text}"))
         listen_for_signals(self._loop, [*spec.stop_signals, signal.SIGWINCH])
         self._scratch = make_scratch(spec.scratch_parent)
         self._keeper = KeeperClient(self._loop, self._scratch, lambda _, text: say(f"warning: {text}"), wrapper)

@@ -119,5 +119,6 @@ class ProbeThread:
             for chore in self.chores:
                 self._shield.safely(chore)
             for message in received:
-                self._shield.safely(self.handlers[type(message)], message)
+                if handler := self.handlers.get(type(message)):  # the supervisor warns of an unreadable one
+                    self._shield.safely(handler, message)
         return not channel.closed or connection.usable_channel() is not channel

@@ -20,6 +20,9 @@ else:  # Python 3.10 lacks it, and only type checkers read it
 
 Decoded = TypeVar("Decoded")
 _BY_TAG: dict[str, type["Message"]] = {}
+unreadable_tags: set[str] = (
+    set()
+)  # of each `Unreadable` made or received here; the launcher's loop takes and shows them
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
@@ -40,6 +43,19 @@ class Message:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+class Unreadable(Message):
+    """Stands in for a record that could not be decoded, so that the message around it, and the next, still can.
+
+    A process knows only the tags whose classes it has imported, and another node may run another release.
+    """
+
+    kind: str  # the record's tag, or empty if it had none
+
+    def __post_init__(self) -> None:
+        self.kind = str(self.kind)[:80]
+        unreadable_tags.add(self.kind)
 
 
 def _plain(value: object) -> object:
@@ -75,7 +91,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if origin or not isinstance(kind, type):
         return lambda data: data
     if issubclass(kind, Message):
-        return lambda data: _fields_decoder(_type_named_in(data, kind))(data)
+        return functools.partial(_decode_message, kind)
     if issubclass(kind, enum.Enum):
         return kind
     if issubclass(kind, tuple):  # a named tuple of plain values
@@ -83,8 +99,12 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     return _fields_decoder(kind) if dataclasses.is_dataclass(kind) else lambda data: data
 
 
-def _type_named_in(data: Any, default: type) -> Any:
-    return _BY_TAG[data["type"]] if "type" in data else default
+def _decode_message(expected: type[Message], data: Any) -> Any:
+    if "type" not in data:
+        return _fields_decoder(expected)(data)
+    if data["type"] not in _BY_TAG and expected.__subclasses__():  # the reader is ready for any of several kinds
+        return Unreadable(data["type"])
+    return _fields_decoder(_BY_TAG[data["type"]])(data)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from .. import debug_log
-from .codec import Message, decode, dumps
+from .codec import Message, Unreadable, decode, dumps
 
 # Where the template, the store and the agent find their socket.
 SERVICE_FD = 3
@@ -19,6 +19,7 @@ _LONGEST_MESSAGE = 64 << 20
 class Channel:
     """One end of a Unix stream socket. A peer that has gone is never an error: `closed` turns true.
 
+    A line that cannot be decoded is received as `Unreadable` at both ends, so that the launcher always hears of it.
     Any thread may send. Only one at a time may receive.
     """
 
@@ -101,22 +102,26 @@ class Channel:
             self.closed = not data or len(self._partial) > _LONGEST_MESSAGE
             if b"\n" in data:
                 *lines, self._partial = self._partial.split(b"\n")
-                messages += self._parse(lines)
+                messages += map(self._parse, lines)
         return messages
 
-    def _parse(self, lines: list[bytearray]) -> list[Message]:
-        messages = []
+    def _parse(self, line: bytearray) -> Message:
+        tag, fds = "", []
         try:
-            for line in lines:
-                data = json.loads(line)
-                message = decode(Message, data)
-                if data.get("fds"):
-                    message.fds = [self._received_fds.popleft() for _ in range(data["fds"])]
-                messages.append(message)
+            data = json.loads(line)
+            tag = data["type"]
+            fds = [self._received_fds.popleft() for _ in range(data.get("fds", 0))]
+            message = decode(Message, data)
         except (ValueError, LookupError, TypeError, AttributeError):
             debug_log.swallowed("decoding a message")
-            self.closed = True
-        return messages
+            message = Unreadable(tag)
+        if isinstance(message, Unreadable):
+            close_all(fds)
+            if tag != Unreadable.tag and not self.backlog:  # a peer that never reads must not fill our memory
+                self.send(message, wait=False)
+        elif fds:
+            message.fds = fds
+        return message
 
     def close(self) -> None:
         self.closed = True

@@ -36,4 +36,5 @@ def inherit(job: SlurmJob, views: Sequence[RankView]) -> None:
         by_rank = loads(dict[int, list[Observation]], path.read_bytes())
         for view in views:
             for observation in by_rank.get(view.rank, []):
-                view.keep(observation)
+                if isinstance(observation, Observation):  # another release may have left it
+                    view.keep(observation)

@@ -25,9 +25,9 @@ from .sockets import make_scratch
 
 def _try_imports(spec: JobSpec) -> Start:
     """Run the imports, which is the only way to know whether a warm start is safe."""
-    loop = Loop()
+    loop = Loop(lambda text: output.warn(text, text))
     listen_for_signals(loop, spec.stop_signals)
-    output = Output(spec, loop)
+    output: Output = Output(spec, loop)
     keeper = KeeperClient(loop, make_scratch(), output.warn)
     starter = Starter(spec, loop, keeper, output)
     starter.prepare([Route(STDOUT), Route(STDERR)])

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from .. import debug_log
 from ..core.events import Tick
-from ..protocol.codec import Message
+from ..protocol.codec import Message, Unreadable, unreadable_tags
 from ..protocol.wire import Channel
 
 Result = TypeVar("Result")
@@ -24,7 +24,8 @@ Result = TypeVar("Result")
 class Loop:
     """The main thread's event loop. Other threads may call only `wake` and `call_soon`. Callbacks must not block."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._selector = selectors.DefaultSelector()
         self._channels: set[Channel] = set()
         self._after_turn: list[Callable[[], None]] = []
@@ -48,12 +49,14 @@ class Loop:
     def listen(
         self, channel: Channel, on_message: Callable[[Message], None], on_close: Callable[[], None]
     ) -> Callable[[], None]:
-        """Returns a function that takes in at once whatever has arrived."""
+        """Pass on the channel's messages. Return a function that takes in at once whatever has arrived."""
 
         def read() -> None:
             if channel in self._channels:
                 for message in channel.receive():
-                    on_message(message)
+                    if not isinstance(message, Unreadable):
+                        on_message(message)
+                self._warn_of_unreadable()
                 if channel.closed and channel in self._channels:
                     self.drop(channel)
                     on_close()
@@ -61,6 +64,12 @@ class Loop:
         self._channels.add(channel)
         self.watch(channel.fileno(), read)
         return read
+
+    def _warn_of_unreadable(self) -> None:
+        while unreadable_tags:
+            tag = unreadable_tags.pop()
+            what = f"a record of the type {tag!r}" if tag else "a line without a type"
+            self._warn(f"ddplaunch could not read {what} from one of its own processes, and the job goes on without it")
 
     def drop(self, channel: Channel) -> None:
         if channel in self._channels:

@@ -93,9 +93,10 @@ class Supervisor:
         self._enclosure = enclosure
         debug_log.write_to(spec.debug_log)
         check_file_limit(spec.nproc)
-        self._spec, self._job, self._loop = spec, Job(rules_of(spec)), Loop()
+        self._spec, self._job = spec, Job(rules_of(spec))
+        self._loop = Loop(lambda text: self._output.warn(text, text))
         listen_for_signals(self._loop, spec.stop_signals)
-        self._output = Output(spec, self._loop)
+        self._output: Output = Output(spec, self._loop)
         self._conclusion = Conclusion(spec, self._output)
         self._scratch = enclosure.scratch if enclosure else make_scratch(spec.scratch_parent)
         self._checkpoints = Checkpoints(self._loop, self._output)

@@ -98,7 +98,7 @@ def test_a_start_that_fails_half_way_does_not_wait_for_ranks_that_never_ran(lab)
 
 @pytest.mark.parametrize(
     "broken",
-    ["render.wording.words_for", "render.last_screen.describe_faults", "runtime.conclusion.mean_of"],
+    ["render.wording.words_for", "render.last_screen.describe_faults", "runtime.reporting.conclusion.mean_of"],
 )
 def test_a_fault_in_wording_costs_neither_the_restart_nor_the_report(lab, broken):
     module, _, name = f"ddplaunch.{broken}".rpartition(".")
