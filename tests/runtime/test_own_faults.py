@@ -118,3 +118,18 @@ def test_the_memory_watch_goes_on_after_a_measurement_has_failed():
         rank.steps = step
         watch.look_if_due([rank], time.monotonic() + step)
     assert loop.in_thread.call_count == 2
+
+
+def test_a_fault_in_the_thread_that_looks_at_checkpoints_is_shown_by_the_loop(lab):
+    launcher = """if True:
+        import threading
+        from ddplaunch.checkpoints.aftermath import Aftermath
+        from ddplaunch.cli.main import main
+        from ddplaunch.runtime.reporting.output import Output
+        def warn(self, key, text, real=Output.warn):
+            real(self, key, f"{threading.current_thread().name}: {text}")
+        Aftermath.conclude, Output.warn = None, warn
+        main()
+    """
+    job = lab.plain("pass", n=1, launcher=[sys.executable, "-c", launcher]).expect("ok")
+    assert "MainThread: ddplaunch has a fault in looking at checkpoints" in job.report["warnings"][0]

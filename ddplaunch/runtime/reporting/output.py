@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -24,9 +25,10 @@ _MOST_WARNINGS = 200
 
 
 class Output:
-    """Prints our messages and keeps them for the report. It has no lock; the checkpoint thread uses `shielded`."""
+    """Prints our messages and keeps them for the report. Other threads than the loop's may use only `shielded`."""
 
     def __init__(self, spec: JobSpec, loop: Loop) -> None:
+        self._loop, self._loop_thread = loop, threading.get_ident()
         self._logs_events, self._name = spec.logs.events, spec.name
         self._meeting = spec.rendezvous.meeting
         self.host = socket.gethostname()
@@ -97,7 +99,11 @@ class Output:
             yield
         except Exception as error:
             debug_log.swallowed(what)
-            self.warn(f"fault in {what}", f"ddplaunch has a fault in {what}, and the job goes on: {error!r}")
+            key, text = f"fault in {what}", f"ddplaunch has a fault in {what}, and the job goes on: {error!r}"
+            if threading.get_ident() == self._loop_thread:
+                self.warn(key, text)
+            else:
+                self._loop.call_soon(lambda: self.warn(key, text))
 
     def log_event(self, name: str, **fields: object) -> None:
         if self._logs_events:
