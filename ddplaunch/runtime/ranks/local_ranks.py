@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import shlex
 import signal
 import socket
 import time
@@ -19,7 +18,6 @@ from ...core import events
 from ...core.round import summary_of
 from ...job import ranks as rank_setup
 from ...job.spec import JobSpec
-from ...masking import mask_command
 from ...protocol import facts
 from ...protocol import probe as messages
 from ...protocol.cluster import SUSPECT_AFTER, EvidenceRequest, NodeView, Placement
@@ -27,13 +25,13 @@ from ...protocol.codec import Message
 from ...protocol.observations import Observation, RankSummary, RankView
 from ...protocol.verdicts import STALL
 from ...protocol.wire import Channel
-from ...reaper import launchers, linux, tree
+from ...reaper import linux
 from ...words import signal_name
 from .. import checkpoints
 from ..loop import Loop
 from ..reporting.output import Output
 from ..sockets import Listener
-from . import autopsy
+from . import autopsy, unwatched
 from .debug_turns import DebugTurns
 from .evidence import EvidenceCollection
 from .keeper_client import Child, KeeperClient
@@ -92,6 +90,10 @@ class LocalRanks:
         self.started = [
             StartedRank(local, Rank(RankView(rank, host), Transcript()))
             for local, rank in enumerate(placement.ranks_of(placement.node_rank))
+        ]
+        self._launcher_searches = [
+            unwatched.LauncherSearch(started.rank, output.layout.error_file(self.attempt, started.local_rank))
+            for started in self.started
         ]
         self.workers = Workers(may_be_judged=placement.world_size == 1)
         self.judged: list[Rank] = []  # the ranks that were being judged at the freeze
@@ -346,46 +348,20 @@ class LocalRanks:
         if judged[0].is_worker:  # their parent only waits for them
             self.started[0].rank.clock.pause(math.inf, now)
         for started in self.started:
-            self._note_if_launcher(started)
-            self._note_if_unwatched(started)
+            if self._spec.probe != "off":
+                self._note_if_unwatched(started, now)
             if started.rank.transcript.is_prompting and not (started.is_shown or started.rank.view.is_held):
                 text = f"rank {started.rank.view.rank} waits at a prompt that the flags hid; its answers will be shown"
                 self._output.warn(text, text)
 
-    def _note_if_launcher(self, started: StartedRank) -> None:
-        rank, view = started.rank, started.rank.view
-        if not (view.pid and view.alive) or view.joined or rank.is_launcher or self._spec.probe == "off":
-            return
-        error_file = self._output.layout.error_file(self.attempt, started.local_rank)
-        if launchers.find_launcher(tree.descendants(view.pid), error_file):
-            words = rank_setup.command(self._spec.program, started.local_rank)
-            words[:2] = words[:2] if self._spec.program.kind == "executable" else ["python"]
-            self._keep(messages.Unwatched("launcher", command=shlex.join(mask_command(words))), rank)
-
-    def _note_if_unwatched(self, started: StartedRank) -> None:
-        """A probe calls in before the first import of a cold start. So torch without a call means that none came."""
-        rank, view = started.rank, started.rank.view
-        is_awaited = view.pid and view.alive and self._spec.probe != "off" and not view.observed(messages.Unwatched)
-        if not is_awaited or rank.is_probed:
-            return
-        if view.quiet >= (self._spec.hang_timeout or math.inf):
-            self._keep(messages.Unwatched("no_python"), rank)
-        elif (rank.probe or not started.is_fork) and self._has_torch_without_probe(rank):
-            last = rank.probe
-            self._welcome_callers()
-            if rank.probe is last and not view.observed(messages.Unwatched):
-                self._keep(messages.Unwatched("not_loaded"), rank)
-
-    def _has_torch_without_probe(self, rank: Rank) -> bool:
-        """A process whose probe has gone may have used exec. What lies below it is left out: it may be dying."""
-        if rank.steps or rank.view.steps_before:  # the training was seen, and this is an export or the like
-            return False
-        probed = {probe.pid for probe in self._probes if not probe.channel.closed or probe is rank.probe}
-        pids = [rank.probe.pid] if rank.probe and not rank.view.ending else []
-        if rank.view.pid not in probed:
-            pids += [rank.view.pid, *(process.pid for process in tree.descendants(rank.view.pid, probed))]
-        # One that has closed all descriptors still has its probe's page, and will call again.
-        return any(not linux.maps_memory_file(pid) and linux.has_loaded(pid, "libtorch_python.so") for pid in pids)
+    def _note_if_unwatched(self, started: StartedRank, now: float) -> None:
+        spec, rank = self._spec, started.rank
+        if self._launcher_searches[started.local_rank].finds_one(now):
+            self._keep(unwatched.as_launcher(spec, started.local_rank), rank)
+        if reason := unwatched.missing_probe(
+            rank, self._probes, self._welcome_callers, is_fork=started.is_fork, hang_timeout=spec.hang_timeout
+        ):
+            self._keep(reason, rank)
 
     def collect_evidence(self, request: EvidenceRequest) -> None:
         self._collection = EvidenceCollection(self._loop, request, self.ranks, self._have_answered)
