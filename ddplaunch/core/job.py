@@ -18,12 +18,12 @@ phase; `_enter` does what a phase begins with. So a stop, a lost node or a dead 
         +------ BACKING_OFF <---- RELEASING_GPUS ----> CLOSING -> REPORTING -> DONE
 
 A rank goes STARTING -> RUNNING -> SIGNALLED -> EXITED, and may leave out the middle two. Until the job is RUNNING, all
-are pending alike, and there is no `Attempt`.
+are pending alike, and there is no `Attempt`. Every transition stands here; `Attempt` has the work on this node's ranks,
+and `Round` that among the nodes.
 
 Limits run out only on a `Tick`, which follows all that had arrived. So a launcher that was itself suspended does not
 take an unread answer for a missing one. The waits without a limit of their own are those that the user wants: for a
-template that is working, a save that grows, nodes that are alive, and the reader of our
-output.
+template that is working, a save that grows, nodes that are alive, and the reader of our output.
 
 The state is plain data. The journal stores it with the events that follow, and replays them through this file.
 """
@@ -34,24 +34,23 @@ from dataclasses import dataclass, field, replace
 
 from ..checks.catalog import summed_up
 from ..diagnose.findings import find_self_evident
-from ..nan.records import StoppedBeforeWrite
 from ..protocol import cluster, facts
 from ..protocol.cluster import Decision
 from ..protocol.codec import Message
 from ..protocol.node_facts import TimeLimitNear
-from ..protocol.observations import EndedProcess, Fact, SaveCause
+from ..protocol.observations import EndedProcess, SaveCause
 from ..protocol.verdicts import Verdict
 from . import commands as do
 from . import events, verdicts
+from .attempt import Attempt, RankPhase
 from .farewell import Farewell
+from .fault_catcher import FaultCatcher
 from .gpus import GpuChecks
-from .judging import Judging
 from .leftovers import LeftoverWait
-from .restart import Backoff, lost_gpus, may_restart, without_restart
+from .restart import Backoff, lost_gpus, without_restart
 from .round import Round
 from .rules import NEVER, Rules
 from .saves import SaveWait
-from .shield import FaultCatcher
 
 _STOP_SIGNAL_OF = {"stop_command": signal.SIGTERM, "closed_output": signal.SIGPIPE}
 _QUICK_LOOK, _SLOW_LOOK = 0.01, 0.1
@@ -75,33 +74,7 @@ class Phase(str, enum.Enum):
     DONE = "done"
 
 
-class RankPhase(str, enum.Enum):
-    STARTING = "starting"
-    RUNNING = "running"
-    SIGNALLED = "signalled"
-    EXITED = "exited"
-
-
 WATCHING = (Phase.RUNNING, Phase.DIAGNOSING)
-
-
-@dataclass
-class Attempt:
-    """This node's ranks, from their start to the sweep."""
-
-    number: int
-    began: float
-    ranks: list[RankPhase]
-    judging: Judging = field(default_factory=Judging)
-    asked: int = 0  # the latest request for evidence that has been passed to the ranks
-    start_failure: Fact | None = None
-    is_frozen: bool = False
-    decision: Decision | None = None  # the decision as it first was
-    saves: SaveWait | None = None
-    leftovers: LeftoverWait | None = None
-    signum: int = 0
-    is_signal_announced: bool = True
-    has_mentioned_wait: bool = False
 
 
 @dataclass
@@ -153,7 +126,8 @@ class Job:
         self.now = now
         self._take(event)
         while following := self._advance():
-            self.phase, self.phase_began, self.limit, self.look_at = following, now, NEVER, NEVER
+            self.phase, self.phase_began, self.limit = following, now, NEVER
+            self.look_at = now + self._look_every()
             self._enter()
         commands, self.out = self.out, []
         return commands
@@ -177,9 +151,8 @@ class Job:
             case Phase.STARTING if self._may_start():
                 return Phase.RUNNING
             case Phase.RUNNING | Phase.DIAGNOSING if decision:
-                have_ended = decision.verdict.kind == "ok" and not isinstance(
-                    decision.verdict.facts[0], facts.StepsDone
-                )
+                verdict = decision.verdict
+                have_ended = verdict.kind == "ok" and not isinstance(verdict.facts[0], facts.StepsDone)
                 return Phase.AWAITING_LEFTOVERS if have_ended else Phase.AWAITING_SAVES
             case Phase.RUNNING if self._current.judging.is_busy:
                 return Phase.DIAGNOSING
@@ -215,24 +188,22 @@ class Job:
                 self.out.append(do.PrepareTemplate())
             case Phase.STARTING:
                 self.gpus.ask(now, self.rules, self.out, begins_attempt=True)
-            case Phase.RUNNING | Phase.DIAGNOSING:
-                if self.attempt is None:
-                    self._start_ranks()
-                self.look_at = now + self._look_every()
+            case Phase.RUNNING if self.attempt is None:
+                self._start_ranks()
             case Phase.AWAITING_SAVES:
                 self._begin_stop()
                 self._begin_save_wait()
             case Phase.TERMINATING:
-                self._signal_ranks()
+                self._current.signal_ranks(self.stop, now, self.rules, self.out)
             case Phase.AWAITING_LEFTOVERS:
                 self._begin_stop()
-                self._begin_leftover_wait()
+                self._current.leftovers = LeftoverWait(now)
+                self.out.append(do.LookAtLeftovers())
             case Phase.SWEEPING:
                 self._sweep_attempt()
             case Phase.LEAVING:
                 self._leave()
             case Phase.RELEASING_GPUS:
-                self.look_at = now + _SLOW_LOOK
                 self.gpus.ask(now, self.rules, self.out)
             case Phase.BACKING_OFF if self.restart:
                 self.out.append(self.restart)
@@ -246,43 +217,6 @@ class Job:
                 self.out.append(do.AwaitOutput())
                 # Like any program in a pipeline we wait for a slow reader, unless we have been told to go.
                 self.limit = now + timings.output_after_signal if self.stop or not self.verdict else NEVER
-
-    def _take_rank_event(self, attempt: Attempt, event: events.AttemptEvent) -> None:
-        ranks = attempt.ranks
-        match event:
-            case events.RankStarted(_, local) if ranks[local] is RankPhase.STARTING:
-                ranks[local] = RankPhase.RUNNING
-            case events.RankNotStarted(_, local, error, was_warm) if ranks[local] is not RankPhase.EXITED:
-                if was_warm and not attempt.is_frozen:
-                    self.out.append(do.StartCold(local))
-                else:
-                    ranks[local] = RankPhase.EXITED
-                    attempt.start_failure = attempt.start_failure or facts.NotStarted(error)
-            case events.RankExited(_, local):
-                ranks[local] = RankPhase.EXITED
-            case events.StartFailed(_, cause):
-                attempt.start_failure = attempt.start_failure or cause
-            case events.Observed(_, view):
-                self.round.see(view)
-                with FaultCatcher(self.out):
-                    self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
-                self._watch()
-            case events.LeftoversSeen(_, leftovers) if attempt.leftovers:
-                attempt.leftovers.see(leftovers, self.now)
-            case events.StopStatus() if attempt.saves:
-                is_deadlock = attempt.decision is not None and attempt.decision.verdict.kind == "desync"
-                can_finish = not is_deadlock or not all(save.is_blocked for save in event.saves)
-                told = attempt.decision.verdict.facts if attempt.decision else []
-                hopeless = [fact.path for fact in told if isinstance(fact, StoppedBeforeWrite) and fact.is_distributed]
-                saves = [save for save in event.saves if can_finish and save.name not in hopeless]
-                attempt.saves.see(replace(event, saves=saves), self.now)
-
-    def _signal(self, local_ranks: list[int]) -> None:
-        attempt = self._current
-        self.out.append(do.SignalRanks(local_ranks, attempt.signum))
-        for local in local_ranks:
-            if attempt.ranks[local] is not RankPhase.EXITED:
-                attempt.ranks[local] = RankPhase.SIGNALLED
 
     # ---- Events
 
@@ -303,9 +237,15 @@ class Job:
                     self.round.propose(Decision(verdict), self.now, self.rules, self.out)
             case events.TemplateSettled():
                 self.is_template_settled = True
-            case events.AttemptEvent(number):
-                if self.attempt and self.attempt.number == number:
-                    self._take_rank_event(self.attempt, event)
+            case events.AttemptEvent(number) if not (self.attempt and self.attempt.number == number):
+                pass
+            case events.Observed(_, view):
+                self.round.see(view)
+                with FaultCatcher(self.out):
+                    self.out += map(do.ShowFinding, find_self_evident(self.round.own.views, self.rules.policy))
+                self._watch()
+            case events.AttemptEvent():
+                self._current.take(event, self.now, self.out)
             case events.Swept(number):
                 self.swept = self.swept or (event if number == self.sweeps else None)
             case events.KeeperDied(code):
@@ -332,16 +272,22 @@ class Job:
             self.look_at = self.now + self._look_every()
             if self.phase is Phase.RELEASING_GPUS:
                 self.gpus.ask(self.now, self.rules, self.out)
-                self.look_at = self.now + _SLOW_LOOK
             elif self.phase is Phase.AWAITING_LEFTOVERS:
                 self.out.append(do.LookAtLeftovers())
             else:
                 self.out.append(do.PollRanks() if self.phase in WATCHING else do.LookAtSaves())
 
     def _look_every(self) -> float:
-        if self.phase in WATCHING:
-            return self.rules.timings.look if self.phase is Phase.RUNNING else self.rules.timings.look_in_trouble
-        return min(max((self.now - self.phase_began) / 10, _QUICK_LOOK), _SLOW_LOOK)
+        match self.phase:
+            case Phase.RUNNING:
+                return self.rules.timings.look
+            case Phase.DIAGNOSING:
+                return self.rules.timings.look_in_trouble
+            case Phase.AWAITING_SAVES | Phase.TERMINATING | Phase.AWAITING_LEFTOVERS:
+                return min(max((self.now - self.phase_began) / 10, _QUICK_LOOK), _SLOW_LOOK)
+            case Phase.RELEASING_GPUS:
+                return _SLOW_LOOK
+        return NEVER
 
     def _take_signal(self, signum: int) -> None:
         self.is_time_short |= self.rules.requeue and signum == signal.SIGUSR1
@@ -391,42 +337,8 @@ class Job:
         self.out += [do.StartRanks(self.round.placement), do.PollRanks()]
 
     def _watch(self) -> None:
-        """After any news of the ranks: pass on a request for evidence, tell node 0, and there, judge."""
-        if self.phase not in WATCHING or self.round.decision or self.has_withdrawn or not self.round.own.views:
-            return
-        attempt, shared, now, rules = self._current, self.round, self.now, self.rules
-        self.gpus.ask_if_troubled(shared.own, now, rules, self.out)
-        if not self.gpus.is_pending:  # a broken GPU must be known before its rank is blamed
-            shared.watch_exit_barrier(now, rules, self.out)
-            shared.share(self.gpus.latest.faults, now, rules, self.out)
-            if shared.is_judge and not shared.proposal:
-                self._judge(attempt.judging)
-        if shared.request.number > attempt.asked:
-            attempt.asked = shared.request.number
-            if shared.request.final:
-                self._freeze()
-            self.out.append(do.CollectEvidence(shared.request))
-
-    def _judge(self, judging: Judging) -> None:
-        shared, rules = self.round, self.rules
-        assert shared.placement
-        if verdict := judging.step(shared.everyone(), shared.answered, self.now, rules, self.out):
-            left = rules.max_restarts - shared.placement.restarts
-            if may_restart(verdict.kind, left, on_nan=rules.restart_on_nan):
-                shared.propose_restart(verdict, self.now, rules, self.out)
-            else:
-                shared.propose(Decision(verdict), self.now, rules, self.out)
-        elif judging.request.number > shared.request.number:
-            shared.request = judging.request
-            if rules.has_agent:
-                self.out.append(do.TellAgent(judging.request))
-        elif not judging.is_busy:  # in trouble, a finished node may be needed for a restart
-            shared.release(self.out)
-
-    def _freeze(self) -> None:
-        if self.attempt and not self.attempt.is_frozen:
-            self.attempt.is_frozen = True
-            self.out.append(do.Freeze())
+        if self.phase in WATCHING and self.round.own.views and not (self.round.decision or self.has_withdrawn):
+            self._current.watch(self.round, self.gpus, self.now, self.rules, self.out)
 
     # ---- Ends that do not come from the ranks
 
@@ -474,7 +386,8 @@ class Job:
         verdict = Verdict.of("crash", [], failure) if failure and not self._must_stop else self._outside_verdict()
         whole_job = self.stop is not None and self.stop.by != "signal"
         self.round.withdraw(verdict, self.now, self.rules, self.out, whole_job=whole_job)
-        self._freeze()
+        if self.attempt:
+            self.attempt.freeze(self.out)
 
     # ---- Stopping: checkpoints first, then a signal, then a sweep with SIGKILL
 
@@ -484,7 +397,7 @@ class Job:
 
     def _begin_stop(self) -> None:
         self._current.decision = self.round.decision
-        self._freeze()
+        self._current.freeze(self.out)
 
     def _begin_save_wait(self) -> None:
         attempt, now = self._current, self.now
@@ -492,7 +405,6 @@ class Job:
         attempt.saves.has_had_ctrl_c = self.first_ctrl_c is not None
         if attempt.decision and attempt.decision.verdict.kind != "interrupted":
             self.gpus.ask(now, self.rules, self.out)  # before our own signal, which can leave an Xid too
-        self.look_at = now + self._look_every()
         self.out.append(do.LookAtSaves())
 
     def _may_signal(self) -> bool:
@@ -500,37 +412,10 @@ class Job:
         assert saves
         return self._must_hurry or (saves.may_signal(self.now, self.rules, self.out) and not self.gpus.is_pending)
 
-    def _signal_ranks(self) -> None:
-        attempt, received = self._current, self.stop.signum if self.stop else 0
-        assert attempt.saves
-        attempt.saves.signal_sent(self.now, self.rules)
-        attempt.signum = received if received in self.rules.stop_signals else signal.SIGTERM
-        spared = [] if self.stop else attempt.saves.status.leaving
-        self._signal([local for local in range(self.rules.nproc) if local not in spared])
-        self.look_at = self.now + self._look_every()
-
     def _is_done_waiting_for_ranks(self) -> bool:
-        attempt, now, timings = self._current, self.now, self.rules.timings
-        saves, lasted = attempt.saves, now - self.phase_began
-        assert saves
-        are_gone = all(rank is RankPhase.EXITED for rank in attempt.ranks) and not saves.status.has_workers
-        if are_gone or self._must_hurry or saves.is_time_up(now, self.rules, self.out):
+        if self._must_hurry:
             return True
-        if lasted > timings.signal_arrives and attempt.is_signal_announced:
-            attempt.is_signal_announced = False
-            self.out.append(do.AnnounceSignal(False))
-        spared = (local for local, rank in enumerate(attempt.ranks) if rank in (RankPhase.STARTING, RankPhase.RUNNING))
-        if overdue := [local for local in spared if self.stop or local not in saves.status.leaving]:
-            self._signal(overdue)
-        if lasted > timings.mention_wait and not (attempt.has_mentioned_wait or saves.sizes):
-            attempt.has_mentioned_wait = True
-            self.out.append(do.Say(facts.AwaitingExit(max(saves.deadline - now, 0), saves.has_had_ctrl_c)))
-        return False
-
-    def _begin_leftover_wait(self) -> None:
-        self._current.leftovers = LeftoverWait(self.now)
-        self.look_at = self.now + self._look_every()
-        self.out.append(do.LookAtLeftovers())
+        return self._current.is_done_waiting_for_ranks(self.stop, self.phase_began, self.now, self.rules, self.out)
 
     def _is_done_waiting_for_leftovers(self) -> bool:
         leftovers = self._current.leftovers

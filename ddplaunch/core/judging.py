@@ -13,8 +13,8 @@ from ..protocol.observations import RankView
 from ..protocol.verdicts import Verdict
 from . import verdicts
 from .commands import ShowFinding
+from .fault_catcher import FaultCatcher
 from .rules import Rules
-from .shield import FaultCatcher
 
 
 @dataclass
@@ -90,9 +90,8 @@ class Judging:
             if found is None or found.kind == "ok":
                 seen = findings(views, rules.policy)
                 found = stop_for(seen, rules.policy) or found
-                warnings = [
-                    finding for finding in seen if finding.level == "warning"
-                ]  # a note waits for the last screen
+                # A note waits for the last screen.
+                warnings = [finding for finding in seen if finding.level == "warning"]
                 out += (
                     ShowFinding(finding) for finding in warnings if not (found and finding.kind in (*MISTAKES, *WASTES))
                 )
