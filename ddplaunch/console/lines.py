@@ -38,7 +38,7 @@ class Console:
         body = (data[:-1] if is_finished else data).replace(b"\n", b"\n" + source.prefix)
         if b"\r" in body:
             body = _LONE_RETURN.sub(lambda _: b"\r" + source.prefix, body)
-        return lead + source.prefix * starts_line + body + b"\n" * is_finished
+        return lead + (source.prefix if starts_line else b"") + body + (b"\n" if is_finished else b"")
 
     def retire(self, source: Source) -> bytes:
         """Return what to write when a source has ended. Into a pipe, that is nothing."""

@@ -122,8 +122,10 @@ class Pane:
     def _control(self, token: bytes) -> None:
         command, number = token[-1:], min(int(token[2:-1][:9] or 0), _FARTHEST_MOVE)
         self._has_just_arrived = False
-        for _ in range(number or 1) if command in b"ABEF" else ():
-            self._up() if command in b"AF" else self._down()
+        if command in b"ABEF":
+            move = self._up if command in b"AF" else self._down
+            for _ in range(number or 1):
+                move()
         if command in b"\rGF":
             self.current.go_to_start()
         elif command in b"KJ":

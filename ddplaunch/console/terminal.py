@@ -56,7 +56,7 @@ class TerminalConsole(Console):
         return self._end_line() + self._paint(self._live_rows()) if is_changed else b""
 
     def step_aside(self) -> bytes:
-        line_end = self._end_line() or b"\n" * bool(self._painted[-1])
+        line_end = self._end_line() or (b"\n" if self._painted[-1] else b"")
         self._settled, self._live, self._painted = [], [], [b""]
         return line_end
 

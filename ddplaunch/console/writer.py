@@ -20,7 +20,7 @@ class Target(Protocol):
 
 
 class Descriptor:
-    """A file descriptor that a `Writer`'s thread writes to. After the first error, what is written is dropped."""
+    """A file descriptor that a `QueuedWriter`'s thread writes to. After the first error, what is written is dropped."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd

@@ -145,6 +145,10 @@ class WriteReport(Message):
     survivors: list[str]
     ended: list[EndedProcess] = field(default_factory=list)
 
+    @property
+    def exit_code(self) -> int:
+        return self.verdict.exit_code or int(bool(self.survivors))
+
 
 class AwaitOutput(Message):
     """Answered by `OutputWritten`."""

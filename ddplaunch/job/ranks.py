@@ -72,7 +72,7 @@ def job_environment(spec: JobSpec) -> dict[str, str]:
 
 
 def rank_variables(spec: JobSpec, placement: Placement, local_rank: int) -> dict[str, str]:
-    same_role = [member.size * (member.role == spec.role) for member in placement.members]
+    same_role = [member.size if member.role == spec.role else 0 for member in placement.members]
     variables: dict[str, object] = {
         "RANK": placement.first_rank(placement.node_rank) + local_rank,
         "LOCAL_RANK": local_rank,

@@ -19,7 +19,6 @@ from ..protocol.wire import Channel, close_all
 from . import linux, tree
 
 _SHRUGGED_OFF = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_SWEEP_POLL = 0.002
 
 
 class Keeper:
@@ -43,7 +42,7 @@ class Keeper:
 
     def serve(self) -> None:
         while not self._channel.closed:
-            poll = min(0.05, max(_SWEEP_POLL, (time.monotonic() - self._sweep_started) / 10))
+            poll = min(0.05, max(tree.SWEEP_POLL, (time.monotonic() - self._sweep_started) / 10))
             for key, _ in self._selector.select(poll if self._sweep else None):
                 if key.fileobj is self._wakeup:
                     self._wakeup.recv(4096)
@@ -76,7 +75,7 @@ class Keeper:
         self._kill_groups(list(self._names))
         sweep = tree.ProcessSweep(time.monotonic(), self._mark)
         while not sweep.advance(time.monotonic()):
-            time.sleep(_SWEEP_POLL)
+            time.sleep(tree.SWEEP_POLL)
             self._reap()
 
     def _reap(self) -> None:

@@ -107,23 +107,22 @@ def has_proc() -> bool:
     return os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
 
 
+def _stat(folder: str) -> tuple[str, list[str]]:
+    """Return a process's or thread's name, and the fields after it in its `stat`. Both are empty if it has gone."""
+    head, _, tail = read_text(f"{folder}/stat").rpartition(") ")
+    return head.partition("(")[2], tail.split()
+
+
 def describe(pid: int) -> Process | None:
-    head, _, tail = read_text(f"/proc/{pid}/stat").rpartition(") ") if has_proc() else ("", "", "")
-    if not head:
+    name, fields = _stat(f"/proc/{pid}")
+    if not (fields and has_proc()):
         return None
-    fields = tail.split()
-    return Process(pid, head.partition("(")[2], fields[0], int(fields[1]), int(fields[2]), int(fields[19]))
+    return Process(pid, name, fields[0], int(fields[1]), int(fields[2]), int(fields[19]))
 
 
 def is_main_thread_running(pid: int) -> bool:
     """Whether the main thread is running or ready to run."""
-    return read_text(f"/proc/{pid}/task/{pid}/stat").rpartition(") ")[2][:1] == "R"
-
-
-def is_in_disk_wait(pid: int) -> bool:
-    """Whether any thread of the process is in an uninterruptible wait."""
-    states = (read_text(f"/proc/{pid}/task/{thread}/stat").rpartition(") ")[2][:1] for thread in threads(pid))
-    return "D" in states
+    return _stat(f"/proc/{pid}/task/{pid}")[1][:1] == ["R"]
 
 
 def command_line(pid: int) -> list[str]:
@@ -132,7 +131,7 @@ def command_line(pid: int) -> list[str]:
 
 def has_terminal(pid: int) -> bool:
     """Whether the process has a controlling terminal."""
-    return read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[4:5] not in ([], ["0"])
+    return _stat(f"/proc/{pid}")[1][4:5] not in ([], ["0"])
 
 
 def threads(pid: int) -> list[str]:
@@ -209,15 +208,15 @@ def written_to_disk(pid: int) -> int:
 def main_thread_cpu_seconds(with_threads_named: str) -> float:
     ticks = 0
     for thread in threads(os.getpid()):
-        head, _, tail = read_text(f"/proc/self/task/{thread}/stat").rpartition(") ")
-        if head and (int(thread) == os.getpid() or head.partition("(")[2].startswith(with_threads_named)):
-            ticks += sum(map(int, tail.split()[11:13]))
+        name, fields = _stat(f"/proc/self/task/{thread}")
+        if int(thread) == os.getpid() or name.startswith(with_threads_named):
+            ticks += sum(map(int, fields[11:13]))
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
     """Return the process's CPU time. Of its children, only those that it has reaped count."""
-    ticks = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11 : 15 if with_children else 13]
+    ticks = _stat(f"/proc/{pid}")[1][11 : 15 if with_children else 13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 

@@ -9,7 +9,8 @@ from .linux import read_text
 
 def _numbers(path: str) -> dict[str, int]:
     rows = (line.split() for line in read_text(path).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) << 10 * (row[-1] == "kB") for row in rows if row[1:] and row[1].isdecimal()}
+    numeric = (row for row in rows if row[1:] and row[1].isdecimal())
+    return {row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1) for row in numeric}
 
 
 def own_share(pid: int) -> int:
@@ -28,9 +29,11 @@ def headroom(root: str = "") -> tuple[int, int, bool]:
     found = [(host.get("MemAvailable", 0), host.get("MemTotal", 0), False)]
     for line in read_text(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
+        if controllers not in ("memory", ""):
+            continue
         mount, name = ("/memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
         # Slurm and Kubernetes set the limit on a group above ours.
-        for group in (path, *PurePosixPath(path).parents) if controllers in ("memory", "") else ():
+        for group in (path, *PurePosixPath(path).parents):
             folder = f"{root}/sys/fs/cgroup{mount}{group}"
             if (limit := read_text(f"{folder}/{name}").strip()).isdecimal():
                 sizes = _numbers(f"{folder}/memory.stat")

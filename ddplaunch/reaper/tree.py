@@ -9,6 +9,7 @@ from .linux import Process
 
 HELPER_GRACE = 0.25
 KILL_WAIT = 10.0
+SWEEP_POLL = 0.002
 MARK_VARIABLE = "_DDPLAUNCH_JOB"
 
 

@@ -26,7 +26,7 @@ class PastRun:
 
 
 def by_job(runs: Sequence[PastRun]) -> list[list[PastRun]]:
-    """The last to end first. Launchers that were to meet in one place, at the same time, are one job."""
+    """Group the runs, the last job to end first. Launchers that were to meet in one place at one time are one job."""
     jobs: list[list[PastRun]] = []
     meeting, ended = "", 0.0
     for run in sorted(runs, key=lambda run: (run.meeting, run.started)):
@@ -39,7 +39,7 @@ def by_job(runs: Sequence[PastRun]) -> list[list[PastRun]]:
 
 
 def surplus(runs: Sequence[PastRun], kept_jobs: int, kept_bytes: int) -> list[PastRun]:
-    """Of the jobs beyond either limit, each counting with its largest record. The last one to end always stays."""
+    """Return the runs of the jobs beyond either limit. A job counts with its largest record, and the latest stays."""
     jobs, total = by_job(runs), 0
     for position, job in enumerate(jobs):
         total += max(run.size for run in job)
@@ -49,7 +49,7 @@ def surplus(runs: Sequence[PastRun], kept_jobs: int, kept_bytes: int) -> list[Pa
 
 
 def too_bulky(runs: Sequence[PastRun], kept_bytes: int) -> list[PastRun]:
-    """Those that lose their logs. The records which `surplus` does not count have a limit of their own."""
+    """Return the runs that lose their logs: the records which `surplus` does not count have a limit of their own."""
     bulky, total = [], 0
     for position, job in enumerate(by_job(runs)):
         others = sorted(job, key=lambda run: run.size)[:-1]
@@ -65,7 +65,7 @@ def _has_expired(record: RunRecord) -> bool:
 
 
 def _past_runs(records: Sequence[RunRecord]) -> list[PastRun]:
-    """A launcher still has work to do after it has written its report."""
+    """Return the runs whose launcher has gone. One still has work to do after it has written its report."""
     runs = []
     for record in records:
         with contextlib.suppress(OSError):  # another launch may be removing it

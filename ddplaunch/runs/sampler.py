@@ -46,13 +46,11 @@ class Sampler:
 
     def sample(self) -> Sample:
         status, info = self._ask() or Status("no answer"), self.record.info
-        sample = Sample(
-            info.run_id, status.state, time.time() - info.started, status.attempt, list(map(self._row, status.ranks))
-        )
+        rows = sorted(map(self._row, status.ranks), key=lambda row: row.rank)
+        sample = Sample(info.run_id, status.state, time.time() - info.started, status.attempt, rows)
         shares = {rank.rank: rank.wait_share for rank in status.ranks if rank.wait_share is not None}
         sample.straggler, sample.straggler_cost = straggler(shares) or (None, None)
         sample.name, sample.command = info.name, info.command
-        sample.ranks.sort(key=lambda row: row.rank)
         return sample
 
     def _row(self, rank: RankStatus) -> RankSample:

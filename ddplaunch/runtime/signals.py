@@ -23,7 +23,7 @@ def listen_for_signals(loop: Loop, stop_signals: Sequence[int]) -> None:
 
 
 def suspend_ourselves() -> None:
-    """Returns once the shell continues us."""
+    """Stop this process, and return once the shell continues it."""
     handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
     os.kill(os.getpid(), signal.SIGTSTP)
     signal.signal(signal.SIGTSTP, handler)

@@ -9,6 +9,8 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import debug_log
@@ -42,7 +44,7 @@ from .nodes.requeue import Requeuer
 from .queries.answers import CommandAnswers
 from .queries.control import Control
 from .ranks.keeper_client import KeeperClient
-from .ranks.local_ranks import LocalRanks, SavedPaths
+from .ranks.local_ranks import LocalRanks
 from .ranks.rank import Rank
 from .ranks.starter import Starter
 from .reporting.conclusion import Conclusion
@@ -56,6 +58,7 @@ from .stopping.save_watch import SaveWatch
 from .terminal import terminal_restored
 
 _DESCRIPTORS_A_RANK = 9
+_MOST_SAVED_PATHS = 64
 
 
 def rules_of(spec: JobSpec) -> Rules:
@@ -114,7 +117,8 @@ class Supervisor:
         self._attempt: tuple[LocalRanks, SaveWatch, LeftoverWatch] | None = None
         self._earlier_ranks: LocalRanks | None = None
         self._placement: Placement | None = None  # the latest placement that ranks were started in
-        self._saves, self._notifier, self._has_stalled = SavedPaths(), Notifier(spec.notify), False
+        self._saved_paths: deque[str] = deque(maxlen=_MOST_SAVED_PATHS)  # the latest, over all attempts
+        self._notifier, self._has_stalled = Notifier(spec.notify), False
         self._socket_path = os.path.join(self._scratch, "socket")
         answers = CommandAnswers(self._loop, self._output, self._job, self._judged_ranks, spec.devices.uuids)
         self._control = Control(self._socket_path, self._loop, self._output, self._job, answers, self._tell_agent)
@@ -136,11 +140,12 @@ class Supervisor:
             if self._output.record and not self._enclosure:
                 self._output.record.discard_if_unused()
             raise LaunchError(job.refusal.why, job.refusal.exit_code)
-        if self._conclusion.report and self._spec.notify:
-            self._notify_of_end(self._conclusion.report)
+        assert self.report
+        if self._spec.notify:
+            self._notify_of_end(self.report)
         if self._requeuer:
-            self._requeuer.finish(self._conclusion.exit_code)
-        return self._conclusion.exit_code
+            self._requeuer.finish(self.report.exit_code)
+        return self.report.exit_code
 
     def _is_to_notify(self, verdict: Verdict | None = None) -> bool:
         """True if this node must notify. The first node that is still there does it for all."""
@@ -194,10 +199,9 @@ class Supervisor:
             output.say("--cpu: CUDA calls go to the CPU and NCCL's to gloo, and torch.compile is off")
         if missing := abilities.missing():
             output.say(f"off on this system: {'; '.join(missing)}")
-        for warning in self._spec.warnings:
-            output.warn(warning, warning)
+        self._warn_of_each(self._spec.warnings)
 
-    def _warn_of_each(self, warnings: list[str] | None) -> None:
+    def _warn_of_each(self, warnings: Sequence[str] | None) -> None:
         for warning in warnings or []:
             self._output.warn(warning, warning)
 
@@ -298,7 +302,6 @@ class Supervisor:
             conclusion.write(replace(end, verdict=verdict), self._starter.start)
             return
         conclusion.report = conclude_barely(end, conclusion.report, self._spec.report_path, self._output)
-        conclusion.exit_code = conclusion.report.exit_code
 
     def _obey_for_ranks(
         self, command: do.RanksCommand, ranks: LocalRanks, saves: SaveWatch, leftovers: LeftoverWatch
@@ -359,7 +362,7 @@ class Supervisor:
             self._output,
             self._scratch,
             self._lone_node.store_socket,
-            self._saves,
+            self._saved_paths,
             self._checkpoints.aftermath,
         )
         if self._earlier_ranks:
@@ -370,7 +373,7 @@ class Supervisor:
             self._requeuer.begin_attempt(ranks)
         self._earlier_ranks = ranks
         leftovers = LeftoverWatch(self._loop, self._keeper, placement.attempt)
-        self._attempt = ranks, SaveWatch(self._loop, ranks, self._saves), leftovers
+        self._attempt = ranks, SaveWatch(self._loop, ranks, self._saved_paths), leftovers
         self._gpus.watch(lambda: [child.pid for child in ranks.children])
         ranks.start()
 
@@ -394,8 +397,7 @@ class Supervisor:
         if self._spec.nccl_logs:
             logs = [output.layout.nccl_log(ranks.attempt, local_rank) for local_rank in range(self._spec.nproc)]
             with output.shielded("reading NCCL's logs"):
-                for line in nccl_warnings(logs):
-                    output.warn(line, line)
+                self._warn_of_each(nccl_warnings(logs))
 
     def _sweep(self, sweep: do.Sweep) -> None:
         if sweep.scope == "all":
@@ -404,8 +406,7 @@ class Supervisor:
         self._keeper.sweep(sweep, spare, self._attempt[0].children if self._attempt else [])
 
     def _set_suspended(self, suspended: bool) -> None:
-        if self._agent:
-            self._agent.tell(Heartbeat(suspended))
+        self._tell_agent(Heartbeat(suspended))
         if self._attempt:
             self._attempt[0].set_suspended(suspended)
 

@@ -1,4 +1,4 @@
-"""A rank that is killed at a debugger's prompt leaves the terminal without echo."""
+"""Restores the terminal's modes: a rank that is killed at a debugger's prompt leaves it without echo."""
 
 import contextlib
 import os

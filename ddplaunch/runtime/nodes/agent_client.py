@@ -31,7 +31,10 @@ class AgentClient:
     def _hear(self, message: Message) -> None:
         if isinstance(message, Placement):
             self._output.withheld.host = message.members[message.node_rank].host
-        self._on_aside(message) if isinstance(message, Aside) else self._loop.post(message)
+        if isinstance(message, Aside):
+            self._on_aside(message)
+        else:
+            self._loop.post(message)
 
     def _on_change(self, child: Child) -> None:
         """The agent's exit is the sign, not its closed socket: that also closes when the keeper dies."""

@@ -85,11 +85,10 @@ class CommandAnswers:
         status.activity, status.updates, status.time = activity_of(view), view.updates, view.time
         status.doing = doing(status.activity)
         # The last entry before the window, so that steps slower than the window still have a rate.
-        since = [entry for entry in rank.recent_steps if entry.at < now - _RATE_WINDOW][-1:] or list(rank.recent_steps)[
-            :1
-        ]
-        if since and now > since[0].at and view.alive:
-            status.rate = (rank.steps - since[0].step) / (now - since[0].at)
+        older = [entry for entry in rank.recent_steps if entry.at < now - _RATE_WINDOW]
+        since = older[-1] if older else next(iter(rank.recent_steps), None)
+        if since and now > since.at and view.alive:
+            status.rate = (rank.steps - since.step) / (now - since.at)
         status.losses = [
             sample.loss if math.isfinite(sample.loss) else None
             for sample in rank.recent_steps

@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 import re
-import shutil
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +14,7 @@ from ...protocol import counters, facts
 from ...protocol.frames import Frame, Stack
 from ...protocol.history import History
 from ...protocol.observations import Ending, Evidence, Fact, FailedSave
-from ...reaper import linux
+from ...reaper import linux, memory
 from ...words import signal_name
 from . import spy
 from .probe_client import ProbeClient
@@ -62,10 +60,7 @@ def examine_death(rank: Rank, error_file: str, oom_kills_before: int | None) -> 
             rank.view.keep(FailedSave(rank.saving.path, "killed", view.backwards, rank.saving.is_atomic))
         oom_kills = linux.oom_kills()
         risen = None if oom_kills is None or oom_kills_before is None else oom_kills - oom_kills_before
-        shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
-        view.signal_context = facts.SignalContext(
-            signal_name(-view.exit_code), risen, shm.used if shm else 0, shm.total if shm else 0
-        )
+        view.signal_context = facts.SignalContext(signal_name(-view.exit_code), risen, *memory.shared_memory())
 
 
 def history_of(rank: Rank) -> History | None:

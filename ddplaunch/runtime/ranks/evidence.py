@@ -52,8 +52,9 @@ class EvidenceCollection:
         is_owed = any(probe.owes("history") for probe in self._historians)
         if not (self._is_waiting or self._is_looking_closer or is_owed or self._is_done):
             self._is_done = True
-            for rank in self._ranks if self._request.explains else []:
-                rank.view.history = autopsy.history_of(rank)
+            if self._request.explains:
+                for rank in self._ranks:
+                    rank.view.history = autopsy.history_of(rank)
             self._on_done(self._request.number)
 
     def _stop_waiting(self) -> None:

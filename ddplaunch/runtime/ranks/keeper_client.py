@@ -21,7 +21,6 @@ from ...reaper.services import own_command
 from ..loop import Loop
 
 _LOOK_EVERY, _LOOKS_AT_STOPPED = 0.25, 6
-_SWEEP_POLL = 0.002
 _NO_ANSWER = "the keeper, the ranks' parent process, did not answer"
 
 
@@ -30,7 +29,7 @@ class Child:
     """A process that the keeper was asked to start or adopt. `KeeperClient` updates it in the loop's thread."""
 
     name: str
-    on_change: Callable[["Child"], None] = lambda _: None
+    on_change: Callable[["Child"], None] | None = None
     pid: int = 0
     exit_code: int | None = None
     exited_at: float = 0.0
@@ -84,9 +83,7 @@ class KeeperClient:
 
     def _new_child(self, on_change: Callable[[Child], None] | None) -> Child:
         self._count += 1
-        child = Child(
-            str(self._count), on_change or (lambda _: None), failure="the keeper died" if self.is_dead else ""
-        )
+        child = Child(str(self._count), on_change, failure="the keeper died" if self.is_dead else "")
         self._children[child.name] = child
         return child
 
@@ -163,7 +160,7 @@ class KeeperClient:
             self._own_sweep = None
             self._answer_sweep(len(sweep.helpers), sweep.survivors)
         else:
-            self._loop.call_later(_SWEEP_POLL, lambda: self._advance(sweep))
+            self._loop.call_later(tree.SWEEP_POLL, lambda: self._advance(sweep))
 
     def _answer_sweep(self, helpers: int, survivors: list[str]) -> None:
         if self._sweep:
@@ -186,7 +183,8 @@ class KeeperClient:
                 return
             case _:
                 return
-        child.on_change(child)
+        if child.on_change:
+            child.on_change(child)
 
     def _on_keeper_gone(self) -> None:
         if self.exit_code is None:

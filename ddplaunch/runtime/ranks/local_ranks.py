@@ -42,15 +42,7 @@ from .starter import Starter, settings_for
 from .store_host import StoreHost
 from .workers import Workers
 
-_MOST_SAVES = 64
 _NO_SUMMARY = {field.name: vars(RankSummary(0))[field.name] for field in fields(RankSummary) if field.name != "rank"}
-
-
-@dataclass
-class SavedPaths:
-    """The latest paths that this node's ranks have saved to, over all attempts."""
-
-    paths: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_SAVES))
 
 
 @dataclass(eq=False)
@@ -78,11 +70,10 @@ class LocalRanks:
         output: Output,
         scratch: str,
         store_socket: socket.socket | None,
-        saves: SavedPaths,
+        saved_paths: deque[str],
         aftermath: Aftermath,
     ) -> None:
-        self._aftermath = aftermath
-        self._saves = saves
+        self._saved_paths, self._aftermath = saved_paths, aftermath
         self._turns = DebugTurns(loop, output)
         self._spec, self._placement, self.attempt = spec, placement, placement.attempt
         self._loop, self._keeper, self._starter, self._output = loop, keeper, starter, output
@@ -280,8 +271,8 @@ class LocalRanks:
                 self._store.start()
             case messages.Joining(world) if rank.is_worker and world > 1 and self._placement.world_size > 1:
                 self._keep(messages.NestedJob(world, self._spec.program.target), started.rank)
-            case messages.Saving(path) if path and path not in self._saves.paths:
-                self._saves.paths.append(path)
+            case messages.Saving(path) if path and path not in self._saved_paths:
+                self._saved_paths.append(path)
             case FileNews():
                 self._aftermath.hear(message)
                 rank.has_saved_weights |= isinstance(message, Saved)
@@ -326,8 +317,9 @@ class LocalRanks:
             with self._output.shielded("watching the ranks"):
                 self._observe(elapsed, now)
                 self._memory.look_if_due(self.ranks, now)
-                for probe in self._probes.copy() if self._spec.max_steps else ():
-                    probe.read()  # what a rank has sent before its last update was counted
+                if self._spec.max_steps:
+                    for probe in self._probes.copy():
+                        probe.read()  # what a rank has sent before its last update was counted
         self._have_news()
 
     def _observe(self, elapsed: float, now: float) -> None:
@@ -444,5 +436,7 @@ def _is_of_note(view: RankView) -> bool:
 
 def _handler_of(rank: Rank, signum: int) -> list[int]:
     """Return the pid that handles the signal, if any: the rank's, or else that of its wrapper script's Python."""
-    candidates = [rank.view.pid, *([rank.probe.pid] if rank.probe and rank.is_probed else [])]
+    candidates = [rank.view.pid]
+    if rank.probe and rank.is_probed:
+        candidates.append(rank.probe.pid)
     return [pid for pid in candidates if linux.catches(pid, signum)][:1]

@@ -62,7 +62,7 @@ class Starter:
         self._environment = ranks.job_environment(spec)
         self._channel: Channel | None = None
         self._streams: list[Stream] = []
-        self._outcome: ScoutReport | None = None
+        self._report: ScoutReport | None = None
         self._scout: Child | None = None
         self.template: Child | None = None
         self._printed = {STDOUT: bytearray(), STDERR: bytearray()}
@@ -75,11 +75,11 @@ class Starter:
 
     @property
     def is_warm(self) -> bool:
-        return bool(self._channel and not self._channel.closed and self._outcome and self._outcome.libraries)
+        return bool(self._channel and not self._channel.closed and self._report and self._report.libraries)
 
     @property
     def has_torch(self) -> bool:
-        return self.is_warm and bool(self._outcome and self._outcome.has_torch)
+        return self.is_warm and bool(self._report and self._report.has_torch)
 
     @property
     def import_output(self) -> list[bytes]:
@@ -95,8 +95,8 @@ class Starter:
             self.start = Start(reason=_why_always_cold(self._spec) or "--restart-args")
 
     def prepare(self, routes: Sequence[Route]) -> None:
-        """Set the scout going, unless the outcome that we have still fits the script."""
-        known, self._is_awaited = self._outcome, True
+        """Set the scout going, unless the report that we have still fits the script."""
+        known, self._is_awaited = self._report, True
         still_fits = known and known.is_current() and (self.is_warm or not known.libraries)
         if _why_always_cold(self._spec) or still_fits:
             self._settle()
@@ -115,11 +115,13 @@ class Starter:
             self._relay.drain(self._streams)
             for stream in self._streams:
                 stream.flush()
-            outcome = self._outcome or ScoutReport(limit=_UNFINISHED)
-            self.start = Start("warm" if self.is_warm else "cold", outcome.limit, outcome.libraries * self.is_warm)
-            if not self.is_warm:
+            report = self._report or ScoutReport(limit=_UNFINISHED)
+            if self.is_warm:
+                self.start = Start("warm", report.limit, report.libraries)
+            else:
+                self.start = Start("cold", report.limit)
                 self._discard_template()
-                self._outcome = outcome
+                self._report = report
         if self._spec.start == "warm" and not self.is_warm:
             self._warn("cold", f"--start warm is not safe here, so the ranks start cold: {self.start.reason}")
         self._loop.post(TemplateSettled())
@@ -128,7 +130,7 @@ class Starter:
         """Give up on an awaited template that is stopped or idle. One that computes, reads or writes is left alone."""
         now = time.monotonic()
         self._forks = [fork for fork in self._forks if not (fork.pid or fork.is_over)]
-        if not (self._channel and (self._forks or not self._outcome)):
+        if not (self._channel and (self._forks or not self._report)):
             self._idle_looks, self._next_look = 0, now + _LOOK_EVERY
             return
         if now >= self._next_look:
@@ -147,15 +149,17 @@ class Starter:
         self._warn("template", f"{reason}, so the ranks start cold")
         self._keeper.disown(self._forks)
         self._discard_template()
-        self._outcome, self.start = ScoutReport(limit=reason), Start(reason=reason)
+        self._report, self.start = ScoutReport(limit=reason), Start(reason=reason)
         self._settle()
 
     def _spawn_scout(self, routes: Sequence[Route]) -> None:
         spec, program, self.start = self._spec, self._spec.program, Start(reason=_UNFINISHED)
         fixed = ranks.fixed_variables(spec)
         varying = [name for name in ranks.RANK_VARIABLES if name not in fixed]
-        varying += [spec.devices.mask_variable, "CUDA_VISIBLE_DEVICES"] if spec.devices.virtual_local_rank else []
-        varying += ["NCCL_DEBUG_FILE"] if spec.nccl_logs else []
+        if spec.devices.virtual_local_rank:
+            varying += [spec.devices.mask_variable, "CUDA_VISIBLE_DEVICES"]
+        if spec.nccl_logs:
+            varying.append("NCCL_DEBUG_FILE")
         arguments_differ = any(ranks.expand(word, 0) != ranks.expand(word, 1) for word in program.arguments)
         shared = {key: value for key, value in self._environment.items() if key not in varying} | fixed
         self._streams = [self._relay.open_capture(r, self._printed[r.stream], _MOST_IMPORT_OUTPUT) for r in routes]
@@ -168,13 +172,13 @@ class Starter:
         for stream in self._streams:
             stream.close_rank_end()
         self._channel = Channel(ours)
-        self._loop.listen(self._channel, self._take_outcome, self._settle)
+        self._loop.listen(self._channel, self._take_report, self._settle)
         orders = Orders(program.target, program.kind == "module", varying, arguments_differ)
         self._channel.send(orders, wait=False)
 
-    def _take_outcome(self, message: Message) -> None:
+    def _take_report(self, message: Message) -> None:
         if isinstance(message, ScoutReport):
-            self._outcome = message
+            self._report = message
             self._settle()
 
     def _discard_template(self) -> None:
@@ -185,7 +189,7 @@ class Starter:
         self._keeper.signal(filter(None, [self._scout, self.template]), signal.SIGKILL, groups=True)
         for captured in self._printed.values():
             captured.clear()
-        self._channel, self._outcome, self._scout, self.template, self._streams = None, None, None, None, []
+        self._channel, self._report, self._scout, self.template, self._streams = None, None, None, None, []
 
     def _spawn(
         self,
@@ -221,7 +225,8 @@ class Starter:
         if self.is_warm and not cold:
             return self._fork(Fork(settings, dict(variables), ranks.arguments(program, local_rank)), ends, on_change)
         environment = self._environment | dict(variables)
-        environment = environment if self._spec.probe == "off" else settings.added_to(environment)
+        if self._spec.probe != "off":
+            environment = settings.added_to(environment)
         cpus = self._spec.devices.cpus[local_rank] if self._spec.devices.cpus else ()
         return self._spawn(
             ranks.command(program, local_rank), environment, {STDOUT: ends[0], STDERR: ends[1]}, on_change, cpus

@@ -28,7 +28,6 @@ class Conclusion:
         self._dropped_steps = 0
         self._shown: set[int] = set()  # the ranks whose own traceback has gone to the console
         self._times: dict[int, TimeSplit] = {}
-        self.exit_code = 1
         self.report: Report | None = None
 
     @property
@@ -88,20 +87,15 @@ class Conclusion:
                 finding.level = "note"
         for mistake in end.verdict.mistakes:
             output.show_finding(mistake, is_last_screen_next=True)
-        self.exit_code = end.verdict.exit_code or int(bool(end.survivors))
         self.report = report = self.so_far(word_verdict_safely(end.verdict), end.attempts)
-        report.exit_code, report.start, report.helpers, report.survivors = (
-            self.exit_code,
-            start,
-            end.helpers,
-            end.survivors,
-        )
-        report.ended = end.ended
+        report.exit_code, report.start = end.exit_code, start
+        report.helpers, report.survivors, report.ended = end.helpers, end.survivors, end.ended
         report.coverage, report.training = end.verdict.coverage, end.verdict.training
         report.checked = [check.kind for check in report.coverage if check.state == "held"]
         report.time = self._time(end.verdict.time) or report.time
         self._store(self._spec.report_path, report)
-        self._store(str(record.folder / "report.json") if record and not self._spec.rehearsal else None, report)
+        if record and not self._spec.rehearsal:
+            self._store(str(record.report_path), report)
         if end.verdict.kind not in ("ok", "interrupted"):
             self._store(os.environ.get("TORCHELASTIC_ERROR_FILE"), _as_elastic_error(report.verdict))
         if self._spec.rehearsal:  # the rehearsal's conductor prints the last screen

@@ -37,8 +37,9 @@ def around(screen: str, report: Report, script: str) -> str:
         return screen
     verdict, root, lines = report.verdict, os.environ.get("GITHUB_WORKSPACE") or os.getcwd(), []
     error = re.findall(r"^(?!Traceback)\S.*", verdict.traceback, re.MULTILINE)[-3:]
-    said = [("error", verdict.kind, verdict.where, [verdict.summary, *error, *verdict.details, *verdict.hints])]
-    said = said if report.exit_code else []
+    said = []
+    if report.exit_code:
+        said.append(("error", verdict.kind, verdict.where, [verdict.summary, *error, *verdict.details, *verdict.hints]))
     for finding in (other for other in report.findings if other.summary != verdict.summary):
         level = "warning" if finding.level == "warning" else "notice"
         said.append((level, finding.kind, finding.where, [finding.summary, *finding.details, finding.fix]))

@@ -11,7 +11,7 @@ from .output import Output
 
 def conclude_barely(end: WriteReport, begun: Report | None, report_path: str | None, output: Output) -> Report:
     """`begun` is the report, if the fault came after it was put together."""
-    exit_code = end.verdict.exit_code or int(bool(end.survivors))
+    exit_code = end.exit_code
     report = begun or Report(exit_code, word_verdict_safely(end.verdict), host=output.host, survivors=end.survivors)
     report.exit_code, report.ended = exit_code, end.ended
     report.warnings = list(output.warnings.values())

@@ -127,7 +127,8 @@ class Relay:
     ) -> list[Stream]:
         """Return the streams for stdout and stderr. They are the same one where that keeps their order."""
         out, err = routes
-        self._kept.extend([kept] if kept else [])
+        if kept:
+            self._kept.append(kept)
         if replace(err, stream=STDOUT) == out and self._sinks[STDOUT] is self._sinks[STDERR]:
             return [self._open(out, rank, world, transcript, kept)] * 2
         return [self._open(route, rank, world, transcript, kept) for route in routes]
@@ -248,7 +249,10 @@ class Relay:
             # As in any pipeline, ranks now wait for the reader, and nothing is lost.
             self.is_blocked = blocked
             for stream in self._streams:
-                self._loop.unwatch(stream.fd) if blocked else self._watch(stream)
+                if blocked:
+                    self._loop.unwatch(stream.fd)
+                else:
+                    self._watch(stream)
         if not self._has_lost_reader and self._reader_left():
             self._has_lost_reader = True
             self._loop.post(StopAsked("closed_output"))

@@ -3,13 +3,14 @@
 import math
 import os
 import time
+from collections.abc import Collection
 
 from ...checkpoints.formats import is_checkpoint
 from ...core.events import OpenWrite, Save, StopStatus
 from ...protocol import counters
 from ...reaper import linux, tree
 from ..loop import Loop
-from ..ranks.local_ranks import LocalRanks, SavedPaths
+from ..ranks.local_ranks import LocalRanks
 from ..ranks.rank import Rank
 from .file_kinds import kind_of
 from .save_growth import SaveGrowth, SavingProcess
@@ -24,10 +25,11 @@ Files = tuple[list[OpenWrite], dict[str, list[int]]]
 class SaveWatch:
     """Follows one attempt's saves during a stop. The loop enters it, and one thread at a time reads the files."""
 
-    def __init__(self, loop: Loop, ranks: LocalRanks, saved: SavedPaths) -> None:
-        self._loop, self._ranks, self._saved = loop, ranks, saved
+    def __init__(self, loop: Loop, ranks: LocalRanks, saved_paths: Collection[str]) -> None:
+        self._loop, self._ranks, self._saved_paths = loop, ranks, saved_paths
         self._growth = SaveGrowth()
-        self._files: Files | None = None
+        self._writes: list[OpenWrite] | None = None  # None until the files have been looked at
+        self._sizes: dict[str, list[int]] = {}
         self._look_at_files_at = 0.0
         self._is_signal_announced = False
         self._told: StopStatus | None = None
@@ -40,7 +42,7 @@ class SaveWatch:
                 for name, rank in self._writers().items()
                 if rank.probe
             }
-            saved_paths = set(self._saved.paths)
+            saved_paths = set(self._saved_paths)
             self._look_at_files_at = math.inf
             self._loop.in_thread(lambda: self._look_at_files(pids, writers, saved_paths), self._take_files)
         self._tell()
@@ -53,7 +55,8 @@ class SaveWatch:
         return writes, sizes | {name: self._growth.measure(writer, saved_paths) for name, writer in writers.items()}
 
     def _take_files(self, files: Files | None) -> None:
-        self._files, self._look_at_files_at = files or ([], {}), time.monotonic() + _LOOK_AT_FILES_EVERY
+        self._writes, self._sizes = files or ([], {})
+        self._look_at_files_at = time.monotonic() + _LOOK_AT_FILES_EVERY
         self._tell()
 
     def announce_signal(self, is_coming: bool) -> None:
@@ -74,8 +77,8 @@ class SaveWatch:
             ranks.attempt,
             saves=[Save(name, rank.saved_at, _is_blocked_in_save(rank)) for name, rank in self._writers().items()],
             last_save_ended_at=max((rank.saved_at for rank in ranks.all_ranks if rank.is_probed), default=0.0),
-            writes=self._files[0] if self._files else None,
-            sizes=self._files[1] if self._files else {},
+            writes=self._writes,
+            sizes=self._sizes,
             steps=int(sum(page[counters.BACKWARDS] + page[counters.BEATS] for page in pages)),
             is_signal_announced=self._is_signal_announced,
             leaving=[own.local_rank for own in ranks.started if _is_leaving(own.rank)],
@@ -88,11 +91,10 @@ class SaveWatch:
     def unfinished(self, dumps_are_saves: bool) -> dict[str, bool]:
         """The files that are being saved, each with whether the save is atomic."""
         kinds = ("checkpoint", "dump") if dumps_are_saves else ("checkpoint",)
-        writes = [write for write in (self._files[0] if self._files else []) if write.kind in kinds]
+        writes = [write for write in self._writes or [] if write.kind in kinds]
         still_open = [write.path for write in writes if linux.open_files(write.pid).get(write.fd) == write.path]
-        return {name: rank.saving.is_atomic for name, rank in self._writers().items()} | dict.fromkeys(
-            still_open, False
-        )
+        announced = {name: rank.saving.is_atomic for name, rank in self._writers().items()}
+        return announced | dict.fromkeys(still_open, False)
 
 
 def _is_blocked_in_save(rank: Rank) -> bool:
