@@ -214,9 +214,9 @@ def main_thread_cpu_seconds(with_threads_named: str) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
+def cpu_seconds(pid: int) -> float:
     """Return the process's CPU time. Of its children, only those that it has reaped count."""
-    ticks = _stat(f"/proc/{pid}")[1][11 : 15 if with_children else 13]
+    ticks = _stat(f"/proc/{pid}")[1][11:15]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
