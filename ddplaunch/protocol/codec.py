@@ -99,12 +99,12 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     return _fields_decoder(kind) if dataclasses.is_dataclass(kind) else lambda data: data
 
 
-def _decode_message(expected: type[Message], data: Any) -> Any:
-    if "type" not in data:
-        return _fields_decoder(expected)(data)
-    if data["type"] not in _BY_TAG and expected.__subclasses__():  # the reader is ready for any of several kinds
-        return Unreadable(data["type"])
-    return _fields_decoder(_BY_TAG[data["type"]])(data)
+def _decode_message(kind: Any, data: Any) -> Any:
+    if "type" in data:
+        if data["type"] not in _BY_TAG and kind.__subclasses__():  # the reader is ready for any of several kinds
+            return Unreadable(data["type"])
+        kind = _BY_TAG[data["type"]]
+    return _fields_decoder(kind)(data)
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def _fault(kind: Any, data: Any, place: str) -> str:
         parts = [(arguments[0], item, f"{place}[{index}]") for index, item in enumerate(data)]
     elif origin is dict and isinstance(data, dict):
         parts = [(arguments[1], item, place) for item in data.values()]
-    elif dataclasses.is_dataclass(kind) and isinstance(data, dict):
+    elif _is_record(kind) and isinstance(data, dict):
         prefix = f"{place}." if place else ""
         kinds, required = _fields_of(kind)
         if missing := [name for name in required if name not in data]:
@@ -46,6 +46,10 @@ def _fault(kind: Any, data: Any, place: str) -> str:
     return next(filter(None, (_fault(*part) for part in parts)), "")
 
 
+def _is_record(kind: object) -> bool:
+    return dataclasses.is_dataclass(kind)
+
+
 def _fits(kind: Any, value: Any) -> bool:
     if kind is float:
         return type(value) in (int, float) and abs(value) < _LARGEST_REAL_NUMBER
@@ -53,7 +57,7 @@ def _fits(kind: Any, value: Any) -> bool:
         return type(value) is int and abs(value) < _LARGEST_WHOLE_NUMBER
     if kind in (str, bool, types.NoneType):
         return type(value) is kind
-    needs_container = typing.get_origin(kind) in (list, dict) or dataclasses.is_dataclass(kind)
+    needs_container = typing.get_origin(kind) in (list, dict) or _is_record(kind)
     return not needs_container
 
 
