@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 
+from .. import network
 from ..errors import LaunchError
 
 _BACKLOG = 4096
@@ -34,7 +35,7 @@ def _is_ipv4(host: str) -> bool:
 
 
 def listen(host: str, port: int, *, everywhere: bool = False) -> socket.socket:
-    """On loopback alone if `host` is that. Any other name may reach us through any interface."""
+    """Listen on loopback alone if `host` is loopback, and else everywhere: a name may lead to any interface."""
     try:
         if is_loopback(host) and not everywhere:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -54,17 +55,15 @@ def listen(host: str, port: int, *, everywhere: bool = False) -> socket.socket:
 def _holder(port: int) -> str:
     import psutil
 
-    try:
+    with contextlib.suppress(psutil.Error, OSError):
         for connection in psutil.net_connections("tcp"):
             if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,) and connection.pid:
                 return f" by pid {connection.pid} ({psutil.Process(connection.pid).name()})"
-    except (psutil.Error, OSError):
-        pass
     return ""
 
 
 def is_listening_on(port: int) -> bool:
-    """This very process. Its own descriptors tell even where the kernel has no table of sockets, as in gVisor."""
+    """True if this very process listens there. It reads its descriptors, since gVisor has no table of sockets."""
     for fd in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             candidate = socket.socket(fileno=fd)
@@ -77,29 +76,12 @@ def is_listening_on(port: int) -> bool:
     return False
 
 
-def interfaces() -> list[tuple[str, str]]:
-    """The name and the address of those that are up, IPv4 first. Link-local ones are of no use without a scope."""
-    import psutil
-
-    known, down = {}, set()
-    with contextlib.suppress(OSError):  # a sandbox may tell of neither, or not of their states
-        known = psutil.net_if_addrs()
-        down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
-    return [
-        (name, entry.address)
-        for family in (socket.AF_INET, socket.AF_INET6)
-        for name, entries in known.items()
-        for entry in entries
-        if entry.family == family and name not in down and not entry.address.startswith("fe80")
-    ]
-
-
 def is_own(address: str) -> bool:
-    return is_loopback(address) or any(address == ours for _, ours in interfaces())
+    return is_loopback(address) or any(address == ours for _, ours in network.interfaces())
 
 
 def address_towards(host: str) -> str:
-    """Our address on the route to `host`; that name itself if it is this machine. Sends nothing."""
+    """Return our address on the route to `host`, or `host` itself if that is this machine. Nothing is sent."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -1,17 +1,14 @@
 """The process that talks to the other nodes. Its calls block and import torch, which the supervisor must not."""
 
-import contextlib
 import os
 import select
-import threading
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import debug_log
 from ..checks import catalog  # noqa: F401  (only the records that are imported can be decoded)
 from ..errors import LaunchError
-from ..protocol import cluster, node_facts  # noqa: F401  (likewise)
+from ..protocol import cluster, node_facts  # noqa: F401  (node_facts too is imported for decoding)
 from ..protocol.cluster import LOST_AFTER, SUSPECT_AFTER, Member, RendezvousSettings
 from ..protocol.codec import Message
 from ..protocol.wire import SERVICE_FD, Channel
@@ -19,7 +16,7 @@ from ..reaper.services import become_service
 from .dynamic import DynamicRendezvous
 from .inquiries import Inquiries
 from .liveness import Heartbeats
-from .rendezvous import JobOver, NotGathered, Rendezvous, Tell
+from .rendezvous import JobOver, NotGathered, Rendezvous, Tell, repeating
 from .shared_state import SharedState
 from .static import StaticRendezvous
 
@@ -34,6 +31,11 @@ def rendezvous_for(settings: RendezvousSettings, tell: Tell) -> Rendezvous:
 
 
 class Agent:
+    """Carries messages between this node's supervisor and the store, one round for each attempt.
+
+    The main thread enters it. While that gathers the nodes, other threads send statuses and signs of life.
+    """
+
     def __init__(self, channel: Channel, settings: RendezvousSettings) -> None:
         self._channel, self._settings = channel, settings
         self._rendezvous = rendezvous_for(settings, self._tell_status)
@@ -48,25 +50,11 @@ class Agent:
             self._status = status.text
             self._tell(status)
 
-    @contextlib.contextmanager
-    def _showing_life(self) -> Iterator[None]:
-        """A spare node may wait for days inside torch, and must be told from an agent that is frozen."""
-        done = threading.Event()
-
-        def show() -> None:
-            while not done.wait(_SIGN_OF_LIFE_EVERY):
-                self._tell(cluster.InTouch())
-
-        threading.Thread(target=show, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
     def run_round(self, member: Member) -> None:
         self._awaits_restart, self._status = False, ""
         try:
-            with self._showing_life():
+            # A spare node may wait for days inside torch, and must be told from an agent that is frozen.
+            with repeating(_SIGN_OF_LIFE_EVERY, lambda: self._tell(cluster.InTouch())):
                 found = self._rendezvous.gather(replace(member, hosts_store=self._rendezvous.hosts_store))
             self._tell(cluster.Placement(found.members, found.shared.node, found.master_addr, found.master_port))
             self._carry(found.shared)
@@ -78,10 +66,11 @@ class Agent:
             self._tell(cluster.NodesDidNotGather(str(failure)))
         except Exception as error:  # every backend has errors of its own
             debug_log.swallowed("talking to the other nodes")
-            if not self._awaits_restart:  # when its host takes the store down on purpose
+            if not self._awaits_restart:  # before a restart, the store's host takes it down on purpose
                 self._tell(cluster.StoreLost(str(error).partition("\n")[0][:200]))
 
     def _carry(self, shared: SharedState) -> None:
+        """Pass messages both ways until this node has left the round."""
         heartbeats, changes, request, decision = Heartbeats(), b"0", None, None
         heard_at = beat_at = looked_at = busy_at = time.monotonic()
         is_suspended = has_reported_silence = False
@@ -116,7 +105,7 @@ class Agent:
                         inquiries.send(message)
                     case cluster.Reply():
                         inquiries.reply(message)
-            # A node whose supervisor is frozen must fall silent, though we could go on.
+            # A node whose supervisor is frozen must fall silent, even though its agent is alive.
             if now - beat_at >= BEAT_EVERY and (is_suspended or now - heard_at < _SUPERVISOR_SILENCE):
                 beat_at = now
                 shared.beat()
@@ -131,7 +120,7 @@ class Agent:
                     self._rendezvous.close(job_is_over=False)
                     return
                 continue
-            if shared.released != released:  # first, since a restart that follows it does not count on those nodes
+            if shared.released != released:  # told before the decision, so that a restart does not count on them
                 released = shared.released
                 self._tell(cluster.Released(released))
             if decision := news.decision:
@@ -154,30 +143,30 @@ class Agent:
         now = time.monotonic()
         if shared.neighbour == shared.node or shared.neighbour not in heartbeats.silent(SUSPECT_AFTER, now):
             return False
-        heartbeats.see(dict(enumerate(shared.beats())), now)  # it may not have gone alone
+        heartbeats.see(dict(enumerate(shared.beats())), now)  # other nodes may have gone with the neighbour
         if is_lost := shared.neighbour in heartbeats.silent(LOST_AFTER, now):
             silent = heartbeats.silent(LOST_AFTER - 2 * SUSPECT_AFTER, now)
             self._tell(cluster.NodesSilent(silent, shared.hosts(silent)))
         return is_lost
 
     def _is_round_over(self, shared: SharedState, heartbeats: Heartbeats) -> bool:
-        """Before a restart all nodes go on beating until the last has stopped its ranks, however long that takes."""
-        if shared.sign_off(0) >= shared.nodes:
+        """True once every node has stopped its ranks for the restart, however long that takes, or one is lost."""
+        if shared.count_signed_off() >= shared.nodes:
             return True
         if shared.neighbour in heartbeats.silent(LOST_AFTER, time.monotonic()):
             shared.declare_lost([shared.neighbour])
         if lost := shared.lost():
             self._tell(cluster.NodesSilent(lost, shared.hosts(lost)))
-            time.sleep(3 * POLL)  # for the others to read it, in case the store is ours
+            time.sleep(3 * POLL)  # the others must read who is lost before our store goes
         return bool(lost)
 
     def _leave(self, shared: SharedState, leave: cluster.Leave) -> None:
-        """Whoever serves a store stays until the others have heard the decision and stopped their ranks."""
+        """Sign off. A store's host stays until the others have heard the decision and stopped their ranks."""
         shared.sign_off()
         if shared.node in shared.released:
             shared.stop_beating()
         deadline, is_host = time.monotonic() + leave.patience, self._rendezvous.hosts_store or shared.node == 0
-        while is_host and time.monotonic() < deadline and shared.sign_off(0) < shared.nodes - leave.lost:
+        while is_host and time.monotonic() < deadline and shared.count_signed_off() < shared.nodes - leave.lost:
             time.sleep(0.02)
         self._rendezvous.close(job_is_over=leave.job_is_over and is_host)
 

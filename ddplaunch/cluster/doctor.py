@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .. import __version__
+from .. import __version__, network
 from ..errors import LaunchError
 from ..gpu import host, nccl, nvml
 from ..gpu.doctor import Diagnosis
@@ -29,7 +29,7 @@ from .survey import NodeSurvey, TrialPlan, grouped, plan_for
 Value = TypeVar("Value")
 
 _GATHER_WITHIN, _ANSWER_WITHIN = 120, 180.0
-_MOST_PEERS = 8  # that a node tries, so that the work does not grow with the square of the nodes
+_MOST_PEERS = 8  # a node tries no more, so that the work does not grow with the square of the nodes
 _OWN_TO_A_NODE = ("NCCL_DEBUG_FILE", "NCCL_HOSTID")
 _NCCL_REMEDIES = {"--nccl-ib-off": "NCCL_IB_DISABLE", "--nccl-p2p-off": "NCCL_P2P_DISABLE"}
 
@@ -42,7 +42,7 @@ class DoctorRequest:
     python: str
     deadline: float
     changes: Mapping[str, str | None]  # to the environment
-    command: Callable[[list[str]], str]  # the user's, with further flags
+    command: Callable[[list[str]], str]  # gives the user's command with further flags
 
 
 def _answer_knocks(listener: socket.socket, token: str) -> None:
@@ -52,7 +52,7 @@ def _answer_knocks(listener: socket.socket, token: str) -> None:
 
 
 def _knock(peer: NodeSurvey, address: str) -> reach.Outcome:
-    """The token tells the peer from another host that has the same private address, such as our own."""
+    """Try the peer at this address. Its token tells it from another host with the same private address."""
     try:
         with socket.create_connection((address, peer.port), reach.PATIENCE) as connection:
             return "open" if connection.recv(len(peer.token)) == peer.token.encode() else "stranger"
@@ -62,7 +62,7 @@ def _knock(peer: NodeSurvey, address: str) -> reach.Outcome:
 
 def _look_around(request: DoctorRequest, own_name: str) -> NodeSurvey:
     environment = {key: value for key, value in {**os.environ, **request.changes}.items() if value is not None}
-    known = [Interface(*entry) for entry in addresses.interfaces()]
+    known = [Interface(*entry) for entry in network.interfaces()]
     picks = {
         "gloo": gloo_picks(environment, known, reach.resolve(socket.gethostname())),
         "nccl": nccl_picks(environment, known),
@@ -83,13 +83,14 @@ class _Examination:
 
     def __init__(self, request: DoctorRequest, gathered: Gathered) -> None:
         self._request, self._gathered, self._shared = request, gathered, gathered.shared
-        self._surveys: list[NodeSurvey] = []  # on node 0
+        self._surveys: list[NodeSurvey] = []  # filled on node 0 only
         self._trials = 0
 
     def _read(self, kind: type[Value], name: str, nodes: list[int]) -> list[Value]:
-        """Polls, since Ctrl-C does not end a store's own wait."""
+        """Wait for these nodes' values. This polls, since Ctrl-C does not end a store's own wait."""
         store, keys = self._shared.store, [f"doctor/{name}/{node}" for node in nodes]
-        deadline = time.monotonic() + _ANSWER_WITHIN * (2 if self._shared.node else 1)  # node 0 knows who is late
+        # Node 0 gives up first, since it knows who is late.
+        deadline = time.monotonic() + _ANSWER_WITHIN * (2 if self._shared.node else 1)
         while not store.check(keys):
             if time.monotonic() > deadline:
                 late = [node for node, key in zip(nodes, keys, strict=True) if not store.check([key])]
@@ -144,9 +145,8 @@ class _Examination:
             if any(trial.problem for trial in trials):
                 problems = [trial.problem or "ok" for trial in trials]
                 return HostCheck("all-reduce", f"{how}: {grouped(self._surveys, problems)}", "broken")
-            return HostCheck(
-                "all-reduce", f"{how}: {min(trial.rates['all-reduce'] for trial in trials) / 1e9:.2f} GB/s"
-            )
+            rate = min(trial.rates["all-reduce"] for trial in trials)
+            return HostCheck("all-reduce", f"{how}: {rate / 1e9:.2f} GB/s")
 
         port = self._from_node_zero(int, f"port {step}", free_port)
         meeting = [f"--nnodes={self._shared.nodes}", f"--node-rank={self._shared.node}"]
@@ -177,7 +177,7 @@ class _Examination:
         self._write("done", True)
         if self._shared.node == 0 or self._gathered.members[self._shared.node].hosts_store:
             self._from_all(bool, "done")
-        healthy = all(finding.state != "broken" for finding in findings)
+        healthy = all(check.state != "broken" for check in findings)
         advice = "" if command else "No flag of ddplaunch's was found to mend this."
         return Diagnosis(healthy, plan.backend, findings, [], None, command, advice)
 
@@ -191,12 +191,11 @@ def examine_nodes(request: DoctorRequest, say: Callable[[str], None]) -> Diagnos
             status = news
             say(news.text)
 
-    # Under an id of its own, so that it can never join a job that is training.
+    # The doctor gathers under an id of its own, so that it can never join a job that is training.
     settings = request.rendezvous
     limit = {"timeout" if settings.backend == "static" else "join_timeout": str(_GATHER_WITHIN)}
-    rendezvous = rendezvous_for(
-        replace(settings, job_id=f"{settings.job_id}-doctor", conf={**limit, **settings.conf}), tell
-    )
+    settings = replace(settings, job_id=f"{settings.job_id}-doctor", conf={**limit, **settings.conf})
+    rendezvous = rendezvous_for(settings, tell)
     try:
         gathered = rendezvous.gather(Member(socket.gethostname(), 1, "doctor", hosts_store=rendezvous.hosts_store))
     except (NotGathered, JobOver, KeyboardInterrupt, *STORE_ERRORS) as failure:

@@ -1,6 +1,6 @@
 """Carries a question from any node to all, and their answers back; and node 0's warnings to the others.
 
-Answers come back as text. To decode those of a large job would keep this process from its heartbeat.
+Answers stay text here, since decoding those of a large job would keep the agent from its heartbeat.
 """
 
 import itertools
@@ -12,10 +12,12 @@ from .shared_state import NOTHING, RING, SharedState
 
 
 class Inquiries:
+    """One node's notices and open questions in one attempt. Only the agent's main thread enters it."""
+
     def __init__(self, shared: SharedState) -> None:
         self._shared, self._store = shared, shared.store
-        self._heard = 0
-        self._own: dict[str, tuple[int, float]] = {}  # by the box for its replies: its number, and when to give up
+        self._heard = 0  # the serial of the last notice that was read
+        self._own: dict[str, tuple[int, float]] = {}  # the box for replies -> (our inquiry's number, its deadline)
 
     def _keys(self, box: str) -> list[str]:
         return [f"{box}/{node}" for node in range(self._shared.nodes)]
@@ -37,6 +39,7 @@ class Inquiries:
         self._store.add(f"{reply.box}/count", 1)
 
     def news(self, notices: int) -> list[Message]:
+        """Return the unread notices, and the replies to each inquiry of ours that is complete or overdue."""
         found: list[Message] = []
         for serial in range(max(self._heard, notices - RING) + 1, notices + 1):
             text = self._store.get(f"notice/{serial % RING}")
@@ -49,5 +52,6 @@ class Inquiries:
             if self._store.add(f"{box}/count", 0) >= present or time.monotonic() > deadline:
                 del self._own[box]
                 replies = (text.decode().partition(" ") for text in self._store.multi_get(self._keys(box)))
-                found.append(cluster.Replies(number, [text * (asked == str(number)) for asked, _, text in replies]))
+                answers = [text if asked == str(number) else "" for asked, _, text in replies]
+                found.append(cluster.Replies(number, answers))
         return found

@@ -12,7 +12,7 @@ class Interface(NamedTuple):
 
 
 def gloo_picks(environment: Mapping[str, str], known: Sequence[Interface], own_addresses: Sequence[str]) -> Interface:
-    """`own_addresses` are what this host's name resolves to."""
+    """Return gloo's interface. `own_addresses` are what this host's name resolves to."""
     if name := environment.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         return next((interface for interface in known if interface.name == name), Interface(name))
     names = {interface.address: interface.name for interface in known}
@@ -21,9 +21,10 @@ def gloo_picks(environment: Mapping[str, str], known: Sequence[Interface], own_a
 
 
 def nccl_picks(environment: Mapping[str, str], known: Sequence[Interface]) -> Interface:
-    """For its set-up, and for the data too where there is no InfiniBand."""
+    """Return the interface that NCCL uses for its set-up, and for the data too where there is no InfiniBand."""
     asked = environment.get("NCCL_SOCKET_IFNAME")
-    for pattern in [asked] if asked else ["ib", "^docker,lo,virbr", "docker", "lo"]:
+    patterns = [asked] if asked else ["ib", "^docker,lo,virbr", "docker", "lo"]
+    for pattern in patterns:
         excludes, is_exact, names = pattern.startswith("^"), "=" in pattern[:2], pattern.lstrip("^=").split(",")
         for interface in known:
             matches = interface.name in names if is_exact else interface.name.startswith(tuple(names))

@@ -5,6 +5,7 @@ import socket
 from dataclasses import dataclass
 from typing import Literal
 
+from .. import network
 from ..protocol.cluster import GatheringStatus
 from ..words import listing
 from . import addresses
@@ -35,7 +36,7 @@ _NOT_LOOPBACK = "If the nodes are different machines, give an address that all o
 @dataclass(frozen=True)
 class Knock:
     outcome: Outcome
-    address: str = ""  # that the name resolved to
+    address: str = ""  # what the name resolved to
 
 
 def resolve(host: str) -> list[str]:
@@ -70,7 +71,7 @@ def _loopback_note(host: str, address: str) -> str:
 
 
 def waiting_for(whom: str, host: str, port: int, found: Knock) -> GatheringStatus:
-    """For a node that cannot get through."""
+    """Return the status of a node that has not got through yet."""
     waiting = f"waiting for {whom} at {addresses.with_port(host, port)}"
     if found.outcome == "open":
         return GatheringStatus(waiting)
@@ -84,8 +85,8 @@ def waiting_for(whom: str, host: str, port: int, found: Knock) -> GatheringStatu
 
 
 def listening(who: str, host: str, port: int) -> GatheringStatus:
-    """For the node that the others reach as `host`. Of what stops them, it sees only a fault in that name."""
-    ours = [address for _, address in addresses.interfaces() if not addresses.is_loopback(address)]
+    """Return the status of the node that the others call as `host`. The only obstacle that it can see is that name."""
+    ours = [address for _, address in network.interfaces() if not addresses.is_loopback(address)]
     text, resolved = f"{who} listens on port {port}" + (f" at {listing(ours)}" if ours else ""), resolve(host)
     if not resolved:
         return GatheringStatus(f"{text}, but the name {host} does not resolve there", _FIXES["unknown_name"])

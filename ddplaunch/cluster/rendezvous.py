@@ -1,7 +1,8 @@
 """What both ways of gathering nodes share: their result, their errors, and reaching torch's store."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
@@ -52,11 +53,13 @@ class Gathered:
 class JobIdentity:
     job_id: str
     nnodes: str
-    token: str = ""  # of the launcher that serves the store
+    token: str = ""  # random; tells the launcher that serves the store from any other
     attempt: int = 0
 
 
 class Rendezvous(Protocol):
+    """Gathers the nodes, once for each attempt. `gather` blocks, and reports through a `Tell` while it waits."""
+
     hosts_store: bool
 
     def gather(self, member: Member) -> Gathered: ...
@@ -67,19 +70,17 @@ class Rendezvous(Protocol):
 
 
 def serve(host: str, port: int) -> Any:
-    """On every interface, and with no authentication, as torchrun does."""
+    """Serve a store on every interface, with no authentication, as torchrun does."""
     return open_server(addresses.listen(host, port, everywhere=True), timeout=STORE_TIMEOUT)
 
 
 def within(seconds: float, work: Callable[[], Result]) -> Result | None:
-    """A store's client waits for ever on a port where something else is listening."""
+    """Return the work's result, or None if it fails or is late. A store's client waits for ever on a foreign port."""
     results: list[Result] = []
 
     def run() -> None:
-        try:
+        with contextlib.suppress(*STORE_ERRORS):
             results.append(work())
-        except STORE_ERRORS:
-            return
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
@@ -87,8 +88,26 @@ def within(seconds: float, work: Callable[[], Result]) -> Result | None:
     return results[0] if results else None
 
 
+@contextlib.contextmanager
+def repeating(interval: float, work: Callable[[], None]) -> Iterator[None]:
+    """Call `work` from another thread at this interval, for as long as the block runs."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(interval):
+            work()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def connect(host: str, port: int, patience: float = PATIENCE) -> tuple[Any, Knock]:
-    """A client, or None and why no store answers there."""
+    """Return a client of the store there, or None, and how the port has answered."""
     found = knock(host, port, patience)
     if found.outcome != "open":
         return None, found

@@ -14,7 +14,7 @@ from ..protocol.cluster import SlurmJob
 from ..reaper import linux
 from ..words import count
 
-# Below the kernel's range for outgoing connections, and clear of 29400 and 29500.
+# A step's port lies below the kernel's range for outgoing connections, and clear of torch's 29400 and 29500.
 _FIRST_PORT, _PORTS = 15000, 14000
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and interactive shells run as such steps
 
@@ -37,12 +37,12 @@ class SlurmStep:
 
 
 def first_host(host_list: str) -> str:
-    """The first name in Slurm's short form: `gpu[07-09,12],big1` gives gpu07."""
+    """Return the first name in Slurm's short form: `gpu[07-09,12],big1` gives gpu07."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", host_list).split(",")[0]
 
 
 def _is_in_interactive_shell(environment: Mapping[str, str]) -> bool:
-    """The variable alone cannot tell: a step that is started from such a shell inherits it, but not the terminal."""
+    """True under `srun --pty`. A step that is started from there inherits SLURM_PTY_PORT, but not the terminal."""
     task = environment.get("SLURM_TASK_PID", "")
     if "SLURM_PTY_PORT" not in environment:
         return False
@@ -50,7 +50,7 @@ def _is_in_interactive_shell(environment: Mapping[str, str]) -> bool:
 
 
 def current_step(environment: Mapping[str, str]) -> SlurmStep | None:
-    """None outside srun, and in a shell that `srun --pty` opened: nothing runs on the other nodes then."""
+    """Return our step. There is none outside srun, nor under `srun --pty`, which starts nothing on the other nodes."""
     try:
         job, step = int(environment["SLURM_JOB_ID"]), int(environment["SLURM_STEP_ID"])
         nodes, node_rank = int(environment["SLURM_STEP_NUM_NODES"]), int(environment["SLURM_NODEID"])
@@ -59,13 +59,12 @@ def current_step(environment: Mapping[str, str]) -> SlurmStep | None:
         return None
     if not 0 <= step < _FIRST_SPECIAL_STEP or _is_in_interactive_shell(environment):
         return None
-    return SlurmStep(
-        nodes, node_rank, tasks, first_host(hosts), _FIRST_PORT + (job * 37 + step) % _PORTS, f"slurm-{job}.{step}"
-    )
+    port = _FIRST_PORT + (job * 37 + step) % _PORTS
+    return SlurmStep(nodes, node_rank, tasks, first_host(hosts), port, f"slurm-{job}.{step}")
 
 
 def address_of(node_name: str) -> str:
-    """Slurm's name for a node need not be a host name."""
+    """Return a name or address that reaches the node. Slurm's name for it need not be a host name."""
     with suppress(OSError):
         socket.getaddrinfo(node_name, None)
         return node_name
@@ -106,7 +105,7 @@ def _shown(kind: str, name: str) -> dict[str, str]:
 class JobState:
     state: str
     may_requeue: bool
-    ends_at: int  # since the epoch; 0 if unknown
+    ends_at: int  # seconds since the epoch; 0 if unknown
 
 
 def job_state(job: str) -> JobState:
@@ -116,7 +115,7 @@ def job_state(job: str) -> JobState:
 
 
 def requeue(job: str) -> None:
-    """Slurm would requeue a job that has just been cancelled too."""
+    """Put a running job back into the queue. Slurm itself would also requeue one that has just been cancelled."""
     if (state := job_state(job).state) not in ("RUNNING", ""):
         raise LaunchError(f"its state is {state}")
     _scontrol("requeue", job)

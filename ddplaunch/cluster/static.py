@@ -34,11 +34,14 @@ from .shared_state import SharedState
 _PREFIX, _COMPLETE = "ddplaunch", b"complete"
 _PRESENT_WITHIN = 2.0
 _DEFAULT_TIMEOUT = 900.0
-_SLOWEST_POLL, _POLLS_A_SECOND = 0.5, 1000  # the latter of all nodes together
+_SLOWEST_POLL = 0.5
+_POLLS_A_SECOND = 1000  # of all nodes together
 _OWN_NODE_RANK = "give each node its own --node-rank"
 
 
 class StaticRendezvous:
+    """The `Rendezvous` of the static backend. Only one thread enters it."""
+
     def __init__(self, settings: RendezvousSettings, tell: Tell) -> None:
         self._settings, self._tell = settings, tell
         self._where = addresses.with_port(settings.host, settings.port)
@@ -61,7 +64,7 @@ class StaticRendezvous:
         while True:
             before = found
             self._store, found = connect(settings.host, settings.port)
-            # The last attempt's store may be on its way out; or node 0 is started anew.
+            # The store may vanish: the last attempt's is on its way out, or node 0 is being started anew.
             with contextlib.suppress(*STORE_ERRORS):
                 if self._store and not (shared := self._shared_state()).store.check(["job"]):
                     found = replace(found, outcome="other_store")
@@ -91,6 +94,7 @@ class StaticRendezvous:
             raise Refused(f"node rank 0 is taken: another launcher serves {self._where}", _OWN_NODE_RANK)
 
     def _host(self, member: Member) -> SharedState:
+        """Serve the store as node 0, and wait until every node beats in it."""
         try:
             self._store = serve(self._settings.host, self._settings.port)
         except addresses.PortBusy:
@@ -126,6 +130,7 @@ class StaticRendezvous:
                 next_check = time.monotonic() + 3
 
     def _join(self, shared: SharedState, member: Member) -> bool:
+        """Wait in node 0's store until all are there. Return False at once if it is an earlier attempt's store."""
         job = loads(JobIdentity, shared.store.get("job"))
         if job.attempt < member.attempt:
             return False

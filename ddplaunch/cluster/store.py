@@ -9,7 +9,7 @@ from ..reaper.services import become_service
 
 
 def open_server(listener: socket.socket, **options: Any) -> Any:
-    """A TCPStore that takes over a socket which is already listening."""
+    """Return a TCPStore that takes over a socket which is already listening."""
     from torch.distributed import TCPStore
 
     host, port = listener.getsockname()[:2]
@@ -17,13 +17,13 @@ def open_server(listener: socket.socket, **options: Any) -> Any:
     options |= {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     try:
         return TCPStore(own_address, port, **options)
-    except NotImplementedError:  # torch 2.4's default server cannot take one over
+    except NotImplementedError:  # torch 2.4's default server cannot take over a socket
         return TCPStore(own_address, port, use_libuv=False, **options)
 
 
 def serve(listener_fd: int) -> NoReturn:
     become_service("ddp-store")
-    gc.disable()  # it only slows the import, and nothing else in this process is Python
+    gc.disable()  # collecting only slows torch's import, and no Python runs here after it
     _store = open_server(socket.socket(fileno=listener_fd))
     while True:
         signal.pause()

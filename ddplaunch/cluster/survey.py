@@ -20,7 +20,7 @@ class NodeSurvey:
     picks: dict[str, Interface]  # by backend
     setup: dict[str, str] = field(default_factory=dict)  # versions and variables, which should be alike on all nodes
     warnings: list[HostCheck] = field(default_factory=list)
-    port: int = 0  # where it answers with its token
+    port: int = 0  # where this node answers with its token
     token: str = ""
     reached: dict[int, dict[str, Outcome]] = field(default_factory=dict)  # by the other node and its address
 
@@ -29,12 +29,12 @@ class NodeSurvey:
 class TrialPlan:
     backend: str
     findings: list[HostCheck]
-    can_try: bool  # an all-reduce
-    interfaces: list[str]  # for each node; empty if their own picks will do
+    can_try: bool  # whether an all-reduce is worth trying
+    interfaces: list[str]  # the one to use on each node; empty if the nodes' own picks will do
 
 
 def grouped(surveys: Sequence[NodeSurvey], values: Sequence[str]) -> str:
-    """Each value with its hosts, the commonest first."""
+    """Describe which hosts have which value, the commonest value first."""
     hosts = defaultdict(list)
     for survey, value in zip(surveys, values, strict=True):
         hosts[value].append(survey.host)
@@ -65,14 +65,14 @@ def _faults_of_hosts(surveys: Sequence[NodeSurvey], no_torch: list[str]) -> list
 
 
 def _cannot_call(surveys: Sequence[NodeSurvey]) -> list[int]:
-    """Nodes that have reached nobody, though others have reached all that they tried."""
+    """Return the nodes that have reached nobody, although each node that they tried was reached by another."""
     got_through = [{node for node, tried in survey.reached.items() if "open" in tried.values()} for survey in surveys]
     reachable = set().union(*got_through)
     return [node for node, survey in enumerate(surveys) if not got_through[node] and set(survey.reached) <= reachable]
 
 
 def _obstacle(callers: Sequence[NodeSurvey], node: int, interface: Interface) -> str:
-    """Empty if all who have tried that node there got through."""
+    """Say what stopped the callers at this interface of the node. Return "" if all that tried it got through."""
     if not interface.address:
         return "it has no such interface"
     failed = [
@@ -117,7 +117,8 @@ def plan_for(surveys: Sequence[NodeSurvey]) -> TrialPlan:
         *_differences(surveys),
         *_faults_of_hosts(surveys, no_torch),
         *(ports or [HostCheck("ports", f"each node reaches {tried}")]),
-        *(*picks, *wrong),
+        *picks,
+        *wrong,
     ]
     can_try = not (ports or no_torch)
     interfaces = _interfaces_from(working) if can_try and needs_interface else []
@@ -129,6 +130,6 @@ def plan_for(surveys: Sequence[NodeSurvey]) -> TrialPlan:
 
 
 def _interfaces_from(working: Sequence[list[str]]) -> list[str]:
-    """One name for all if there is one, since srun gives all nodes one command."""
+    """Choose a working interface for each node: the same one if possible, since srun gives all nodes one command."""
     common = [name for name in working[0] if all(name in names for names in working)]
     return [(common or names)[0] for names in working]

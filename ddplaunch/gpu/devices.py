@@ -134,7 +134,9 @@ def select(visible: Visible, chosen: Sequence[str], environment: Mapping[str, st
     if inherited is None and mixed:  # CUDA would put the fastest first, and the user goes by nvidia-smi
         result.changes["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     if any(not device.entry.isdigit() for device in result.devices):  # CUDA does not take a mixed list
-        names = [d.gpu.uuid if d.gpu and d.entry.isdigit() else d.entry for d in result.devices]
+        names = [
+            device.gpu.uuid if device.gpu and device.entry.isdigit() else device.entry for device in result.devices
+        ]
         result.changes[visible.mask_variable] = ",".join(names)
     return result
 
@@ -165,10 +167,8 @@ def is_mig(visible: Visible) -> bool:
 
 def known_uuids(visible: Visible, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> tuple[str, ...]:
     """Return the UUIDs in CUDA's order, or none if that is unknown, as with unlike GPUs that CUDA sorts by speed."""
-    by_speed = (
-        len({gpu.name for gpu in gpus}) > 1
-        and {**environment, **visible.changes}.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    )
+    order = {**environment, **visible.changes}.get("CUDA_DEVICE_ORDER")
+    by_speed = len({gpu.name for gpu in gpus}) > 1 and order != "PCI_BUS_ID"
     if is_mig(visible) or (by_speed and any(device.entry.isdigit() for device in visible.devices)):
         return ()
     return tuple(device.gpu.uuid for device in visible.devices if device.gpu)

@@ -53,19 +53,18 @@ def examine(
         findings.append(HostCheck("GPU copies", on.copy_problem, "broken", unsafe))
     cost = cost_of_turning_off(on, off)
     if cost is not None:
-        measured = f"{cost:.0%} of all-reduce bandwidth"
-        findings.append(
-            HostCheck("P2P off costs", measured if has_peers else "nothing: only NCCL between GPUs uses P2P")
-        )
+        measured = f"{cost:.0%} of all-reduce bandwidth" if has_peers else "nothing: only NCCL between GPUs uses P2P"
+        findings.append(HostCheck("P2P off costs", measured))
     elif not off.problem:
-        findings.append(
-            HostCheck("P2P off costs", "speed only, since traffic goes through host memory; results are the same")
-        )
+        expected = "speed only, since traffic goes through host memory; results are the same"
+        findings.append(HostCheck("P2P off costs", expected))
     flags = [f"--gpus {gpus_flag}"] if gpus_flag and backend == "nccl" else []
-    flags += [f"--nproc {nproc}"] + ["--nccl-p2p-off"] * bool(on.problem)
+    flags.append(f"--nproc {nproc}")
+    if on.problem:
+        flags.append("--nccl-p2p-off")
     command = "" if on.problem and off.problem else f"ddplaunch {' '.join(flags)} train.py"
     advice = "" if command else _what_next(backend, python, has_torch="torch" in versions)
-    healthy = all(finding.state != "broken" for finding in findings)
+    healthy = all(check.state != "broken" for check in findings)
     return Diagnosis(healthy, backend, findings, trials, cost if has_peers else None, command, advice)
 
 

@@ -7,9 +7,9 @@ import resource
 import shutil
 import socket
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..network import interfaces
 from ..reaper.linux import read_text
 from ..words import size
 from . import nccl, nvml
@@ -32,10 +32,10 @@ def shared_memory() -> HostCheck:
     if not os.path.isdir("/dev/shm"):
         return HostCheck("/dev/shm", "absent")
     usage = shutil.disk_usage("/dev/shm")
-    finding = HostCheck("/dev/shm", f"{size(usage.free)} free of {size(usage.total)}")
+    value = f"{size(usage.free)} free of {size(usage.total)}"
     if usage.free < _SMALL_SHM:
-        finding.state, finding.advice = "warning", "NCCL and data loaders need more; in Docker, pass --shm-size=8g"
-    return finding
+        return HostCheck("/dev/shm", value, "warning", "NCCL and data loaders need more; in Docker, pass --shm-size=8g")
+    return HostCheck("/dev/shm", value)
 
 
 def gpu_findings(visible: Visible) -> list[HostCheck]:
@@ -60,8 +60,10 @@ def iommu(has_peers: bool, sysfs: str = "/sys") -> HostCheck:
         return HostCheck("IOMMU", "off")
     if kinds == {"identity"} or (not kinds and "iommu=pt" in read_text("/proc/cmdline")):
         return HostCheck("IOMMU", "on, passing through")
+    if not has_peers:
+        return HostCheck("IOMMU", "on, translating")
     advice = "a common cause of P2P hangs; on bare metal an administrator can boot with iommu=pt"
-    return HostCheck("IOMMU", "on, translating", *(("warning", advice) if has_peers else ()))
+    return HostCheck("IOMMU", "on, translating", "warning", advice)
 
 
 def redirects_p2p(config: bytes) -> bool:
@@ -87,34 +89,27 @@ def acs(has_peers: bool, sysfs: str = "/sys") -> HostCheck:
         return HostCheck("ACS", "unknown without root; look for SrcValid+ in `sudo lspci -vvv`")
     if not (bridges := sum(map(redirects_p2p, configs))):
         return HostCheck("ACS", "off")
+    if not has_peers:
+        return HostCheck("ACS", f"on at {bridges} bridges")
     advice = "it can slow or hang P2P; on bare metal an administrator can turn it off, but a VM needs it"
-    return HostCheck("ACS", f"on at {bridges} bridges", *(("warning", advice) if has_peers else ()))
+    return HostCheck("ACS", f"on at {bridges} bridges", "warning", advice)
 
 
 def limits() -> HostCheck:
     files, locked = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
     most_files = "unlimited" if files == resource.RLIM_INFINITY else files
     most_locked = "unlimited" if locked == resource.RLIM_INFINITY else size(locked)
-    finding = HostCheck("limits", f"{most_files} open files, {most_locked} locked memory")
+    value = f"{most_files} open files, {most_locked} locked memory"
     if glob.glob("/sys/class/infiniband/*") and locked != resource.RLIM_INFINITY:
-        finding.state = "warning"
-        finding.advice = "InfiniBand needs `ulimit -l unlimited` (Docker: --ulimit memlock=-1)"
-    return finding
+        advice = "InfiniBand needs `ulimit -l unlimited` (Docker: --ulimit memlock=-1)"
+        return HostCheck("limits", value, "warning", advice)
+    return HostCheck("limits", value)
 
 
-def network() -> Sequence[HostCheck]:
-    import psutil
-
-    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    interfaces = [
-        f"{name} {address.address}"
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if name in up and address.family in (socket.AF_INET, socket.AF_INET6) and not address.address.startswith("fe80")
-    ]
+def network() -> list[HostCheck]:
     host = HostCheck("host name", socket.gethostname())
     try:
         host.value += f" is {socket.getaddrinfo(host.value, None)[0][4][0]}"
     except OSError:
         host.state, host.advice = "warning", "it does not resolve; between nodes give addresses, and --nccl-ifname"
-    return [HostCheck("interfaces", ", ".join(interfaces)), host]
+    return [HostCheck("interfaces", ", ".join(f"{name} {address}" for name, address in interfaces())), host]

@@ -33,12 +33,12 @@ def _number(low: int, high: int) -> Rule:
 
 def _word(*words: str, or_numbers: bool = False) -> Rule:
     def rule(value: str) -> str:
-        found = next(
-            (word for word in words if word.lower() == value.lower()), value if or_numbers and value.isdigit() else ""
-        )
-        if not found:
-            raise ValueError(f"it takes one of {', '.join(words)}")
-        return found
+        if or_numbers and value.isdigit():
+            return value
+        for word in words:
+            if word.lower() == value.lower():
+                return word
+        raise ValueError(f"it takes one of {', '.join(words)}")
 
     return rule
 
@@ -47,9 +47,8 @@ def _words(*words: str) -> Rule:
     def rule(value: str) -> str:
         if ":" in value or ";" in value:  # the form with a list for each collective
             return value
-        return "^" * value.startswith("^") + ",".join(
-            _word(*words)(word.strip()) for word in value.lstrip("^").split(",")
-        )
+        chosen = ",".join(_word(*words)(word.strip()) for word in value.lstrip("^").split(","))
+        return f"^{chosen}" if value.startswith("^") else chosen
 
     return rule
 

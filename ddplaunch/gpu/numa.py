@@ -29,9 +29,8 @@ def bindings(mode: str, bus_ids: Sequence[str], allowed: set[int], sysfs: str = 
 
     def last_cache(cpu: int) -> str:
         caches = glob.glob(f"{system}/cpu/cpu{cpu}/cache/index*")
-        return os.path.join(
-            max(caches, key=lambda cache: int(read_text(f"{cache}/level") or 0), default=""), "shared_cpu_list"
-        )
+        last = max(caches, key=lambda cache: int(read_text(f"{cache}/level") or 0), default="")
+        return os.path.join(last, "shared_cpu_list")
 
     def package(cpu: int) -> str:
         return read_text(f"{system}/cpu/cpu{cpu}/topology/physical_package_id")

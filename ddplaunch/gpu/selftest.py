@@ -63,7 +63,10 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
 
     def send(source: int, target: int) -> None:
         def move(tensor: Any) -> Any:
-            dist.send(tensor, target) if rank == source else dist.recv(tensor, source)
+            if rank == source:
+                dist.send(tensor, target)
+            else:
+                dist.recv(tensor, source)
             return tensor
 
         sent = pattern(large // 4, source)
@@ -86,8 +89,9 @@ def main(folder: str, backend: str, direct_copies: bool) -> None:
             send(source, target)
     dist.barrier()
     dist.destroy_process_group()
-    for source, target in pairs if direct_copies and on_gpu and rank == 0 else []:
-        copy(source, target)
+    if direct_copies and on_gpu and rank == 0:
+        for source, target in pairs:
+            copy(source, target)
 
 
 if __name__ == "__main__":

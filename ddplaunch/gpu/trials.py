@@ -124,10 +124,8 @@ def choose_p2p(
     """For `--nccl-p2p auto`: whether to turn P2P off, and what to tell the user."""
     on = run_trial("on", backend, nproc, python, deadline, changes)
     if not on.problem:
-        return (
-            False,
-            on.copy_problem and f"NCCL works with P2P, but plain copies between GPUs do not: {on.copy_problem}",
-        )
+        remark = f"NCCL works with P2P, but plain copies between GPUs do not: {on.copy_problem}"
+        return False, remark if on.copy_problem else ""
     off = run_trial("off", backend, nproc, python, deadline, changes)
     if off.problem:
         return False, f"{on.problem}, with P2P on or off, so P2P is left alone; run `ddplaunch doctor`"

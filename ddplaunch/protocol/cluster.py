@@ -9,7 +9,7 @@ from .control import Answer, Request
 from .observations import GpuFault, RankSummary, RankView
 from .verdicts import Finding, Verdict
 
-# Long enough for TCP to recover from ten seconds of loss; short enough to end the job within thirty.
+# A silent node is lost after this long: TCP can recover from ten seconds of loss, and the job ends within thirty.
 LOST_AFTER = 15.0
 SUSPECT_AFTER = 3.0
 
@@ -20,39 +20,41 @@ class RendezvousSettings:
     job_id: str = "none"
     host: str = "127.0.0.1"
     port: int = 0  # 0 picks a free one
-    endpoint: str = ""  # as given, for torch's handlers
+    endpoint: str = ""  # --rdzv-endpoint as given, for torch's handlers
     min_nodes: int = 1
     max_nodes: int = 1
     node_rank: int = 0
-    asked_rank: int | None = None  # with a backend of torch's, where the nodes are numbered once they have met
+    asked_rank: int | None = None  # a wish, for torch's backends, whose nodes are numbered once they have met
     local_addr: str = ""
     conf: Mapping[str, str] = field(default_factory=dict)
     serve_store: bool = True
 
     @property
     def meeting(self) -> str:
-        """The same on all nodes of a job. Empty for one node on its own."""
+        """A text that is the same on all nodes of a job. It is empty for one node on its own."""
         return f"{self.job_id} {self.host} {self.port}" if self.backend else ""
 
 
 @dataclass(frozen=True)
 class SlurmJob:
-    id: str  # as scontrol takes it
-    requeues: int  # so far, by anyone
-    key: str  # of this command in this job, the same in every slice
+    id: str  # the job's id as scontrol takes it
+    requeues: int  # how often anyone has requeued the job so far
+    key: str  # names this command in this job, and stays the same after a requeue
 
 
 @dataclass
 class Member:
+    """What a node says of itself when it joins an attempt."""
+
     host: str
-    size: int
+    size: int  # its number of ranks
     role: str
     attempt: int = 0
     restarts: int = 0
     hosts_store: bool = False
-    address: str = ""  # with `port`, of the ranks' store; from node 0 of a dynamic rendezvous
+    address: str = ""  # node 0 of a dynamic rendezvous gives the address and port of the ranks' store
     port: int = 0
-    is_leaving: bool = False  # it was stopped between attempts, and has come only to say so
+    is_leaving: bool = False  # the node was stopped between attempts, and has come only to say so
 
 
 class Placement(Message):
@@ -69,7 +71,7 @@ class Placement(Message):
 
     @property
     def restarts(self) -> int:
-        """Attempts that followed a failure, rather than a change of nodes."""
+        """The number of attempts that followed a failure, rather than a change of nodes."""
         return max(member.restarts for member in self.members)
 
     @property
@@ -92,9 +94,9 @@ class NodeView(Message):
 
     summaries: list[RankSummary]
     details: list[RankView] | None = None  # empty while there is nothing of note
-    answered: int = 0  # the latest request for evidence that it takes into account
+    answered: int = 0  # the latest request for evidence that this view takes into account
     gpu_faults: list[GpuFault] = field(default_factory=list)
-    failure_order: int = 0
+    failure_order: int = 0  # 1 for the first node to publish a failure, 2 for the next; 0 without one
     asks_to_leave: bool = False  # its ranks have finished, and its --exit-barrier-timeout is over
 
     @property
@@ -128,7 +130,7 @@ class Released(Message):
 
 
 class Decision(Message):
-    """To the agent it is a proposal. The first that any node makes comes back to all."""
+    """How the attempt ends. Sent to the agent it is a proposal; the first that any node makes comes back to all."""
 
     verdict: Verdict
     next: Literal["end", "restart", "regroup"] = "end"  # regroup: because nodes came or went
@@ -139,7 +141,7 @@ class Decision(Message):
 
 
 class Inquiry(Message):
-    """To every node, the asking one too."""
+    """A command's question to every node, the asking one too."""
 
     number: int
     request: Request
@@ -150,7 +152,7 @@ class Inquiry(Message):
 class Reply(Message):
     box: str
     number: int
-    answer: Answer | None  # None if it is too large
+    answer: Answer | None  # None if the answer is too large
 
 
 class Replies(Message):
@@ -164,6 +166,8 @@ class Announcement(Message):
 
 @dataclass
 class Notice:
+    """An `Inquiry` or an `Announcement` as it lies in the store."""
+
     serial: int
     message: Message
 
@@ -178,7 +182,7 @@ class Join(Message):
 
 
 class Heartbeat(Message):
-    """Without these the agent falls silent too, so that a frozen supervisor counts as lost."""
+    """The supervisor's sign of life. Without it the agent falls silent too, so a frozen supervisor counts as lost."""
 
     is_suspended: bool = False  # by Ctrl-Z, so none will follow
 
@@ -186,17 +190,17 @@ class Heartbeat(Message):
 class Leave(Message):
     """This node's ranks are gone."""
 
-    patience: float
-    lost: int
+    patience: float  # how long a node that serves a store waits for the others
+    lost: int  # the number of nodes that will not sign off
     job_is_over: bool
-    restarts: bool
+    restarts: bool  # the agent then stays until every node has stopped its ranks
 
 
 # ---- From the agent, besides the `Placement`
 
 
 class InTouch(Message):
-    pass
+    """The agent's sign of life."""
 
 
 class GatheringStatus(Message):
@@ -216,11 +220,11 @@ class NodesDidNotGather(Message):
 
 
 class JobIsOver(Message):
-    """It ended while this node waited as a spare."""
+    """The job ended while this node waited as a spare."""
 
 
 class PeerViews(Message):
-    """Only to node 0, and only those that have changed."""
+    """The nodes' views that have changed. Only node 0 gets them."""
 
     nodes: dict[int, NodeView]
 
@@ -231,7 +235,7 @@ class NodesSilent(Message):
 
 
 class Newcomer(Message):
-    pass
+    """A further node waits to join, and the job has room for it."""
 
 
 class StoreLost(Message):
@@ -239,4 +243,4 @@ class StoreLost(Message):
 
 
 class RoundOver(Message):
-    pass
+    """The agent has finished with this attempt, and can take the next `Join`."""

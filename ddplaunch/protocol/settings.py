@@ -40,25 +40,23 @@ class Settings:
         """Pass these to any Python that this one starts, until it shows itself to be the job by importing torch."""
         if not self.program or self.role != "rank":
             return
-        for key, value in self.added_to({key: os.environ[key] for key in {"PYTHONPATH"} & os.environ.keys()}).items():
+        for key, value in self.added_to({"PYTHONPATH": os.environ.get("PYTHONPATH", "")}).items():
             os.putenv(key, value)
             # Wrappers copy os.environ. But plain `python` is most likely the job, which must find it as under torchrun.
             if not os.path.basename(self.program).startswith("python"):
                 os.environ[key] = value
 
     def stop_passing_on(self) -> None:
-        if self.program:
-            others = [
-                part for part in os.environ.get("PYTHONPATH", BOOT_FOLDER).split(os.pathsep) if part != BOOT_FOLDER
-            ]
-            os.environ.update({BOOT_VARIABLE: "", "PYTHONPATH": os.pathsep.join(others)})
-            del os.environ[BOOT_VARIABLE]
-            if not others:
-                del os.environ["PYTHONPATH"]
+        if not self.program:
+            return
+        others = [part for part in os.environ.get("PYTHONPATH", BOOT_FOLDER).split(os.pathsep) if part != BOOT_FOLDER]
+        # Both are set before they are deleted, since `pass_on` may have set them behind os.environ's back.
+        os.environ.update({BOOT_VARIABLE: "", "PYTHONPATH": os.pathsep.join(others)})
+        del os.environ[BOOT_VARIABLE]
+        if not others:
+            del os.environ["PYTHONPATH"]
 
     def added_to(self, environment: dict[str, str]) -> dict[str, str]:
-        """The process takes both variables out again before its script runs."""
-        path = [BOOT_FOLDER, *([environment["PYTHONPATH"]] if "PYTHONPATH" in environment else [])]
-        if path[1:] == [""]:  # an empty entry would put the working folder on sys.path
-            del path[1]
+        """Add the two variables that start the probe. The process takes them out again before its script runs."""
+        path = filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")])  # an empty entry means the working folder
         return environment | {"PYTHONPATH": os.pathsep.join(path), BOOT_VARIABLE: dumps(self)}

@@ -313,3 +313,11 @@ def test_auto_turns_p2p_off_only_if_that_is_what_fails(lab, when, setting):
     job = lab.plain("print(os.environ.get('NCCL_P2P_DISABLE'))", "--nccl-p2p", "auto").expect("ok")
     assert job.out.split() == [setting] * 2
     assert ("wrong values" in "".join(job.report["warnings"])) == (when != "False")
+
+
+def test_the_doctor_lists_interfaces_where_a_sandbox_hides_their_states(monkeypatch):
+    def refuse():
+        raise OSError("not supported")
+
+    monkeypatch.setattr("psutil.net_if_stats", refuse)
+    assert "lo 127.0.0.1" in host.network()[0].value
