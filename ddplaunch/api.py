@@ -86,7 +86,7 @@ def _voting_device(torch: Any) -> Any:
 
 
 def _own_gpu(torch: Any) -> int:
-    """A script that never calls `set_device` has GPU 0 current on every rank, and a vote there would deadlock."""
+    """Find this rank's GPU. Without `set_device`, GPU 0 is current on every rank, and a vote there would deadlock."""
     current, local_rank = int(torch.cuda.current_device()), int(os.environ.get("LOCAL_RANK", -1))
     if current != 0:
         return current

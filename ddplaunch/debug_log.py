@@ -16,7 +16,7 @@ def write_to(path: str) -> None:
 
 
 def swallowed(what: str) -> None:
-    """Call it while the exception is being handled."""
+    """Log the exception that is being handled. `what` says what we were doing."""
     if _path:
         entry = f"{time.strftime('%F %T')} pid {os.getpid()}: {what}\n{traceback.format_exc()}\n"
         with contextlib.suppress(OSError), open(_path, "a", errors="replace") as file:

@@ -10,7 +10,7 @@ _LONGEST_TEXT = 24
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `90s`, `5 min`, `1.5h` or `1h30m`; infinity for `off`."""
+    """Return the seconds in `90`, `90s`, `5 min`, `1.5h` or `1h30m`; infinity for `off`."""
     cleaned = text.strip().lower()
     if cleaned in ("off", "none", "never", "inf"):
         return math.inf

@@ -4,7 +4,10 @@ import os
 
 
 class LogFile:
-    """Opened for each batch, so that a thousand ranks cost no descriptors. With a limit it keeps two generations."""
+    """Appends to one file, which it opens for each batch so that a thousand ranks cost no descriptors.
+
+    With a limit, a full file is renamed to `.1`. A failed write raises nothing and is left in `error`. It has no lock.
+    """
 
     def __init__(self, path: str, limit: int | None = None) -> None:
         self.path, self._limit = path, limit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 MASK = "***"
 _SHORTEST_SOUGHT = 6  # a shorter value would turn up in text by chance
 
-# These are matched against a name's words, in lower case and joined by spaces.
+# The next four patterns are matched against a name's words, in lower case and joined by spaces.
 _PLAINLY_SECRET = re.compile(
     r"(pass ?word|passwd|pass ?phrase|secret|credential|authorization|webhook)s?\b"
     r"|(api|access|auth|private|licen[cs]e) ?keys?\b|(api|access|auth|bearer|refresh|hf|hub) ?tokens?\b|\btoken hf\b"
@@ -26,7 +26,7 @@ _OF_TRAINING = re.compile(
 _NO_VALUES = ("", "true", "false", "none", "null")
 
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*(=.*)?|-[A-Za-z]", re.DOTALL)
-_TAKES_NEXT_WORD = re.compile(r"-[\w.-]+|\w+[._][\w.]+")  # the latter as in yacs: WANDB.API_KEY value
+_TAKES_NEXT_WORD = re.compile(r"-[\w.-]+|\w+[._][\w.]+")  # a flag, or yacs's `WANDB.API_KEY value`
 _NAME_INSIDE = re.compile(r"""(?<![\w.-])(?<!//)(?:(-[\w.-]+)\s+(?!--)|([\w.-]+)\\?["']?\s*[=:]\s*)""")
 _NEXT_SETTING = r""",\s*["']?[\w.-]+["']?\s*[=:]|&[\w.-]+="""
 _VALUE_INSIDE = re.compile(rf"""\\?"(.*?)\\?"|'(.*?)'|(?:Bearer |Basic )?(\S+?)(?={_NEXT_SETTING}|\}}*(?:\s|$))""")
@@ -51,7 +51,7 @@ def _words_of(name: str) -> str:
 
 
 def is_secret_name(name: str) -> bool:
-    """An unknown kind of key or token counts: `--acme-key` does, and `--sort-key` and `--eos-token` do not."""
+    """True for any key or token that is not known from training: `--acme-key`, but not `--sort-key`."""
     words = _words_of(name)
     if _ONLY_ABOUT_ONE.search(words):
         return False
@@ -68,7 +68,7 @@ def _in_urls(text: str) -> Iterator[_Span]:
 
 
 def _in_word(word: str) -> Iterator[_Span]:
-    """A word may hold settings, JSON or a whole command."""
+    """Find the secrets in one word, which may hold settings, JSON or a whole command."""
     if whole := _WHOLE_SETTING.match(word):
         name = whole[1] or whole[3] or whole[5]
         if name == "--notify" or is_secret_name(name):
@@ -81,7 +81,7 @@ def _in_word(word: str) -> Iterator[_Span]:
 
 
 def _in_command(words: Sequence[str]) -> Iterator[tuple[str, list[_Span]]]:
-    flag = ""  # whose value comes next
+    flag = ""  # the secret flag whose value comes next
     for word in words:
         if flag and not _FLAG.fullmatch(word):
             spans = [_Span(0, len(word), flag)]
@@ -103,12 +103,12 @@ def _without(text: str, spans: Iterable[_Span]) -> str:
 
 
 def mask_command(words: Sequence[str]) -> list[str]:
-    """The command of `--notify` goes whole, since a webhook's address is its password."""
+    """Mask the secrets in a command. `--notify`'s value is masked whole, since a webhook's address is its password."""
     return [_without(word, spans) for word, spans in _in_command(words)]
 
 
 def secret_values(words: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """Those to look for in text, the longest first."""
+    """Return the secret values to look for in text, the longest first."""
     named = [(span.name, word[span.start : span.end]) for word, spans in _in_command(words) for span in spans]
     named += [(name, value) for name, value in environment.items() if is_secret_name(name)]
     values = {value for name, value in named if len(value) >= _SHORTEST_SOUGHT and not _is_ordinary(name, value)}
@@ -116,7 +116,7 @@ def secret_values(words: Sequence[str], environment: Mapping[str, str]) -> list[
 
 
 def _is_ordinary(name: str, value: str) -> bool:
-    """To mask the value of `--field-key input_ids`, or of $PWD, would spoil tracebacks."""
+    """True for a value such as that of `--field-key input_ids` or $PWD. Masking it would garble tracebacks."""
     words = _words_of(name)
     if _PLAINLY_SECRET.search(words):
         return False
@@ -129,14 +129,14 @@ def _own_secrets() -> list[str]:
 
 
 def mask_text(text: str, secrets: Sequence[str] | None = None) -> str:
-    """By default, the secrets are those in this process's arguments and variables."""
+    """Mask the secrets in URLs, and known ones: by default those in this process's arguments and variables."""
     for secret in _own_secrets() if secrets is None else secrets:
         text = text.replace(secret, MASK)
     return _without(text, _in_urls(text))
 
 
 def mask_output(data: bytes) -> bytes:
-    """Many scripts print their arguments. This seeks only known values, to keep up with a flood."""
+    """Mask a rank's output, as many scripts print their arguments. For speed, only known values are sought."""
     for secret in _own_secrets():
         data = data.replace(os.fsencode(secret), MASK.encode())
     return data

@@ -9,7 +9,7 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 def number_ranges(numbers: Iterable[int]) -> str:
-    """Like "0,2-7", cut short if long."""
+    """Write numbers like "0,2-7", cut short if that gets long."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -26,7 +26,8 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'tch')) else 's'}"
+    plural = f"{noun}es" if noun.endswith(("s", "tch")) else f"{noun}s"
+    return f"{number} {noun if number == 1 else plural}"
 
 
 def listing(names: Sequence[str], most: int = 4) -> str:
@@ -48,7 +49,7 @@ def size(amount: int) -> str:
 
 
 def accumulates(updates: int, backwards: int) -> bool:
-    """One backward pass may be under way. A rank without hooks has only beats, and no updates."""
+    """True if an update takes several backward passes. One may be under way; a rank without hooks counts no updates."""
     return 0 < updates < backwards - 1
 
 
@@ -57,4 +58,5 @@ def steps_cell(updates: int, backwards: int) -> str:
 
 
 def plain(text: str) -> str:
+    """Remove terminal escapes and control characters."""
     return _CONTROL.sub("", text)

@@ -57,9 +57,8 @@ def build_spec(flags: Mapping[str, Any], words: Sequence[str]) -> JobSpec:
         hardware.try_p2p(visible, nproc, program.python, environment, warnings)
     terminal = debugging.terminal_for_debugger(warnings) if flags["debug"] else ""
     if flags["debugpy"]:
-        debugging.check_debugpy(
-            flags["debugpy"][0], flags["debugpy"][1], program, nproc if rendezvous.max_nodes == 1 else None
-        )
+        rank, port = flags["debugpy"]
+        debugging.check_debugpy(rank, port, program, nproc if rendezvous.max_nodes == 1 else None)
     if flags["check"] and rendezvous.max_nodes > 1:
         raise LaunchError("--check runs on one node; leave out --nnodes")
     slurm_job = None if flags["smoke"] or flags["check"] else slurm.current_job(os.environ, words)

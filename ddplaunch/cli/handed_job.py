@@ -20,6 +20,7 @@ from ..runtime.supervisor import Supervisor
 from .build import build_spec
 
 _PATHS = ("report", "debug_log", "log_dir")
+_LEAD_TO_THE_STORE = ("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT")
 
 
 def _parse(parser: click.Command, words: list[str]) -> tuple[dict[str, Any], set[str]]:
@@ -70,9 +71,7 @@ def spec_of(parser: click.Command, order: Order, words: list[str], *, reads_pet:
     if is_deepspeeds and not spec.cpu:
         unset = [name for name in ONLY_TORCHRUNS if name not in os.environ]
         if spec.rendezvous.backend:  # the nodes meet in the store that the ranks then use
-            unset = [
-                name for name in unset if name not in ("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT")
-            ]
+            unset = [name for name in unset if name not in _LEAD_TO_THE_STORE]
         rendezvous = replace(spec.rendezvous, serve_store=bool(spec.rendezvous.backend))
         spec = replace(spec, environment={**dict.fromkeys(unset), **spec.environment}, rendezvous=rendezvous)
     return spec

@@ -54,7 +54,7 @@ def run_command(flags: Mapping[str, Any], command: Sequence[str]) -> int:
         return rehearse(spec, functools.partial(first_job, spec, order, command))
     started = time.time()
     with terminal_restored():
-        outcome = Front(spec, order).run(command, {})
+        result = Front(spec, order).run(command, {})
     from ..handover.last_screen import conclude
 
-    return conclude(spec, outcome, started)
+    return conclude(spec, result, started)

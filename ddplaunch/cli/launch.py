@@ -1,5 +1,7 @@
 """The main command: `ddplaunch [flags] SCRIPT [arguments]`."""
 
+import difflib
+import glob
 import os
 import re
 import sys
@@ -18,6 +20,7 @@ from .options import GROUPS, Option
 from .values import Choice
 
 COMPLETION_VARIABLE = "_DDPLAUNCH_COMPLETE"
+_OPTIONS = [option for options in GROUPS.values() for option in options]
 _EXAMPLES = {
     "ddplaunch --nproc 8 train.py --lr 3e-4": "Eight ranks on this machine",
     "ddplaunch --gpus 6,7 --nccl-p2p-off train.py": "Two GPUs, without P2P",
@@ -33,10 +36,11 @@ _ONCE_UNIQUE = {"--log-": "--log-dir", "--log_": "--log-dir", "--e": "--event-lo
 
 def _torchruns_flag(prefix: str) -> str | None:
     """torchrun takes any prefix that fits only one of its flags, so ours must not make one ambiguous."""
-    flags = [option.shown_flags[-1] for options in GROUPS.values() for option in options if option.is_torchruns]
+    if prefix in _ONCE_UNIQUE:
+        return _ONCE_UNIQUE[prefix]
+    flags = [option.shown_flags[-1] for option in _OPTIONS if option.is_torchruns]
     flags += ["--help", "--print-completion"]
     fitting = [flag for flag in flags if flag.startswith(prefix.replace("_", "-"))]
-    fitting = [_ONCE_UNIQUE[prefix]] if prefix in _ONCE_UNIQUE else fitting
     return fitting[0] if len(fitting) == 1 and prefix.startswith("--") else None
 
 
@@ -52,14 +56,11 @@ class _Launch(click.Command):
         except click.NoSuchOption as error:  # click would offer hidden spellings, and sees only "-n" in "-nproc"
             if flag := _torchruns_flag(error.option_name):
                 at = next(at for at, word in enumerate(typed) if word.partition("=")[0] == error.option_name)
-                return self.parse_args(
-                    ctx, [*typed[:at], typed[at].replace(error.option_name, flag, 1), *typed[at + 1 :]]
-                )
-            import difflib
-
+                typed[at] = typed[at].replace(error.option_name, flag, 1)
+                return self.parse_args(ctx, typed)
             word = next((word for word in typed if word.startswith(error.option_name)), error.option_name)
             word = word.partition("=")[0] if word.count("-") == 1 else error.option_name
-            shown = [flag for options in GROUPS.values() for option in options for flag in option.shown_flags]
+            shown = [flag for option in _OPTIONS for flag in option.shown_flags]
             close = difflib.get_close_matches("--" + word.lstrip("-").lower().replace("_", "-"), shown, 2, 0.7)
             if _COUNT_OF_RANKS.fullmatch(word):  # --gpus is spelt more like it, and takes ids
                 close = ["--nproc"]
@@ -67,8 +68,7 @@ class _Launch(click.Command):
             raise click.UsageError(f"there is no flag {word}; {advice}") from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        grouped = [option for options in GROUPS.values() for option in options]
-        others = [param for param in self.get_params(ctx) if isinstance(param, click.Option) and param not in grouped]
+        others = [param for param in self.get_params(ctx) if isinstance(param, click.Option) and param not in _OPTIONS]
         with formatter.section("Examples"):
             formatter.write_dl(list(_EXAMPLES.items()), col_max=48)
         with formatter.section("Commands"):
@@ -82,17 +82,9 @@ class _Launch(click.Command):
 def _complete_script(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
     is_first_word = not ctx.params.get("words") and len(incomplete) > 1
     commands = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
-    return (
-        commands
-        if commands and is_first_word and not _has_files(incomplete)
-        else [CompletionItem(incomplete, type="file")]
-    )
-
-
-def _has_files(start: str) -> bool:
-    import glob
-
-    return bool(glob.glob(glob.escape(start) + "*"))
+    if commands and is_first_word and not glob.glob(glob.escape(incomplete) + "*"):
+        return commands
+    return [CompletionItem(incomplete, type="file")]
 
 
 def _print_completion(ctx: click.Context, param: click.Parameter, shell: str | None) -> None:
@@ -114,7 +106,7 @@ _COMPLETION = Option(
 
 @click.command(
     cls=_Launch,
-    params=[*(option for options in GROUPS.values() for option in options), _COMPLETION],
+    params=[*_OPTIONS, _COMPLETION],
     context_settings={
         "allow_interspersed_args": False,
         "help_option_names": ["-h", "--help"],

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ..durations import parse_duration
-from ..gpu import numa
+from ..gpu import devices, nccl, numa
 from . import values
 from .values import Choice, Parsed, whole_number
 
@@ -20,7 +20,9 @@ class Option(click.Option):
         long_flags = [flag for flag in self.shown_flags if flag.startswith("--")]
         names = [flag[2:].replace("-", "_") for flag in long_flags]
         spellings = dict.fromkeys([*self.shown_flags, *(f"--{name}" for name in names)])
-        variables = [f"DDPLAUNCH_{name.upper()}" for name in names] + [f"PET_{names[-1].upper()}"] * torchrun
+        variables = [f"DDPLAUNCH_{name.upper()}" for name in names]
+        if torchrun:
+            variables.append(f"PET_{names[-1].upper()}")
         super().__init__([names[0], *spellings], help=help, envvar=variables, **details)
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
@@ -49,26 +51,8 @@ def _switch(flags: str, help: str, **details: Any) -> Option:
     return Option(flags, help, is_flag=True, **details)
 
 
-def _nccl(text: str) -> tuple[str, str]:
-    from ..gpu.nccl import parse_setting
-
-    return parse_setting(text)
-
-
 def _nccl_value(name: str) -> Callable[[str], str]:
-    return lambda text: _nccl(f"{name}={text}")[1]
-
-
-def _interfaces(text: str) -> dict[str, str | None]:
-    from ..gpu.nccl import interface_variables
-
-    return interface_variables(text)
-
-
-def gpu_selection(text: str) -> list[str]:
-    from ..gpu.devices import parse_selection
-
-    return parse_selection(text)
+    return lambda text: nccl.parse_setting(f"{name}={text}")[1]
 
 
 # fmt: off
@@ -128,7 +112,7 @@ GROUPS: dict[str, list[Option]] = {
                "127.0.0.1. Default port: 5678."),
     ],
     "GPUs and NCCL": [
-        _value("--gpus", "LIST", gpu_selection, "Use these of the visible GPUs: 6,7 or 0-3 or UUIDs."),
+        _value("--gpus", "LIST", devices.parse_selection, "Use these of the visible GPUs: 6,7 or 0-3 or UUIDs."),
         _switch("--set-device", "Make each rank's own GPU current before its first CUDA call."),
         _switch("--virtual-local-rank", "Show each rank one GPU, and LOCAL_RANK=0.", torchrun=True),
         _choice("--numa-binding", "|".join(numa.MODES), f"Bind ranks to CPUs near their GPU: {', '.join(numa.MODES)}."),
@@ -137,9 +121,10 @@ GROUPS: dict[str, list[Option]] = {
         _value("--nccl-p2p-level", "LEVEL", _nccl_value("P2P_LEVEL"), "Use P2P up to LOC, NVL, PIX, PXB, PHB or SYS."),
         _switch("--nccl-ib-off", "No InfiniBand or RoCE."),
         _switch("--nccl-shm-off", "No shared-memory transport."),
-        _value("--nccl-ifname", "NAME", _interfaces, "Network interface, for NCCL and gloo: eth0, ib, ^docker."),
+        _value("--nccl-ifname", "NAME", nccl.interface_variables, "Network interface, for NCCL and gloo: eth0, ib, "
+               "^docker."),
         _value("--nccl-debug", "LEVEL", _nccl_value("DEBUG"), "VERSION, WARN, INFO or TRACE, into per-rank files."),
-        _value("--nccl", "KEY=VALUE", _nccl, "Any other NCCL variable. May be repeated.", multiple=True),
+        _value("--nccl", "KEY=VALUE", nccl.parse_setting, "Any other NCCL variable. May be repeated.", multiple=True),
     ],
     "Output": [
         _value("--name", "NAME", values.run_name, "Name this run. Every command takes the name in place of its id."),

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,12 +29,10 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         self.name, self._parse = name, parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
         try:
-            return (
-                self._parse(value.strip() if self._parse is str else _unquoted(value))
-                if isinstance(value, str)
-                else value
-            )
+            return self._parse(value.strip() if self._parse is str else _unquoted(value))
         except ValueError as problem:
             self.fail(str(problem), param, ctx)
 
@@ -186,8 +185,6 @@ def signals(text: str) -> tuple[int, ...]:
 
 def words(text: str) -> tuple[str, ...]:
     """Split as a shell would, with nothing expanded."""
-    import shlex
-
     try:
         return tuple(shlex.split(text))
     except ValueError as problem:

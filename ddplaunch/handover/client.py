@@ -16,13 +16,13 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, sign
 
 
 def run_job(order: Order, flags: Mapping[str, object], program: list[str], environment: Mapping[str, str]) -> int:
-    """The supervisor is this process's child, so the ranks get its folder, limits, CPUs and streams, as they would."""
+    """Run a supervisor and return its exit code. As our child it gives the ranks our folder, limits and streams."""
     words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
     command = [*order.supervisor, str(os.getpid()), *words, "--", program[0], "--", *program[1:]]
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-    pid = os.posix_spawn(command[0], command, environment, setsigmask=_PASSED_ON)  # until it has its handlers
+    pid = os.posix_spawn(command[0], command, environment, setsigmask=_PASSED_ON)  # blocked until it can handle them
     handlers, passed_on = {}, set()
 
     def pass_on(signum: int, _: object) -> None:
@@ -45,7 +45,7 @@ def run_job(order: Order, flags: Mapping[str, object], program: list[str], envir
 
 
 def tell_not_taken(order: Order, what: str, fix: str) -> None:
-    """Waits for the front, which may end the command here."""
+    """Report unwatched training, and wait for the front's answer. The front may end the command instead."""
     front = call(order.socket)
     if not ask(front, NotTaken(what, fix)):
         print(f"ddplaunch: warning: {what}. {fix}", file=sys.stderr, flush=True)
@@ -59,7 +59,7 @@ def tell_of_training(order: Order, torch: Any) -> None:
     distributed, workers = torch.distributed, sys.modules.get("multiprocessing")
     world = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
     is_worker = bool(workers and workers.parent_process())
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # a function's ranks, of which `leaves_to_torch` has told
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # these are a function's ranks, of which `leaves_to_torch` has told
         return
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     argv = [str(word) for word in sys.argv] or ["SCRIPT"]  # the script may have emptied it, or added paths to it

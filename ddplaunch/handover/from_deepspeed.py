@@ -1,4 +1,4 @@
-"""In place of `python -m deepspeed.launcher.launch`, which the `deepspeed` command runs on a node."""
+"""Runs a job in place of `python -m deepspeed.launcher.launch`, which the `deepspeed` command runs on a node."""
 
 import argparse
 import base64
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def take_over(order: Order, words: list[str]) -> None:
-    """Returns only if the ranks are left to DeepSpeed."""
+    """Run the job and exit with its code. Return only if the ranks are left to DeepSpeed."""
     if not any(word.startswith("--world_info") for word in words):  # DeepSpeed will say what is wrong
         return
     given, unknown = _parser().parse_known_args(words)
@@ -40,7 +40,8 @@ def take_over(order: Order, words: list[str]) -> None:
     flags: dict[str, object] = {"nproc": len(devices), "nnodes": len(nodes), "node-rank": given.node_rank}
     flags |= {"master-addr": given.master_addr, "master-port": given.master_port}
     flags |= {"no-python": True} if given.no_python else {"module": given.module, "python": sys.executable}
-    flags |= {} if logs == "None" else {"log-dir": logs, "redirects": 3}
+    if logs != "None":
+        flags |= {"log-dir": logs, "redirects": 3}
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, devices)), "LOCAL_SIZE": str(len(devices))}
     variables |= {"CROSS_RANK": given.node_rank, "CROSS_SIZE": str(len(nodes)), DEEPSPEED_MARK: "1"}
     local_rank = [] if given.no_local_rank else ["--local_rank=${local_rank}"]

@@ -1,4 +1,4 @@
-"""In place of torch's `launch_agent`, where torchrun, accelerate and most other tools end."""
+"""Runs a job in place of torch's `launch_agent`, where torchrun, accelerate and most other tools end."""
 
 import contextlib
 import os
@@ -62,7 +62,7 @@ def _streams(given: Any) -> str | int:
 def _log_flags(config: Any) -> dict[str, object]:
     logs = config.logs_specs
     folder = logs.root_log_dir
-    if folder.startswith(os.path.join(tempfile.gettempdir(), "torchelastic_")):  # torch has made it, for want of one
+    if folder.startswith(os.path.join(tempfile.gettempdir(), "torchelastic_")):  # made by torch, as none was given
         with contextlib.suppress(OSError):
             os.rmdir(folder)
         folder = folder if os.path.exists(folder) else ""
@@ -75,7 +75,7 @@ def _log_flags(config: Any) -> dict[str, object]:
 
 
 def flags_of(config: Any) -> dict[str, object]:
-    """Older versions of torch lack some of the settings."""
+    """Return torch's LaunchConfig as flags of ours. Older versions of torch lack some of the settings."""
     numa = getattr(config, "numa_options", None)
     flags = {"nproc": config.nproc_per_node, "numa-binding": numa and numa.affinity_mode.value}
     for name in ("role", "max-restarts", "signals-to-handle", "event-log-handler", "virtual-local-rank"):
@@ -88,7 +88,8 @@ def flags_of(config: Any) -> dict[str, object]:
 
 
 def program_of(entrypoint: Any, args: list[Any]) -> tuple[dict[str, object], list[str]]:
-    """torch would make one `$` of two. Before `local_rank`, we do too."""
+    """Return the flags that say how to run the program, and its words."""
+    # torch makes one `$` of two. Before `local_rank`, that is left to our own expansion.
     words = [re.sub(r"\$\$(?!\{?local_rank)", "$", str(word)) for word in args]
     if _is_run_path(entrypoint):
         return {"run-path": True, "python": sys.executable}, words
@@ -108,7 +109,7 @@ def take_over(order: Order, config: Any, entrypoint: Any, args: list[Any]) -> di
 
 
 def _failure(name: str, code: int) -> BaseException:
-    """What torch would raise. Being a SystemExit too, it ends a tool that does not catch it without a traceback."""
+    """Return what torch would raise. It is a SystemExit too, so a tool that does not catch it shows no traceback."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
     if code == 128 + signal.SIGINT:

@@ -33,7 +33,7 @@ from ..runtime.stopping.leftover_watch import LeftoverWatch
 from . import advice
 from .messages import Launch, LaunchEnded, LauncherSignalled, NotTaken, Proceed, ToRehearse, stderr_identity
 from .order import Order
-from .outcome import CommandResult, EndedJob
+from .result import CommandResult, EndedJob
 from .shown_gpus import write_nvidia_smi
 
 _LOOK_EVERY = 0.5
@@ -44,18 +44,18 @@ def must_watch(spec: JobSpec) -> bool:
 
 
 def say(text: str) -> None:
-    from ..render.last_screen import render_remark  # not before the command has started
+    from ..render.last_screen import render_remark  # imported late, to start the command sooner
 
     print(render_remark(text, 0), file=sys.stderr, flush=True)
 
 
 class Front:
-    """`spec` has the command as its program. Only the main thread enters."""
+    """One run of the command, which is `spec`'s program. Only the main thread enters it, and calls `run` once."""
 
     def __init__(
         self, spec: JobSpec, order: Order, wrapper: Sequence[str] = (), serve: Callable[[], None] | None = None
     ) -> None:
-        """`wrapper` puts the command into a sandbox, which `serve` must then attend to between our turns."""
+        """`wrapper` puts the command into a sandbox. `serve` then answers that sandbox in each turn of the loop."""
         self._serve_sandbox = serve
         self._spec, self._order, self._loop = spec, order, Loop(lambda text: say(f"warning: {text}"))
         listen_for_signals(self._loop, [*spec.stop_signals, signal.SIGWINCH])
@@ -63,13 +63,13 @@ class Front:
         self._keeper = KeeperClient(self._loop, self._scratch, lambda _, text: say(f"warning: {text}"), wrapper)
         self._listener = Listener(self._loop, os.path.join(self._scratch, "front"), self._serve)
         self._command = Child("")
-        self._jobs: dict[Channel, tuple[Launch, int]] = {}  # that are running, each with its supervisor's pid
+        self._jobs: dict[Channel, tuple[Launch, int]] = {}  # the running jobs, with their supervisors' pids
         self._watch = LeftoverWatch(self._loop, self._keeper, 0)
         self._rules = Rules(0, leftover_timeout=spec.leftover_timeout)
         self._leftovers: LeftoverWait | None = None
         self._outlived_a_job: set[int] = set()
         self._stopped_at, self._give_up_at = math.inf, math.inf
-        self.outcome = CommandResult()
+        self.result = CommandResult()
         self.to_rehearse: ToRehearse | None = None
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> CommandResult:
@@ -93,17 +93,17 @@ class Front:
                     case events.Tick():
                         next_look = time.monotonic() + _LOOK_EVERY
                         self._look()
-        self.outcome.code = 1 if self._command.failure else self._command.exit_code
+        self.result.code = 1 if self._command.failure else self._command.exit_code
         if self._leftovers:
-            self.outcome.ended = self._leftovers.remaining(self._rules)
-        if self._give_up_at:
-            self._sweep(Sweep(1, "attempt"))  # which asks before it kills
+            self.result.ended = self._leftovers.remaining(self._rules)
+        if self._give_up_at:  # 0 after `give_up`, which allows no warning
+            self._sweep(Sweep(1, "attempt"))  # this sweep sends SIGTERM before it kills
         self._sweep(Sweep(2, "all"))
         shutil.rmtree(self._scratch, ignore_errors=True)
-        return self.outcome
+        return self.result
 
     def give_up(self) -> None:
-        """Kills the command without a warning."""
+        """Have the command killed without a warning."""
         self._give_up_at = 0.0
 
     def _wait(self, deadline: float) -> list[Message]:
@@ -113,7 +113,7 @@ class Front:
         return self._loop.wait(deadline)
 
     def _environment(self) -> dict[str, str]:
-        """The command sees the GPUs that its ranks may use. The NCCL flags come later, on top of its own settings."""
+        """Return the command's variables, with the GPUs that it may use. The NCCL flags are applied to each job."""
         masks = {name: value for name, value in self._spec.environment.items() if name.endswith("_VISIBLE_DEVICES")}
         if self._order.shown_gpus:
             masks = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self._order.shown_gpus)))}
@@ -127,9 +127,9 @@ class Front:
             return True
         if not self._command.is_over:
             return False
-        if self.outcome.stop_signal:  # a shell dies at once, and its children may still be saving
+        if self.result.stop_signal:  # a shell dies at once, and its children may still be saving
             signalled = [process for process in self._keeper.strays() if process.group == self._command.pid]
-            return all(linux.catches(process.pid, self.outcome.stop_signal) is False for process in signalled)
+            return all(linux.catches(process.pid, self.result.stop_signal) is False for process in signalled)
         if self._leftovers is None:
             self._leftovers = LeftoverWait(now)
             self._watch.look()
@@ -140,7 +140,7 @@ class Front:
         return is_over
 
     def _may_yet_train(self, pid: int) -> bool:
-        """As after `nohup torchrun ... &`. One that has outlived a job is rather its server, such as vLLM."""
+        """True for a leftover with torch loaded, as of `nohup torchrun &`. One that has outlived a job is a server."""
         return pid not in self._outlived_a_job and linux.has_loaded(pid, "libtorch_python.so")
 
     def _sweep(self, sweep: Sweep) -> None:
@@ -149,7 +149,7 @@ class Front:
         while True:
             for event in self._wait(limit):
                 if isinstance(event, events.Swept):
-                    self.outcome.survivors += event.survivors
+                    self.result.survivors += event.survivors
                     return
                 if isinstance(event, events.Tick):
                     self._keeper.kill()
@@ -158,7 +158,7 @@ class Front:
     def _look(self) -> None:
         if self._leftovers:
             self._watch.look()
-        if not self.outcome.not_taken:
+        if not self.result.not_taken:
             self._listener.accept()
             others = tree.descendants(self._keeper.pid, spare=self._supervisors)
             if launcher := launchers.find_launcher(others, os.environ.get(launchers.ERROR_FILE)):
@@ -166,8 +166,8 @@ class Front:
 
     def _note(self, missed: NotTaken) -> None:
         missed = NotTaken(mask_text(missed.what), mask_text(missed.fix))
-        if all(missed.what != other.what for other in self.outcome.not_taken):
-            self.outcome.not_taken.append(missed)
+        if all(missed.what != other.what for other in self.result.not_taken):
+            self.result.not_taken.append(missed)
             if must_watch(self._spec):
                 self._stop(signal.SIGTERM)
             else:
@@ -185,7 +185,7 @@ class Front:
         answer = Proceed()
         match message:
             case Launch() if self._stopped_at < math.inf:
-                answer.stop_signal = self.outcome.stop_signal or signal.SIGTERM
+                answer.stop_signal = self.result.stop_signal or signal.SIGTERM
             case Launch():
                 self._jobs[channel], self._leftovers = (message, pid or message.pid), None
                 answer.shares_stderr = message.stderr == stderr_identity()
@@ -196,10 +196,10 @@ class Front:
             case LaunchEnded():
                 self._end_job(channel, message)
             case LauncherSignalled() if not must_watch(self._spec):  # a job that was cut short has proved nothing
-                self.outcome.signalled.add(message.supervisor)
+                self.result.signalled.add(message.supervisor)
             case NotTaken():
                 self._note(message)
-                if must_watch(self._spec):  # it waits to be stopped
+                if must_watch(self._spec):  # the caller gets no answer, and so waits until it is stopped
                     return
         channel.send(answer, wait=False)
 
@@ -210,21 +210,21 @@ class Front:
         program = launch.words[launch.words.index("--") + 1 :] if "--" in launch.words else launch.words
         self._outlived_a_job = {process.pid for process in tree.descendants(self._keeper.pid)}
         report = loads(Report, end.report) if end.report else None
-        self.outcome.jobs.append(EndedJob(program, end.code, report, end.error, launch.pid))
+        self.result.jobs.append(EndedJob(program, end.code, report, end.error, launch.pid))
         if self._stopped_at < math.inf and not self._jobs:
-            self._stop_command(self.outcome.stop_signal or signal.SIGTERM)
+            self._stop_command(self.result.stop_signal or signal.SIGTERM)
 
     # ---- Signals
 
     def _take_signal(self, signum: int) -> None:
         if signum in self._spec.stop_signals:
-            self.outcome.stop_signal = self.outcome.stop_signal or signum
+            self.result.stop_signal = self.result.stop_signal or signum
             self._stop(signum)
         elif signum == signal.SIGTSTP:
             self._signal_all(signal.SIGSTOP)
             suspend_ourselves()
             self._signal_all(signal.SIGCONT)
-        else:  # as to the command without us, unless that would kill it
+        else:  # the jobs get any other signal, and so does the command unless it would die of it
             catches = linux.catches(self._command.pid, signum) and not self._is_a_launcher(self._command.pid)
             self._keeper.signal([self._command] if catches else [], signum, pids=self._supervisors)
 
@@ -233,7 +233,7 @@ class Front:
         return [pid for _, pid in self._jobs.values()]
 
     def _is_a_launcher(self, pid: int) -> bool:
-        """It would pass the signal on to its supervisor, a second time."""
+        """True for the parent of a supervisor. It passes signals on, so the supervisor would get ours twice."""
         return any(child.pid in self._supervisors for child in linux.children(pid))
 
     def _signal_all(self, signum: int) -> None:
@@ -241,12 +241,13 @@ class Front:
             linux.send_signal(process, signum)
 
     def _stop(self, signum: int) -> None:
-        """The jobs first: a tool that is interrupted may kill its launcher at once, in the middle of a save."""
+        """Stop the jobs, and the command after them: a tool that is interrupted may kill its launcher in mid-save."""
         now = time.monotonic()
         self._stopped_at = min(self._stopped_at, now)
         if signum == signal.SIGINT and now - self._stopped_at > Timings.same_keypress:
             self._give_up_at = now
-        within_reach = {process.pid for process in tree.descendants(self._keeper.pid)}  # not one that srun has started
+        # A supervisor that srun has started is no descendant, and gets the signal only through the command.
+        within_reach = {process.pid for process in tree.descendants(self._keeper.pid)}
         self._keeper.signal([], signum, pids=self._supervisors)
         if not (self._jobs and within_reach.issuperset(self._supervisors)):
             self._stop_command(signum)
@@ -254,7 +255,7 @@ class Front:
     def _stop_command(self, signum: int) -> None:
         self._give_up_at = min(self._give_up_at, time.monotonic() + self._spec.shutdown_timeout)
         if self._command.pid and not self._command.is_over:
-            with contextlib.suppress(OSError):  # at once, or a shell would get to its next line first
+            with contextlib.suppress(OSError):  # not through the keeper: a shell would get to its next line first
                 os.killpg(self._command.pid, signum)
         else:
             self._keeper.signal([self._command], signum, groups=True)

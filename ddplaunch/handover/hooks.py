@@ -30,7 +30,7 @@ def install() -> None:
     if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == DEEPSPEED_LAUNCHER:
         from . import from_deepspeed
 
-        from_deepspeed.take_over(order, sys.argv[1:])  # before the module runs, which spares its slow imports
+        from_deepspeed.take_over(order, sys.argv[1:])  # before DeepSpeed's module runs, to spare its slow imports
 
 
 def _replace_launch_agent(order: Order, api: Any) -> None:
@@ -60,7 +60,7 @@ def _notice_remote_launch(order: Order, runners: Any) -> None:
 
 
 def _notice_training(order: Order, torch: Any) -> None:
-    """Ranks that were taken over do not have these hooks, so whoever comes here trains unwatched."""
+    """Warn at the first `backward()`. Ranks that we took over lack this hook, so its caller trains unwatched."""
     original, has_told = torch.Tensor.backward, False
 
     @transparent

@@ -16,7 +16,7 @@ from ..runs.report import Report, VerdictReport
 from ..runtime.reporting import github
 from ..runtime.reporting.notifier import Notifier
 from .front import must_watch, say
-from .outcome import CommandResult
+from .result import CommandResult
 
 
 def _show(report: Report, script: str) -> None:
@@ -30,19 +30,19 @@ def _show(report: Report, script: str) -> None:
             terminal.write(text)
 
 
-def conclude(spec: JobSpec, outcome: CommandResult, started: float) -> int:
-    """The first failure decides, since later ones may only follow from it."""
-    ended, survivors = outcome.ended, outcome.survivors
-    own = outcome.own_verdict(must_watch=must_watch(spec))
+def conclude(spec: JobSpec, result: CommandResult, started: float) -> int:
+    """Show the last screen and return the exit code. The first failure decides, as later ones may follow from it."""
+    ended, survivors = result.ended, result.survivors
+    own = result.own_verdict(must_watch=must_watch(spec))
     is_our_stop = own and own.kind == "finding"
     failures = [
-        job for job in outcome.failures if not (is_our_stop and job.report and job.report.verdict.kind == "interrupted")
+        job for job in result.failures if not (is_our_stop and job.report and job.report.verdict.kind == "interrupted")
     ]
     for job in failures[1:]:
         say(f"a later job has failed too: {one_line(job.report, 'end') if job.report else job.error}")
-    if failures and failures[0].report is None:
-        raise LaunchError(failures[0].error, failures[0].code)
-    if failures and failures[0].report:
+    if failures:
+        if failures[0].report is None:
+            raise LaunchError(failures[0].error, failures[0].code)
         report = failures[0].report
     elif own:
         command = ["ddplaunch", *mask_command(sys.argv[1:])]

@@ -1,4 +1,4 @@
-"""What the command's processes and the front tell each other. Each then waits for `Proceed`, or to be ended."""
+"""What the command's processes tell the front. The sender then waits for `Proceed`, or to be ended."""
 
 import os
 
@@ -7,15 +7,15 @@ from ..protocol.wire import Channel
 
 
 class Launch(Message):
-    """From a job's supervisor, before it starts anything."""
+    """A job's supervisor is about to start its ranks."""
 
     pid: int
     words: list[str]  # the launcher's settings as flags of ours, the script and its arguments
-    stderr: list[int]  # the device and the inode
+    stderr: list[int]  # the device and the inode of the supervisor's stderr
 
 
 class ToRehearse(Message):
-    """In place of a `Launch`. The spec is made inside the sandbox, since the command may have written the script."""
+    """The job to rehearse. Its spec is made inside the sandbox, since the command may have written the script."""
 
     folder: str
     environment: dict[str, str]
@@ -31,7 +31,7 @@ class LaunchEnded(Message):
 
 
 class LauncherSignalled(Message):
-    """From a launcher whose job has ended by a signal that it passed on, as after `kill $!` in the command."""
+    """A launcher's job has ended by a signal that the launcher passed on, as after `kill $!` in the command."""
 
     supervisor: int
 
@@ -45,7 +45,7 @@ class NotTaken(Message):
 
 class Proceed(Message):
     stop_signal: int = 0  # if the user has stopped the command
-    shares_stderr: bool = False  # so that the front's last screen will be seen there too
+    shares_stderr: bool = False  # the job's stderr is the front's, so the job leaves its last screen to the front
 
 
 def stderr_identity() -> list[int]:
@@ -61,7 +61,7 @@ def ask(front: Channel | None, message: Message) -> Proceed | None:
 
 
 def call(path: str) -> Channel | None:
-    """None on another node, where the command may have gone through srun."""
+    """Connect to the front. Return None if it is out of reach, as on another node after srun."""
     try:
         return Channel.connect(path)
     except OSError:

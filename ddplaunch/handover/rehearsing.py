@@ -1,6 +1,7 @@
 """`--smoke` and `--check` of a command: it runs once in the sandbox, up to its first job, which is then rehearsed.
 
-It is killed there. Its overlay must be gone before the runs have theirs, and its clean-up would remove their files.
+The command is killed at that job: its overlay must be gone before the runs have theirs, and its own clean-up would
+remove their files.
 """
 
 import functools
@@ -29,7 +30,7 @@ _SERVING_TIME = 0.02
 
 
 def first_job(spec: JobSpec, order: Order, command: Sequence[str], stage: Stage) -> JobSpec | Report:
-    """Or the report of a command that has ended before it."""
+    """Run the command up to its first job and return that job's spec, or a report if the command ends before it."""
     sandbox, stops = stage.sandbox, list[Stop]()
     handlers = {signum: signal.getsignal(signum) for signum in (signal.SIGTSTP, signal.SIGCHLD)}
     spec = replace(spec, scratch_parent=stage.folder)
@@ -45,15 +46,15 @@ def first_job(spec: JobSpec, order: Order, command: Sequence[str], stage: Stage)
         front = Front(spec, order, wrapper, functools.partial(sandbox.serve, _SERVING_TIME))
     else:
         front = Front(spec, order)
-    outcome = front.run(command, {**sandbox.environment, **held_back.VARIABLES} if sandbox else {})
+    result = front.run(command, {**sandbox.environment, **held_back.VARIABLES} if sandbox else {})
     for signum, handler in handlers.items():
         signal.signal(signum, handler)
     if sandbox:
         sandbox.end_run(math.inf)
         stage.held_back = Notes(stage.folder, sandbox.tmp).read()
-    if front.to_rehearse and not (stops or outcome.not_taken or outcome.stop_signal):
+    if front.to_rehearse and not (stops or result.not_taken or result.stop_signal):
         return _prepare(front.to_rehearse, spec, stage)
-    verdict = outcome.own_verdict(must_watch=True)
+    verdict = result.own_verdict(must_watch=True)
     assert verdict  # no job has run
     if sandbox and stops:
         verdict = stops[0].verdict(Report(0, verdict), sandbox)

@@ -18,7 +18,7 @@ done
 
 
 def write_nvidia_smi(folder: str, gpus: int) -> None:
-    """Enough for a shell script to count them."""
+    """Write an `nvidia-smi` that says enough for a shell script to count the GPUs."""
     path = Path(folder, "nvidia-smi")
     path.write_text(_NVIDIA_SMI.format(numbers=" ".join(map(str, range(gpus))), gpus=gpus))
     path.chmod(0o700)
@@ -33,7 +33,7 @@ def show_gpus(imports: ImportHook, gpus: int) -> None:
         Cpu(cast(Any, no_probe)).torch_imported(torch)
 
     def count_them(run: Any) -> None:
-        """torch's own code still sees no GPU."""
+        """Answer torchrun's `--nproc-per-node gpu`, since torch's own code still sees no GPU."""
         original = run.determine_local_world_size
         run.determine_local_world_size = lambda asked: gpus if asked in ("gpu", "auto") else original(asked)
 

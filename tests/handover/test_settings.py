@@ -8,7 +8,7 @@ from torch.distributed import run
 from ddplaunch.cli.launch import launch
 from ddplaunch.handover.from_torch import flags_of, program_of
 from ddplaunch.handover.messages import NotTaken
-from ddplaunch.handover.outcome import CommandResult, EndedJob
+from ddplaunch.handover.result import CommandResult, EndedJob
 
 
 def parsed(words):

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import click
 
+from .. import values
 from ..command_names import COMMANDS
 from . import jobs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+NUMBER = values.Parsed("N", values.whole_number(0, 10**9))  # of a rank or an attempt
 
 
 def command(function: Callable[..., int | None]) -> click.Command:

@@ -15,8 +15,10 @@ def clean(yes: bool, as_json: bool) -> int:
 
     found = leftovers.find()
     processes = count(len(found), "process")
-    if not as_json:
-        tables.print_leftovers(found) if found else click.echo("No leftover ranks.")
+    if found and not as_json:
+        tables.print_leftovers(found)
+    elif not as_json:
+        click.echo("No leftover ranks.")
     if found and not yes and not as_json:
         try:
             yes = click.confirm(f"End {processes}?", err=True)

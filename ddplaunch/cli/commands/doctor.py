@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...errors import LaunchError
+from ...gpu.devices import Visible, parse_selection
 from ...job.checks import find_executable
 from ...render import tables
 from .. import values
-from ..options import GROUPS, gpu_selection
+from ..options import GROUPS
 from .base import command, print_json
 
 if TYPE_CHECKING:
-    from ...gpu.devices import Visible
     from ...gpu.doctor import Diagnosis
     from ...protocol.cluster import RendezvousSettings
 
@@ -47,7 +47,7 @@ def command_with(typed: list[str], further: list[str]) -> str:
 
 def _examine_nodes(
     rendezvous: "RendezvousSettings",
-    visible: "Visible",
+    visible: Visible,
     python: str,
     timeout: float,
     flags: Mapping[str, Any],
@@ -68,7 +68,7 @@ def _examine_nodes(
 
 
 @command
-@click.option("--gpus", type=values.Parsed("LIST", gpu_selection), help="Test only these of the visible GPUs.")
+@click.option("--gpus", type=values.Parsed("LIST", parse_selection), help="Test only these of the visible GPUs.")
 @click.option(
     "--python",
     type=click.Path(),
@@ -104,7 +104,10 @@ def doctor(gpus: list[str] | None, python: str | None, timeout: float, as_json: 
     else:
         announce = (lambda text: click.echo(f"{text}...", err=True)) if sys.stderr.isatty() else (lambda text: None)
         diagnosis = examine(visible, ",".join(gpus or []), python, timeout, announce)
-    print_json(diagnosis) if as_json else tables.print_diagnosis(diagnosis)
+    if as_json:
+        print_json(diagnosis)
+    else:
+        tables.print_diagnosis(diagnosis)
     return int(not diagnosis.healthy)
 
 

@@ -8,18 +8,16 @@ from ...errors import LaunchError
 from ...runs.logs import LogReader, attempts_of, ranks_of
 from ...runs.records import RunRecord
 from ...words import name_ranks, number_ranges
-from .. import values
 from . import jobs
-from .base import command, print_json, run_argument
+from .base import NUMBER, command, print_json, run_argument
 
-_NUMBER = values.Parsed("N", values.whole_number(0, 10**9))
 _POLL = 0.2
 
 
 @command
 @run_argument
-@click.option("--rank", "-r", type=_NUMBER, metavar="N", help="Only that rank, without prefixes.")
-@click.option("--attempt", type=_NUMBER, metavar="N", help="That attempt, from 0. Default: the last.")
+@click.option("--rank", "-r", type=NUMBER, metavar="N", help="Only that rank, without prefixes.")
+@click.option("--attempt", type=NUMBER, metavar="N", help="That attempt, from 0. Default: the last.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 def logs(run: str | None, rank: int | None, attempt: int | None, follow: bool, as_json: bool) -> None:
     """RUN is a run's name, its id or that id's beginning; the default is your only running job, or the latest run."""
@@ -27,19 +25,13 @@ def logs(run: str | None, rank: int | None, attempt: int | None, follow: bool, a
         raise click.UsageError("--follow and --json exclude each other")
     running = [] if run else [record for record in jobs.all_records() if record.state == "running"]
     record = jobs.find(run) if run else running[0] if len(running) == 1 else jobs.latest(finished=False)
-    while (
-        follow and record.state == "running" and not (attempts_of(record) and ranks_of(record, attempts_of(record)[-1]))
-    ):
+    while follow and record.state == "running" and not ranks_of(record, max(attempts_of(record), default=0)):
         time.sleep(_POLL)
     chosen = checked_attempt(record, attempt, rank)
     if as_json:
         ranks = [number for number in ranks_of(record, chosen) if rank in (None, number)]
-        print_json(
-            [
-                {"rank": number, "log": LogReader(record.log_path(chosen, number)).read().decode(errors="replace")}
-                for number in ranks
-            ]
-        )
+        outputs = {number: LogReader(record.log_path(chosen, number)).read() for number in ranks}
+        print_json([{"rank": number, "log": data.decode(errors="replace")} for number, data in outputs.items()])
         return
     while _print(record, chosen, rank, follow=follow) and attempt is None:
         chosen = min(later for later in attempts_of(record) if later > chosen)
@@ -50,9 +42,8 @@ def checked_attempt(record: RunRecord, attempt: int | None, rank: int | None) ->
     name, attempts = f"run {record.info.run_id}", attempts_of(record)
     chosen = max(attempts, default=0) if attempt is None else attempt
     if not (ranks := ranks_of(record, chosen)):
-        others = (
-            f" of attempt {chosen}; it has {number_ranges(attempts)}" if attempts and chosen not in attempts else ""
-        )
+        is_unknown = attempts and chosen not in attempts
+        others = f" of attempt {chosen}; it has {number_ranges(attempts)}" if is_unknown else ""
         raise LaunchError(f"{name} has no output{others}", jobs.NOT_THERE)
     if rank is not None and rank not in ranks:
         raise LaunchError(

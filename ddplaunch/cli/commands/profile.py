@@ -42,7 +42,10 @@ def profile(run: str | None, seconds: float, output: str | None, as_json: bool) 
     click.echo(f"Sampling run {record.info.run_id} for {format_duration(seconds)}.", err=True)
     answer = jobs.require_answer(record, Request("profile", whole_job=True, seconds=seconds))
     groups = group_profiles(answer.profiles)
-    print_json(groups) if as_json else click.echo(render_profile(groups, screen.columns()))
+    if as_json:
+        print_json(groups)
+    else:
+        click.echo(render_profile(groups, screen.columns()))
     if path:
         try:
             write_json(path, as_speedscope(answer.profiles, seconds))

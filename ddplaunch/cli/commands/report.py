@@ -12,19 +12,16 @@ from ...runs.logs import LogReader
 from ...runs.records import RunRecord, read_json
 from ...runs.report import Report
 from ...words import number_ranges
-from .. import values
 from . import jobs
-from .base import command, print_json, run_argument
+from .base import NUMBER, command, print_json, run_argument
 from .logs import checked_attempt
-
-_NUMBER = values.Parsed("N", values.whole_number(0, 10**9))
 
 
 @command
 @run_argument
 @click.option("--stacks", "with_stacks", is_flag=True, help="Add the stacks that were taken at the end.")
-@click.option("--log", "--rank", "rank", type=_NUMBER, metavar="RANK", help="Print that rank's output instead.")
-@click.option("--attempt", type=_NUMBER, metavar="N", help="That attempt's verdict or log, from 0. Default: the last.")
+@click.option("--log", "--rank", "rank", type=NUMBER, metavar="RANK", help="Print that rank's output instead.")
+@click.option("--attempt", type=NUMBER, metavar="N", help="That attempt's verdict or log, from 0. Default: the last.")
 def report(run: str | None, with_stacks: bool, rank: int | None, attempt: int | None, as_json: bool) -> None:
     """RUN is a run's name, its id or that id's beginning; the default is the latest run."""
     if with_stacks and rank is not None:
@@ -93,4 +90,7 @@ def _print_earlier_attempt(final: Report, number: int, as_json: bool) -> None:
 
 def _print_log(record: RunRecord, rank: int, attempt: int | None, as_json: bool) -> None:
     data = LogReader(record.log_path(checked_attempt(record, attempt, rank), rank)).read()
-    print_json({"rank": rank, "log": data.decode(errors="replace")}) if as_json else click.echo(data, nl=False)
+    if as_json:
+        print_json({"rank": rank, "log": data.decode(errors="replace")})
+    else:
+        click.echo(data, nl=False)

@@ -85,7 +85,10 @@ def stacks(run: str | None, everything: bool, with_locals: bool, as_json: bool) 
     """RUN is a run's name, its id or that id's beginning; the default is your only running job."""
     ranks = jobs.require_answer(jobs.running(run), Request("stacks", whole_job=True, with_locals=with_locals)).ranks
     groups = group_stacks(ranks, every_thread=everything or as_json)
-    print_json(groups) if as_json else click.echo(render_stacks(groups, screen.columns(), every_frame=everything))
+    if as_json:
+        print_json(groups)
+    else:
+        click.echo(render_stacks(groups, screen.columns(), every_frame=everything))
 
 
 @command

@@ -16,17 +16,19 @@ class EndedJob:
     program: list[str]
     code: int
     report: Report | None = None
-    error: str = ""  # why it has none
-    supervisor: int = 0
+    error: str = ""  # why there is no report
+    supervisor: int = 0  # its pid
 
 
 @dataclass
 class CommandResult:
+    """What the front has seen of a command. The front fills it in while the command runs."""
+
     jobs: list[EndedJob] = field(default_factory=list)
     not_taken: list[NotTaken] = field(default_factory=list)
-    code: int | None = None  # the command's own; negative for a signal
+    code: int | None = None  # the command's own exit code; negative for a signal
     stop_signal: int = 0
-    ended: list[EndedProcess] = field(default_factory=list)  # that the command has left behind
+    ended: list[EndedProcess] = field(default_factory=list)  # what the command left behind, and we ended
     survivors: list[str] = field(default_factory=list)
     signalled: set[int] = field(default_factory=set)  # the supervisors that their own launcher has stopped
 
@@ -39,7 +41,7 @@ class CommandResult:
 
     @property
     def failures(self) -> list[EndedJob]:
-        """Not those that the script has tried again with success."""
+        """The failed jobs, except those that the command has dismissed, or has tried again with success."""
         jobs = [job for job in self.jobs if job not in self.dismissed]
         return [job for at, job in enumerate(jobs) if job.code and not _has_passed(job, jobs[at + 1 :])]
 
@@ -48,7 +50,7 @@ class CommandResult:
         return next(iter(self.not_taken), None if self.jobs else NotTaken(*advice.NO_LAUNCH))
 
     def own_verdict(self, *, must_watch: bool) -> VerdictReport | None:
-        """Where no job has failed. None if the jobs' own last screens have said it all."""
+        """Return the verdict for a command with no failed job, or None if the jobs' last screens have said it all."""
         if self.stop_signal:
             summary = f"the command was stopped by {signal_name(self.stop_signal)}"
             return VerdictReport("interrupted", [], summary, 128 + self.stop_signal)
