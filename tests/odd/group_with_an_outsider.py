@@ -3,6 +3,7 @@
 # ranks: 1
 import multiprocessing
 import sys
+import time
 import tempfile
 
 import torch
@@ -26,4 +27,5 @@ with tempfile.TemporaryDirectory() as folder:
 dist.init_process_group("gloo")
 dist.barrier()
 sys.stdout.write(f"world {dist.get_world_size()}, helper gave {helper.exitcode}\n")
+time.sleep(0.5)  # under torchrun, a rank can hang or abort if gloo's threads are still at work
 dist.destroy_process_group()

@@ -18,4 +18,5 @@ except RuntimeError:
     sys.stdout.write("nobody answered\n")
 dist.all_reduce(total)
 sys.stdout.write(f"rank {rank} total {total.item()}\n")
+time.sleep(0.5)  # under torchrun, a rank can hang or abort if gloo's threads are still at work
 dist.destroy_process_group()

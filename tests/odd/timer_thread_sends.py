@@ -1,6 +1,7 @@
 """Both main threads wait in recv, and only a threading.Timer of rank 0 breaks the tie."""
 
 import sys
+import time
 import threading
 
 import torch
@@ -18,4 +19,5 @@ else:
     dist.send(message + 1, 0)
 sys.stdout.write(f"rank {rank} got {message.item()}\n")
 dist.barrier()
+time.sleep(0.5)  # under torchrun, a rank can hang or abort if gloo's threads are still at work
 dist.destroy_process_group()
