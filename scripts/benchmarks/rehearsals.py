@@ -7,17 +7,23 @@ from common import JOBS, paired, running, show
 EXAMPLE = str(JOBS.parents[2] / "examples/resumes_badly.py")
 
 
-def checking(repeats):
-    """A small job under each check, beside its smoke test."""
-
-    def measure(launcher):
-        with running(launcher, 2, EXAMPLE) as run:
-            assert run.process.wait() in (0, 66)
+def _show_times(label, commands, repeats, *job, exit_codes=(0,)):
+    def measure(flags):
+        with running(f"ddplaunch {flags}", 2, *job) as run:
+            assert run.process.wait() in exit_codes
             return time.monotonic() - run.began
 
-    flags = ["--smoke", "--smoke --no-sandbox", "--check resume --restart-args=--resume", "--check scaling"]
-    for name, seconds in zip(flags, paired(measure, repeats, [f"ddplaunch {each}" for each in flags]), strict=True):
-        show(name, seconds)
+    for flags, seconds in zip(commands, paired(measure, repeats, commands), strict=True):
+        show(label + flags, seconds)
+
+
+def checking(repeats):
+    """Jobs of 18, 2.5M and 25M parameters under each check, beside 20 updates without a rehearsal."""
+    commands = ["--smoke", "--smoke --no-sandbox", "--check resume --restart-args=--resume", "--check scaling"]
+    _show_times("", ["--cpu --max-steps 20", *commands], repeats, EXAMPLE, exit_codes=(0, 66))
+    commands = ["--max-steps 20", "--smoke", "--check resume", "--check scaling"]
+    _show_times("2.5M in 100 tensors: ", commands, repeats, "deep.py", "50")
+    _show_times("25M in 1,000 tensors: ", commands, repeats, "deep.py", "500")
 
 
 def half_precision(repeats):
