@@ -5,9 +5,8 @@ import os
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
 
-from .checks import CheckResult
 from .codec import dumps, loads
 from .frames import Frame
 
@@ -89,37 +88,6 @@ class Rehearsal:
     held_back: list[str] = field(default_factory=list)
     is_unprotected: bool = False
     is_first_job: bool = False  # this was the first job of a command whose rest was not run
-
-
-@dataclass
-class Run:
-    folder: str
-    ending: Literal["ok", "failed", "out_of_time"]
-    summary: str
-    cycle: Cycle
-    held_back: list[str] = field(default_factory=list)
-    error: str = ""  # the first line of the exception that ended it
-
-
-@dataclass
-class Result:
-    outcome: CheckResult
-    frame: Frame | None = None
-    details: list[str] = field(default_factory=list)  # more lines for its row of the table
-
-
-class Runner(Protocol):
-    """What a check's experiment may do."""
-
-    real_ranks: int  # the ranks that the user trains on; 0 if unknown
-    restart_arguments: tuple[str, ...]
-
-    def new_folder(self) -> str: ...
-    def say(self, text: str) -> None: ...
-    def run(self, plan: Plan, *, ranks: int = 0, resumes: bool = False, is_bounded: bool = False) -> Run: ...
-    def undo(self) -> None: ...
-    def fail(self, when: str = "") -> None:
-        """Does not return: the last run's failure is the verdict."""
 
 
 def write(folder: str, name: str, record: object) -> None:

@@ -1,16 +1,18 @@
 """`--check`: runs each check's experiment, and makes one report of them all."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 
 from ..checks.catalog import BY_EXPERIMENT
-from ..protocol.rehearsal import Rehearsal, Result, Row
+from ..protocol.rehearsal import Rehearsal, Row
 from ..protocol.verdicts import EXIT_CODES, Coverage
 from ..render.rehearsal import cycle_in_words
 from ..render.wording import word_finding
 from ..runs.report import FindingReport, Report, VerdictReport
 from ..words import count, name_ranks
-from .runs import RunFailed, Runs
+from .result import Result
+from .runs import RunFailed, Runs, say
 from .smoke import smoke_test
 
 _KINDS = {name: kind for kind, name in BY_EXPERIMENT.items()}
@@ -20,6 +22,15 @@ _HEADLINES = {
 }
 _HELD = {"resume": "it resumes from its save", "scaling": "2 ranks give the gradient of 1"}
 _NAMES = {"resume": "resuming", "scaling": "scaling"}
+
+
+def _summary(rows: list[Row]) -> str:
+    """Return the headline of a check that has passed."""
+    if untold := [_NAMES[row.name] for row in rows if row.state == "cannot tell"]:
+        return f"{' and '.join(untold)} could not be checked"
+    if any(row.state == "differs" for row in rows):
+        return "what differs is allowed"
+    return ", and ".join(_HELD[row.name] for row in rows if row.name in _HELD) or "it trains"
 
 
 class Checking:
@@ -37,30 +48,17 @@ class Checking:
         runs = self._runs
         for at, name in enumerate(self._spec.checks):
             try:
-                self._smoke_test() if name == "smoke" else self._experiment(name)
+                if name == "smoke":
+                    self._smoke_test()
+                else:
+                    self._experiment(name)
             except RunFailed as failure:
-                verdict = runs.reports[-1].verdict
-                if not self._failed or verdict.kind == "interrupted":
-                    self._failed, self._verdict = runs.reports[-1], verdict
-                text = f"{failure}{', ' if str(failure) else ''}{verdict.summary}"
-                self._rehearsal.rows.append(Row("trains" if name == "smoke" else name, failure.state, text))
-                goes_on = name == "resume" and verdict.kind != "interrupted"  # scaling needs no checkpoint
-                if goes_on and self._spec.checks[at + 1 :] and (run_id := runs.reports[-1].run_id):
-                    output = f"ddplaunch logs {run_id} --attempt {len(runs.reports) - 1}"
-                    self._rehearsal.rows[-1].details.append(f"That run's output: {output}")
-                left_out = () if goes_on else self._spec.checks[at + 1 :]
-                self._rehearsal.rows += [Row(later, "not run", "") for later in left_out]
-                unchecked = (_KINDS[check] for check in (name, *left_out) if check in _KINDS)
-                self._coverage += [Coverage(kind, "not_checked", failure.why) for kind in unchecked]
+                goes_on = name == "resume" and runs.reports[-1].verdict.kind != "interrupted"  # scaling needs no save
+                self._note_failure(name, failure, self._spec.checks[at + 1 :], goes_on=goes_on)
                 if not goes_on:
                     break
             runs.undo()
-        untold = [_NAMES[row.name] for row in self._rehearsal.rows if row.state == "cannot tell"]
-        held = ", and ".join(_HELD[row.name] for row in self._rehearsal.rows if row.name in _HELD)
-        summary = f"{' and '.join(untold)} could not be checked" if untold else held or "it trains"
-        if not untold and any(row.state == "differs" for row in self._rehearsal.rows):
-            summary = "what differs is allowed"
-        verdict = self._verdict or VerdictReport("ok", [], summary, 0)
+        verdict = self._verdict or VerdictReport("ok", [], _summary(self._rehearsal.rows), 0)
         return replace(
             self._failed or runs.reports[-1],
             exit_code=verdict.exit_code,
@@ -74,8 +72,23 @@ class Checking:
             rehearsal=self._rehearsal,
         )
 
+    def _note_failure(self, name: str, failure: RunFailed, later: Sequence[str], *, goes_on: bool) -> None:
+        """Add the row of a check whose run has failed, and unless the `later` checks go on, their rows too."""
+        report, rows = self._runs.reports[-1], self._rehearsal.rows
+        if not self._failed or report.verdict.kind == "interrupted":
+            self._failed, self._verdict = report, report.verdict
+        text = f"{failure}{', ' if str(failure) else ''}{report.verdict.summary}"
+        rows.append(Row("trains" if name == "smoke" else name, failure.state, text))
+        if goes_on and later and report.run_id:
+            output = f"ddplaunch logs {report.run_id} --attempt {len(self._runs.reports) - 1}"
+            rows[-1].details.append(f"That run's output: {output}")
+        left_out = () if goes_on else later
+        rows += [Row(check, "not run", "") for check in left_out]
+        unchecked = (_KINDS[check] for check in (name, *left_out) if check in _KINDS)
+        self._coverage += [Coverage(kind, "not_checked", failure.why) for kind in unchecked]
+
     def _smoke_test(self) -> None:
-        self._runs.say("a smoke test")
+        say("a smoke test")
         report = smoke_test(self._runs)
         self._rehearsal = report.rehearsal or Rehearsal()
         self._findings, self._coverage = report.findings, report.coverage
@@ -83,7 +96,7 @@ class Checking:
             self._verdict = report.verdict
             self._rehearsal.rows.append(Row("trains", "found", report.verdict.summary))
         elif report.exit_code:
-            self._runs.fail()
+            raise RunFailed
         else:
             updates = count(max((rank.updates for rank in report.ranks), default=0), "update")
             text = f"{updates} on {count(len(report.ranks), 'rank')}, with {cycle_in_words(self._rehearsal)}"
@@ -91,25 +104,22 @@ class Checking:
 
     def _experiment(self, name: str) -> None:
         result: Result = import_module(f".{name}.experiment", __package__).examine(self._runs)
-        outcome, kind, rows = result.outcome, _KINDS[name], self._rehearsal.rows
-        worded = [word_finding(finding)[0] for finding in outcome.findings]
+        check, kind, rows = result.check, _KINDS[name], self._rehearsal.rows
+        worded = [word_finding(finding)[0] for finding in check.findings]
         wrong = [finding for finding in worded if finding.level == "warning"]
         self._findings = [*self._findings, *worded]
-        text = (
-            "; ".join(
-                finding.summary + ("" if 0 in finding.ranks else f", on {name_ranks(finding.ranks)}")
-                for finding in wrong
-            )
-            or outcome.detail
+        summaries = (
+            finding.summary + ("" if 0 in finding.ranks else f", on {name_ranks(finding.ranks)}") for finding in wrong
         )
-        self._coverage = [*self._coverage, Coverage(kind, outcome.state, text)]
+        text = "; ".join(summaries) or check.detail
+        self._coverage = [*self._coverage, Coverage(kind, check.state, text)]
         rows.append(Row(name, "differs" if wrong else "ok", text, result.frame, result.details))
-        if not wrong and outcome.state != "held":
+        if not wrong and check.state != "held":
             rows[-1].state = "cannot tell"
         fatal = [finding for finding in wrong if finding.kind not in self._spec.allows or kind in self._spec.requires]
         if fatal and not self._verdict:
             first = fatal[0]
             self._verdict = VerdictReport("finding", first.ranks, _HEADLINES[name], EXIT_CODES["finding"])
             self._verdict.where, self._verdict.facts = first.where, first.facts
-        elif outcome.state != "held" and kind in self._spec.requires and not self._verdict:
+        elif check.state != "held" and kind in self._spec.requires and not self._verdict:
             self._verdict = VerdictReport("finding", [], f"{kind} could not be ruled out", EXIT_CODES["finding"])

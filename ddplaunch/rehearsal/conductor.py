@@ -52,7 +52,7 @@ def rehearse(spec: JobSpec, first_job: Callable[[Stage], JobSpec | Report] | Non
     rehearsal = replace(
         report.rehearsal or Rehearsal(),
         left=[shown(path) for path in left if os.path.dirname(path.rstrip(os.sep)) + os.sep not in left],
-        held_back=list(map(mask_text, dict.fromkeys(stage.held_back + runs.held_back))),
+        held_back=list(map(mask_text, dict.fromkeys(stage.held_back))),
         is_first_job=bool(first_job and runs.reports),
         is_unprotected=not spec.sandbox,
     )

@@ -40,7 +40,7 @@ class _Progress:
     """How far one epoch has got."""
 
     updates: int  # the job's updates when the epoch began
-    passes: int
+    passes: int  # the job's backward passes when the epoch began
     length: int | None
     began: float  # comparable with a file's modification time
     batches: int = 0
@@ -54,13 +54,17 @@ def _is_in_a_for_loop() -> bool:
     return opcode.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
 
 
-def _length_of(iterator: Any) -> int | None:
-    dataset, sampler = private.dataset_of(iterator), private.index_sampler_of(iterator)
-    source = dataset if isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset) else sampler
+def _length_of(source: Any) -> int | None:
+    """Return `len`, or None. This runs the script's own `__len__`, so only a rehearsal may ask."""
     try:
-        return len(source) if isinstance(source, Sized) else None
-    except (TypeError, NotImplementedError):  # a batch sampler over one that has no length
+        return len(source)
+    except (TypeError, NotImplementedError):  # also from a batch sampler over a sampler that has no length
         return None
+
+
+def batches_in(iterator: Any) -> int | None:
+    """Return the batches in an epoch, or None for a stream and for an iterator that is gone."""
+    return None if iterator is None else _length_of(private.index_sampler_of(iterator))
 
 
 class RehearsedRank:
@@ -89,7 +93,8 @@ class RehearsedRank:
 
     def _tell(self) -> None:
         cycle, connection = self._cycle, self.probe.connection
-        is_idle = cycle == Cycle() and not self._caught.latest  # as the parent of workers, whose rank 0 has our name
+        # A parent of spawned workers is idle, and must not overwrite the record of their rank 0.
+        is_idle = cycle == Cycle() and not self._caught.latest
         if is_idle or not connection.channel:
             return
         cycle.updates, cycle.backwards = self.probe.windows.updates, self.probe.step.backwards
@@ -110,7 +115,8 @@ class RehearsedRank:
     def next_batch(self, original: Callback, iterator: Any, /) -> Any:
         if self.probe.shield.safely(self._ends_epoch, iterator):
             self.probe.shield.safely(self.probe.loaders.no_batch_drawn, StopIteration(), iterator)
-            vars(end := StopIteration())[_CUT] = True
+            end = StopIteration()
+            setattr(end, _CUT, True)
             raise end
         batch = original(iterator)
         self._cycle.batches += 1
@@ -120,7 +126,9 @@ class RehearsedRank:
         if (epoch := self.probe.loaders.epochs.get(id(iterator))) is None or not self.probe.connection.channel:
             return False
         if epoch not in self._epochs:
-            self._epochs[epoch] = self._begin(_length_of(iterator))
+            dataset = private.dataset_of(iterator)
+            is_a_stream = isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset)
+            self._epochs[epoch] = self._begin(_length_of(dataset) if is_a_stream else batches_in(iterator))
         progress = self._epochs[epoch]
         is_endless = progress.length is None and self._has_trained_on(progress)
         if is_endless and not _is_in_a_for_loop():  # so the script counts steps, or the loader has epochs of its own
@@ -146,12 +154,13 @@ class RehearsedRank:
             is_enough = progress.batches >= _BATCHES_OF_ANOTHER_PASS
         least, length = self.plan.cuts_above, progress.length
         is_cut = is_enough and least is not None and (length is None or length > max(least, progress.batches))
-        progress.batches += not is_cut
         if is_cut:
             self._cycle.cut_at = min(self._cycle.cut_at, progress.began)
             self._cycle.has_cut = True
             self._cycle.has_cut_a_stream |= length is None and progress.is_trained_on
             self._tell()
+        else:
+            progress.batches += 1
         return is_cut
 
     def _count_epoch(self, progress: _Progress) -> None:
@@ -263,12 +272,15 @@ class RehearsedRank:
         if self.probe.windows.updates == 1 or time.monotonic() - self._told_at > _TELL_EVERY:
             self._tell()
 
+    def _end_run(self) -> None:
+        self._tell()
+        self.max_steps.stop_at(0)
+        self.max_steps.hold()
+
     def _end_if_no_step_succeeds(self, _: Any = None, __: Any = None) -> None:
         values = self.probe.connection.page.values
         if values[counters.FORWARDS] - values[counters.BACKWARDS] > _MOST_FAILED_STEPS and self._caught.latest:
-            self._tell()
-            self.max_steps.stop_at(0)
-            self.max_steps.hold()
+            self._end_run()
 
     def script_ended(self) -> None:
         """Record whether the exception that ended the script, if any, came of a cut epoch or a held-back upload."""
@@ -283,6 +295,4 @@ class RehearsedRank:
         connection = self.probe.connection
         if connection.settings.ranks > 1 and connection.world is None and not connection.is_child:
             self._cycle.spawns = True
-            self._tell()
-            self.max_steps.stop_at(0)
-            self.max_steps.hold()
+            self._end_run()

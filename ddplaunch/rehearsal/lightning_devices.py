@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..probe.patching import Hook
-from .cpu.machine import changing
+from .arguments import changing
 
 _CLASSES = (
     "lightning.pytorch.trainer.trainer:Trainer",

@@ -7,15 +7,15 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal
 
 from ..errors import LaunchError
 from ..job.ranks import WITHOUT_COMPILER
 from ..job.spec import JobSpec
 from ..protocol import facts, rehearsal
-from ..protocol.rehearsal import HELD_BACK_FILE, KEEP_FILE, UNLIMITED, Cycle, Plan, RowState, Run
+from ..protocol.rehearsal import KEEP_FILE, UNLIMITED, Cycle, Plan, RowState
 from ..protocol.verdicts import Verdict
 from ..render import screen
 from ..render.last_screen import render_remark
@@ -24,6 +24,7 @@ from ..runs.report import Report
 from ..words import count
 from . import held_back, stops
 from .forked import Forked
+from .held_back.notes import Notes
 from .progress import Progress
 from .sandbox.guard import Refusal
 from .stage import Stage
@@ -31,6 +32,16 @@ from .stage import Stage
 _LEAST_BOUND, _BOUND_IN_RUNS = 60.0, 3  # a rerun's time limit: its least seconds, and a multiple of the last run's
 _TICK = 0.02
 _ERROR_LINE = re.compile(r"^[\w.]+(?:Error|Exception): (.{1,200})", re.MULTILINE)
+
+
+@dataclass
+class Run:
+    folder: str
+    ending: Literal["ok", "failed", "out_of_time"]
+    summary: str
+    cycle: Cycle
+    held_back: list[str]
+    error: str = ""  # the first line of the exception that ended the run
 
 
 class RunFailed(Exception):
@@ -53,9 +64,10 @@ def say(text: str) -> None:
         print(render_remark(text, screen.columns() if sys.stderr.isatty() else 0), file=sys.stderr, flush=True)
 
 
-def _merged(cycles: list[Cycle]) -> Cycle:
-    """The most that any rank has done, and the earliest of their times."""
-    values = {field.name: [vars(cycle)[field.name] for cycle in (Cycle(), *cycles)] for field in fields(Cycle)}
+def _cycle_in(folder: str) -> Cycle:
+    """Return the most that any rank of a run has done, and the earliest of their times."""
+    cycles = [Cycle(), *rehearsal.read_all(folder, "cycle", Cycle).values()]
+    values = {field.name: [vars(cycle)[field.name] for cycle in cycles] for field in fields(Cycle)}
     return Cycle(**{name: (min if name.endswith("_at") else max)(found) for name, found in values.items()})
 
 
@@ -64,9 +76,7 @@ class Runs:
 
     def __init__(self, spec: JobSpec, stage: Stage) -> None:
         self.spec, self._stage, self._sandbox = spec, stage, stage.sandbox
-        self.real_ranks, self.restart_arguments = spec.real_ranks, spec.restart_arguments
         self.reports: list[Report] = []
-        self.held_back: list[str] = []
         self._spawns = False
         self._current: Forked | None = None
         self._stop: stops.Stop | None = None
@@ -84,9 +94,6 @@ class Runs:
         if self._current:
             self._current.signal(signum)
 
-    def say(self, text: str) -> None:
-        say(text)
-
     def new_folder(self) -> str:
         return tempfile.mkdtemp(prefix="run-", dir=self._stage.folder)
 
@@ -96,12 +103,9 @@ class Runs:
             self._has_downloads = self._sandbox.reset(self._trained_at if self._may_keep_downloads else -math.inf)
         self._is_fresh = True
 
-    def fail(self, when: str = "") -> NoReturn:
-        raise RunFailed(when)
-
     def run(self, plan: Plan, *, ranks: int = 0, resumes: bool = False, is_bounded: bool = False) -> Run:
         if self.spec.checks:
-            plan = replace(plan, ranks=ranks or self.spec.nproc, real_ranks=self.real_ranks)
+            plan = replace(plan, ranks=ranks or self.spec.nproc, real_ranks=self.spec.real_ranks)
         bound = max(_LEAST_BOUND, _BOUND_IN_RUNS * self.reports[-1].seconds) if is_bounded else math.inf
         has_leftovers = self._is_fresh and self._has_downloads
         run = self._run(self._spec_for(plan, ranks, resumes), plan, bound)
@@ -122,9 +126,8 @@ class Runs:
         """Return a run's spec. An experiment's runs go as far as their ranks decide, and no finding stops them."""
         spec = replace(self.spec, nproc=ranks or self.spec.nproc, warnings=())
         if resumes:
-            spec = replace(
-                spec, program=replace(spec.program, arguments=spec.program.arguments + self.restart_arguments)
-            )
+            arguments = spec.program.arguments + spec.restart_arguments
+            spec = replace(spec, program=replace(spec.program, arguments=arguments))
         if plan.check:
             spec = replace(spec, stops_at=[], requires=[], max_steps=UNLIMITED)
         else:
@@ -149,14 +152,13 @@ class Runs:
         rehearsal.write(folder, "plan", plan)
         self._current, self._stop = Forked(spec, folder, self._stage.enclosure(spec)), None
         self._watch(self._current, folder, bound)
-        cycle = self._cycle_in(folder)
+        cycle = _cycle_in(folder)
         self._trained_at, self._is_fresh = self._end_of_downloads(cycle), False
         if sandbox:
             sandbox.end_run(cycle.cut_at)
         self.reports.append(report := self._current.report())
-        held = Path(folder, HELD_BACK_FILE)
-        run = Run(folder, "ok", report.verdict.summary, cycle, held.read_text().splitlines() if held.exists() else [])
-        self.held_back = list(dict.fromkeys(self.held_back + run.held_back))
+        run = Run(folder, "ok", report.verdict.summary, cycle, Notes(folder, plan.tmp).read())
+        self._stage.held_back += run.held_back
         if sandbox and (self._stop or report.verdict.kind == "crash"):
             stop = self._stop.verdict(report, sandbox) if self._stop else None
             if stop := stop or stops.in_place_of_crash(report.verdict, cycle, sandbox):
@@ -168,9 +170,6 @@ class Runs:
         if self._signal or not self._current.was_stopped:
             raise RunInterrupted
         return replace(run, ending="out_of_time", summary="")
-
-    def _cycle_in(self, folder: str) -> Cycle:
-        return _merged(list(rehearsal.read_all(folder, "cycle", Cycle).values()))
 
     def _end_of_downloads(self, cycle: Cycle) -> float:
         """Return the time up to which new files count as downloads. A cut pass may write a cache with rows missing."""
@@ -185,9 +184,12 @@ class Runs:
         if sandbox:
             sandbox.on_refusal = refused
         while not forked.has_ended():
-            (sandbox.serve if sandbox else time.sleep)(_TICK)
+            if sandbox:
+                sandbox.serve(_TICK)
+            else:
+                time.sleep(_TICK)
             if sandbox and request.exists():
-                sandbox.keep(self._end_of_downloads(self._cycle_in(folder)))
+                sandbox.keep(self._end_of_downloads(_cycle_in(folder)))
                 request.unlink()
             if time.monotonic() > deadline or (self._stop and self._stop.is_ready):
                 forked.stop()

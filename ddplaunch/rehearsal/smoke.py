@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from ..durations import format_duration
 from ..masking import mask_text
-from ..protocol.rehearsal import Cycle, Plan, Rehearsal, Run
+from ..protocol.rehearsal import Cycle, Plan, Rehearsal
 from ..protocol.verdicts import EXIT_CODES
 from ..runs.report import Report, VerdictReport
 from ..words import count
-from .runs import Runs
+from .runs import Run, Runs, say
 
 
 def _may_be_our_doing(report: Report, cycle: Cycle) -> bool:
@@ -48,8 +48,8 @@ def _never_trained(cycle: Cycle) -> VerdictReport:
 
 def _concluded(report: Report, run: Run, failed_when_cut: str = "", unconfirmed: str = "") -> Report:
     cycle = run.cycle
-    rehearsal = Rehearsal(cycle.epochs, cycle.evaluations, cycle.saves, cycle.has_cut, failed_when_cut)
-    report = replace(report, rehearsal=replace(rehearsal, unconfirmed=unconfirmed))
+    ran = Rehearsal(cycle.epochs, cycle.evaluations, cycle.saves, cycle.has_cut)
+    report = replace(report, rehearsal=replace(ran, failed_when_cut=failed_when_cut, unconfirmed=unconfirmed))
     if report.verdict.kind == "ok" and not (cycle.updates or any(rank.updates for rank in report.ranks)):
         verdict = _never_trained(cycle)
         return replace(report, verdict=verdict, exit_code=verdict.exit_code, coverage=[], checked=[])
@@ -64,7 +64,7 @@ def smoke_test(runs: Runs) -> Report:
         return _concluded(report, run)
 
     why = f"{run.summary}, after an epoch was cut short"
-    runs.say(f"{'the script ended with a short epoch' if counts_steps else why}; so it runs again with whole epochs")
+    say(f"{'the script ended with a short epoch' if counts_steps else why}; so it runs again with whole epochs")
     runs.undo()
     whole = runs.run(Plan(past_epochs=0 if counts_steps else max(cycle.epochs, 1)), is_bounded=True)
     if whole.ending == "out_of_time":

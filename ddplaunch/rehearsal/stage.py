@@ -24,9 +24,8 @@ class Stage:
         self._scratch, self._runs = os.path.join(self.folder, "s"), 0
         self.record: RunRecord | None = None
         self.warnings: list[str] = []
-        # Set by a command that has run first: what it could not send, and a prefix that takes each run into its folder.
-        self.held_back: list[str] = []
-        self.inner_wrapper: list[str] = []
+        self.held_back: list[str] = []  # what the runs, and a command that has run first, were kept from sending
+        self.inner_wrapper: list[str] = []  # a prefix that takes each run into the folder of such a command's job
         try:
             command = ["ddplaunch", *mask_command(sys.argv[1:])]
             self.record = RunRecord.create(command, os.path.join(self._scratch, "socket"), spec.name)

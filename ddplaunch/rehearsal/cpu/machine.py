@@ -18,6 +18,7 @@ from typing import Any
 from ...probe.connection import Connection
 from ...probe.shield import drop_own_frames, transparent
 from ...probe.torch_api import private, recorder
+from ..arguments import changing
 from . import half_precision
 from .branches import Branches
 
@@ -46,29 +47,6 @@ def _nothing(_: Any) -> None:
 
 def _false(_: Any) -> bool:
     return False
-
-
-def changing(**changes: Callable[[Any], Any]) -> Callable[..., Function]:
-    """A hook's `wrap` that passes some arguments through these functions, by name."""
-
-    def replace(original: Function, *_: object) -> Function:
-        signature = inspect.signature(original)
-
-        @transparent
-        @functools.wraps(original)
-        def changed(*args: Any, **kwargs: Any) -> Any:
-            try:
-                given = signature.bind(*args, **kwargs)
-                for name in changes.keys() & signature.parameters.keys():
-                    given.arguments[name] = changes[name](given.arguments.get(name, signature.parameters[name].default))
-                return original(*given.args, **given.kwargs)
-            except BaseException as error:
-                drop_own_frames(error)
-                raise
-
-        return changed
-
-    return replace
 
 
 with_gloo = changing(backend=_on_gloo, device_id=_nothing, pg_options=_nothing)

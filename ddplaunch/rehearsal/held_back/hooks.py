@@ -1,5 +1,6 @@
 """The table of the clients whose writes a rehearsal holds back."""
 
+import functools
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from .children import VARIABLE, ChildEnvironment
 from .hub import Hub
 from .mlflow import Mlflow
 from .notes import Notes
-from .remote_files import RemoteFiles
+from .remote_files import patch_fsspec
 from .trackers import Trackers
 
 _is_installed = False
@@ -62,6 +63,7 @@ def for_holding_back(notes: Notes) -> list[Hook]:
         Hook("botocore.client", feature, "Only operations that read are sent", after=aws.botocore),
         Hook("aiobotocore.client", feature, "The same", after=aws.aiobotocore),
         Hook("boto3.s3.transfer", feature, "Uploads go through botocore", after=aws.transfers),
-        Hook("fsspec.spec", feature, "Writes to a remote store go to a local folder", after=RemoteFiles(notes).fsspec),
+        Hook("fsspec.spec", feature, "Writes to a remote store go to a local folder",
+             after=functools.partial(patch_fsspec, notes)),
     ]
 # fmt: on

@@ -1,6 +1,5 @@
 """Writes to fsspec's remote stores go to a folder in the rehearsal's TMPDIR, where the script can read them back."""
 
-import contextlib
 import functools
 import inspect
 import os
@@ -21,10 +20,10 @@ _REMOTE_ARGUMENTS = ("path", "path1", "path2", "rpath")
 
 
 class _Shadow:
-    """Stands in for the methods of one remote file system."""
+    """Stands in for the methods of one remote file system. Any thread that uses that file system enters it."""
 
-    def __init__(self, remote: Any, protocol: str, notes: Notes, base: Any) -> None:
-        self._remote, self._protocol, self._notes, self._base = remote, protocol, notes, base
+    def __init__(self, protocol: str, notes: Notes, base: Any) -> None:
+        self._protocol, self._notes, self._base = protocol, notes, base
         self._local = import_module("fsspec.implementations.local").LocalFileSystem(auto_mkdir=True)
 
     def _name(self, path: Any) -> str:
@@ -39,7 +38,8 @@ class _Shadow:
         return os.path.join(self._notes.folder, quote(self._protocol)) + inner
 
     def _note(self, path: Any) -> None:
-        for name in path if isinstance(path, dict | list | tuple) else [path]:
+        names = path if isinstance(path, dict | list | tuple) else [path]
+        for name in names:
             self._notes.add(f"{self._protocol}://{self._name(name)}")
 
     def _given(self, name: str, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
@@ -60,9 +60,11 @@ class _Shadow:
         given, paths = self._given(name, args, kwargs)
         if name not in _ON_FOLDERS:
             self._note(given[paths[-1]])
-        # What is removed or copied may be in the real store only. A missing file to upload is the script's error.
-        with contextlib.suppress(*() if name.startswith("put") else (OSError,)):
+        try:
             self._locally(name, given, paths)
+        except OSError:  # what is removed or copied may be in the real store only
+            if name.startswith("put"):  # a missing file to upload is the script's error
+                raise
 
     def read(self, name: str, original: Callback, /, *args: Any, **kwargs: Any) -> Any:
         given, paths = self._given(name, args, kwargs)
@@ -89,32 +91,27 @@ def _as_coroutine(function: Callback) -> Callback:
     return call
 
 
-class RemoteFiles:
-    """Patches fsspec, so that each remote file system gets a `_Shadow` when it is made."""
+def _hold_back(remote: Any, shadow: _Shadow) -> None:
+    remote.is_held_back = True
+    replace(remote, "open", shadow.open)
+    for name in _READS:
+        replace(remote, name, functools.partial(shadow.read, name))
+    for name in (*_WRITES, *_ON_FOLDERS):
+        replace(remote, name, functools.partial(shadow.write, name))
+        if remote.async_impl:
+            setattr(remote, f"_{name}", _as_coroutine(getattr(remote, name)))
 
-    def __init__(self, notes: Notes) -> None:
-        self._notes = notes
 
-    def fsspec(self, module: Any) -> None:
-        """Patch the metaclass that makes every file system. `module` is fsspec.spec."""
-        base = module.AbstractFileSystem
+def patch_fsspec(notes: Notes, module: Any) -> None:
+    """Patch the metaclass in `module`, fsspec.spec, so that each remote file system gets a `_Shadow` as it is made."""
+    base = module.AbstractFileSystem
 
-        def make(original: Callback, /, *args: Any, **kwargs: Any) -> Any:
-            remote = original(*args, **kwargs)
-            protocols = [remote.protocol] if isinstance(remote.protocol, str) else remote.protocol
-            is_a_wrapper = "fs" in vars(remote) and isinstance(remote.fs, base)
-            if _NOT_REMOTE.isdisjoint(protocols) and not is_a_wrapper and "is_held_back" not in vars(remote):
-                self._hold_back(remote, _Shadow(remote, protocols[0], self._notes, base))
-            return remote
+    def make(original: Callback, /, *args: Any, **kwargs: Any) -> Any:
+        remote = original(*args, **kwargs)
+        protocols = [remote.protocol] if isinstance(remote.protocol, str) else remote.protocol
+        is_a_wrapper = "fs" in vars(remote) and isinstance(remote.fs, base)
+        if _NOT_REMOTE.isdisjoint(protocols) and not is_a_wrapper and "is_held_back" not in vars(remote):
+            _hold_back(remote, _Shadow(protocols[0], notes, base))
+        return remote
 
-        replace(type(base), "__call__", make)
-
-    def _hold_back(self, remote: Any, shadow: _Shadow) -> None:
-        remote.is_held_back = True
-        replace(remote, "open", shadow.open)
-        for name in _READS:
-            replace(remote, name, functools.partial(shadow.read, name))
-        for name in (*_WRITES, *_ON_FOLDERS):
-            replace(remote, name, functools.partial(shadow.write, name))
-            if remote.async_impl:
-                setattr(remote, f"_{name}", _as_coroutine(getattr(remote, name)))
+    replace(type(base), "__call__", make)

@@ -50,6 +50,10 @@ def _weights(state: StepState) -> Part:
     return state.parts[0]
 
 
+def _have_other_weights(one: StepState, other: StepState) -> bool:
+    return _likeness(_weights(one).fingerprint, _weights(other).fingerprint) == "other"
+
+
 def _twins(part: Part, state: StepState) -> list[Part]:
     return [twin for twin in state.parts if (twin.kind, twin.name, twin.layout) == (part.kind, part.name, part.layout)]
 
@@ -80,8 +84,10 @@ def _lost_parts(saved: StepState, now: StepState, before: Trace, after: Trace, r
         yield WeightsRounded()
     elif likeness == "other":
         yield WeightsLost("weights", "", _weights(saved).fingerprint.norm, _weights(now).fingerprint.norm)
+    if rank != 0:  # other ranks' statistics are seldom saved
+        return
     moving = list(_changing(now, after.states))
-    for part in _changing(saved, before.states) if rank == 0 else ():  # other ranks' statistics are seldom saved
+    for part in _changing(saved, before.states):
         twins = [twin for twin in _twins(part, now) if twin in moving] or _twins(part, now)
         if twins and all(_likeness(part.fingerprint, twin.fingerprint) == "other" for twin in twins):
             lost = WeightsLost(part.kind, part.name, part.fingerprint.norm, twins[0].fingerprint.norm)
@@ -128,6 +134,7 @@ def _lost_rate(saved: StepState, now: StepState, before: Trace, after: Trace, *,
 
 
 def _trained_on(trace: Trace) -> list[Draw]:
+    """Return the draws of the epochs that span several steps, or else the model's inputs."""
     steps = {(draw.epoch, draw.passes) for draw in trace.draws}
     steps_of = Counter(epoch for epoch, _ in steps)
     return [draw for draw in trace.draws if steps_of[draw.epoch] > 1] or trace.inputs
@@ -176,8 +183,8 @@ def _replaced(saved: StepState, before: Trace, after: Trace) -> Iterator[Fact]:
     there = {path for save in before.saves if save.passes <= saved.passes for path in save.paths}
     unbroken = {path for save in before.saves if 0 < save.passes - saved.passes <= reach for path in save.paths}
     resumed = {path for save in after.saves if 0 < save.passes <= reach for path in save.paths}
-    for path in sorted((there & resumed) - unbroken)[:1]:
-        yield BestReplaced(os.path.basename(path))
+    if replaced := (there & resumed) - unbroken:
+        yield BestReplaced(os.path.basename(min(replaced)))
 
 
 def _state_at(save: TracedSave, before: Trace, now: StepState) -> StepState | None:
@@ -187,7 +194,7 @@ def _state_at(save: TracedSave, before: Trace, now: StepState) -> StepState | No
         for state in reversed(before.states)
         if save.updates - 2 <= state.updates and 0 < state.passes <= save.passes
     ]
-    alike = (state for state in near if _likeness(_weights(state).fingerprint, _weights(now).fingerprint) != "other")
+    alike = (state for state in near if not _have_other_weights(state, now))
     return next(itertools.chain(alike, near), None)
 
 
@@ -236,23 +243,22 @@ def compare(
     save: TracedSave, before: Mapping[int, Trace], after: Mapping[int, Trace], *, has_arguments: bool
 ) -> CheckResult:
     if before.keys() != after.keys() or not all(trace.rates and trace.states[0].parts for trace in after.values()):
-        return CheckResult(
-            "not_checked", "the resumed run made no update; let the script train for longer after its save"
-        )
+        why = "the resumed run made no update; let the script train for longer after its save"
+        return CheckResult("not_checked", why)
     states = {rank: _state_at(save, before[rank], after[rank].states[0]) for rank in before}
     if (saved := states[0]) is None or saved.passes >= max(before[0].rates):
-        return CheckResult(
-            "not_checked", "the script made no update after its save; make it save sooner, or train longer"
-        )
+        why = "the script made no update after its save; make it save sooner, or train longer"
+        return CheckResult("not_checked", why)
     now, at = after[0].states[0], place_of(after[0].loads[-1] if after[0].loads else None)
     if _weights(saved).layout != _weights(now).layout:
         return CheckResult("not_checked", "the resumed run trains other parameters; check what --restart-args changes")
     lost: dict[str, tuple[Fact, list[int]]] = {}
     for rank, state in states.items():
-        for fact in _lost_on(rank, state, before[rank], after[rank]) if state else ():
+        if state is None:
+            continue
+        for fact in _lost_on(rank, state, before[rank], after[rank]):
             lost.setdefault(f"{fact.tag} {vars(fact).get('name')}", (fact, []))[1].append(rank)
-    are_weights_lost = _likeness(_weights(saved).fingerprint, _weights(now).fingerprint) == "other"
-    if are_weights_lost and not any(optimizer.state or optimizer.steps for optimizer in now.optimizers):
+    if _have_other_weights(saved, now) and not any(optimizer.state or optimizer.steps for optimizer in now.optimizers):
         has_loaded = len(after[0].loads) > len(before[0].loads)
         began = NotResumed(has_loaded, has_arguments, [os.path.basename(path) for path in save.paths])
         if not has_loaded or _weights(before[0].states[0]).fingerprint.sums == _weights(now).fingerprint.sums:

@@ -1,5 +1,6 @@
 """Finds what a training script keeps from step to step, and takes its fingerprints."""
 
+import contextlib
 import copy
 import math
 import sys
@@ -127,7 +128,7 @@ def forecast(scheduler: Any) -> dict[int, list[float]]:
     """Return a scheduler's coming rates by stepping a copy; none if it needs a metric, or cannot be copied."""
     optimizer = object.__new__(type(scheduler.optimizer))
     rates: dict[int, list[float]] = {}
-    try:
+    with contextlib.suppress(Exception):  # the script's scheduler may raise anything, as at the end of its schedule
         groups = [copy.deepcopy({**group, "params": []}) for group in scheduler.optimizer.param_groups]
         vars(optimizer).update(param_groups=groups, defaults=scheduler.optimizer.defaults)
         twin = copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer})
@@ -137,6 +138,4 @@ def forecast(scheduler: Any) -> dict[int, list[float]]:
                 twin.step()
                 if all(map(math.isfinite, now := rates_of([optimizer]))):
                     rates[step] = now
-    except Exception:  # the script's scheduler may raise anything, as at the end of its schedule
-        return rates
     return rates

@@ -19,8 +19,7 @@ from ...probe.tensors.nested import tensors_in
 from ...probe.torch_api import private
 from ...probe.windows import ALWAYS, Window
 from ...protocol import counters, rehearsal
-from ..in_rank import UPDATES_OF_AN_EPOCH, RehearsedRank
-from ..lengths import batches_in
+from ..in_rank import UPDATES_OF_AN_EPOCH, RehearsedRank, batches_in
 from . import fingerprints
 from .states import MOST_UPDATES, MOST_UPDATES_IN_WHOLE_EPOCHS, Draw, StepState, Trace, TracedSave, updates_to_follow
 
@@ -47,21 +46,14 @@ class ResumeRecorder:
         self._scalers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._plateaus: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._save: TracedSave | None = None  # the save that the second run resumes from
-        own.on_step_begins.append(self._step_begins)
         self._inputs: Any = ()  # the inputs of the latest module call
         self._updated_at, self._gaps = 0.0, list[float]()  # seconds between updates
         self._generator = 0  # a hash of torch's generator at the latest backward pass
+        own.on_step_begins.append(self._step_begins)
         own.on_module_call.append(self._module_called)
         own.on_saved.append(self._saved)
-        own.probe.windows.add(
-            Window(
-                ALWAYS,
-                on_batch=self._batch_drawn,
-                on_backward=self._backward_begins,
-                on_update=self._updated,
-                on_wrap_up=self._write,
-            )
-        )
+        own.probe.windows.add(Window(ALWAYS, on_batch=self._batch_drawn, on_backward=self._backward_begins))
+        own.probe.windows.add(Window(ALWAYS, on_update=self._updated, on_wrap_up=self._write))
 
     def module_made(self, module: Any, /, *_: Any, **__: Any) -> None:
         self._modules[id(module)] = module
@@ -83,22 +75,22 @@ class ResumeRecorder:
     # ---- How far to go
 
     def _saved(self, paths: list[str]) -> None:
-        save, awaited = (
-            TracedSave(self._probe.step.backwards, self._probe.windows.updates, paths),
-            self._own.plan.awaited_paths,
-        )
+        """Note a save, and choose the first that is fit to resume from."""
+        plan, save = self._own.plan, TracedSave(self._probe.step.backwards, self._probe.windows.updates, paths)
         self._trace.saves.append(save)
-        is_awaited = not awaited or any(is_within(path, awaited_path) for path in paths for awaited_path in awaited)
-        is_new = {*map(_without_numbers, paths)} - {*map(_without_numbers, self._own.plan.tried_paths)}
-        if self._own.plan.role == "save" and self._save is None and is_awaited and is_new and save.updates:
-            deadline = monotonic() + _SAVE_WAIT
-            while self._probe.connection.page.values[counters.SAVING] and monotonic() < deadline:  # a thread saves
-                sleep(0.01)
-            if rehearsal.read(self._own.plan.shared_folder, "save", TracedSave) is None:
-                save.followed = updates_to_follow(save.updates, self._to_next_epoch(), self._seconds_of_an_update())
-                if not self._own.plan.tmp:  # without the sandbox nothing is kept, so stop before the next save
-                    save.followed = min(save.followed, max(save.updates - 1, 1))
-                rehearsal.write(self._own.plan.shared_folder, "save", save)
+        is_named = any(is_within(path, awaited) for path in paths for awaited in plan.awaited_paths)
+        is_new = {*map(_without_numbers, paths)} - {*map(_without_numbers, plan.tried_paths)}
+        if plan.role != "save" or self._save or (plan.awaited_paths and not is_named) or not (is_new and save.updates):
+            return
+        deadline = monotonic() + _SAVE_WAIT
+        while self._probe.connection.page.values[counters.SAVING] and monotonic() < deadline:  # a thread saves
+            sleep(0.01)
+        if rehearsal.read(plan.shared_folder, "save", TracedSave) is None:
+            seconds = statistics.median(self._gaps) if self._gaps else math.inf
+            save.followed = updates_to_follow(save.updates, self._to_next_epoch(), seconds)
+            if not plan.tmp:  # without the sandbox nothing is kept, so stop before the next save
+                save.followed = min(save.followed, max(save.updates - 1, 1))
+            rehearsal.write(plan.shared_folder, "save", save)
 
     def _to_next_epoch(self) -> int | None:
         """Count updates to the next epoch: a whole epoch after a save at its end, as the next batch is drawn by now."""
@@ -113,20 +105,19 @@ class ResumeRecorder:
             return None
         return math.ceil((length - epoch.delivered + 1) * probe.windows.updates / probe.step.backwards)
 
-    def _seconds_of_an_update(self) -> float:
-        return statistics.median(self._gaps) if self._gaps else math.inf
-
     def _plan_the_end(self) -> None:
         """Set the update to stop at. Maybe only one rank has saved; the others learn of it by the next step."""
         plan, own = self._own.plan, self._own
-        if self._save or not (save := rehearsal.read(plan.shared_folder, "save", TracedSave)):
-            if not self._trace.states and not self._save:
-                own.max_steps.stop_at(MOST_UPDATES_IN_WHOLE_EPOCHS if plan.cuts_above is None else MOST_UPDATES)
+        if self._save:
             return
-        self._save = save
-        if plan.role == "save":
+        self._save = save = rehearsal.read(plan.shared_folder, "save", TracedSave)
+        if save and plan.role == "save":
             own.keep_files_for_next_run()
-        own.max_steps.stop_at(save.followed + (save.updates if plan.role == "save" else 0))
+            own.max_steps.stop_at(save.updates + save.followed)
+        elif save:
+            own.max_steps.stop_at(save.followed)
+        elif not self._trace.states:
+            own.max_steps.stop_at(MOST_UPDATES_IN_WHOLE_EPOCHS if plan.cuts_above is None else MOST_UPDATES)
 
     # ---- What is noted
 
@@ -203,19 +194,20 @@ class ResumeRecorder:
 
 
 def hooks(own: RehearsedRank) -> list[Hook]:
-    tracer, feature, module = ResumeRecorder(own), "--check resume", "torch.nn.modules.module:Module."
+    recorder, feature = ResumeRecorder(own), "--check resume"
+    module, schedulers = "torch.nn.modules.module:Module.", "torch.optim.lr_scheduler:"
     loaders = (
         "torch.serialization:load",
         "safetensors.torch:load_file",
         "torch.distributed.checkpoint.state_dict_loader:load",
     )
     return [
-        Hook(module + "__init__", feature, "Finds every module", after=tracer.module_made),
-        Hook(module + "__setstate__", feature, "And its copies", after=tracer.module_made),
-        Hook("torch.optim.lr_scheduler:LRScheduler.__init__", feature, "Finds schedulers", after=tracer.scheduler_made),
-        Hook("torch.optim.lr_scheduler:SequentialLR.__init__", feature, "The same", after=tracer.scheduler_made),
-        Hook("torch.optim.lr_scheduler:ChainedScheduler.__init__", feature, "The same", after=tracer.scheduler_made),
-        Hook("torch.optim.lr_scheduler:ReduceLROnPlateau.__init__", feature, "The same", after=tracer.plateau_made),
-        Hook("torch.amp.grad_scaler:GradScaler.__init__", feature, "Finds scalers", after=tracer.scaler_made),
-        *(Hook(loader, feature, "The line that has loaded", before=tracer.loading) for loader in loaders),
+        Hook(module + "__init__", feature, "Finds every module", after=recorder.module_made),
+        Hook(module + "__setstate__", feature, "And its copies", after=recorder.module_made),
+        Hook(schedulers + "LRScheduler.__init__", feature, "Finds schedulers", after=recorder.scheduler_made),
+        Hook(schedulers + "SequentialLR.__init__", feature, "The same", after=recorder.scheduler_made),
+        Hook(schedulers + "ChainedScheduler.__init__", feature, "The same", after=recorder.scheduler_made),
+        Hook(schedulers + "ReduceLROnPlateau.__init__", feature, "The same", after=recorder.plateau_made),
+        Hook("torch.amp.grad_scaler:GradScaler.__init__", feature, "Finds scalers", after=recorder.scaler_made),
+        *(Hook(loader, feature, "The line that has loaded", before=recorder.loading) for loader in loaders),
     ]

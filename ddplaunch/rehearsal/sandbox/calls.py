@@ -58,10 +58,8 @@ def _text_at(thread: int, address: int) -> str:
 
 def _read(thread: int, action: str, letters: str, values: list[int]) -> HeldCall:
     given = dict(zip(letters, values, strict=False))
-    call, at_flags = (
-        HeldCall(thread, action, [], given.get("o", os.O_CREAT | os.O_WRONLY | os.O_TRUNC)),
-        given.get("f", 0),
-    )
+    call = HeldCall(thread, action, [], given.get("o", os.O_CREAT | os.O_WRONLY | os.O_TRUNC))
+    at_flags = given.get("f", 0)
     is_exclusive = call.flags & os.O_CREAT and call.flags & os.O_EXCL
     stays = bool(at_flags & _AT_SYMLINK_NOFOLLOW or call.flags & os.O_NOFOLLOW or is_exclusive)
     start = f"/proc/{thread}/cwd"

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .calls import HeldCall
-from .made import Made, is_a_folder
+from .files import is_a_folder, paths_under
+from .made import Made
 from .places import Places
 
 _SQLITE = b"SQLite format 3\0"
@@ -34,8 +35,8 @@ class _Denied(Exception):
 
 def _tree(path: str) -> Iterator[str]:
     yield path
-    for parent, folders, files in os.walk(path) if is_a_folder(path) else []:
-        yield from (os.path.join(parent, name) for name in (*folders, *files))
+    if is_a_folder(path):
+        yield from paths_under(path)
 
 
 def _is_a_database(path: str) -> bool:
@@ -138,8 +139,8 @@ class SyscallGuard:
 
     def _check_room(self, path: str) -> None:
         size = os.path.getsize(path) if os.path.isfile(path) else 0
-        is_copied = Path(self._own_folder, "upper", os.path.relpath(path, self._places.overlay)).exists
-        if size > _WORTH_MEASURING and not is_copied() and size > shutil.disk_usage(self._own_folder).free / 2:
+        copy = Path(self._own_folder, "upper", os.path.relpath(path, self._places.overlay))
+        if size > _WORTH_MEASURING and not copy.exists() and size > shutil.disk_usage(self._own_folder).free / 2:
             raise _Denied(errno.EROFS, Refusal(path, "write to", is_too_large=True))
 
     def _remove_folder(self, path: str) -> None:
@@ -158,10 +159,10 @@ class SyscallGuard:
     def _rename(self, old: str, new: str) -> None:
         if self._places.is_overlaid(old) or self._places.is_overlaid(new) or not os.path.lexists(old):
             return
-        for path in [] if self._is_free(old) else _tree(old):
-            self._check(path, "rename")
-        for path in [] if self._is_free(new) else _tree(new):
-            self._check(path, "overwrite")
+        for top, verb in ((old, "rename"), (new, "overwrite")):
+            if not self._is_free(top):
+                for path in _tree(top):
+                    self._check(path, verb)
         is_noted = self._is_new(new) or (os.path.lexists(new) and not self._is_free(new))
         for path in _tree(old):
             target = new + path.removeprefix(old)

@@ -7,7 +7,7 @@ import stat
 
 from ...runs.remains import remove_tree
 from .downloads import downloads
-from .made import is_a_folder
+from .files import is_a_folder, paths_under
 
 _LARGE = 1 << 20
 
@@ -32,29 +32,27 @@ def copy_layer(layer: str, copy: str, trained_at: float) -> None:
 
 def remove_files_of(copy: str, layer: str) -> None:
     """Remove from `layer` everything that `copy` also has, except folders."""
-    for parent, inner, names in os.walk(copy):
-        for path in (os.path.join(parent, name) for name in (*inner, *names)):
-            own = layer + path.removeprefix(copy)
-            is_behind_a_link = os.path.realpath(os.path.dirname(own)) != os.path.dirname(own)  # to real files
-            if not is_behind_a_link and not (is_a_folder(path) and is_a_folder(own)):
-                remove_tree(own)
+    for path in paths_under(copy):
+        own = layer + path.removeprefix(copy)
+        is_behind_a_link = os.path.realpath(os.path.dirname(own)) != os.path.dirname(own)  # to real files
+        if not is_behind_a_link and not (is_a_folder(path) and is_a_folder(own)):
+            remove_tree(own)
 
 
 def keep_only_downloads(layer: str, lower: str | None, trained_at: float) -> bool:
     """Empty a layer of all but downloads, and return whether it has any. `lower` is the real folder under it."""
     files, folders, others = dict[str, float](), set[str](), list[str]()
-    for parent, inner, names in os.walk(layer):
-        for path in (os.path.join(parent, name) for name in (*inner, *names)):
-            real = lower + path.removeprefix(layer) if lower else ""
-            mode = os.lstat(path).st_mode
-            if stat.S_ISDIR(mode) and not os.path.lexists(real):
-                folders.add(path)
-            elif (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and not os.path.lexists(real):
-                files[path] = os.lstat(path).st_mtime
-            elif is_a_folder(real) and stat.S_ISDIR(mode) and "user.overlay.opaque" not in os.listxattr(path):
-                others.append(path)
-            else:  # it hides something real
-                remove_tree(path)
+    for path in paths_under(layer):
+        real = lower + path.removeprefix(layer) if lower else ""
+        mode = os.lstat(path).st_mode
+        if stat.S_ISDIR(mode) and not os.path.lexists(real):
+            folders.add(path)
+        elif (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and not os.path.lexists(real):
+            files[path] = os.lstat(path).st_mtime
+        elif is_a_folder(real) and stat.S_ISDIR(mode) and "user.overlay.opaque" not in os.listxattr(path):
+            others.append(path)
+        else:  # it hides something real
+            remove_tree(path)
     kept = downloads(files, folders, trained_at)
     for path in {*files, *folders} - kept:
         remove_tree(path)

@@ -14,24 +14,11 @@ from dataclasses import dataclass, field
 
 from ...reaper import linux, tree
 from . import libc
+from .files import State, is_a_folder, state_of
 
 _IN_CLOSE_WRITE, _IN_MOVED_TO, _IN_EXCL_UNLINK = 0x8, 0x80, 0x4000000
 _EVENT = struct.Struct("iIII")
 _CALL_TIME = 1.0  # seconds after which a call that was let through has surely been made
-
-State = tuple[int, int, int]  # a file's inode, size and time
-
-
-def state_of(path: str) -> State | None:
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def is_a_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _open_for_writing(paths: Collection[str], pids: Iterable[int]) -> set[str]:
@@ -112,7 +99,8 @@ class Made:
     def moving(self, old: str, new: str, *, is_in_a_folder: bool) -> None:
         """Note a rename. inotify has no event for the files in a folder that is renamed, so none is awaited."""
         self.making(new)
-        self.files[new].renames += not is_in_a_folder
+        if not is_in_a_folder:
+            self.files[new].renames += 1
         if self.owns(old):
             self.using(old)
             self.files[new].closes += self.files[old].closes
@@ -172,8 +160,9 @@ class Made:
             with contextlib.suppress(OSError):  # the copy of a read-only tree is read-only too
                 if (mode := os.stat(folder).st_mode) & stat.S_IRWXU != stat.S_IRWXU:
                     os.chmod(folder, mode | stat.S_IRWXU)
-        everyone = (int(name) for name in os.listdir("/proc") if name.isdigit()) if doomed else ()
-        for path in doomed - _open_for_writing(doomed, everyone):
+        if doomed:
+            doomed -= _open_for_writing(doomed, (int(name) for name in os.listdir("/proc") if name.isdigit()))
+        for path in doomed:
             with contextlib.suppress(OSError):
                 if self.owns(path):
                     os.unlink(path)

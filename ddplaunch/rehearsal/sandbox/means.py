@@ -135,14 +135,15 @@ def find_means() -> Means:
     if (first := next(folders, None)) is None:
         raise LaunchError("no temporary folder can be written: tried $TMPDIR, /var/tmp, /tmp and /dev/shm")
     has_guard = _guard_works(first)
-    for folder in itertools.chain([first], folders) if _may_have_overlay(working_folder) else []:
-        is_fit = not is_within(folder, working_folder) and not is_within(folder, "/dev/shm")
-        if is_fit and _overlay_works(folder, seals=not has_guard):
+    if _may_have_overlay(working_folder):
+        for folder in itertools.chain([first], folders):
+            is_fit = not is_within(folder, working_folder) and not is_within(folder, "/dev/shm")
+            if is_fit and _overlay_works(folder, seals=not has_guard):
+                if folder != first:
+                    remove_tree(first)
+                return Means(folder, True, has_guard)
             if folder != first:
-                remove_tree(first)
-            return Means(folder, True, has_guard)
-        if folder != first:
-            remove_tree(folder)
+                remove_tree(folder)
     if has_guard:
         return Means(first, False, True)
     remove_tree(first)

@@ -19,8 +19,9 @@ from ...runs.remains import Remains, remove_tree
 from . import entry, layers, places
 from .calls import SeccompListener
 from .downloads import downloads
+from .files import State, state_of
 from .guard import Refusal, SyscallGuard
-from .made import Made, State, state_of
+from .made import Made
 from .means import Means
 
 _SETTLE_EVERY = 0.5
@@ -104,10 +105,13 @@ class Sandbox:
         else:  # the listener's processes have all gone
             os.close(self._listeners.pop(fd).fd)
 
-    def end_run(self, cut_at: float) -> None:
-        """Settle the files after a run. `cut_at` is when the first pass began that was cut short."""
+    def _close_listeners(self) -> None:
         while self._listeners:
             os.close(self._listeners.popitem()[0])
+
+    def end_run(self, cut_at: float) -> None:
+        """Settle the files after a run. `cut_at` is when the first pass began that was cut short."""
+        self._close_listeners()
         errors = Path(self.folder, entry.ERROR_FILE)
         if errors.exists() and (why := errors.read_text()):
             raise LaunchError(f"the sandbox could not be entered: {why}", 1)
@@ -186,8 +190,7 @@ class Sandbox:
 
     def close(self) -> list[str]:
         """Remove what the runs have made, and return the paths that had to be left."""
-        while self._listeners:
-            os.close(self._listeners.popitem()[0])
+        self._close_listeners()
         self._made.remove_all_but(())
         self._door.close()
         if self._made.events is not None:

@@ -7,9 +7,10 @@ import numpy
 from numpy.typing import NDArray
 
 from ...protocol import rehearsal
-from ...protocol.checks import CheckResult
-from ...protocol.rehearsal import Plan, Result, Runner
+from ...protocol.rehearsal import Plan
 from ...words import count
+from ..result import Result, cannot_tell
+from ..runs import Runs, say
 from .compare import Measured, compare, frame_for, obstacle_in_control, obstacle_in_record, obstacle_in_replay
 from .records import COMPARED, ROLES, UPDATES, Difference, Factors, ScalingDiffers, Steps
 from .words import WHAT_WAS_COMPARED, at_scale
@@ -58,12 +59,8 @@ def _have_the_same_samples(folder: str) -> bool:
     return all(one.read_bytes() == other.read_bytes() for one, other in zip(first, second, strict=True))
 
 
-def _cannot_tell(why: str) -> Result:
-    return Result(CheckResult("not_checked", why))
-
-
-def examine(runner: Runner) -> Result:
-    shared, folders, steps = runner.new_folder(), dict[str, str](), dict[str, Steps]()
+def examine(runs: Runs) -> Result:
+    shared, folders, steps = runs.new_folder(), dict[str, str](), dict[str, Steps]()
 
     def between(role: str, reference: str, update: int) -> Difference:
         return difference(*(Path(folders[name], f"gradient-{update}-0") for name in (role, reference)))
@@ -72,26 +69,25 @@ def examine(runner: Runner) -> Result:
         reordered = (between("control", "one", update) for update in COMPARED)
         return between("control", "one", 2), max(reordered, key=lambda found: (math.isnan(found.size), found.size))
 
-    plans = {role: Plan(check="scaling", role=role, shared_folder=shared) for role in ROLES}
     for role, (ranks, _) in ROLES.items():
-        runner.say(f"scaling: {_DOING[role]}")
-        run = runner.run(plans[role], ranks=ranks)
-        runner.undo()  # so that the next run finds no checkpoint to resume from
+        say(f"scaling: {_DOING[role]}")
+        run = runs.run(Plan(check="scaling", role=role, shared_folder=shared), ranks=ranks)
+        runs.undo()  # so that the next run finds no checkpoint to resume from
         told = rehearsal.read_all(run.folder, "steps", Steps)
         if run.ending != "ok" and len(told.get(0, Steps()).passes) < UPDATES:
             how = f"on {count(ranks, 'rank')}, in float32 and without loader workers"
             error = f" ({run.error})" if run.error else ""
-            return _cannot_tell(f"{how}, {run.summary}{error}; make it run like that")
+            return cannot_tell(f"{how}, {run.summary}{error}; make it run like that")
         why = obstacle_in_record(told) if role == "record" else obstacle_in_replay(steps["record"], told.get(0), ranks)
         if why:
-            return _cannot_tell(why)
+            return cannot_tell(why)
         folders[role], steps[role] = run.folder, told[0]
         if role == "record" and _have_the_same_samples(shared):
-            return _cannot_tell("both ranks load the same samples, so nothing is split; add a DistributedSampler")
+            return cannot_tell("both ranks load the same samples, so nothing is split; add a DistributedSampler")
         if role == "record":
             rehearsal.write(shared, "steps", told[0])
         if role == "control" and (why := obstacle_in_control(*control(), steps["one"].noise)):
-            return _cannot_tell(why)
+            return cannot_tell(why)
 
     again, reordered = control()
     own, whole = ([Path(folders[role], f"gradient-{update}-0") for update in COMPARED] for role in ("record", "one"))
@@ -105,8 +101,8 @@ def examine(runner: Runner) -> Result:
         between_ranks=difference(*(Path(folders["record"], f"gradient-0-{rank}") for rank in (0, 1))),
         factors=factors(own, whole, steps["record"].sizes),
     )
-    outcome = compare(measured, steps["record"], steps["one"], runner.real_ranks)
-    causes = [fact.cause for finding in outcome.findings for fact in finding.facts if isinstance(fact, ScalingDiffers)]
-    details = [WHAT_WAS_COMPARED] if outcome.state == "held" else []
-    details.append(at_scale(steps["one"], steps["record"], max(runner.real_ranks, 2)))
-    return Result(outcome, frame_for(steps["record"], causes[0]) if causes else None, details)
+    check = compare(measured, steps["record"], steps["one"], runs.spec.real_ranks)
+    causes = [fact.cause for finding in check.findings for fact in finding.facts if isinstance(fact, ScalingDiffers)]
+    details = [WHAT_WAS_COMPARED] if check.state == "held" else []
+    details.append(at_scale(steps["one"], steps["record"], max(runs.spec.real_ranks, 2)))
+    return Result(check, frame_for(steps["record"], causes[0]) if causes else None, details)

@@ -19,9 +19,8 @@ from ...probe.tensors import measures
 from ...probe.torch_api import private, targets
 from ...probe.windows import ALWAYS, Window
 from ...protocol import rehearsal
-from ..cpu.machine import changing
-from ..in_rank import RehearsedRank
-from ..lengths import batches_in
+from ..arguments import changing
+from ..in_rank import RehearsedRank, batches_in
 from .dealing import deal
 from .records import ROLES, UPDATES, GatherCall, Steps
 
@@ -176,10 +175,8 @@ class Experiment:
     def _take_first_weights(self) -> None:
         torch, parameters, steps = sys.modules["torch"], self._probe.optimizers.parameters(), self._steps
         values = [private.local_shard(parameter.data).clone() for parameter in parameters]
-        steps.layout, steps.world = (
-            measures.digest([parameter.shape for parameter in parameters]),
-            self._probe.groups.world or 1,
-        )
+        steps.layout = measures.digest([parameter.shape for parameter in parameters])
+        steps.world = self._probe.groups.world or 1
         path = Path(self._own.plan.shared_folder, f"weights-{steps.layout}")
         is_whole = not any(hasattr(parameter, "full_tensor") for parameter in parameters)
         if is_whole and self._own.plan.role == "record" and self._probe.connection.rank == 0:
@@ -188,9 +185,8 @@ class Experiment:
             values = torch.load(path, map_location="cpu")
         self._weights = list(zip(parameters, values, strict=True))
         wholes = values if is_whole else [_whole(parameter.data) for parameter in parameters]
-        steps.weights = [
-            float(total) for total in measures.bucket_sums([tensor.cpu() for tensor in wholes if tensor.numel()])
-        ]
+        sums = measures.bucket_sums([tensor.cpu() for tensor in wholes if tensor.numel()])
+        steps.weights = list(map(float, sums))
 
     def _module_called(self, module: Any, inputs: Any) -> None:
         nn, name = sys.modules["torch"].nn, type(module).__name__
@@ -213,13 +209,13 @@ class Experiment:
         if self._is_in_forward and not any("/fsdp/" in file for file in files):
             has_gradient = any(file.endswith("torch/autograd/function.py") for file in files)
             gather = GatherCall(stacks.own_line(), has_gradient, not tensor.requires_grad)
-            self._steps.gathers += [gather] if gather not in self._steps.gathers else []
+            if gather not in self._steps.gathers:
+                self._steps.gathers.append(gather)
 
     def _backward_begins(self, outputs: Any) -> None:
         self._is_in_forward, self._steps.backward, rows = False, stacks.own_line(), self.samples.rows
-        self._steps.divides_by_batch |= rows > 1 and any(
-            divisor % rows == 0 for divisor in private.last_divisors(outputs[0])
-        )
+        if rows > 1 and any(divisor % rows == 0 for divisor in private.last_divisors(outputs[0])):
+            self._steps.divides_by_batch = True
         if not self._steps.noise and self.samples.generators not in (None, _state_of_generators()):
             self._steps.noise = "step"
         recent = self._probe.loaders.recent

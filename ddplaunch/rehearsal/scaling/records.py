@@ -94,7 +94,6 @@ class DependsOnAccumulation(Fact):
 class RateDependsOnRanks(Fact):
     with_one: float
     with_two: float
-    update: int = 1  # the first update at which the rates differ
 
 
 class SmallBatchNorm(Fact):
