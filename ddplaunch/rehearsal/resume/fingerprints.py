@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import sys
 import warnings
@@ -25,17 +26,22 @@ _FORECAST = 1024  # how many steps ahead a scheduler's rates are forecast
 _MOST_ROOTS, _MOST_ATTRIBUTES = 32, 100
 
 
+@functools.lru_cache(maxsize=16)
+def _coefficients(length: int) -> Any:
+    """Return the coefficients of a fingerprint's sums. They are cached, since every step has the same few lengths."""
+    torch = sys.modules["torch"]
+    positions = torch.arange(length, dtype=torch.float64, device="cpu")
+    return torch.stack([(positions * (turn + 1)).cos() for turn in range(_SUMS)])
+
+
 def fingerprint(values: Iterable[Any]) -> Fingerprint:
     torch = sys.modules["torch"]
     with torch.no_grad(), private.no_function_modes():
-        flat = (tensor.detach().flatten() for tensor in readable(values) if tensor is not None)
-        some = [tensor[:: len(tensor) // _ELEMENTS + 1].float() for tensor in flat]
-        elements = torch.cat([tensor.cpu() for tensor in some]) if some else torch.zeros(0, device="cpu")
-        elements = elements.nan_to_num(0.0, 0.0, 0.0)
-        positions = torch.arange(len(elements), dtype=torch.float64, device="cpu")
-        weights = torch.stack([(positions * (turn + 1)).cos() for turn in range(_SUMS)])
+        flat = (tensor.flatten() for tensor in readable(values) if tensor is not None)
+        some = [tensor[:: tensor.numel() // _ELEMENTS + 1].to("cpu", torch.float32) for tensor in flat]
+        elements = torch.cat(some).nan_to_num(0.0, 0.0, 0.0) if some else torch.zeros(0, device="cpu")
         forms = (elements, elements.half().nan_to_num(0.0, 0.0, 0.0), elements.bfloat16())
-        exact, *rounded = ((weights @ form.double()).tolist() for form in forms)
+        exact, *rounded = ((_coefficients(len(elements)) @ form.double()).tolist() for form in forms)
         return Fingerprint(exact, rounded, elements.double().norm().item())
 
 
