@@ -104,11 +104,11 @@ def test_lightning_gets_the_checks_ranks_unless_the_real_job_would_fail_too():
 
 @given(st.lists(st.lists(st.lists(st.text(), min_size=1, max_size=5), min_size=2, max_size=2), min_size=1, max_size=3))
 def test_dealing_keeps_every_sample_and_every_batchs_size(batches):
-    dealt = [[deal("by_length_in_update", batches, at, rank) for rank in (0, 1)] for at in range(len(batches))]
+    dealt = list(zip(*(deal("by_length_in_update", batches, rank) for rank in (0, 1)), strict=True))
     before, after = ([sample for draw in each for batch in draw for sample in batch] for each in (batches, dealt))
     assert sorted(after) == sorted(before) and list(map(len, after)) == sorted(map(len, after))
     assert [list(map(len, draw)) for draw in dealt] == [list(map(len, draw)) for draw in batches]
-    assert sorted(deal("all_reordered", batches, 0, 0)) == sorted(deal("all", batches, 0, 0))
+    assert list(map(sorted, deal("all_reordered", batches, 0))) == list(map(sorted, deal("all", batches, 0)))
 
 
 TRAINER = """
@@ -169,6 +169,23 @@ def test_a_real_job(lab, loss, state, says):
     job.expect("finding" if state == "found" else "ok", None, says, code=66)
     assert [(each["kind"], each["state"]) for each in job.report["coverage"]] == [("scaling_differs", state)]
     assert not [*lab.folder.glob("*.pt"), *lab.folder.rglob("*.pickle")]
+
+
+def test_gradients_that_are_cleared_before_a_second_optimizer_steps_are_compared(lab):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        data = torch.arange(400.0).view(100, 4).cos()
+        unwrapped, head = torch.nn.Linear(4, 4), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in (unwrapped, head)]
+        for at, rows in enumerate(torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data))):
+            (head(unwrapped(rows)).square().mean() / 2).backward()
+            if at % 2:
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=False)
+    """
+    lab.start("--check", "scaling", lab.write(script)).expect("finding", None, "they are not averaged", code=66)
 
 
 def test_scaling_is_checked_after_resuming_has_crashed(lab):

@@ -1,5 +1,6 @@
 """Deals the recorded samples out again. They are what the data set gave, before the script's `collate_fn`."""
 
+import itertools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -33,17 +34,20 @@ def _by_length(sample: Any) -> tuple[int, list[float]]:
     return _length_and_labels(sample, labels), labels
 
 
-def deal(how: Deal, batches: list[list[list[Any]]], at: int, rank: int) -> list[Any]:
-    """Return a rank's samples for draw `at`. `batches` has each recorded rank's batch for each draw of an update."""
-    everything = [sample for batch in batches[at] for sample in batch]
+def _sorted_by_length(batches: list[list[Any]]) -> list[list[Any]]:
+    """Sort the samples of all these batches, and cut them into batches of the same sizes again."""
+    samples = iter(sorted(itertools.chain(*batches), key=_by_length))
+    return [list(itertools.islice(samples, len(batch))) for batch in batches]
+
+
+def deal(how: Deal, draws: list[list[list[Any]]], rank: int) -> list[list[Any]]:
+    """Return a rank's samples for each draw of an update. Each of `draws` has the batches of both recorded ranks."""
     if how == "all":
-        return everything
-    if how == "all_reordered":
-        return everything[1::2] + everything[::2][::-1]  # every row has new neighbours, and a new one opposite
+        return [[*first, *second] for first, second in draws]
+    if how == "all_reordered":  # every row has new neighbours, and a new one opposite
+        return [rows[1::2] + rows[::2][::-1] for rows in deal("all", draws, rank)]
     if how == "first":
-        return batches[at][0]
-    draws = batches if how == "by_length_in_update" else [batches[at]]
-    flat = [batch for draw in draws for batch in draw]
-    position = rank + (at * len(batches[at]) if how == "by_length_in_update" else 0)
-    start = sum(map(len, flat[:position]))
-    return sorted((sample for batch in flat for sample in batch), key=_by_length)[start : start + len(flat[position])]
+        return [first for first, _ in draws]
+    if how == "by_length":
+        return [_sorted_by_length(draw)[rank] for draw in draws]
+    return _sorted_by_length([batch for draw in draws for batch in draw])[rank::2]

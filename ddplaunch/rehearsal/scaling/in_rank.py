@@ -52,6 +52,7 @@ class Samples:
         self._own, self._steps, self._folder = own, steps, Path(own.plan.shared_folder)
         self._fetcher: Any = None
         self._dataset: Any = None
+        self._dealt: list[list[Any]] = []  # this rank's samples for each draw of the update that is being replayed
         self.drawn = self.rows = 0
         self.generators: object = None  # the generators' state as the latest batch left it
 
@@ -116,11 +117,11 @@ class Samples:
         update, at = divmod(number, per_update)
         if update >= UPDATES:  # the loader is only reading ahead
             return None
-        load = functools.partial(sys.modules["torch"].load, weights_only=False)
-        how = ROLES[self._own.plan.role][1][update]
-        wanted = range(update * per_update, (update + 1) * per_update) if how == "by_length_in_update" else [number]
-        batches = [[load(self._path(draw, other)) for other in (0, 1)] for draw in wanted]
-        return deal(how, batches, at if how == "by_length_in_update" else 0, rank)
+        if at == 0:
+            load = functools.partial(sys.modules["torch"].load, weights_only=False)
+            draws = [[load(self._path(draw, other)) for other in (0, 1)] for draw in range(number, number + per_update)]
+            self._dealt = deal(ROLES[self._own.plan.role][1][update], draws, rank)
+        return self._dealt[at]
 
 
 class Experiment:
@@ -243,7 +244,8 @@ class Experiment:
         gap = sum(parameter.numel() for parameter, _ in self._weights) // _ELEMENTS + 1
         for parameter in parameters_of(optimizer):
             gradient = torch.zeros(parameter.shape) if parameter.grad is None else _whole(parameter.grad).to_dense()
-            self._gradients.append(gradient.detach().flatten()[::gap].float().cpu())
+            # A copy, since the script may clear this gradient before the update's next optimizer steps.
+            self._gradients.append(gradient.detach().flatten()[::gap].to("cpu", torch.float32, copy=True))
         rank, steps.sizes = self._probe.connection.rank, list(map(len, self._gradients))
         torch.cat(self._gradients).numpy().tofile(Path(self._own.folder, f"gradient-{len(steps.passes) - 1}-{rank}"))
         rehearsal.write(self._own.folder, f"steps-{rank}", steps)
