@@ -9,6 +9,7 @@ from ..protocol.observations import Fact, FailedSave, Observation, RankView, Sel
 from ..protocol.verdicts import Finding, Policy
 from .caught import find_left_training
 from .hang import find_stall
+from .unmatched import find_unmatched
 from .waits import Waits
 
 _TRAINING = 10  # updates after which a rank counts as training
@@ -84,6 +85,7 @@ CHECKS = [
     Check(find_empty_loaders, notes=("empty_loader",)),
     Check(find_self_evident, ("nested_job",)),
     Check(find_loners, ("never_joined",)),
+    Check(find_unmatched, ("collectives_differ",)),
     Check(find_stall),
     Check(find_shifted_counts),
     Check(find_left_training, notes=("caught_exception",)),

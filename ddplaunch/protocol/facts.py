@@ -223,6 +223,10 @@ class Mismatch(Fact):
     sides: list[Side]
 
 
+class CollectivesDiffer(Fact):
+    """The job ran to its end in spite of a `Mismatch`."""
+
+
 class UnknownMismatch(Fact):
     pass
 

@@ -45,6 +45,11 @@ def _mismatch(fact: facts.Mismatch, who: str) -> Words:
     return detail(f"Collective #{fact.seq}{in_group} is {', but '.join(map(_side, fact.sides))}.")
 
 
+def _collectives_differ(fact: facts.CollectivesDiffer, who: str) -> Words:
+    why = "NCCL does not compare the ranks' calls. It can finish small ones that differ, with wrong values."
+    return Words(f"{who} called different collectives", [why], [advice.SAME_ORDER])
+
+
 def _left_early(fact: facts.LeftEarly, who: str) -> Words:
     left = "exited with code 0" if fact.has_exited else "left the process group"
     how = f"{name_ranks(fact.ranks)} {left} while other ranks still needed {('it' if len(fact.ranks) == 1 else 'them')}"
@@ -91,6 +96,7 @@ say(
 )
 say(facts.DifferentCollective, _different_collective)
 say(facts.Mismatch, _mismatch)
+say(facts.CollectivesDiffer, _collectives_differ)
 say(
     facts.UnknownMismatch,
     lambda fact, who: Words(f"{who} and a peer called different collectives", fixes=[advice.SAME_ORDER]),

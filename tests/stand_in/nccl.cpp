@@ -19,7 +19,7 @@ using namespace stand_in;
 using Bytes = std::string;
 using Messages = std::vector<Bytes>;  // by rank
 
-constexpr size_t kBufferedSend = 1 << 16;  // a send up to this size does not wait for its receive
+constexpr size_t kBufferedSend = 1 << 16;  // a send or a broadcast up to this size does not wait for its receivers
 
 struct ncclComm {
   std::string id;
@@ -27,6 +27,7 @@ struct ncclComm {
   long launched = 0, meetings = 0, splits = 0;
   std::atomic<long> finished{0};
   std::map<int, long> sent, received;  // by peer
+  std::map<int, long> broadcasts;      // the small ones, by root
   bool is_connected = false, is_finalized = false;
   std::set<std::pair<bool, int>> connected;  // for sending or not, and the peer
   std::map<int, long> handshakes;            // by peer
@@ -98,13 +99,17 @@ void launch_in_order(ncclComm_t comm, cudaStream_t stream, std::function<Work()>
   });
 }
 
+// NCCL connects its transports in the first collective, on the host.
+void connect_transports(ncclComm_t comm) {
+  if (comm->is_connected) return;
+  wait_on_host([] { return !has_fault("connect"); });
+  meet_on_host(comm, "connect");
+  comm->is_connected = true;
+}
+
 void launch_collective(ncclComm_t comm, cudaStream_t stream, const std::string& name, const void* input, size_t size,
                        std::function<void(const Messages&)> finish) {
-  if (!comm->is_connected) {  // NCCL connects its transports in the first collective, on the host
-    wait_on_host([] { return !has_fault("connect"); });
-    meet_on_host(comm, "connect");
-    comm->is_connected = true;
-  }
+  connect_transports(comm);
   // Calls that differ never find each other's messages, and wait for ever.
   std::string topic = name + std::to_string(size);
   launch_in_order(comm, stream, [=]() -> Work {
@@ -116,12 +121,16 @@ void launch_collective(ncclComm_t comm, cudaStream_t stream, const std::string& 
   });
 }
 
-ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const std::string& name, const void* input, size_t size,
-                        std::function<void(const Messages&)> finish) {
+ncclResult_t add_collective(std::function<void()> launch) {
   count_call("collectives");
   ncclGroupStart();
-  grouped_collectives.push_back([=] { launch_collective(comm, stream, name, input, size, finish); });
+  grouped_collectives.push_back(launch);
   return ncclGroupEnd();
+}
+
+ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const std::string& name, const void* input, size_t size,
+                        std::function<void(const Messages&)> finish) {
+  return add_collective([=] { launch_collective(comm, stream, name, input, size, finish); });
 }
 
 struct BFloat16 {
@@ -220,6 +229,22 @@ void launch_transfers(const std::vector<Transfer>& group) {
       int sender = each.is_send ? comm->rank : each.peer, receiver = each.is_send ? each.peer : comm->rank;
       long number = (each.is_send ? comm->sent : comm->received)[each.peer]++;
       each.path = path_of(comm, "to" + std::to_string(receiver), number, sender);
+    }
+    return [=] { run_transfers(comm, transfers); };
+  });
+}
+
+// A small broadcast fits into NCCL's buffers, so its root goes on even if the other ranks never make that call.
+void launch_small_broadcast(ncclComm_t comm, cudaStream_t stream, const void* input, void* output, size_t size,
+                            int root) {
+  connect_transports(comm);
+  launch_in_order(comm, stream, [=]() -> Work {
+    long number = comm->broadcasts[root]++;
+    std::vector<Transfer> transfers;
+    for (int rank = 0; rank < comm->size; rank++) {
+      std::string path = path_of(comm, "broadcast" + std::to_string(size) + "to" + std::to_string(rank), number, root);
+      if (comm->rank == root) transfers.push_back({true, const_cast<void*>(input), size, rank, comm, stream, path});
+      if (comm->rank == rank) transfers.push_back({false, output, size, root, comm, stream, path});
     }
     return [=] { run_transfers(comm, transfers); };
   });
@@ -363,6 +388,8 @@ ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, nc
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
   size_t size = count * kTypes[type].size;
+  if (size <= kBufferedSend)
+    return add_collective([=] { launch_small_broadcast(comm, stream, input, output, size, root); });
   return collective(comm, stream, "broadcast", comm->rank == root ? input : nullptr, size,
                     [=](const Messages& all) { all[root].copy(static_cast<char*>(output), size); });
 }
