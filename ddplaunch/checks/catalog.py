@@ -20,13 +20,13 @@ COVERED = {check.mistakes[0]: check for check in ALL_CHECKS if check.topic}  # t
 BY_EXPERIMENT = {"resume_differs": "resume", "scaling_differs": "scaling"}  # maps each kind to its --check
 
 
-def _outcomes(views: Sequence[RankView], policy: Policy) -> dict[str, CheckResult]:
+def _results(views: Sequence[RankView], policy: Policy) -> dict[str, CheckResult]:
     return {kind: check.examine(views, policy) for kind, check in COVERED.items() if check.examine}
 
 
 def findings(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     found = [finding for check in ALL_CHECKS if check.find for finding in check.find(views, policy)]
-    return [*found, *(finding for outcome in _outcomes(views, policy).values() for finding in outcome.findings)]
+    return [*found, *(finding for result in _results(views, policy).values() for finding in result.findings)]
 
 
 def _why_it_stops(kind: str, policy: Policy) -> facts.Strict:
@@ -43,26 +43,26 @@ def stop_for(found: Sequence[Finding], policy: Policy) -> Verdict | None:
     for finding in found:
         if finding.level == "warning" and finding.kind in (*policy.stops_at, *policy.requires):
             strict = _why_it_stops(finding.kind, policy)
-            return replace(Verdict.of("finding", finding.ranks, *finding.facts, strict), where=finding.where)
+            return Verdict.of("finding", finding.ranks, *finding.facts, strict, where=finding.where)
     return None
 
 
 def summed_up(verdict: Verdict, views: Sequence[RankView], policy: Policy, warned: Collection[str] = ()) -> Verdict:
     """Add the checks' results to the verdict. `warned` are the kinds that were found earlier in this attempt."""
-    coverage, outcomes = [], _outcomes(views, policy)
+    coverage, results = [], _results(views, policy)
     # A rank's counts may be a moment older than what it has sent.
-    has_trained = any(view.updates for view in views) or any(seen.state != "not_checked" for seen in outcomes.values())
-    for kind, outcome in outcomes.items():
-        if kind in warned or outcome.state == "found":
-            outcome = CheckResult("found")
+    has_trained = any(view.updates for view in views) or any(seen.state != "not_checked" for seen in results.values())
+    for kind, result in results.items():
+        if kind in warned or result.state == "found":
+            result = CheckResult.found()
         elif not any(view.is_hooked for view in views):
-            outcome = CheckResult("not_checked", "no hooks in the ranks", is_actionable=True)
-        elif outcome.state == "not_checked" and not has_trained:
-            outcome = CheckResult("not_checked", "no update was seen", is_actionable=outcome.detail != "one rank")
-        elif outcome.state == "not_checked" and outcome.is_actionable and verdict.kind == "finding":
-            outcome.detail = "the job was stopped first"
-        is_shown = outcome.state != "not_checked" or outcome.is_actionable
-        coverage.append(Coverage(kind, outcome.state, outcome.detail, is_shown))
+            result = CheckResult("not_checked", "no hooks in the ranks", is_actionable=True)
+        elif result.state == "not_checked" and not has_trained:
+            result = CheckResult("not_checked", "no update was seen", is_actionable=result.detail != "one rank")
+        elif result.state == "not_checked" and result.is_actionable and verdict.kind == "finding":
+            result.detail = "the job was stopped first"
+        is_shown = result.state != "not_checked" or result.is_actionable
+        coverage.append(Coverage(kind, result.state, result.detail, is_shown))
     unheld = (covered for covered in coverage if covered.kind in policy.requires and covered.state != "held")
     if verdict.kind == "ok" and (first := next(unheld, None)):
         not_held = facts.NotHeld(first.kind, first.state != "not_checked", first.detail or "see the note")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..protocol import facts
 from ..protocol.observations import Caught, Fact, RankView
-from ..protocol.places import short_place
+from ..protocol.places import place_of, short_place
 from ..protocol.probe import LeftTraining
 from ..protocol.verdicts import Finding, Policy, Verdict
 from .errors import classify
@@ -19,9 +19,9 @@ def _fact(rank: int, caught: Caught) -> facts.CaughtException:
 
 
 def _left_training(view: RankView) -> facts.CaughtException | None:
-    for seen in view.observations:
-        if isinstance(seen, LeftTraining) and classify(seen.headline) == "own":
-            return facts.CaughtException(view.rank, seen.headline, short_place([seen.frame]), seen.step)
+    for seen in view.observed(LeftTraining):
+        if classify(seen.headline) == "own":
+            return facts.CaughtException(view.rank, seen.headline, place_of(seen.frame), seen.step)
     return None
 
 
@@ -82,10 +82,9 @@ def caught_before_crash(view: RankView) -> facts.CaughtException | None:
 
 
 def find_left_training(views: Sequence[RankView], policy: Policy) -> list[Finding]:
-    """This waits until all ranks have exited with 0. If others still needed the rank that left, a verdict says so."""
+    """Report ranks that left training, once all have exited with 0. If others needed them, a verdict says so."""
     left = [fact for view in views if (fact := _left_training(view))]
     if not left or any(view.exit_code != 0 for view in views):
         return []
-    known = left[0]
-    said: list[Fact] = [known, facts.TrainedNoMore()]
-    return [Finding("caught_exception", [fact.rank for fact in left], said, where=known.at, level="note")]
+    ranks = [fact.rank for fact in left]
+    return [Finding("caught_exception", ranks, [left[0], facts.TrainedNoMore()], where=left[0].at, level="note")]

@@ -28,9 +28,8 @@ def with_circumstances(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
 def _among_ranks(fact: OutOfGpuMemory, own: RankView, views: Sequence[RankView]) -> Fact:
     neighbours = [view for view in views if view.host == own.host]
     ranks = {view.pid: view.rank for view in neighbours}
-    fact = replace(
-        fact, others=[replace(holder, rank=ranks.get(holder.pid)) for holder in fact.others if holder.pid != own.pid]
-    )
+    others = [replace(holder, rank=ranks.get(holder.pid)) for holder in fact.others if holder.pid != own.pid]
+    fact = replace(fact, others=others)
     loads = {
         view.rank: seen.at for view in neighbours for seen in view.observed(LoadedOntoGpu) if seen.subject == fact.gpu
     }

@@ -37,9 +37,8 @@ def lone_forward(alignment: Alignment, views: Sequence[RankView]) -> tuple[list[
 
 def _as_fact(caller: Caller, rank: int, counts: dict[int, int]) -> facts.LoneForward:
     other = min(counts, key=counts.__getitem__)
-    return facts.LoneForward(
-        short_place(caller.frames), "gather" in caller.name, caller.name, counts[rank], other, counts[other]
-    )
+    at, is_sharded = short_place(caller.frames), "gather" in caller.name
+    return facts.LoneForward(at, is_sharded, caller.name, counts[rank], other, counts[other])
 
 
 def uneven_evaluation(views: Sequence[RankView]) -> tuple[list[int], facts.LoneForward] | None:
@@ -52,7 +51,9 @@ def uneven_evaluation(views: Sequence[RankView]) -> tuple[list[int], facts.LoneF
         return None
     short = min((view for view in views if view.rank in counts), key=lambda view: counts[view.rank])
     training = {short_place(transition.frames) for view in views for transition in view.transitions}
-    for history in (view.history for view in views if view.history and training):
+    if not training:
+        return None
+    for history in (view.history for view in views if view.history):
         calls = Counter(call for group in history.groups for call in zip(group.calls, group.steps, strict=True))
         for (number, step), times in calls.items():
             caller, since = history.callers[number], short.backwards + short.last_was_forward - step
@@ -67,8 +68,9 @@ def _same_epochs(views: Sequence[RankView]) -> list[dict[int, Epoch]]:
     """Return each rank's record of the epochs in which ranks have communicated, the latest first."""
     epochs: dict[tuple[str, int], dict[int, Epoch]] = defaultdict(dict)
     for view in views:
-        for epoch in reversed(view.history.epochs if view.history else []):
-            epochs[epoch.at, epoch.number][view.rank] = epoch
+        if view.history:
+            for epoch in reversed(view.history.epochs):
+                epochs[epoch.at, epoch.number][view.rank] = epoch
     return [same for (at, _), same in epochs.items() if at and any(own.has_collectives for own in same.values())]
 
 
@@ -134,8 +136,7 @@ def with_counts(verdict: Verdict, views: Sequence[RankView]) -> Verdict:
         or (alignment and _called_more_often(alignment))
         or _given_tensors(views, aborted)
     )
-    if isinstance(verdict.facts[0], facts.LoneForward) and not (
-        isinstance(counted, facts.RanOutOfBatches) and not counted.is_training
-    ):
+    is_uneven_evaluation = isinstance(counted, facts.RanOutOfBatches) and not counted.is_training
+    if isinstance(verdict.facts[0], facts.LoneForward) and not is_uneven_evaluation:
         return verdict  # the other counts are results of the lone forward pass
     return replace(verdict, facts=[verdict.facts[0], counted, *verdict.facts[1:]]) if counted else verdict

@@ -33,9 +33,8 @@ def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> 
     if cause and kinds[cause.rank] == "own":
         # A rank that called exit sooner may still be shutting down; and a scheduler signals us just after the ranks.
         earlier = any(view.ending and view.ending.code and view.order < cause.order for view in leaving)
-        if (earlier and waited < SETTLE_FOR_EXIT) or (
-            cause.exit_code in _SCHEDULER_SIGNALS and waited < _SCHEDULER_DELAY
-        ):
+        may_be_the_scheduler = cause.exit_code in _SCHEDULER_SIGNALS and waited < _SCHEDULER_DELAY
+        if (earlier and waited < SETTLE_FOR_EXIT) or may_be_the_scheduler:
             return None
         verdict: Verdict | None = crash(cause)
     elif not answered:
@@ -54,7 +53,7 @@ def judge_failures(views: Sequence[RankView], waited: float, answered: bool) -> 
 
 
 def _is_being_aborted(view: RankView) -> bool:
-    """It waited too, but no longer looks it: its watchdog ends the collective a moment before the process."""
+    """Whether the rank waited too, and no longer looks it: a watchdog ends the collective before the process."""
     return view.alive and not view.failed and not first_pending(view) and has_met_watchdog(view)
 
 
@@ -140,13 +139,11 @@ def crash(view: RankView) -> Verdict:
         verdict.facts.append(view.signal_context)
     names, caught = error_of(view).names, caught_before_crash(view)
     is_a_result = caught is not None and "unused_parameters" in names  # of a backward pass that was cut short
-    if any(isinstance(fact, OutOfGpuMemory) for fact in (ending.causes if ending else ())):
+    if ending and any(isinstance(fact, OutOfGpuMemory) for fact in ending.causes):
         names = [name for name in names if name != "out_of_memory"]
     if names and not is_a_result:
         verdict.facts.append(facts.KnownErrors(names))
-    verdict.facts += [
-        seen for seen in view.observations if isinstance(seen, FailedSave) and seen.step == view.backwards
-    ]
+    verdict.facts += [seen for seen in view.observed(FailedSave) if seen.step == view.backwards]
     if view.nan and view.nan.cause != "dropped" and not view.nan.is_harmless:
         verdict.facts.append(facts.LossWasNan(view.nan.step))
     add_last_words(verdict, view, ending)

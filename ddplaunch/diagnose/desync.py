@@ -36,7 +36,8 @@ def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
     """Find members that made different calls under one number. After a backend error, nobody need be waiting."""
     waiting = {view.rank for view in waits.waiting}
     for members in waits.groups.values():
-        if not waits.is_comparable(next(iter(members.values()))):
+        any_group = next(iter(members.values()))
+        if not waits.is_comparable(any_group):
             continue
         calls: dict[int, Sides] = defaultdict(lambda: defaultdict(list))
         blocking = set()
@@ -49,9 +50,9 @@ def find_mismatch(waits: Waits, *, after_error: bool = False) -> Verdict | None:
             if len(calls[seq]) > 1:
                 # Until all members have shown their call, the odd one out may look like the majority.
                 is_early = all(waits.views[rank].quiet < _SURE_AFTER for rank in members if rank in waiting)
-                if waits.absent(next(iter(members.values())), seq) and is_early and not after_error:
+                if waits.absent(any_group, seq) and is_early and not after_error:
                     return None
-                return _mismatch([waits.views[rank] for rank in members], next(iter(members.values())), seq, calls[seq])
+                return _mismatch([waits.views[rank] for rank in members], any_group, seq, calls[seq])
     return None
 
 
@@ -123,18 +124,20 @@ def _left_behind(waits: Waits) -> Verdict | None:
         for rank, view in waits.views.items()
         if (evidence := view.evidence) and evidence.has_left and not is_unread(view)
     }
-    needed: dict[tuple[Ranks, int], Ranks] = {}
-    for view in waits.waiting if exited or leaving else []:
+    if not (exited or leaving):
+        return None
+    gone: dict[tuple[Ranks, int], Ranks] = {}  # thousands of ranks may share one need
+    for view in waits.waiting:
         # A gloo group still works after it is destroyed, for whoever holds on to it.
         is_on_gpu = {runs_ahead(group) for group, _ in waits.blockers(view)} == {True}
         generation = view.evidence.generation if view.evidence and is_on_gpu else -1
-        options = [(ranks, generation) for ranks in _certain_needs(waits, view)]
-        for ranks, _ in options:
-            if (ranks, generation) not in needed:
+        needs = _certain_needs(waits, view)
+        for ranks in needs:
+            if (ranks, generation) not in gone:
                 left = {rank for rank in ranks & leaving.keys() if leaving[rank].generation == generation}
-                needed[ranks, generation] = ranks & (exited | left)
-        if options and all(needed[option] for option in options):
-            return left_early(list(waits.views.values()), sorted(needed[options[0]]))
+                gone[ranks, generation] = ranks & (exited | left)
+        if needs and all(gone[ranks, generation] for ranks in needs):
+            return left_early(list(waits.views.values()), sorted(gone[needs[0], generation]))
     return None
 
 

@@ -65,7 +65,8 @@ def align(views: Sequence[RankView]) -> Alignment | None:
             kinds = {number: _call(callers[number], 0, group.backend) for number in set(group.calls)}
             calls = [kinds[number]._replace(step=step) for number, step in zip(group.calls, group.steps, strict=True)]
             by_group[key := (group.name, group.backend, tuple(group.members))][view.rank] = group.first_seq, calls
-        latest += [key] if view.history.groups else []
+        if view.history.groups:
+            latest.append(key)
     aborted = {
         view.rank: _call(history.callers[0], view.backwards, "")
         for view in views
@@ -211,9 +212,10 @@ def _innocent(sides: list[Track], at: int, clash: int) -> tuple[Track | None, Kn
         return usual[0], "earlier_steps"
     if has_majority:  # the majority is innocent, unless it broke with its earlier steps at a line that it knows
         return (sides[0], "majority") if len(usual) != 1 or _is_new(sides[0], at) else (None, "nothing")
-    for one, other in itertools.permutations(sides, 2) if len(sides) == 2 else ():
-        if _is_own(one, other, at) and _detour(one, other, at, clash):
-            return other, "own_line"
+    if len(sides) == 2:
+        for one, other in itertools.permutations(sides):
+            if _is_own(one, other, at) and _detour(one, other, at, clash):
+                return other, "own_line"
     return None, "nothing"
 
 

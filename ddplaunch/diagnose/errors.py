@@ -71,8 +71,8 @@ def was_ended_by_watchdog(output: str) -> bool:
 
 
 def needs_a_gpu(traceback: str) -> bool:
-    raised = list(_RAISED.finditer(traceback))[-1:]
-    return any(_GPU_ONLY.search(error["message"]) or _GPU_CODE.search(error["file"]) for error in raised)
+    raised = list(_RAISED.finditer(traceback))
+    return bool(raised and (_GPU_ONLY.search(raised[-1]["message"]) or _GPU_CODE.search(raised[-1]["file"])))
 
 
 def known_errors(text: str) -> list[str]:
@@ -85,13 +85,12 @@ def classify(error_text: str) -> ErrorKind:
         return "timeout"
     text = _RANK_PREFIX.sub("", error_text.replace("\r\n", "\n"))
     _, has_aborted, last_words = text.rpartition("terminate called")
-    raised = [] if has_aborted else list(_RAISED.finditer(text))
-    if raised:
+    if has_aborted:  # in C++
+        messages = [last_words]
+    elif raised := list(_RAISED.finditer(text)):
         messages = [error["type"] + error["message"] for error in raised if _is_torchs(error)]
-    else:  # C++'s last words, or a message that the script has printed
-        messages = (
-            [last_words] if has_aborted else [line for line in text.splitlines() if not _is_of_another_type(line)]
-        )
+    else:  # the script may have printed the message
+        messages = [line for line in text.splitlines() if not _is_of_another_type(line)]
     return next((kind for kind in map(_kind_of, messages) if kind != "own"), "own")
 
 

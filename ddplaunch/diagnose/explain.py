@@ -49,7 +49,7 @@ def _with_cause(symptom: Verdict, cause: Verdict) -> Verdict:
 
 
 def _blame(ranks: list[int], fact: Fact, where: str) -> Verdict:
-    return replace(Verdict.of("desync", ranks, fact), where=where)
+    return Verdict.of("desync", ranks, fact, where=where)
 
 
 def _resumed_alone(verdict: Verdict, views: Sequence[RankView]) -> Verdict | None:
@@ -95,12 +95,12 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
     if late := lagging(alignment):
         at = short_place(late[1].caller.frames)
         return _blame(late[0], facts.NotAveraged(late[1].step - 1, at, []), at)
-    diverged = first_divergence(alignment, views)
+    if diverged := first_divergence(alignment, views):
+        return _from_divergence(diverged, views)
     has_returned = any(isinstance(fact, facts.LastCall) and fact.call != "exit" for fact in verdict.facts)
-    if diverged or alignment.is_mismatch or not has_returned:
-        return _from_divergence(diverged, views) if diverged else None
-    missed = max(alignment.tracks, key=lambda track: len(track.calls)).calls[alignment.clash]
-    verdict.where = short_place(missed.caller.frames)  # the call that a rank which ran to its end never made
+    if has_returned and not alignment.is_mismatch:
+        missed = max(alignment.tracks, key=lambda track: len(track.calls)).calls[alignment.clash]
+        verdict.where = short_place(missed.caller.frames)  # the call that a rank which ran to its end never made
     return None
 
 
@@ -109,12 +109,10 @@ def _from_divergence(diverged: facts.Diverged, views: Sequence[RankView]) -> Ver
     if diverged.how == "undecided":
         return _blame([rank for side in diverged.sides for rank in side.ranks], diverged, odd.at)
     ranks = [rank for side in diverged.sides[:-1] for rank in side.ranks]
-    if usual.by == "backward" and odd.by != "backward":
+    if diverged.how == "left_out" and usual.by == "backward" and odd.by != "backward":
         involved = [view for view in views if view.rank in (*ranks, usual.ranks[0])]
-        if diverged.how == "left_out" and (skipped := skipped_step(involved, suspects=ranks)):
-            return skipped
-        if diverged.how == "left_out":
-            return _blame(ranks, facts.NotAveraged(diverged.steps - 1, usual.at, []), usual.at)
+        not_averaged = facts.NotAveraged(diverged.steps - 1, usual.at, [])
+        return skipped_step(involved, suspects=ranks) or _blame(ranks, not_averaged, usual.at)
     return _blame(ranks, diverged, usual.at if diverged.how == "left_out" else odd.at)
 
 

@@ -19,8 +19,8 @@ def find_self_evident(views: Sequence[RankView], policy: Policy) -> list[Finding
     """Report the observations that are findings as they stand. Every node does so for its own ranks, in any phase."""
     found: dict[str, Finding] = {}
     for view in views:
-        for observation in view.observations:
-            if isinstance(observation, SelfEvident) and observation.key not in found:
+        for observation in view.observed(SelfEvident):
+            if observation.key not in found:
                 found[observation.key] = _as_finding(observation, [view.rank], policy)
     return list(found.values())
 
@@ -37,8 +37,9 @@ def find_shifted_counts(views: Sequence[RankView], policy: Policy) -> list[Findi
     if not any(group.failed_calls for view in views for group in view.groups):
         return []
     waits = Waits(views)
-    shifted = waits.shifted[:1] if waits.waiting else []
-    return [_as_finding(probe.Unprovable("refused", ""), sorted(members), policy) for members in shifted]
+    if not (waits.waiting and waits.shifted):
+        return []
+    return [_as_finding(probe.Unprovable("refused", ""), sorted(waits.shifted[0]), policy)]
 
 
 def find_loners(views: Sequence[RankView], policy: Policy) -> list[Finding]:
@@ -55,8 +56,8 @@ def find_failed_saves(views: Sequence[RankView], policy: Policy) -> list[Finding
     return [
         Finding(seen.tag, [view.rank], [seen], seen.subject)
         for view in views
-        for seen in view.observations
-        if isinstance(seen, FailedSave) and (view.backwards > seen.step or view.exit_code == 0)
+        for seen in view.observed(FailedSave)
+        if view.backwards > seen.step or view.exit_code == 0
     ]
 
 
@@ -65,19 +66,21 @@ def find_empty_loaders(views: Sequence[RankView], policy: Policy) -> list[Findin
     empty = [(view.rank, seen) for view in views for seen in view.observed(EmptyLoader)]
     if not empty or not all(view.has_finished() for view in views):
         return []
-    return [
-        Finding("empty_loader", [rank for rank, _ in empty], [empty[0][1]], where=empty[0][1].subject, level="note")
-    ]
+    first = empty[0][1]
+    return [Finding("empty_loader", [rank for rank, _ in empty], [first], where=first.subject, level="note")]
 
 
 def find_cpu_branches(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     told = [seen for view in views for seen in view.observed(probe.CpuBranch)]
     places = list(dict.fromkeys(seen.subject for seen in told if not seen.is_flex_attention))
     imitated = [seen.subject for seen in told if seen.is_flex_attention]
-    return [
-        *(Finding("cpu_branch", [], [facts.CpuBranches(places)], where=at, level="note") for at in places[:1]),
-        *(Finding("cpu_attention", [], [facts.ImitatedAttention(at)], where=at, level="note") for at in imitated[:1]),
-    ]
+    found = []
+    if places:
+        found.append(Finding("cpu_branch", [], [facts.CpuBranches(places)], where=places[0], level="note"))
+    if imitated:
+        at = imitated[0]
+        found.append(Finding("cpu_attention", [], [facts.ImitatedAttention(at)], where=at, level="note"))
+    return found
 
 
 CHECKS = [

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ..protocol import facts
 from ..protocol.observations import Fact, RankView
-from ..protocol.places import short_place
+from ..protocol.places import place_of, short_place
 from ..protocol.verdicts import STALL, Finding, Policy, Verdict
 from .new_groups import group_left_out
 from .places import gpu_faults, places
@@ -141,16 +141,14 @@ def is_transport_fault(waits: Waits) -> bool:
 def describe_hang(waits: Waits, ranks: list[int]) -> Verdict:
     first, seconds = waits.views[ranks[0]], round(min(waits.views[rank].quiet for rank in ranks), 3)
     if left_out := group_left_out(list(waits.views.values())):
-        verdict = Verdict.of("hang", *left_out)
-        verdict.where = left_out[1].at
-        return verdict
+        return Verdict.of("hang", *left_out, where=left_out[1].at)
     if is_transport_fault(waits):
         return Verdict.of("hang", ranks, facts.FirstCollectiveStuck(seconds))
     verdict = Verdict.of("hang", ranks, facts.NoProgress(seconds, first.phase))
     if reason := _why_stuck(waits, first):
         verdict.facts.append(reason)
     if isinstance(reason, facts.AwaitedAtExit) and (frame := reason.awaited[0].frame):
-        verdict.where = short_place([frame])
+        verdict.where = place_of(frame)
     if first.evidence and first.evidence.in_flight:
         verdict.facts += exceptions_in_flight([first])
         verdict.traceback = first.evidence.in_flight.traceback

@@ -89,12 +89,13 @@ def located(verdict: Verdict, views: Sequence[RankView], *, everyone: bool) -> V
     guilty = [view for view in views if view.rank in blamed]
     several_nodes = len({view.host for view in views}) > 1
     is_explained = any(isinstance(fact, GroupLeftOut | AwaitedAtExit) for fact in verdict.facts)
+    notes = guilty[0].notes if guilty and not is_explained else []
     shown = views if everyone else [view for view in guilty if view.frames and not verdict.traceback]
     return replace(
         verdict,
-        hosts=verdict.hosts or list(dict.fromkeys(view.host for view in guilty if several_nodes)),
+        hosts=verdict.hosts or (list(dict.fromkeys(view.host for view in guilty)) if several_nodes else []),
         where=verdict.where or short_place(_called_at(guilty[0]) or guilty[0].frames if guilty else []),
         places=places(shown, verdict.ranks) if everyone or verdict.kind == "crash" else [],
         gpu_faults=[] if verdict.kind == "ok" else gpu_faults(views),
-        facts=verdict.facts + [fact for view in guilty[:1] if not is_explained for fact in view.notes],
+        facts=verdict.facts + notes,
     )

@@ -29,8 +29,9 @@ def _error_text(view: RankView) -> str:
         return view.tail
     if view.ending and view.ending.traceback:
         return view.ending.traceback
-    is_abort = view.exit_code == -signal.SIGABRT
-    return view.tail if is_abort else "" if (view.exit_code or 0) < 0 else "\n".join(last_lines(view))
+    if view.exit_code == -signal.SIGABRT:
+        return view.tail
+    return "" if (view.exit_code or 0) < 0 else "\n".join(last_lines(view))
 
 
 def _read_error(text: str) -> ErrorReading:
@@ -53,7 +54,7 @@ def has_met_watchdog(view: RankView) -> bool:
 
 
 def calls_sleep(view: RankView) -> bool:
-    return view.reading.calls_sleep if view.reading else any("sleep(" in top.code for top in view.frames[-1:])
+    return view.reading.calls_sleep if view.reading else bool(view.frames) and "sleep(" in view.frames[-1].code
 
 
 def swallowed_lines(view: RankView, ending: Ending) -> list[MutedLine]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..protocol.facts import SkippedBackward
 from ..protocol.frames import Frame
 from ..protocol.observations import RankView, Transition
-from ..protocol.places import short_place
+from ..protocol.places import place_of, short_place
 from ..protocol.verdicts import Verdict
 from .waits import all_pending
 
@@ -27,11 +27,9 @@ def skipped_step(views: Sequence[RankView], suspects: Sequence[int] = ()) -> Ver
         *(reference.rank, reference.forwards, reference.backwards),
         step=step,
         model=left_out.after.model + 1 if len(models) > 1 else None,
-        calls=[short_place([frame]) for frame in left_out.frames[:-3:-1]],
+        calls=[place_of(frame) for frame in left_out.frames[:-3:-1]],
     )
-    verdict = Verdict.of("desync", [view.rank for view, _ in skippers], skipped)
-    verdict.where = short_place(left_out.frames)
-    return verdict
+    return Verdict.of("desync", [view.rank for view, _ in skippers], skipped, where=short_place(left_out.frames))
 
 
 def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | None:
@@ -73,15 +71,13 @@ def _is_mid_step(view: RankView, backward: Transition) -> bool:
         return False
     if view.alive and not (view.ending or view.call or all_pending(view)):
         return True
-    shared = [
-        (start, end)
-        for start, end in zip(forward.frames if forward else [], backward.frames, strict=False)
-        if (start.file, start.function) == (end.file, end.function) and start.line != end.line
-    ]
-    for start, end in shared[:1]:
-        lines = [frame.line for frame in frames if (frame.file, frame.function) == (end.file, end.function)]
-        if start.line < end.line:
-            return any(start.line <= line < end.line for line in lines)
+    starts = forward.frames if forward else []
+    for start, end in zip(starts, backward.frames, strict=False):
+        if (start.file, start.function) == (end.file, end.function) and start.line != end.line:
+            lines = [frame.line for frame in frames if (frame.file, frame.function) == (end.file, end.function)]
+            if start.line < end.line:
+                return any(start.line <= line < end.line for line in lines)
+            break
     return bool(frames)  # one line of the script does both, so its position says nothing
 
 

@@ -22,6 +22,6 @@ def cannot_communicate(thread: Stack) -> bool:
     if any(frame.user or "torch/distributed/" in frame.file for frame in frames):
         return False
     # An idle worker of a pool gets its next task only from another thread, which is judged by itself.
-    is_idle = any(top.function == "_worker" and top.file.endswith("futures/thread.py") for top in frames[-1:])
+    is_idle = bool(frames) and frames[-1].function == "_worker" and frames[-1].file.endswith("futures/thread.py")
     is_known = any(_UP_TO_THE_PACKAGE.sub("", frame.file).startswith(_HARMLESS) for frame in frames)
     return is_idle or is_known or thread.thread.startswith(_BY_NAME)

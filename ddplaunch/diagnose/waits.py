@@ -50,9 +50,8 @@ def first_pending(view: RankView) -> Pending | None:
     """Return the pending operation that best explains why the rank waits."""
     pending = all_pending(view)
     on_host = next((entry for entry in pending if not runs_ahead(entry[0])), None)
-    return (
-        on_host or head(view) or min(pending, key=lambda entry: (not entry[1].in_set_up, entry[1].order), default=None)
-    )
+    oldest = min(pending, key=lambda entry: (not entry[1].in_set_up, entry[1].order), default=None)
+    return on_host or head(view) or oldest
 
 
 def is_unread(view: RankView) -> bool:
@@ -62,7 +61,8 @@ def is_unread(view: RankView) -> bool:
 
 def _is_asleep(view: RankView) -> bool:
     """Whether the rank is in a wait of Python's, and so not in one for the GPU."""
-    return calls_sleep(view) or any(not (top.user or "-packages/" in top.file) for top in view.frames[-1:])
+    top = view.frames[-1] if view.frames else None
+    return calls_sleep(view) or (top is not None and not (top.user or "-packages/" in top.file))
 
 
 def is_waiting(view: RankView) -> bool:
@@ -91,8 +91,8 @@ class Waits:
         met_at = {(e.generation, e.store) for view in views if (e := view.evidence) and e.world and e.store}
         self._is_one_job = len(met_at) == len({generation for generation, _ in met_at})
         self.groups: dict[GroupKey, dict[int, Group]] = defaultdict(dict)
-        for view in views:
-            for group in view.groups if self.is_in_this_job(view) else []:
+        for view in filter(self.is_in_this_job, views):
+            for group in view.groups:
                 self.groups[group_key(group)][view.rank] = group
         self.heads = {view.rank: pending for view in views if (pending := head(view))}
         self._absent: dict[tuple[GroupKey, int], Ranks] = {}
@@ -142,7 +142,7 @@ class Waits:
         """The peer's receives for a send, or its sends for a receive."""
         theirs = self.groups[group_key(group)].get(-1 if transfer.peer is None else transfer.peer)
         wanted = _COUNTERPARTS[transfer.name], rank
-        return [other for other in (theirs.transfers if theirs else []) if (other.name, other.peer) == wanted]
+        return [other for other in theirs.transfers if (other.name, other.peer) == wanted] if theirs else []
 
     def _missing_from(self, rank: int, group: Group, operation: Collective) -> Ranks:
         if operation.peer is None:

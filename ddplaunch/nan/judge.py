@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..protocol import facts
 from ..protocol.checks import Check
@@ -29,10 +28,8 @@ from .records import (
 
 def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     if lost := judge_nan(views, policy):
-        said = [
-            *(fact for fact in lost.facts if not isinstance(fact, MayGoOnAfterNan | MayBeATrial)),
-            facts.JobGoesOn(),
-        ]
+        said = [fact for fact in lost.facts if not isinstance(fact, MayGoOnAfterNan | MayBeATrial)]
+        said.append(facts.JobGoesOn())
         return [] if policy.stop_on_nan else [Finding("nan", lost.ranks, said, where=lost.where)]
     found, states = [], nan_states(views, policy)
     for view in views:
@@ -50,7 +47,8 @@ def find_nan(views: Sequence[RankView], policy: Policy) -> list[Finding]:
             found.append(Finding("nan_traced", [view.rank], [born], where=where_born(born)))
     left = {view.rank: view.nan for view in views if view.nan and view.has_finished(policy.max_steps)}
     non_finite = [(rank, nan) for rank, nan in left.items() if nan.parameters and states[rank] is not NanState.LOST]
-    for rank, nan in sorted(non_finite, key=lambda pair: _earliest_first(pair[1]))[:1]:
+    if non_finite:
+        rank, nan = min(non_finite, key=lambda pair: _earliest_first(pair[1]))
         ended = EndedWithNan(nan.step, short_place(nan.frames), nan.parameters)
         found.append(Finding("ended_with_nan", [rank], [ended], where=ended.at))
     return found
@@ -79,7 +77,7 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
     ranks = [rank for rank, nan in seen.items() if _earliest_first(nan) == _earliest_first(first)]
     cause = FirstNan(first.cause, first.step, short_place(first.frames or fatal.frames), first.losses, first.update)
     if first.began_non_finite:
-        return replace(Verdict.of("nan", ranks, cause, BeganRuined()), where=cause.at)
+        return Verdict.of("nan", ranks, cause, BeganRuined(), where=cause.at)
     if not _is_seen_here(first):
         ranks = [view.rank for view in views]
     elif any(nan.is_read_late for nan in seen.values()) and first.step and len(ranks) == len(views) > 1:
@@ -91,8 +89,7 @@ def judge_nan(views: Sequence[RankView], policy: Policy) -> Verdict | None:
     if is_gradient and not any(view.joined for view in views):  # without a group, no gradient is shared
         ranks = [rank for rank, nan in seen.items() if nan.step == first.step]
     cause.is_placed = bool(origin.located_on) or len(ranks) == 1 or origin.kind == "divergence"
-    verdict = Verdict.of("nan", origin.located_on or ranks, cause, origin)
-    verdict.where = where_born(origin) or cause.at
+    verdict = Verdict.of("nan", origin.located_on or ranks, cause, origin, where=where_born(origin) or cause.at)
     non_finite = (first, fatal, *(view.nan for view in views if view.nan))
     if parameters := next((nan.parameters for nan in non_finite if nan.parameters), []):
         verdict.facts.append(NanWeights(parameters))

@@ -21,15 +21,17 @@ class CheckResult:
     findings: list[Finding] = field(default_factory=list)
     is_actionable: bool = False  # if not checked: it applies to this job, and the user could let it look
 
+    @classmethod
+    def found(cls, *findings: Finding) -> "CheckResult":
+        return cls("found", findings=list(findings))
 
-def worst_of(outcomes: Sequence[CheckResult]) -> CheckResult:
-    """Merge the outcomes of several models or loaders. If some held and others were not checked, it partly held."""
-    findings = [finding for outcome in outcomes for finding in outcome.findings]
-    first = {outcome.state: outcome for outcome in reversed(outcomes)}
-    if "held" in first and "not_checked" in first:
-        first.setdefault(
-            "partly", CheckResult("partly", f"{first['held'].detail} in part ({first['not_checked'].detail})")
-        )
+
+def worst_of(results: Sequence[CheckResult]) -> CheckResult:
+    """Merge the results of several models or loaders. If some held and others were not checked, it partly held."""
+    findings = [finding for result in results for finding in result.findings]
+    first = {result.state: result for result in reversed(results)}
+    if "held" in first and "not_checked" in first and "partly" not in first:
+        first["partly"] = CheckResult("partly", f"{first['held'].detail} in part ({first['not_checked'].detail})")
     worst = next(first[state] for state in ("found", "partly", "held", "not_checked") if state in first)
     return replace(worst, findings=findings)
 

@@ -345,7 +345,7 @@ class LastCheckpoint(Fact):
 
 
 class LastGoodCheckpoint(LastCheckpoint):
-    """Its weights were seen to be finite, and are from before any divergence."""
+    """A checkpoint whose weights were seen to be finite, and are from before any divergence."""
 
 
 class Counted(Fact):

@@ -15,7 +15,7 @@ _MOST_OF_A_TYPE = 12
 
 
 class Fact(Message):
-    """One thing that a verdict or a finding says, as data. render/facts.py has its words."""
+    """One thing that a verdict or a finding says, as data. render/facts.py gathers the words for all."""
 
 
 class Observation(Fact):

@@ -22,6 +22,4 @@ class SourceLines:
         map_records(value, lambda record: self.take_from(record) if isinstance(record, Frame) else record)
 
     def put_into(self, value: Value) -> Value:
-        return map_records(
-            value, lambda record: self._known.get(record, record) if isinstance(record, Frame) else record
-        )
+        return map_records(value, lambda part: self._known.get(part, part) if isinstance(part, Frame) else part)

@@ -38,9 +38,8 @@ def mean_of(splits: Sequence[TimeSplit]) -> TimeSplit | None:
     if not splits:
         return None
     seconds = [sum(spent) / len(splits) for spent in zip(*(split.seconds for split in splits), strict=True)]
-    return TimeSplit(
-        seconds, round(sum(split.updates for split in splits) / len(splits)), sum(split.samples for split in splits)
-    )
+    updates = round(sum(split.updates for split in splits) / len(splits))
+    return TimeSplit(seconds, updates, sum(split.samples for split in splits))
 
 
 @dataclass

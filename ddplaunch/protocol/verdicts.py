@@ -110,5 +110,5 @@ class Verdict:
     time: TimeSplit | None = None  # where the whole job's time went
 
     @classmethod
-    def of(cls, kind: Kind, ranks: list[int], *facts: Fact) -> "Verdict":
-        return cls(kind, sorted(ranks), list(facts), EXIT_CODES[kind])
+    def of(cls, kind: Kind, ranks: list[int], *facts: Fact, where: str = "") -> "Verdict":
+        return cls(kind, sorted(ranks), list(facts), EXIT_CODES[kind], where=where)

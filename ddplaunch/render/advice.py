@@ -14,7 +14,7 @@ FOR_KNOWN_ERRORS = {
         "Every rank must build the same model, with the same parameters frozen. Look for a size that comes from a "
         "rank's own data, such as a number of classes, and for a set's order."
     ),
-    "out_of_memory": ("The GPU is full. Lower the batch size and accumulate gradients."),
+    "out_of_memory": "The GPU is full. Lower the batch size and accumulate gradients.",
     "cpu_tensor_for_nccl": "NCCL takes only tensors on a GPU. Move this one there, or use a group on gloo for it.",
     "no_group": (
         "This process has no process group: call init_process_group before this line. A loader's spawned worker never "
@@ -63,7 +63,7 @@ FOR_KNOWN_ERRORS = {
     "lightning_gpus": (
         "Lightning's `devices` names more GPUs than the ranks can see. Set it to the number of ranks on each node."
     ),
-    "port_in_use": ("The script picks a port of its own, and it is taken. Leave MASTER_PORT as the launcher sets it."),
+    "port_in_use": "The script picks a port of its own, and it is taken. Leave MASTER_PORT as the launcher sets it.",
     "no_torch": "The ranks' interpreter has no torch. Name the right one with --python.",
 }
 # A job goes on after these warnings, so they are looked for in its output while it runs.

@@ -2,12 +2,12 @@
 
 from ..protocol import facts
 from ..protocol.observations import BadData, FailedSave
-from ..protocol.wording import Words, at_place, frame_line, say
+from ..protocol.wording import Words, at_place, detail, frame_line, say
 from ..words import count, listing, name_ranks
 from . import advice
 
 
-def _caught(fact: facts.CaughtException) -> Words:
+def _caught(fact: facts.CaughtException, who: str) -> Words:
     name, _, message = fact.headline.partition(": ")
     summary = f"rank {fact.rank} caught {name} from {fact.at} in step {fact.step}"
     lines = message.strip().splitlines()  # a loader's worker puts its traceback first
@@ -85,17 +85,17 @@ def _given_tensors(fact: facts.GivenTensors, who: str) -> Words:
     return Words("", [f"The collective was given {sides}."])
 
 
-def _bad_data(fact: BadData) -> Words:
+def _bad_data(fact: BadData, who: str) -> Words:
     indices = listing([str(index) for index in fact.indices], 128)
-    said = {
-        "sample": f"The data set failed on the sample with index {indices}",
-        "batch": f"The loader failed on the batch with indices {indices}" if indices else "The loader failed",
-        "worker_died": f"The worker died with these indices to load: {indices}"
-        if indices
-        else "The worker was reading",
-    }
-    frames = (f"  {frame_line(frame)}" for frame in reversed(fact.frames))
-    return Words(details=[said[fact.what] + (":" if fact.frames and fact.what != "worker_died" else "."), *frames])
+    frames = [f"  {frame_line(frame)}" for frame in reversed(fact.frames)]
+    if fact.what == "worker_died":
+        said = f"The worker died with these indices to load: {indices}." if indices else "The worker was reading."
+        return detail(said, *frames)
+    if fact.what == "sample":
+        said = f"The data set failed on the sample with index {indices}"
+    else:
+        said = f"The loader failed on the batch with indices {indices}" if indices else "The loader failed"
+    return detail(said + (":" if frames else "."), *frames)
 
 
 def _not_averaged(fact: facts.NotAveraged, who: str) -> Words:
@@ -119,14 +119,12 @@ def _threads_share_group(fact: facts.ThreadsShareGroup, who: str) -> Words:
 
 
 def _models_differ(fact: facts.ModelsDiffer, who: str) -> Words:
-    shapes = ", but ".join((f"{shape or 'missing'} on {name_ranks(ranks)}" for shape, ranks in fact.sides.items()))
-    more = f" {count(fact.others, 'other tensor')} of the model {('differs' if fact.others == 1 else 'differ')} too."
+    shapes = ", but ".join(f"{shape or 'missing'} on {name_ranks(ranks)}" for shape, ranks in fact.sides.items())
+    said = f"{fact.tensor} is {shapes}."
+    if fact.others:
+        said += f" {count(fact.others, 'other tensor')} of the model {'differs' if fact.others == 1 else 'differ'} too."
     summary = f"the ranks gave DDP different models{at_place(fact.at)}"
-    return Words(
-        summary,
-        [f"{fact.tensor} is {shapes}.{(more if fact.others else '')}"],
-        [advice.FOR_KNOWN_ERRORS["models_differ"]],
-    )
+    return Words(summary, [said], [advice.FOR_KNOWN_ERRORS["models_differ"]])
 
 
 def _failed_save(fact: FailedSave, who: str) -> Words:
@@ -139,7 +137,7 @@ def _failed_save(fact: FailedSave, who: str) -> Words:
     return Words(f"{fact.subject} {state}: {why}", fixes=[fix] if fix else [], is_a_detail_too=True)
 
 
-say(facts.CaughtException, lambda fact, who: _caught(fact))
+say(facts.CaughtException, _caught)
 say(facts.TrainedNoMore, lambda fact, who: Words(fixes=["It trained no more after that, and exited with code 0."]))
 say(facts.Diverged, _diverged)
 say(facts.LoneForward, _lone_forward)
@@ -152,5 +150,5 @@ say(facts.NotAveraged, _not_averaged)
 say(facts.GroupLeftOut, _group_left_out)
 say(facts.ThreadsShareGroup, _threads_share_group)
 say(facts.ModelsDiffer, _models_differ)
-say(BadData, lambda fact, who: _bad_data(fact))
+say(BadData, _bad_data)
 say(FailedSave, _failed_save)

@@ -19,7 +19,7 @@ def _parts(words: Sequence[str]) -> list[str]:
             previous.startswith("-") and "=" not in previous and not (word.startswith("--") or word.endswith(".py"))
         )
         text = plain(shlex.quote(os.path.basename(word) if os.path.isabs(word) and word.endswith(".py") else word))
-        parts += [f"{parts.pop()} {text}" if is_value else text]
+        parts.append(f"{parts.pop()} {text}" if is_value else text)
     return [part.replace("\n", " ") for part in parts]
 
 
@@ -31,14 +31,8 @@ def _joined(parts: Sequence[str], kept: set[int]) -> str:
 def _where_it_differs(part: str, others: Sequence[str], width: int) -> str:
     if len(part) <= width:
         return part
-    shared = next(
-        (
-            size
-            for size in range(min(len(part), 1000), 0, -1)
-            if any(other != part and other.startswith(part[:size]) for other in others)
-        ),
-        0,
-    )
+    prefixes = (os.path.commonprefix([part[:1000], other]) for other in others if other != part)  # noqa: RUF071
+    shared = max(map(len, prefixes), default=0)
     start = min(max(shared - width // 3, 0), len(part) - width + len(_GAP))
     return clip(_GAP + part[start:] if start else part, width)
 
@@ -57,5 +51,6 @@ def short_command(words: Sequence[str], others: Sequence[Sequence[str]], width: 
     first, *following = sorted(range(len(parts)), key=importance)
     parts[first], kept = _where_it_differs(parts[first], nearest, max(width - len(_GAP) - 1, 8)), {first}
     for at in following:
-        kept |= {at} if len(_joined(parts, kept | {at})) <= width else set()
+        if len(_joined(parts, kept | {at})) <= width:
+            kept.add(at)
     return _joined(parts, kept)

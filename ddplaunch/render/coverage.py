@@ -21,7 +21,8 @@ def training_in_words(training: Training) -> str:
         text += f" of {count(training.global_batch, 'sample')}"
     if training.first_loss is not None and training.last_loss is not None:
         text += f"; loss {training.first_loss:.3g} to {training.last_loss:.3g}"
-        text += f", {count(training.nan_losses, 'NaN loss')} left out" if training.nan_losses else ""
+        if training.nan_losses:
+            text += f", {count(training.nan_losses, 'NaN loss')} left out"
     return text
 
 

@@ -25,6 +25,7 @@ _PIPE_WIDTH = 120
 _MOST_FINDINGS = 6
 _MOST_PROCESSES = 16
 _WORTH_TIMING = 1.0
+Block = list[str]  # lines that stand together, between empty ones
 
 
 def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> list[str]:
@@ -37,6 +38,10 @@ def _paragraph(text: str, width: int, first: str = "  ", rest: str = "  ") -> li
             options = {"break_long_words": False, "break_on_hyphens": False}
             lines += textwrap.wrap(line, width, initial_indent=lead, subsequent_indent=rest, **options)  # type: ignore[arg-type]
     return lines
+
+
+def _paragraphs(texts: list[str], width: int) -> list[str]:
+    return [line for text in texts for line in _paragraph(text, width)]
 
 
 def place_lines(places: list[PlaceReport], width: int) -> list[str]:
@@ -66,7 +71,7 @@ def render_warning(text: str, places: list[PlaceReport], width: int, colour: boo
 
 def render_verdict(
     verdict: VerdictReport, seconds: float, width: int, colour: bool, *, was_shown: bool = False
-) -> list[list[str]]:
+) -> list[Block]:
     """Return the headline and the paragraphs under it. `was_shown`: the rank's own traceback is on the screen."""
     width = width or _PIPE_WIDTH
     hosts = f", on {listing(verdict.hosts, 3)}" if verdict.hosts and verdict.ranks else ""
@@ -75,17 +80,16 @@ def render_verdict(
     victims = f"{count(len(verdict.victims), 'other rank')} failed only as a result." if verdict.victims else ""
     return [
         [_styled(headline, tone, colour)],
-        [line for fault in describe_faults(verdict.gpu_faults) for line in _paragraph(fault, width)],
+        _paragraphs(describe_faults(verdict.gpu_faults), width),
         [f"  {clip(line, _LONGEST_LINE)}" for line in traceback_lines(verdict.traceback, is_brief=was_shown)],
-        [line for detail in [*verdict.details, victims] for line in _paragraph(detail, width)],
+        _paragraphs([*verdict.details, victims], width),
         place_lines(verdict.places, width),
         [line for hint in verdict.hints for line in _paragraph(hint, width, "  Fix: ", "       ")],
     ]
 
 
 def _finding_lines(finding: FindingReport, width: int) -> list[str]:
-    details = [line for detail in finding.details for line in _paragraph(detail, width)]
-    return details + _paragraph(finding.fix, width, "  Fix: ", "       ")
+    return _paragraphs(finding.details, width) + _paragraph(finding.fix, width, "  Fix: ", "       ")
 
 
 def _time_line(time: TimeReport) -> str:
@@ -102,8 +106,19 @@ def _ended_lines(ended: list[EndedProcess]) -> list[str]:
     return lines
 
 
-def _note_line(note: FindingReport) -> str:
-    return plain(f"  Note: {note.summary}. {note.fix}".partition("\n")[0].rstrip())
+def _also(findings: list[FindingReport], width: int) -> list[Block]:
+    shown = findings[:_MOST_FINDINGS]
+    return [_paragraph(f"Also, {finding.summary}.", width) + _finding_lines(finding, width) for finding in shown]
+
+
+def _note_lines(report: Report) -> list[str]:
+    notes = (note for note in report.findings if note.level == "note" and note.kind not in WASTES)
+    return [plain(f"  Note: {note.summary}. {note.fix}".partition("\n")[0].rstrip()) for note in notes]
+
+
+def _standing(report: Report) -> list[FindingReport]:
+    """Return the warnings of mistakes and of wastes, which the last screen repeats."""
+    return [found for found in report.findings if found.kind in (*MISTAKES, *WASTES) and found.level == "warning"]
 
 
 def _what_was_trained(report: Report, training: Training) -> str:
@@ -116,92 +131,85 @@ def _what_was_trained(report: Report, training: Training) -> str:
 def one_line(report: Report, event: str) -> str:
     verdict, who = report.verdict, report.name or f"run {report.run_id}"
     what = {"stall": "stalled", "restart": f"restarts, {verdict.kind}"}.get(event, verdict.kind)
-    warnings = [
-        finding.summary
-        for finding in report.findings
-        if finding.kind in (*MISTAKES, *WASTES) and finding.level == "warning"
-    ]
-    ending = f", but {warnings[0]}" if warnings and verdict.kind == "ok" else f": {verdict.summary}"
+    standing = _standing(report)
+    ending = f", but {standing[0].summary}" if standing and verdict.kind == "ok" else f": {verdict.summary}"
     return f"{who} on {report.host}: {what} after {format_duration(report.seconds)}{ending}"
 
 
-def _render_check(report: Report, rehearsal: Rehearsal, verdict: list[list[str]], width: int, *, footer: bool) -> str:
+def _check_blocks(report: Report, rehearsal: Rehearsal, verdict: list[Block], width: int, footer: bool) -> list[Block]:
+    """Lay out the end of `--check`: a table comes under the headline."""
     headline, *about_the_verdict = verdict
     if report.verdict.kind == "ok" and any(row.state == "cannot tell" for row in rehearsal.rows):
         headline = [f"ddplaunch: undecided after {format_duration(report.seconds)}: {report.verdict.summary}"]
-    standing = [
-        finding
-        for finding in report.findings
-        if finding.level == "warning" and finding.summary != report.verdict.summary
+    unsaid = [
+        found for found in report.findings if found.level == "warning" and found.summary != report.verdict.summary
     ]
-    in_table = [finding for finding in standing if finding.kind in (*BY_EXPERIMENT, "not_resumed")]
-    others = [other for other in standing if other not in in_table and other.kind not in WASTES][:_MOST_FINDINGS]
+    in_table = [finding for finding in unsaid if finding.kind in (*BY_EXPERIMENT, "not_resumed")]
     advice = dict.fromkeys(tuple(_finding_lines(finding, width)) for finding in in_table)
-    notes = [_note_line(note) for note in report.findings if note.level == "note" and note.kind not in WASTES]
     last = remarks(rehearsal)
     if footer and report.exit_code and report.run_id:
         last.append(f"The ranks' output in the last run: ddplaunch logs {report.run_id}")
-    blocks = [
+    return [
         headline,
         table_lines(rehearsal.rows, width),
         *about_the_verdict,
         [line for lines in advice for line in lines],
-        *(_paragraph(f"Also, {finding.summary}.", width) + _finding_lines(finding, width) for finding in others),
-        [*coverage_lines(report, width), *notes, *(line for remark in last for line in _paragraph(remark, width))],
+        *_also([other for other in unsaid if other not in in_table and other.kind not in WASTES], width),
+        coverage_lines(report, width) + _note_lines(report) + _paragraphs(last, width),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _job_blocks(report: Report, verdict: list[Block], width: int, colour: bool, footer: bool) -> list[Block]:
+    head, *blocks = verdict
+    kind, ok_after = report.verdict.kind, f"ddplaunch: ok after {format_duration(report.seconds)}"
+    has_failed = kind not in ("ok", "interrupted", "finding")
+    mistakes = [finding for finding in _standing(report) if finding.summary != report.verdict.summary]
+    mistakes.sort(key=lambda finding: (finding.kind in WASTES, finding.kind != "ended_with_nan"))
+    if has_failed:  # beside a failure, speed is a distraction
+        mistakes = [finding for finding in mistakes if not finding.kind.startswith("slow_")]
+    if kind == "ok" and mistakes:
+        first = mistakes.pop(0)
+        head = [_styled(plain(f"{ok_after}, but {first.summary}"), "yellow", colour)]
+        blocks.insert(0, _finding_lines(first, width))
+    elif kind == "ok" and report.training:
+        head = [_styled(f"{ok_after}: {_what_was_trained(report, report.training)}", "green", colour)]
+    if kind == "ok" and report.rehearsal:
+        head += _paragraph(what_ran(report.rehearsal), width)
+    if not has_failed:
+        head += coverage_lines(report, width)
+    if kind in ("ok", "interrupted") and not report.rehearsal and report.time and report.time.seconds >= _WORTH_TIMING:
+        head += _paragraph(_time_line(report.time), width)
+    closing = _paragraphs(_closing_remarks(report, footer), width)
+    return [head + _note_lines(report), *blocks, *_also(mistakes, width), closing]
+
+
+def _closing_remarks(report: Report, footer: bool) -> list[str]:
+    shown = tuple(finding.summary for finding in report.findings if finding.kind in (*MISTAKES, *WASTES))
+    others = [warning for warning in report.warnings if not warning.startswith(shown)]
+    lines = [f"Warning: {warning}" for warning in others[-3:]] if report.exit_code else []
+    if report.dropped_steps:
+        lines.append(f"Dropped {count(report.dropped_steps, 'step')} whose gradients were not finite.")
+    if len(report.attempts) > 1:
+        earlier = listing([attempt.verdict.kind for attempt in report.attempts[:-1]])
+        lines.append(f"Earlier attempts, from attempt {report.attempts[0].attempt} on, ended in: {earlier}.")
+    lines += _ended_lines(report.ended) + (remarks(report.rehearsal) if report.rehearsal else [])
+    if report.survivors:
+        lines.append(f"These could not be killed, and may be stuck in a driver: {listing(report.survivors, 8)}.")
+    elif report.exit_code and report.ranks:
+        helpers = f" and {count(report.helpers, 'helper process')}" if report.helpers else ""
+        lines.append(f"Nothing is left of {count(len(report.ranks), 'rank')}{helpers} ({report.start.mode} start).")
+    if footer and report.exit_code and report.run_id and report.ranks:
+        lines.append(f"Stacks and logs: ddplaunch report {report.run_id}")
+    return lines
 
 
 def render(
     report: Report, width: int = 0, colour: bool = False, *, footer: bool = True, was_shown: bool = False
 ) -> str:
     width = width or _PIPE_WIDTH
-    blocks = render_verdict(report.verdict, report.seconds, width, colour, was_shown=was_shown)
+    verdict = render_verdict(report.verdict, report.seconds, width, colour, was_shown=was_shown)
     if report.rehearsal and report.rehearsal.rows:
-        return _render_check(report, report.rehearsal, blocks, width, footer=footer)
-    standing = [
-        finding for finding in report.findings if finding.kind in (*MISTAKES, *WASTES) and finding.level == "warning"
-    ]
-    standing.sort(key=lambda finding: (finding.kind in WASTES, finding.kind != "ended_with_nan"))
-    mistakes = [finding for finding in standing if finding.summary != report.verdict.summary]
-    if report.verdict.kind not in ("ok", "interrupted", "finding"):  # beside a failure, speed is a distraction
-        mistakes = [finding for finding in mistakes if not finding.kind.startswith("slow_")]
-    if mistakes and report.verdict.kind == "ok":
-        first, *mistakes = mistakes
-        headline = plain(f"ddplaunch: ok after {format_duration(report.seconds)}, but {first.summary}")
-        blocks = [[_styled(headline, "yellow", colour)], _finding_lines(first, width), *blocks[1:]]
-    elif report.training and report.verdict.kind == "ok":
-        headline = (
-            f"ddplaunch: ok after {format_duration(report.seconds)}: {_what_was_trained(report, report.training)}"
-        )
-        blocks[0] = [_styled(headline, "green", colour)]
-    if report.rehearsal and report.verdict.kind == "ok":
-        blocks[0] += _paragraph(what_ran(report.rehearsal), width)
-    if report.verdict.kind in ("ok", "interrupted", "finding"):
-        blocks[0] += coverage_lines(report, width)
-    is_timed = report.verdict.kind in ("ok", "interrupted") and not report.rehearsal
-    if report.time and report.time.seconds >= _WORTH_TIMING and is_timed:
-        blocks[0] += _paragraph(_time_line(report.time), width)
-    blocks[0] += [_note_line(note) for note in report.findings if note.level == "note" and note.kind not in WASTES]
-    blocks += [
-        _paragraph(f"Also, {finding.summary}.", width) + _finding_lines(finding, width)
-        for finding in mistakes[:_MOST_FINDINGS]
-    ]
-    shown = tuple(finding.summary for finding in report.findings if finding.kind in (*MISTAKES, *WASTES))
-    others = [warning for warning in report.warnings if not warning.startswith(shown)]
-    notes = [f"Warning: {warning}" for warning in others[-3:]] if report.exit_code else []
-    if report.dropped_steps:
-        notes.append(f"Dropped {count(report.dropped_steps, 'step')} whose gradients were not finite.")
-    if len(report.attempts) > 1:
-        earlier = listing([attempt.verdict.kind for attempt in report.attempts[:-1]])
-        notes.append(f"Earlier attempts, from attempt {report.attempts[0].attempt} on, ended in: {earlier}.")
-    notes += _ended_lines(report.ended) + (remarks(report.rehearsal) if report.rehearsal else [])
-    if report.survivors:
-        notes.append(f"These could not be killed, and may be stuck in a driver: {listing(report.survivors, 8)}.")
-    elif report.exit_code and report.ranks:
-        helpers = f" and {count(report.helpers, 'helper process')}" if report.helpers else ""
-        notes.append(f"Nothing is left of {count(len(report.ranks), 'rank')}{helpers} ({report.start.mode} start).")
-    if footer and report.exit_code and report.run_id and report.ranks:
-        notes.append(f"Stacks and logs: ddplaunch report {report.run_id}")
-    blocks.append([line for note in notes for line in _paragraph(note, width)])
+        blocks = _check_blocks(report, report.rehearsal, verdict, width, footer)
+    else:
+        blocks = _job_blocks(report, verdict, width, colour, footer)
     return "\n\n".join("\n".join(block) for block in blocks if block)

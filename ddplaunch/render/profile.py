@@ -55,12 +55,12 @@ def group_profiles(ranks: Sequence[RankProfile]) -> list[ProfileGroup]:
     alike: list[tuple[dict[Frame, float], list[RankProfile]]] = []
     for rank in ranks:
         lines = _by_line(_shares(rank.profile))
-        like = (
-            members for first, members in alike if members[0].note == rank.note and _distance(first, lines) < _UNLIKE
-        )
-        if (members := next(like, None)) is None:
-            alike.append((lines, members := []))
-        members.append(rank)
+        for first, members in alike:
+            if members[0].note == rank.note and _distance(first, lines) < _UNLIKE:
+                members.append(rank)
+                break
+        else:
+            alike.append((lines, [rank]))
     return sorted((_summed_up(members) for _, members in alike), key=lambda group: len(group.ranks))
 
 
@@ -72,7 +72,8 @@ def _summed_up(members: list[RankProfile]) -> ProfileGroup:
     lines = []
     for frame, share in sorted(_by_line(shares).items(), key=lambda line: -line[1])[:_MOST_LINES]:
         inside = max((key for key in shares if key[0] == frame), key=shares.__getitem__)[1]
-        lines += [CostlyLine(round(share, 3), frame, inside)] if share >= _LEAST_SHARE else []
+        if share >= _LEAST_SHARE:
+            lines.append(CostlyLine(round(share, 3), frame, inside))
     return ProfileGroup([member.rank for member in members], lines, members[0].note)
 
 
@@ -86,9 +87,8 @@ def render_profile(groups: Sequence[ProfileGroup], width: int) -> str:
             for line in group.lines
         ]
         blocks.append("\n".join(clip(line, width) for line in lines))
-    blocks += (
-        [f"and {count(len(groups) - len(shown), 'more group')}; --json has all"] if len(groups) > len(shown) else []
-    )
+    if len(groups) > len(shown):
+        blocks.append(f"and {count(len(groups) - len(shown), 'more group')}; --json has all")
     return "\n\n".join(blocks) or "No rank has started yet."
 
 
@@ -96,10 +96,8 @@ def as_speedscope(ranks: Sequence[RankProfile], seconds: float) -> dict[str, Any
     frames: dict[Frame, int] = {}
     profiles = []
     for rank in (rank for rank in ranks if rank.profile.counts):
-        own, scale = (
-            [frames.setdefault(frame, len(frames)) for frame in rank.profile.frames],
-            seconds / (sum(rank.profile.counts) or 1),
-        )
+        own = [frames.setdefault(frame, len(frames)) for frame in rank.profile.frames]
+        scale = seconds / (sum(rank.profile.counts) or 1)
         samples = [[own[position] for position in stack] for stack in rank.profile.stacks]
         weights = [seen * scale for seen in rank.profile.counts]
         times = {"unit": "seconds", "startValue": 0, "endValue": seconds}

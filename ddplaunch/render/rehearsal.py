@@ -8,20 +8,21 @@ from ..words import count, listing, plain
 from .screen import clip
 
 
+def _stages(rehearsal: Rehearsal) -> dict[str, int]:
+    """Return how often each stage of training ran. Epochs are left out for a script that has none."""
+    epochs = {"short epoch" if rehearsal.has_cut else "epoch": rehearsal.epochs} if rehearsal.epochs else {}
+    return epochs | {"evaluation": rehearsal.evaluations, "save": rehearsal.saves}
+
+
 def cycle_in_words(rehearsal: Rehearsal) -> str:
-    epochs = count(rehearsal.epochs, "short epoch" if rehearsal.has_cut else "epoch")
-    parts = {"evaluation": rehearsal.evaluations, "save": rehearsal.saves}
-    ran = [count(number, name) if number else f"no {name}" for name, number in parts.items()]
-    return listing([epochs, *ran] if rehearsal.epochs else ran)
+    return listing([count(times, stage) if times else f"no {stage}" for stage, times in _stages(rehearsal).items()])
 
 
 def what_ran(rehearsal: Rehearsal) -> str:
-    parts = {"an evaluation": rehearsal.evaluations, "a save": rehearsal.saves}
-    ran = [count(rehearsal.epochs, "short epoch" if rehearsal.has_cut else "epoch")] if rehearsal.epochs else []
-    ran += [count(number, name.split()[1]) for name, number in parts.items() if number]
-    missed = [name for name, number in parts.items() if not number]
-    sentences = {"Ran": listing(ran) if ran else "", "Never reached": " or ".join(missed)}
-    return " ".join(f"{title}: {text}." for title, text in sentences.items() if text)
+    stages = _stages(rehearsal)
+    ran = listing([count(times, stage) for stage, times in stages.items() if times])
+    missed = " or ".join(named for named in ("an evaluation", "a save") if not stages[named.split()[1]])
+    return " ".join(f"{title}: {text}." for title, text in (("Ran", ran), ("Never reached", missed)) if text)
 
 
 def remarks(rehearsal: Rehearsal) -> list[str]:

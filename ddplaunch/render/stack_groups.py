@@ -27,7 +27,8 @@ def group_stacks(ranks: Sequence[RankStacks], *, every_thread: bool) -> list[Sta
         stacks = rank.stacks if every_thread else rank.stacks[:1]
         key = rank.note, frozenset(tuple(stack.frames) for stack in stacks)
         groups.setdefault(key, StackGroup([], stacks, rank.note)).ranks.append(rank.rank)
-        groups[key].variables.update({rank.rank: rank.variables} if rank.variables else {})
+        if rank.variables:
+            groups[key].variables[rank.rank] = rank.variables
     return sorted(groups.values(), key=lambda group: len(group.ranks))
 
 
@@ -35,13 +36,14 @@ def _frame_lines(frames: list[Frame], every_frame: bool) -> list[str]:
     """List frames outermost first. A run of library frames shows only its first and last, unless `every_frame`."""
     lines, hidden = [], 0
     for position, frame in enumerate(frames):
-        inside_run = 0 < position < len(frames) - 1 and not any(
-            other.user for other in frames[position - 1 : position + 2]
-        )
+        is_inner = 0 < position < len(frames) - 1
+        inside_run = is_inner and not any(other.user for other in frames[position - 1 : position + 2])
         if inside_run and not every_frame:
             hidden += 1
             continue
-        lines += [f"    ... {count(hidden, 'library frame')}"] * bool(hidden) + [f"    {frame_line(frame)}"]
+        if hidden:
+            lines.append(f"    ... {count(hidden, 'library frame')}")
+        lines.append(f"    {frame_line(frame)}")
         hidden = 0
     return lines
 
@@ -66,7 +68,8 @@ def _variable_lines(variables: dict[int, list[Variables]]) -> list[str]:
 def render_stacks(groups: Sequence[StackGroup], width: int, *, every_frame: bool) -> str:
     is_cut = len(groups) > _MOST_GROUPS and not every_frame
     blocks = []
-    for group in [*groups[: _MOST_GROUPS - 1], groups[-1]] if is_cut else groups:
+    shown = [*groups[: _MOST_GROUPS - 1], groups[-1]] if is_cut else groups
+    for group in shown:
         lines = [name_ranks(group.ranks) + (f": {group.note}" if group.note else "")]
         for stack in group.stacks:
             lines += [plain(f"  {stack.thread} thread"), *_frame_lines(stack.frames, every_frame)]

@@ -111,23 +111,29 @@ def print_jobs(rows: Sequence[JobRow]) -> None:
     def show_line(texts: dict[str, "Text"], command: "Text") -> None:
         for name, size_of_column in widths.items():
             texts[name].align("right" if name in ("STEP", "AGE") else "left", size_of_column)
-        show(cell("  ").join([*(texts[name] for name in widths), *[command] * is_beside]), crop=True)
+        line = [texts[name] for name in widths]
+        show(cell("  ").join([*line, command] if is_beside else line), crop=True)
+
+    def show_below(text: str) -> None:
+        show(cell(clip(" " * 8 + text, width), "dim"), crop=True)
 
     show_line({name: cell(name, "bold") for name in widths}, cell("COMMAND", "bold"))
+    commands = [row.command[1:] for row in rows]
     for row, texts in zip(rows, cells, strict=True):
         texts["STATE"].stylize(_STYLES.get(row.state, "yellow"))
         texts["VERDICT"].stylize(_STYLES.get(row.verdict or "finished", "red"))
-        command = short_command(
-            row.command[1:], [other.command[1:] for other in rows], room if is_beside else width - 8
-        )
+        command = short_command(row.command[1:], commands, room if is_beside else width - 8)
         show_line(texts, cell(command))
-        for line in [command] * (not is_beside) + [row.summary] * (row.verdict not in (None, "ok")):
-            show(cell(clip(" " * 8 + line, width), "dim"), crop=True)
+        if not is_beside:
+            show_below(command)
+        if row.verdict not in (None, "ok"):
+            show_below(row.summary)
 
 
 def describe_run(info: RunInfo, report: Report) -> str:
     started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.started))
-    name, folder = f" ({info.name})" * bool(info.name), f" in {info.cwd}" * bool(info.cwd)
+    name = f" ({info.name})" if info.name else ""
+    folder = f" in {info.cwd}" if info.cwd else ""
     lines = [f"Run {info.run_id}{name}, started {started} on {info.host}{folder}", f"  {shlex.join(info.command)}"]
     if slowest := min(report.ranks, key=lambda rank: rank.steps, default=None):
         made = count(slowest.steps, "step")

@@ -28,18 +28,8 @@ _ASCII_BARS = "_.-=+*#@"
 _REFRESH = 1.0
 _WIDE = 100
 # Each column's header -> the width of the narrowest screen that shows it.
-_COLUMNS = {
-    "RANK": 0,
-    "STEP": 0,
-    "STEP/S": 50,
-    "LOSS": 0,
-    "TREND": 75,
-    "COMP": 110,
-    "DATA": 70,
-    "WAIT": 70,
-    "SAVE": 120,
-}
-_COLUMNS |= {"REST": 120, "CPU": 60, "MEM": 60, "GPU": 70, "STATE": 0}
+_COLUMNS = {"RANK": 0, "STEP": 0, "STEP/S": 50, "LOSS": 0, "TREND": 75, "COMP": 110, "DATA": 70, "WAIT": 70}
+_COLUMNS |= {"SAVE": 120, "REST": 120, "CPU": 60, "MEM": 60, "GPU": 70, "STATE": 0}
 _USES: dict[str, Use] = {"COMP": "compute", "DATA": "data", "WAIT": "averaging", "SAVE": "saving", "REST": "other"}
 _AROUND_THE_ROWS, _MOST_GROUPS = 8, 3
 
@@ -100,23 +90,15 @@ def _table(sample: Sample, ranks: list[RankSample], width: int) -> RenderableTyp
 def _odd_ones(sample: Sample) -> list[RankSample]:
     """Return the ranks that stand out from the others, the oddest first."""
     usual = Counter(row.doing for row in sample.ranks).most_common(1)[0][0]
-    step, data = (
-        median(row.step for row in sample.ranks),
-        median(row.time.share("data") if row.time else 0 for row in sample.ranks),
-    )
+    step = median(row.step for row in sample.ranks)
+    data = median(row.time.share("data") if row.time else 0 for row in sample.ranks)
 
     def oddities(row: RankSample) -> tuple[bool, ...]:
         is_behind = step - row.step > 1 + 2 * row.rate  # nodes answer at different moments
         is_starved = row.time is not None and row.time.share("data") > data + 0.15
         is_stuck = row.doing != usual and row.activity.state not in ("running", "waiting")
-        return (
-            row.rank == sample.straggler,
-            is_stuck,
-            row.losses[-1:] == [None],
-            is_behind,
-            is_starved,
-            row.doing != usual,
-        )
+        is_nan = row.losses[-1:] == [None]
+        return row.rank == sample.straggler, is_stuck, is_nan, is_behind, is_starved, row.doing != usual
 
     return sorted((row for row in sample.ranks if any(oddities(row))), key=oddities, reverse=True)
 
@@ -143,10 +125,9 @@ def draw(sample: Sample, other_commands: Sequence[Sequence[str]], width: int, he
     command = short_command(sample.command[1:], other_commands, width - headline.cell_len - 2)
     first_line = cell("  ").join([headline, cell(command)])
     first_line.truncate(max(width, headline.cell_len))
-    parts: list[RenderableType] = [
-        first_line,
-        *([_table(sample, shown, width)] if shown else []),
-    ]
+    parts: list[RenderableType] = [first_line]
+    if shown:
+        parts.append(_table(sample, shown, width))
     numbers = {row.rank for row in shown}
     parts += map(cell, _grouped([row for row in sample.ranks if row.rank not in numbers]))
     if split := mean_of([row.time for row in sample.ranks if row.time]):

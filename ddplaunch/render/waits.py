@@ -23,7 +23,7 @@ def _passes(fact: facts.SkippedBackward) -> str:
     )
 
 
-def _last_call(fact: facts.LastCall) -> Words:
+def _last_call(fact: facts.LastCall, who: str) -> Words:
     did = f"Rank {fact.rank} " + ("finished" if fact.call == "none" else f"called {fact.call}{at_place(fact.at)}")
     if fact.joined is None:
         return detail(f"{did}.")
@@ -86,7 +86,8 @@ def _awaited_at_exit(fact: facts.AwaitedAtExit, who: str) -> Words:
     lines = []
     for helper in fact.awaited:
         lines.append(f"Its script has ended, and Python waits for the {helper.kind} that runs {helper.function}.")
-        lines += [f"  {frame_line(helper.frame)}"] if helper.frame else []
+        if helper.frame:
+            lines.append(f"  {frame_line(helper.frame)}")
     return Words("", lines, [advice.END_HELPERS])
 
 
@@ -103,7 +104,7 @@ say(
 )
 say(facts.EndedByBackend, lambda fact, who: detail(f"The backend ended {name_ranks(fact.ranks)} over the mismatch."))
 say(facts.LeftEarly, _left_early)
-say(facts.LastCall, lambda fact, who: _last_call(fact))
+say(facts.LastCall, _last_call)
 say(facts.BothReceive, _both_receive)
 say(facts.CircularWait, lambda fact, who: Words(f"{who} wait for each other", fixes=[advice.AGREED_ORDER]))
 say(

@@ -42,9 +42,8 @@ def _as_data(facts: Sequence[Fact]) -> dict[str, Any]:
 
 def _words_of(verdict: Verdict) -> list[Words]:
     cause, *rest = (words_for(fact, verdict.ranks) for fact in verdict.facts)
-    if rest and isinstance(
-        verdict.facts[0], CaughtException
-    ):  # the later facts result from the caught exception, and need no fix of their own
+    if rest and isinstance(verdict.facts[0], CaughtException):
+        # The later facts result from the caught exception, and need no fix of their own.
         result = [f"Then {rest[0].summary}."] if rest[0].summary else []
         return [cause, Words("", [*result, *rest[0].details]), *(words._replace(fixes=()) for words in rest[1:])]
     return [cause, *map(_as_detail, rest)]
@@ -55,23 +54,29 @@ def _as_detail(words: Words) -> Words:
     return words._replace(details=[sentence, *words.details]) if words.is_a_detail_too else words
 
 
-def word_verdict(verdict: Verdict) -> VerdictReport:
-    said = _words_of(verdict)
+def _bare_report(verdict: Verdict, summary: str) -> VerdictReport:
     return VerdictReport(
         verdict.kind,
         verdict.ranks,
-        headline(verdict.facts[0], verdict.ranks, verdict.launcher),
+        summary,
         verdict.exit_code,
-        details=[line for words in said for line in words.details],
-        hints=[fix for words in [part for part in said if part.has_the_fix] or said for fix in words.fixes],
         traceback=verdict.traceback,
         victims=verdict.victims,
         hosts=verdict.hosts,
         where=verdict.where,
-        places=word_places(verdict.places),
         gpu_faults=verdict.gpu_faults,
         facts=_as_data(verdict.facts),
     )
+
+
+def word_verdict(verdict: Verdict) -> VerdictReport:
+    said = _words_of(verdict)
+    advising = [words for words in said if words.has_the_fix] or said
+    report = _bare_report(verdict, headline(verdict.facts[0], verdict.ranks, verdict.launcher))
+    report.details = [line for words in said for line in words.details]
+    report.hints = [fix for words in advising for fix in words.fixes]
+    report.places = word_places(verdict.places)
+    return report
 
 
 def word_verdict_safely(verdict: Verdict) -> VerdictReport:
@@ -81,26 +86,15 @@ def word_verdict_safely(verdict: Verdict) -> VerdictReport:
     except Exception as error:
         debug_log.swallowed("wording a verdict")
         cause = verdict.facts[0].tag.replace("_", " ")
-        return VerdictReport(
-            verdict.kind,
-            verdict.ranks,
-            f"{name_ranks(verdict.ranks)}: {cause}" if verdict.ranks else cause,
-            verdict.exit_code,
-            details=[f"ddplaunch has a fault in wording this verdict: {error!r}"],
-            traceback=verdict.traceback,
-            victims=verdict.victims,
-            hosts=verdict.hosts,
-            where=verdict.where,
-            gpu_faults=verdict.gpu_faults,
-            facts=_as_data(verdict.facts),
-        )
+        report = _bare_report(verdict, f"{name_ranks(verdict.ranks)}: {cause}" if verdict.ranks else cause)
+        report.details = [f"ddplaunch has a fault in wording this verdict: {error!r}"]
+        return report
 
 
 def word_finding(finding: Finding) -> tuple[FindingReport, str]:
     """Return a finding in two forms: its entry in the report, and the text of its warning."""
     said = [words_for(fact, finding.ranks) for fact in finding.facts]
-    fixes = [fix for words in said for fix in words.fixes]
-    fixes = list(dict.fromkeys(fixes))
+    fixes = list(dict.fromkeys(fix for words in said for fix in words.fixes))
     fixes = fixes[-1:] if finding.level == "note" else fixes  # a note is one line
     summary, data = said[0].summary, _as_data(finding.facts)
     details = [line for words in (said[0], *map(_as_detail, said[1:])) for line in words.details]
@@ -108,7 +102,8 @@ def word_finding(finding: Finding) -> tuple[FindingReport, str]:
         finding.kind, finding.level, finding.ranks, finding.where, summary, " ".join(fixes), data, details
     )
     lines = [*details, *fixes]
-    summary += "; the job goes on" if JobGoesOn() in finding.facts else ""
+    if JobGoesOn() in finding.facts:
+        summary += "; the job goes on"
     if any(line.startswith("  ") for line in details):  # a quoted line keeps its shape
         return report, "\n".join([f"{summary}.", *lines])
     rest = " ".join(

@@ -36,8 +36,9 @@ def _whole_groups(views: Sequence[RankView], kind: type[Seen]) -> list[dict[int,
     """Return the data-parallel groups of several ranks in which every rank has sent its record."""
     groups: dict[tuple[str, int], dict[int, Seen]] = defaultdict(dict)
     for view in views:
-        for seen in view.observed(kind) if view.updates and view.world == len(views) else ():
-            groups[seen.key, seen.members[0] if seen.members else -1][view.rank] = seen
+        if view.updates and view.world == len(views):
+            for seen in view.observed(kind):
+                groups[seen.key, seen.members[0] if seen.members else -1][view.rank] = seen
     return [group for group in groups.values() if len(group) == len(next(iter(group.values())).members or views) > 1]
 
 
@@ -76,28 +77,17 @@ def _share_a_tensor(hashes: Sequence[Hashes]) -> bool:
 def _check_first_steps(group: dict[int, FirstBatches], *, has_same_indices: bool) -> CheckResult:
     """Only a whole group counts, since parts of one share batches under tensor and sequence parallelism."""
     seen, first = list(group.values()), next(iter(group.values()))
-    inputs, batches, at = (
-        _whole([record.inputs.get(0, {}) for record in seen]),
-        _whole([record.batches for record in seen]),
-        place_of(first.frame),
-    )
+    inputs = _whole([record.inputs.get(0, {}) for record in seen])
+    batches, at = _whole([record.batches for record in seen]), place_of(first.frame)
     if any(record.is_split_inside for record in seen) and any(len(step) < len(seen) for step in inputs):
         return CheckResult("not_checked", "the model may split a batch among the ranks")
     has_loader = _are_the_same(batches)
-    if _are_the_same(inputs) and (
-        (has_loader and first.has_dropout) or _are_the_same(_by_step([record.losses for record in seen]))
-    ):
-        return CheckResult(
-            "found",
-            "",
-            [
-                Finding(
-                    "same_batches", sorted(group), [SameBatches(len(inputs), at, has_loader, first.is_random)], where=at
-                )
-            ],
-        )
+    has_same_losses = _are_the_same(_by_step([record.losses for record in seen]))
+    if _are_the_same(inputs) and ((has_loader and first.has_dropout) or has_same_losses):
+        fact = SameBatches(len(inputs), at, has_loader, first.is_random)
+        return CheckResult.found(Finding("same_batches", sorted(group), [fact], where=at))
     if has_loader or (has_same_indices and _share_a_tensor([record.batches for record in seen])):
-        return CheckResult("found", "", [_note("same_batches", group, SameSamples(at))])
+        return CheckResult.found(_note("same_batches", group, SameSamples(at)))
     differ = [sum(len(step) == len(seen) for step in steps) > len(steps) / 2 for steps in (inputs, batches)]
     if not any(differ):
         return CheckResult("not_checked", "the inputs are alike or few", is_actionable=True)
@@ -129,7 +119,7 @@ def _find_unread_shards(views: Sequence[RankView]) -> list[Finding]:
 
 def check_batches(views: Sequence[RankView], policy: Policy) -> CheckResult:
     if unread := _find_unread_shards(views):
-        return CheckResult("found", "", unread)
+        return CheckResult.found(*unread)
     loaders, groups = _whole_groups(views, TrainedLoader), _whole_groups(views, FirstBatches)
     if len(views) == 1:
         return CheckResult("not_checked", "one rank")
@@ -139,27 +129,22 @@ def check_batches(views: Sequence[RankView], policy: Policy) -> CheckResult:
         return CheckResult("not_checked", "no input of a DDP or FSDP2 model was seen on all its ranks")
     starts = [start for group in loaders for start in _starts(group)]
     has_same_indices = any(start[0].indices and len({begun.indices for begun in start}) == 1 for start in starts)
-    outcome = worst_of([_check_first_steps(group, has_same_indices=has_same_indices) for group in groups])
-    if outcome.state != "partly":
-        return outcome
+    result = worst_of([_check_first_steps(group, has_same_indices=has_same_indices) for group in groups])
+    if result.state != "partly":
+        return result
     for group in loaders:
         first, own = next(iter(group.values())), _starts(group)
         alike = [start for start in own if len({(begun.indices, begun.batch) for begun in start}) == 1]
         if len(alike) > 1 and len({start[0].batch for start in alike}) > 1:  # one fixed batch does not count
-            return CheckResult("found", "", [_note("same_batches", group, SameSamples(first.at))])
+            return CheckResult.found(_note("same_batches", group, SameSamples(first.at)))
         if not has_same_indices and first.whole_epoch and len({loader.whole_epoch for loader in group.values()}) == 1:
-            outcome.findings.append(_note("whole_data_set", group, WholeDataSet(first.whole_epoch, first.at)))
+            result.findings.append(_note("whole_data_set", group, WholeDataSet(first.whole_epoch, first.at)))
     are_apart = all(len({begun.indices for begun in start} - {0}) == len(start) for start in starts)
     told = sum(len(view.observed(TrainedLoader)) for view in views)
-    is_proven = (
-        starts
-        and are_apart
-        and told == sum(map(len, loaders))
-        and all(_is_final(by_rank, views) for by_rank in loaders)
-    )
-    if is_proven or max(view.backwards for view in views) <= STEPS:
-        return CheckResult("held", "batches distinct", outcome.findings)
-    return outcome
+    are_all_final = told == sum(map(len, loaders)) and all(_is_final(by_rank, views) for by_rank in loaders)
+    if (starts and are_apart and are_all_final) or max(view.backwards for view in views) <= STEPS:
+        return CheckResult("held", "batches distinct", result.findings)
+    return result
 
 
 # ---- The order, and the split
@@ -175,7 +160,7 @@ def _check_order(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
     ]
     if repeating and first.is_meant_to_shuffle:
         fact = NeverReshuffled(first.at, first.has_set_epoch)
-        return CheckResult("found", "", [Finding("never_reshuffled", repeating, [fact], fact.at, fact.at)])
+        return CheckResult.found(Finding("never_reshuffled", repeating, [fact], fact.at, fact.at))
     epochs, reshuffled = max(seen.epochs for seen in group.values()), min(seen.reshuffled for seen in group.values())
     if not reshuffled and not first.is_meant_to_shuffle:
         return CheckResult("not_checked", "no shuffling was seen")
@@ -192,10 +177,11 @@ def check_reshuffling(views: Sequence[RankView], policy: Policy) -> CheckResult:
     for view in views:
         for seen in view.observed(TrainedLoader):
             by_line[seen.subject][view.rank] = seen
-    outcomes = [_check_order(group, views) for group in by_line.values()]
-    for outcome in outcomes if len(outcomes) > 1 else ():  # one loader's count is not the job's
-        outcome.detail = "reshuffled each epoch" if outcome.state == "held" else outcome.detail
-    return worst_of(outcomes or [CheckResult("not_checked", "no DataLoader was seen to feed two steps")])
+    results = [_check_order(group, views) for group in by_line.values()]
+    for result in results:
+        if len(results) > 1 and result.state == "held":  # one loader's count is not the job's
+            result.detail = "reshuffled each epoch"
+    return worst_of(results or [CheckResult("not_checked", "no DataLoader was seen to feed two steps")])
 
 
 def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> CheckResult:
@@ -211,11 +197,11 @@ def _check_split(group: dict[int, TrainedLoader], views: Sequence[RankView]) -> 
         fact = SplitDiffers("order", at)
     elif not shardings[0].subset:
         return CheckResult("not_checked", "the data set is not a Subset")
+    elif _is_final(group, views):
+        return CheckResult("held", "one split")
     else:
-        return (
-            CheckResult("held", "one split") if _is_final(group, views) else CheckResult("partly", "one split so far")
-        )
-    return CheckResult("found", "", [Finding("split_differs", sorted(group), [fact], where=fact.at)])
+        return CheckResult("partly", "one split so far")
+    return CheckResult.found(Finding("split_differs", sorted(group), [fact], where=fact.at))
 
 
 def check_split(views: Sequence[RankView], policy: Policy) -> CheckResult:
@@ -224,8 +210,10 @@ def check_split(views: Sequence[RankView], policy: Policy) -> CheckResult:
 
 
 def find_in_validation(views: Sequence[RankView], policy: Policy) -> list[Finding]:
+    if not (views[0].has_optimizer and views[0].updates):
+        return []
     ranks, found = [view.rank for view in views], []
-    for seen in views[0].observed(ShardedValidation) if views[0].has_optimizer and views[0].updates else ():
+    for seen in views[0].observed(ShardedValidation):
         if seen.is_unjoined:
             found.append(_note("own_share", ranks, OwnShare(seen.at)))
         elif seen.padding > _MOST_PADDING * seen.length:

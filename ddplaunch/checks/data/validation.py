@@ -58,8 +58,7 @@ class ValidationWatch:
             is_joined = self._probe.log.exchanges > exchanges
             if record.subject in self._joined or (record.is_unjoined and not is_joined):
                 continue
-            record.is_unjoined = True
+            record.is_unjoined = not is_joined
             if is_joined:
-                record.is_unjoined = False
                 self._joined.add(record.subject)
             self._probe.connection.send(record)

@@ -37,17 +37,18 @@ Row = dict[int, WeightSample]  # by rank
 def check_replicas(views: Sequence[RankView], policy: Policy) -> CheckResult:
     models: dict[tuple[str, int], dict[int, Replica]] = defaultdict(dict)
     for view in views:
-        for seen in view.observed(Replica) if view.world == len(views) else ():  # other ranks are in jobs of their own
-            models[seen.subject, seen.members[0] if seen.members else -1][view.rank] = seen
+        if view.world == len(views):  # any other rank is in a job of its own
+            for seen in view.observed(Replica):
+                models[seen.subject, seen.members[0] if seen.members else -1][view.rank] = seen
     if len(views) == 1:
         return CheckResult("not_checked", "one rank")
     if not models:
         return _check_unwrapped(views, policy)
-    outcomes = [_check_model(replicas, views, policy) for replicas in models.values()]
+    results = [_check_model(replicas, views, policy) for replicas in models.values()]
     wrapped = max(replica.wrapped for replicas in models.values() for replica in replicas.values())
     if wrapped > len({subject for subject, _ in models}):
-        outcomes.append(CheckResult("not_checked", "too many models"))
-    return worst_of(outcomes)
+        results.append(CheckResult("not_checked", "too many models"))
+    return worst_of(results)
 
 
 def _check_model(replicas: dict[int, Replica], views: Sequence[RankView], policy: Policy) -> CheckResult:
@@ -60,10 +61,9 @@ def _check_model(replicas: dict[int, Replica], views: Sequence[RankView], policy
     differing = [_differs(row, rows) for row in rows]
     if any(differing) and any(replica.moves_weights for replica in replicas.values()):
         return CheckResult("not_checked", "the script exchanges weights itself")
-    if fact := _proof(
-        replicas, rows, differing, is_over=all(view.has_finished(policy.max_steps) for view in own_views)
-    ):
-        return CheckResult("found", "", [Finding("replicas_differ", sorted(replicas), [fact], first.subject, fact.at)])
+    is_over = all(view.has_finished(policy.max_steps) for view in own_views)
+    if fact := _proof(replicas, rows, differing, is_over=is_over):
+        return CheckResult.found(Finding("replicas_differ", sorted(replicas), [fact], first.subject, fact.at))
     if _differs_outside(rows):
         note = TrainedOutsideDdp(place_of(first.optimizer))
         finding = Finding("outside_ddp", sorted(replicas), [note], where=note.at, level="note")
@@ -91,7 +91,7 @@ def _check_unwrapped(views: Sequence[RankView], policy: Policy) -> CheckResult:
     is_certain = _is_meant_as_one_model(list(records.values()), rows, is_over=is_over)
     fact = NeverAveraged(last.update, place_of(records[views[0].rank].optimizer), is_certain)
     level: Literal["warning", "note"] = "warning" if is_certain else "note"
-    return CheckResult("found", "", [Finding("replicas_differ", sorted(records), [fact], where=fact.at, level=level)])
+    return CheckResult.found(Finding("replicas_differ", sorted(records), [fact], where=fact.at, level=level))
 
 
 def _why_unwrapped_may_differ(records: list[Unwrapped], rows: list[Row]) -> str:
@@ -109,8 +109,10 @@ def _why_unwrapped_may_differ(records: list[Unwrapped], rows: list[Row]) -> str:
 
 
 def _is_meant_as_one_model(records: list[Unwrapped], rows: list[Row], *, is_over: bool) -> bool:
-    """The ranks share one data set out, and either one rank's weights are saved for all, or nothing but the batches
-    sets the ranks apart: they begin equal, and trade their shares with each epoch."""
+    """Whether the ranks share one data set out, and show that they mean to train one model.
+
+    Either one rank's weights are saved for all, or the ranks begin equal and trade their shares with each epoch.
+    """
     if len({record.shard for record in records} - {None}) < len(records):
         return False
     savers = [record for record in records if record.first_save]
@@ -238,14 +240,14 @@ def _explain(replicas: dict[int, Replica], rows: list[Row]) -> ReplicasDiffer:
 
 def check_learning(views: Sequence[RankView], policy: Policy) -> CheckResult:
     told = {view.rank: seen for view in views for seen in view.observed(Learning)}
-    for first in list(told.values())[:1]:
+    if first := next(iter(told.values()), None):
         fact = NotLearning(first.unheld, place_of(first.optimizer))
         level: Literal["warning", "note"] = "warning" if first.is_certain else "note"
-        return CheckResult("found", "", [Finding("not_learning", list(told), [fact], where=fact.at, level=level)])
+        return CheckResult.found(Finding("not_learning", list(told), [fact], where=fact.at, level=level))
     models = [seen for seen in views[0].observed(Replica) if seen.updates and seen.samples]
-    return worst_of(
-        [_check_movement(seen, views[0]) for seen in models] or [CheckResult("not_checked", "no DDP model")]
-    )
+    if not models:
+        return CheckResult("not_checked", "no DDP model")
+    return worst_of([_check_movement(seen, views[0]) for seen in models])
 
 
 def _check_movement(replica: Replica, view: RankView) -> CheckResult:

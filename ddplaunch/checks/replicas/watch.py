@@ -172,16 +172,17 @@ class ReplicaWatch:
             return
         others = ((name, param) for name, param in module.named_parameters() if id(param) not in held)
         unheld = {name: param for name, param in self._readable(others).items() if param.grad is not None}
+        if not unheld:
+            return
         in_models = set[int]().union(*(other.parameters for other in self._probe.models.counted))
-        for holder in (stepper for stepper in optimizers.living() if unheld and id(stepper) in optimizers.stepped):
+        for holder in (stepper for stepper in optimizers.living() if id(stepper) in optimizers.stepped):
             own = parameters_of(holder)
             dead = [param for param in own if id(param) not in in_models and param.is_leaf and param.grad is None]
             if dead and len(dead) in (len(own), len(unheld)):
                 are_copies = sorted(param.shape for param in dead) == sorted(param.shape for param in unheld.values())
                 is_certain = held.isdisjoint(self.model.parameters) or (are_copies and len(dead) == len(own))
-                record = Learning(
-                    self.record.subject, list(unheld)[:_MOST_NAMES], optimizers.line_of(holder), is_certain
-                )
+                names = list(unheld)[:_MOST_NAMES]
+                record = Learning(self.record.subject, names, optimizers.line_of(holder), is_certain)
                 self._probe.gate.measure(measures.bucket_sums, unheld.values(), self._saw_unheld, record)
                 return
 
@@ -229,8 +230,9 @@ class ReplicaWatches:
         self._wrapped += 1
 
     def _epoch_ends(self, epoch: LoaderEpoch) -> None:
-        for replica in self._watches if self._probe.losses.passes > epoch.first_step else ():
-            replica.sample_whole(is_late=False)
+        if self._probe.losses.passes > epoch.first_step:
+            for replica in self._watches:
+                replica.sample_whole(is_late=False)
 
     def _saving(self, *_: Any) -> None:
         for replica in self._watches:

@@ -2,10 +2,7 @@
 
 from ...protocol.wording import Words, at_place, say
 from ...words import count
-from .records import (
-    BeganAgain,
-    RestartDiffers,
-)
+from .records import BeganAgain, RestartDiffers
 
 RESUME = 'A restarted script must resume by itself. Give it its flag for that with --restart-args "--resume PATH".'
 SAVE_THE_OPTIMIZER = "Save optimizer.state_dict(), and load it."

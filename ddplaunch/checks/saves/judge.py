@@ -26,8 +26,9 @@ def check_saves(views: Sequence[RankView], policy: Policy) -> CheckResult:
     records = {view.rank: seen for view in views for seen in view.observed(SavedFiles)}
     writers: dict[str, list[RankView]] = defaultdict(list)
     for view in views:
-        for path in records[view.rank].moments if view.rank in records else ():
-            writers[path].append(view)
+        if view.rank in records:
+            for path in records[view.rank].moments:
+                writers[path].append(view)
     shared = {path: savers for path, savers in writers.items() if len(savers) > 1}
     partly = "no file saved by two ranks of a host at once"
     for path, savers in shared.items():
@@ -40,7 +41,7 @@ def check_saves(views: Sequence[RankView], policy: Policy) -> CheckResult:
                 partly = "one writer for each file, but for what a call that is made for all ranks saves"
             elif len(ranks) > 1 and not moment.holds_a_lock:
                 fact = SharedFile(path, place_of(records[ranks[0]].frames.get(path)))
-                return CheckResult("found", "", [Finding("shared_file", ranks, [fact], where=fact.at)])
+                return CheckResult.found(Finding("shared_file", ranks, [fact], where=fact.at))
     if len(views) == 1 or not records:
         return CheckResult("not_checked", "no save was seen to name its file" if len(views) > 1 else "one rank")
     if shared:

@@ -13,7 +13,8 @@ from .timeline import Timeline
 
 _LEAST_SHARE, _LEAST_SECONDS, _LEAST_STEPS = 0.3, 10.0, 5
 _SOME_SHARE = 0.05
-_OWN_USES: tuple[Use, ...] = ("compute", "data", "saving", "other")
+_OUTSIDE_THE_MODEL: tuple[Use, ...] = ("saving", "other")
+_OWN_USES: tuple[Use, ...] = ("compute", "data", *_OUTSIDE_THE_MODEL)
 
 
 def _line(view: RankView, use: Use) -> HotLine | None:
@@ -94,7 +95,7 @@ def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     own = [
         (view, line)
         for view, _ in rest
-        for use in _OWN_USES[2:]
+        for use in _OUTSIDE_THE_MODEL
         if (line := _line(view, use)) and line.share > _LEAST_SHARE
     ]
     if own:
@@ -108,11 +109,8 @@ def find_slowness(views: Sequence[RankView], policy: Policy) -> list[Finding]:
     is_whole = len(timed) == len(views) > 1 and not on_all
     if is_whole and split.share("averaging") > _LEAST_SHARE and (line := _line(view, "averaging")):
         is_ddp = any(seen.has_wrapper for seen in view.observed(HotLines))
-        passes = (
-            round(view.backwards / view.updates)
-            if view.updates and is_ddp and view.forwards > 0.9 * view.backwards
-            else 1
-        )
+        averages_every_pass = is_ddp and view.forwards > 0.9 * view.backwards
+        passes = round(view.backwards / view.updates) if view.updates and averages_every_pass else 1
         averaging = SlowAveraging(round(split.share("averaging"), 3), line.frame, passes)
         found.append(Finding("slow_averaging", [peer.rank for peer in views], [averaging], where=place_of(line.frame)))
     return found

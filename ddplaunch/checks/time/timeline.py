@@ -100,7 +100,8 @@ class Timeline:
     def _backward_begins(self, event: Event) -> None:
         self._advance(event.at, self._stretch)
         self._stretch = "backward"
-        self._pending_updates += int(event.value - self._updates_then) if self._updates_then is not None else 0
+        if self._updates_then is not None:
+            self._pending_updates += int(event.value - self._updates_then)
         self._updates_then = event.value
         if self._batches:
             self._pending_samples_drawn += self._batches.count
@@ -144,7 +145,8 @@ class Timeline:
         pools, split = self._exact_and_sampled(), dict.fromkeys(cast(tuple[str, ...], USES), 0.0)
         costs = defaultdict[tuple[str, int], _Line](_Line)
         for pool, (exact, sampled) in pools.items():
-            split[_USUAL.get(pool, "compute")] += 0 if sampled else exact
+            if not sampled:
+                split[_USUAL.get(pool, "compute")] += exact
         for (stretch, use, site), line in self._lines.items():
             exact, sampled = pools.get(self._pool(stretch), (0, 0))
             if use != "left_out" and sampled:
@@ -177,7 +179,8 @@ def _hot_lines(costs: Mapping[tuple[str, int], _Line], total: float, sites: Mapp
     hot = []
     for use in USES:
         own = [(sites[site][0], line) for (kind, site), line in costs.items() if kind == use and sites.get(site)]
-        for frame, line in sorted(own, key=lambda pair: pair[1].seconds)[-1:]:
+        if own:
+            frame, line = max(reversed(own), key=lambda pair: pair[1].seconds)
             if (share := min(line.seconds / total, 1)) >= _NOTABLE:
                 hot.append(HotLine(use, frame, round(share, 3), line.steps))
     return hot

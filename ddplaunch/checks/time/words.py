@@ -73,13 +73,11 @@ def _slow_line(fact: SlowLine, who: str) -> Words:
 
 
 def _slow_averaging(fact: SlowAveraging, who: str) -> Words:
-    each = (
-        f"Gradients are averaged in each of an update's {fact.passes} backward passes:"
-        if fact.passes > 1
-        else "Most of all at:"
-    )
     summary = f"{fact.share:.0%} or more of every rank's time goes to averaging and waiting for peers"
-    return Words(summary, [each, _quoted(fact.frame)], [_NO_SYNC if fact.passes > 1 else _FOR_AVERAGING])
+    if fact.passes > 1:
+        lead = f"Gradients are averaged in each of an update's {fact.passes} backward passes:"
+        return Words(summary, [lead, _quoted(fact.frame)], [_NO_SYNC])
+    return Words(summary, ["Most of all at:", _quoted(fact.frame)], [_FOR_AVERAGING])
 
 
 def _memory_growth(fact: MemoryGrowth, who: str) -> Words:

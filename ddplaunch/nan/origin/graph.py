@@ -111,7 +111,9 @@ class Search:
             if monotonic() > self._deadline or len(self._reached) > _MOST_NODES:
                 raise TooLong
             node = heapq.heappop(waiting)[2]
-            for producer, number in edges_of(node) if self._visit(node) else []:
+            if not self._visit(node):
+                continue
+            for producer, number in edges_of(node):
                 if producer not in self._reached:
                     turn = 1 if is_leaf(producer) else -number_of(producer)
                     heapq.heappush(waiting, (turn, len(self._reached), producer))
@@ -150,17 +152,15 @@ class Search:
 
     def first_bad(self) -> Any:
         """A node with a bad result, to which no other such node leads."""
-        return next(
-            (node for node in reversed(self._bad) if node not in self._behind_a_mask and self._is_first(node)),
-            self._bad[-1],
-        )
+        unmasked = (node for node in reversed(self._bad) if node not in self._behind_a_mask)
+        return next(filter(self._is_first, unmasked), self._bad[-1])
 
     def _is_first(self, node: Any) -> bool:
         return node in self._proven or set(self._bad).isdisjoint(self._stretch_before(node)[1:])
 
     def _stretch_before(self, node: Any) -> list[Any]:
-        def onward(each: Any) -> Iterable[Any]:
-            return (edge[0] for edge in edges_of(each) if not self._is_good(edge) and edge[0] in self._reached)
+        def onward(consumer: Any) -> Iterable[Any]:
+            return (edge[0] for edge in edges_of(consumer) if not self._is_good(edge) and edge[0] in self._reached)
 
         return breadth_first(node, onward)
 
@@ -187,10 +187,8 @@ class Search:
             operation.rivals.append("a mask that was added and held NaN, as 0 * -inf does")
         operation.is_risky = bool(risky)
         operation.is_certain = is_alone and node not in self._behind_a_mask
-        earlier = nodes_before(chosen)
-        operation.after = _first_module(
-            sorted((prior for prior in earlier if not is_leaf(prior)), key=lambda prior: -number_of(prior)), names
-        )
+        earlier = [prior for prior in nodes_before(chosen) if not is_leaf(prior)]
+        operation.after = _first_module(sorted(earlier, key=number_of, reverse=True), names)
         later = breadth_first(chosen, lambda producer: [self._consumer[producer]] if producer in self._consumer else [])
         if _first_module([chosen], names):
             operation.module, operation.after = operation.after, ""
@@ -241,7 +239,9 @@ def search(
     if is_leaf(first := found.first_bad()):
         return None, None, names.get(id(first.variable), "")
     operation, node = found.operation(names)
-    for given in _inputs(node, saved_in(node)) if math.isnan(value) else []:
+    if not math.isnan(value):
+        return operation, None, ""
+    for given in _inputs(node, saved_in(node)):
         if getattr(given, "grad_fn", None) is not None and (operand := operand_of(given)) and operand.has_infinity:
             before = Search((given.grad_fn, given.output_nr), deadline, for_nan=False)
             return operation, None if is_leaf(before.first_bad()) else before.operation(names)[0], ""

@@ -28,7 +28,8 @@ def bad_sample(loaders: Loaders, step: int, stack: stacks.LiveStack) -> BadSampl
     found = []
     # Where the script reads ahead, the step's batch is among those that are still there.
     alive = [batch for batch in list(loaders.recent) if any(tensor() is not None for _, tensor, _ in batch.parts)]
-    for batch in alive if loaders.reads_ahead and stack else _of_step(loaders, step):
+    batches = alive if loaders.reads_ahead and stack else _of_step(loaders, step)
+    for batch in batches:
         for keys, reference, shape in batch.parts:
             tensors = _originals(batch, keys, reference())
             copies = list({id(copy): copy for copy in held if copy.shape == shape}.values())

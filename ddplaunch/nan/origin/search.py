@@ -154,6 +154,7 @@ class NanOrigins:
             origin.sample = bad_sample(self._loaders, step, [] if is_in_backward else stacks.walk(sys._getframe()))
             origin.kind = "sample" if origin.sample else origin.kind
         self._traced = NanTraced(origin, may_be_overflow=is_in_backward and self._probe.losses.has_scaler)
-        is_passed_on = origin.kind == "weights" or (first is not None and first.was_given_it and not origin.sample)
-        if not (is_passed_on and earlier and update <= earlier.origin.update + 1) and origin.kind != "weights":
+        is_passed_on = first is not None and first.was_given_it and not origin.sample
+        follows_earlier = earlier is not None and update <= earlier.origin.update + 1
+        if origin.kind != "weights" and not (is_passed_on and follows_earlier):
             self._connection.send(self._traced)

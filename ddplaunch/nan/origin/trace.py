@@ -184,7 +184,9 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return
         module = self._modules[-1] if self._modules else 0
         self._calls.append(call := _Call(first_node, private.next_node_number(), name, _site(caller), module))
-        for tensor in map(float_tensor, results) if self._births or name not in _HARMLESS else ():
+        if name in _HARMLESS and not self._births:
+            return
+        for tensor in map(float_tensor, results):
             if tensor is not None and (overwritten or not _is_a_view_of(args, tensor)) and not _is_finite(tensor):
                 self._births[tensor.untyped_storage()] = self._birth_of(tensor, call, args, overwritten)
 
@@ -253,19 +255,16 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if earlier and was_given_it:
             return earlier
         kept = [(value, operand) for value in saved_in(node).values() if (operand := operand_of(value))]
-        saved, forward_births = (
-            [summary for _, summary in kept],
-            (self._birth_in(value) for value, summary in kept if summary.has_nan),
-        )
+        saved = [summary for _, summary in kept]
+        forward_births = (self._birth_in(value) for value, summary in kept if summary.has_nan)
         call = self._call_that_made(number_of(node))
         name = _plain_name(call.name) if call and not is_custom(node) else name_of(node)
         operation = Operation(
             name, [*gradients, *saved][:4], is_backward=True, is_infinite=not is_nan, was_given_it=was_given_it
         )
         is_from_infinity = any(operand.has_infinity for operand in gradients)
-        return _Birth(
-            operation, call, is_nan, earlier if is_from_infinity else next(filter(None, forward_births), None)
-        )
+        source = earlier if is_from_infinity else next(filter(None, forward_births), None)
+        return _Birth(operation, call, is_nan, source)
 
     def _pass_on(self, birth: _Birth, producer: Any) -> None:
         if is_leaf(producer):

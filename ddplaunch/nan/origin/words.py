@@ -3,7 +3,7 @@
 import re
 
 from ...protocol import facts
-from ...protocol.nan_origin import Operand, Operation
+from ...protocol.nan_origin import BadSample, Operand, Operation
 from ...protocol.wording import Words, frame_line, name_step, say
 from ...words import count, listing
 
@@ -56,10 +56,8 @@ def _why_infinite(operation: Operation) -> tuple[str, str]:
         return _look_up(_BACKWARD, operation.name) if _has_zero_in_range(operation) else _NO_REASON
     if (reason := _first(_INFINITE, operation.name)) and _has_zero_in_range(operation):
         return reason, "Keep its input away from 0: x.clamp_min(1e-8)."
-    is_overflow = (
-        operation.is_certain and all(operand.is_finite for operand in operation.inputs) and "fill" not in operation.name
-    )
-    return ("an overflow", "") if is_overflow and operation.inputs else _NO_REASON
+    are_finite = operation.inputs and all(operand.is_finite for operand in operation.inputs)
+    return ("an overflow", "") if operation.is_certain and are_finite and "fill" not in operation.name else _NO_REASON
 
 
 def _why(operation: Operation) -> tuple[str, str]:
@@ -67,30 +65,20 @@ def _why(operation: Operation) -> tuple[str, str]:
     if operation.is_infinite:
         return _why_infinite(operation)
     if any(operand.has_nan for operand in inputs):
-        return (
-            "a NaN from the forward pass, which a mask does not keep out of the gradient"
-            if operation.is_backward
-            else "a constant that is NaN",
-            "",
-        )
+        if operation.is_backward:
+            return "a NaN from the forward pass, which a mask does not keep out of the gradient", ""
+        return "a constant that is NaN", ""
     if re.search("softmax", name) and any(operand.high == float("inf") for operand in inputs):
         return "an input of +inf", ""
     if any(operand.has_infinity for operand in inputs) and not re.search("softmax|attention", name):
-        return (
-            "0 times infinity" if operation.is_backward else _first(_WITH_INFINITY, name) or "an infinite input"
-        ), ""
+        reason = "0 times infinity" if operation.is_backward else _first(_WITH_INFINITY, name)
+        return reason or "an infinite input", ""
     return _look_up(_BACKWARD if operation.is_backward else _FORWARD, name)
 
 
 def _operand(operand: Operand) -> str:
-    values = (
-        "with NaN"
-        if operand.has_nan
-        else f"{operand.low:.3g}"
-        if operand.low == operand.high
-        else f"{operand.low:.3g} to {operand.high:.3g}"
-    )
-    return f"{operand.dtype}{operand.shape or ''} {values}"
+    values = f"{operand.low:.3g}" if operand.low == operand.high else f"{operand.low:.3g} to {operand.high:.3g}"
+    return f"{operand.dtype}{operand.shape or ''} {'with NaN' if operand.has_nan else values}"
 
 
 def _name(operation: Operation) -> str:
@@ -103,19 +91,20 @@ def _name(operation: Operation) -> str:
 
 def _lines(lead: str, operation: Operation, reason: str) -> list[str]:
     lines = [f"{lead} {_name(operation)}{f': {reason}' if reason else ''}."]
-    lines += [f"  {frame_line(operation.frame)}"] if operation.frame else []
-    return lines + ([f"  inputs: {'; '.join(map(_operand, operation.inputs))}"] if operation.inputs else [])
+    if operation.frame:
+        lines.append(f"  {frame_line(operation.frame)}")
+    if operation.inputs:
+        lines.append(f"  inputs: {'; '.join(map(_operand, operation.inputs))}")
+    return lines
 
 
 def _operation(fact: facts.NanOrigin, operation: Operation) -> Words:
     value = "infinity" if operation.is_infinite else "NaN"
     if operation.was_given_it:
         lines = _lines(f"The {value} was already in an input of", operation, "")
-        source = (
-            "another rank, the data, or code that is no torch function"
-            if fact.is_traced
-            else "the data, a label, a constant, or something computed without gradients"
-        )
+        source = "the data, a label, a constant, or something computed without gradients"
+        if fact.is_traced:
+            source = "another rank, the data, or code that is no torch function"
         return Words("", [*lines, f"It came from {source}."])
     reason, fix = _why(operation)
     if operation.is_certain:
@@ -123,10 +112,8 @@ def _operation(fact: facts.NanOrigin, operation: Operation) -> Words:
     elif reason and not operation.rivals:
         lines = _lines(f"Most likely the {value} was born in", operation, f"{reason} does that")
     else:
-        lines, fix = (
-            _lines(f"The first {value} that can still be seen is at", operation, reason and f"{reason} does that"),
-            "",
-        )
+        lines = _lines(f"The first {value} that can still be seen is at", operation, reason and f"{reason} does that")
+        fix = ""
         if operation.rivals:
             lines.append(f"It may also have come from just before that: {listing(operation.rivals, 6)}.")
     if fact.infinity and not fact.infinity.was_given_it:
@@ -136,18 +123,12 @@ def _operation(fact: facts.NanOrigin, operation: Operation) -> Words:
     return Words("", lines, [fix] if fix else [])
 
 
-def _sample(fact: facts.NanOrigin) -> str:
-    assert fact.sample
-    what = (
-        f"{'NaN' if fact.sample.is_nan else 'an infinity'}{f' in batch{fact.sample.part}' if fact.sample.part else ''}"
-    )
-    if indices := [str(index) for index in fact.sample.indices]:
-        which = (
-            f"sample with index {indices[0]} holds"
-            if len(indices) == 1
-            else f"samples with indices {listing(indices, 16)} hold"
-        )
-        return f"The {which} {what}."
+def _sample(fact: facts.NanOrigin, sample: BadSample) -> str:
+    what = ("NaN" if sample.is_nan else "an infinity") + (f" in batch{sample.part}" if sample.part else "")
+    if len(sample.indices) == 1:
+        return f"The sample with index {sample.indices[0]} holds {what}."
+    if sample.indices:
+        return f"The samples with indices {listing(list(map(str, sample.indices)), 16)} hold {what}."
     return f"Rank {fact.rank}'s data holds {what}. {_batch(fact)}".rstrip()
 
 
@@ -159,10 +140,8 @@ def words_for_origin(fact: facts.NanOrigin) -> Words:
     words = Words() if fact.kind == "divergence" else _birth(fact)
     if not fact.trend_steps:
         return words
-    trend, rate = (
-        ", ".join(f"{loss:.3g}" for loss in fact.trend),
-        f" (now {fact.learning_rate:g})" if fact.learning_rate else "",
-    )
+    trend = ", ".join(f"{loss:.3g}" for loss in fact.trend)
+    rate = f" (now {fact.learning_rate:g})" if fact.learning_rate else ""
     lead = "Training diverged:" if fact.kind == "divergence" else "Before that,"
     grew = f"{lead} the loss had grown for {count(fact.trend_steps, 'step')}: {trend}."
     return Words("", [*words.details, grew], [*words.fixes, _LOWER_THE_RATE.format(rate)])
@@ -171,22 +150,19 @@ def words_for_origin(fact: facts.NanOrigin) -> Words:
 def _birth(fact: facts.NanOrigin) -> Words:
     trace = [] if fact.is_traced else [_TRACE_NAN.format(max(fact.update - 1, 0))]
     if fact.kind == "sample" and fact.sample:
-        return Words("", [_sample(fact)], [_MEND_SAMPLE])
+        return Words("", [_sample(fact, fact.sample)], [_MEND_SAMPLE])
     if fact.operation:
         words = _operation(fact, fact.operation)
         is_open = fact.operation.was_given_it or not fact.operation.is_certain
         details = [*words.details, _batch(fact)] if is_open and fact.batch else words.details
-        other = [f"{_sample(fact)} That may be the cause instead."] if fact.sample else []
+        other = [f"{_sample(fact, fact.sample)} That may be the cause instead."] if fact.sample else []
         return Words("", [*details, *other], [*words.fixes, *trace])
     if fact.kind == "weights":
         return Words("", [f"The parameter {fact.parameter} was not finite before that forward pass."], trace)
     if fact.kind == "backward":
-        said = "The NaN was born in a backward pass or an update"
-        said += (
-            f". In the model's order, the last parameter that it reached is {fact.parameter}."
-            if fact.parameter
-            else "."
-        )
+        said = "The NaN was born in a backward pass or an update."
+        if fact.parameter:
+            said += f" In the model's order, the last parameter that it reached is {fact.parameter}."
         return Words("", [said], trace)
     gone = "Where it was born can no longer be seen: that step's graph is gone, or kept too little."
     return Words("", [f"{gone} {_batch(fact)}".rstrip()], trace)

@@ -34,8 +34,9 @@ class LoaderFailures:
     def _outstanding(self, iterator: Any) -> dict[int, BadData]:
         """Return the batches that each worker has yet to deliver. Even a finished batch may have died with it."""
         found: dict[int, BadData] = {}
-        epoch = self._loaders.epochs.get(id(iterator))
-        for number, indices in list(epoch.asked_for.items()) if epoch else ():
+        if (epoch := self._loaders.epochs.get(id(iterator))) is None:
+            return found
+        for number, indices in list(epoch.asked_for.items()):
             if (pid := private.worker_pid_for(iterator, number)) is not None:
                 dataset = private.dataset_of(iterator)
                 data = found.setdefault(pid, BadData("worker_died", [], _getitem_of(dataset)))
@@ -65,12 +66,13 @@ def _in_traceback(stack: stacks.LiveStack) -> BadData | None:
         return None
     own = [entry for entry in fetching if is_user_file(entry[0].f_code.co_filename)]
     frames = stacks.describe(stacks.positions(own[-4:]))
-    is_reading = any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching)
     fetcher: Any = fetching[0][0].f_locals
     batch = within(fetcher["self"].dataset, plain_indices(fetcher.get("possibly_batched_index")))
+    if not any(frame.f_code.co_name == "__getitem__" for frame, _ in fetching):
+        return BadData("batch", batch, frames)
     # The index is read from torch's own variables, since the data set may have changed its argument.
     in_torch = itertools.takewhile(lambda entry: "torch/utils/data/" in entry[0].f_code.co_filename, fetching)
-    for frame, _ in reversed(list(in_torch)) if is_reading else ():
+    for frame, _ in reversed(list(in_torch)):
         variables = frame.f_locals
         if sample := plain_indices(variables.get("idx")):
             owner = variables.get("self")  # the fetcher, or a Subset
@@ -83,5 +85,6 @@ def _getitem_of(dataset: Any) -> list[Frame]:
     while is_subset(dataset):
         dataset = dataset.dataset
     code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
-    is_own = code and is_user_file(code.co_filename)
-    return stacks.frames_at([(code.co_filename, code.co_firstlineno, code.co_name)]) if code and is_own else []
+    if code is None or not is_user_file(code.co_filename):
+        return []
+    return stacks.frames_at([(code.co_filename, code.co_firstlineno, code.co_name)])

@@ -93,9 +93,8 @@ class Collectives:
         if with_events and may_be_stale and not recorder.keeps_events():
             if open_ones := [backend.known for backend in with_events if not backend.known.is_closed]:
                 self._groups.tell_unprovable(Unprovable("stale_events", "nccl"), open_ones[0])
-            statuses = {
-                source: status for source, status in statuses.items() if source != with_events[0].adapter.recorder
-            }
+            unsafe = with_events[0].adapter.recorder
+            statuses = {source: status for source, status in statuses.items() if source != unsafe}
         elif with_events and self._groups.has_captured_calls and occasion in ("stall", "exit"):
             return None  # CUDA refuses to query a captured event, and torch would log an error for each
         with self._gate.no_capture() as allowed:  # the query of any event would spoil a capture
@@ -113,10 +112,8 @@ class Collectives:
         }
         hooked = [backend for backend in tracked if backend.adapter.is_hooked and backend.adapter.recorder in dumps]
         for first, second in itertools.pairwise(hooked):
-            name = first.known.name
-            if name == second.known.name and not number_apart(
-                name, *(dumps[e.adapter.recorder] for e in (first, second))
-            ):
+            name, both = first.known.name, (dumps[first.adapter.recorder], dumps[second.adapter.recorder])
+            if name == second.known.name and not number_apart(name, *both):
                 first.known.comparable = second.known.comparable = False
                 self._groups.tell_unprovable(Unprovable("two_backends", "nccl"), first.known)
         reading = RecorderReading(has_all_transfers=True)
@@ -129,11 +126,12 @@ class Collectives:
                 continue
             if adapter.kind == "nccl":
                 reading.has_all_transfers &= source in dumps and dump.has_lost_none
-                unfinished = [operation for operation in operations if not (operation.finished or known.is_closed)]
-                for operation in unfinished if occasion in ("stall", "trouble") else []:
+                unfinished = [operation for operation in operations if not operation.finished]
+                if unfinished and occasion in ("stall", "trouble") and not known.is_closed:
                     if source not in frames:
                         frames[source] = source.frames_of_unfinished()
-                    operation.frames = frames[source].get(operation.record_id)
+                    for operation in unfinished:
+                        operation.frames = frames[source].get(operation.record_id)
             group = adapter.group(operations, dump, known, host)
             group.name = f"{self._groups.generation}.{group.name}"
             group.comparable &= source in dumps

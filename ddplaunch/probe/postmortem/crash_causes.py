@@ -32,28 +32,26 @@ def _frames(error: BaseException, file: str, function: str) -> list[FrameType]:
     return [frame for frame in frames if frame.f_code.co_name == function and frame.f_code.co_filename.endswith(file)]
 
 
-def _is_ddp(module: Any) -> bool:
-    return isinstance(module, sys.modules["torch"].nn.parallel.DistributedDataParallel)
-
-
 def _wrong_side_of_wrapper(error: BaseException) -> Fact | None:
-    for frame in _frames(error, "nn/modules/module.py", "__getattr__")[-1:] if type(error) is AttributeError else ():
-        module, name = frame.f_locals["self"], frame.f_locals["name"]
-        if not _is_ddp(module):
-            return causes.NotWrapped(name) if name in ("module", "no_sync") else None
-        inner = module.module
-        parts = (dict(inner.named_children()), private.own_parameters(inner), private.own_buffers(inner))
-        if any(name in part for part in parts) or inspect.getattr_static(inner, name, inner) is not inner:
-            return causes.AttributeOfModule(name)
-    return None
+    frames = _frames(error, "nn/modules/module.py", "__getattr__")
+    if type(error) is not AttributeError or not frames:
+        return None
+    module, name = frames[-1].f_locals["self"], frames[-1].f_locals["name"]
+    if not isinstance(module, sys.modules["torch"].nn.parallel.DistributedDataParallel):
+        return causes.NotWrapped(name) if name in ("module", "no_sync") else None
+    inner = module.module
+    parts = (dict(inner.named_children()), private.own_parameters(inner), private.own_buffers(inner))
+    is_inside = any(name in part for part in parts) or inspect.getattr_static(inner, name, inner) is not inner
+    return causes.AttributeOfModule(name) if is_inside else None
 
 
 def _keys_differ(error: BaseException) -> Fact | None:
-    for frame in _frames(error, "nn/modules/module.py", "load_state_dict")[-1:]:
-        missing, unexpected = (frame.f_locals.get(name, []) for name in ("missing_keys", "unexpected_keys"))
-        for longer, shorter in ((unexpected, missing), (missing, unexpected)):
-            lead = re.match(f"({'|'.join(map(re.escape, _PREFIXES))})+", longer[0]) if longer else None
-            for prefix in (*_PREFIXES, lead[0]) if lead else ():
+    if not (frames := _frames(error, "nn/modules/module.py", "load_state_dict")):
+        return None
+    missing, unexpected = (frames[-1].f_locals.get(name, []) for name in ("missing_keys", "unexpected_keys"))
+    for longer, shorter in ((unexpected, missing), (missing, unexpected)):
+        if longer and (lead := re.match(f"({'|'.join(map(re.escape, _PREFIXES))})+", longer[0])):
+            for prefix in (*_PREFIXES, lead[0]):
                 if len({key.replace(prefix, "", 1) for key in longer} & set(shorter)) > len(shorter) / 2:
                     return causes.KeysDifferByPrefix(prefix, longer is unexpected)
     return None
@@ -110,17 +108,19 @@ class CrashCauses:
             self._probe.connection.send(causes.StaleRendezvous(path))
 
     def of(self, error: BaseException) -> list[Fact]:
+        if "torch" not in sys.modules:
+            return []
         finders = (
             *(_wrong_side_of_wrapper, _keys_differ, _two_gpus, self._length_of_nothing, self._race_for_a_file),
             *(self._worker_killed, self.gpu_memory.explain, _local_rank_not_passed),
         )
-        for link in chain_of(error) if "torch" in sys.modules else ():
+        for link in chain_of(error):
             if found := [fact for finder in finders if (fact := self._probe.shield.safely(finder, link))]:
                 return found
         return []
 
     def _length_of_nothing(self, error: BaseException) -> Fact | None:
-        """The script has divided by `len(loader)`, as for its schedule, before it drew a batch."""
+        """Find an empty loader whose length the script has divided by, as for its schedule, before it drew a batch."""
         return self._probe.loaders.any_empty() if isinstance(error, ZeroDivisionError) else None
 
     def _race_for_a_file(self, error: BaseException) -> Fact | None:

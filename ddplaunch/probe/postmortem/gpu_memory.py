@@ -60,8 +60,8 @@ class GpuMemory:
 
     def _updated(self, _: Any) -> None:
         cuda = sys.modules["torch"].cuda
-        for device in list(self._probe.gate.mailboxes)[:1]:  # the device of the losses
-            self._floors.append((self._probe.windows.updates, cuda.memory_allocated(device)))
+        if devices := list(self._probe.gate.mailboxes):  # the first is that of the losses
+            self._floors.append((self._probe.windows.updates, cuda.memory_allocated(devices[0])))
             self._trained.update(module for module in self._probe.models.modules() if module.training)
 
     def restoring(self, _: Any, location: Any) -> None:
@@ -80,10 +80,8 @@ class GpuMemory:
             return None
         index, stack = int(found[3]), list(traceback.walk_tb(error.__traceback__))
         optimizers, modules = self._probe.optimizers, modules_in_sight(self._probe.models.modules(), stack)
-        parameters = [
-            *optimizers.parameters(),
-            *(tensor for own in modules for tensor in torch.nn.Module.parameters(own)),
-        ]
+        in_modules = (tensor for module in modules for tensor in torch.nn.Module.parameters(module))
+        parameters = [*optimizers.parameters(), *in_modules]
         buffers = (tensor for module in modules for tensor in torch.nn.Module.buffers(module))
         states = (tensor for own in optimizers.living() for tensor in saved_tensors_in(getattr(own, "state", {})))
         counted: dict[int, int] = {}

@@ -30,9 +30,8 @@ def _text(value: Any, depth: int = 2) -> str:
     kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
     if any(kind is known for known in (str, bytes)):
         return repr(value[:_LONGEST]) + ("..." if len(value) > _LONGEST else "")
-    if any(kind is known for known in (bool, float, complex, type(None), range)) or (
-        kind is int and value.bit_length() < 200
-    ):
+    is_short_integer = kind is int and value.bit_length() < 200
+    if is_short_integer or any(kind is known for known in (bool, float, complex, type(None), range)):
         return repr(value)
     if any(kind is known for known in _BRACKETS):
         items = list(itertools.islice(value.items() if kind is dict else value, _MOST_ITEMS if depth else 0))

@@ -47,8 +47,10 @@ def non_finite_values(stack: stacks.LiveStack, gate: Gate, *, wait: bool) -> lis
 def _literals_in(constant: object) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant
-    elif isinstance(constant, CodeType | tuple):
-        for inner in constant.co_consts if isinstance(constant, CodeType) else constant:
+    elif isinstance(constant, CodeType):
+        yield from _literals_in(constant.co_consts)
+    elif isinstance(constant, tuple):
+        for inner in constant:
             yield from _literals_in(inner)
 
 

@@ -44,13 +44,14 @@ def saved_in(node: Any) -> dict[str, Any]:
     for name in (name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")):
         try:
             raw = getattr(node, f"_raw_saved_{name}")
-            if all(getattr(slot, "unpack_hook", "unknown") is None for slot in (raw if type(raw) is tuple else [raw])):
+            slots = raw if type(raw) is tuple else [raw]
+            if all(getattr(slot, "unpack_hook", "unknown") is None for slot in slots):
                 value = node.saved_tensors if is_custom(node) else getattr(node, f"_saved_{name}")
                 values = enumerate(value) if type(value) is tuple else [("", value)]
                 found |= {f"{name}{position}": item for position, item in values if item is not None}
         except RuntimeError:  # freed, or changed in place since
             continue
-    if type(number := getattr(node, "_saved_other", None) if "_raw_saved_other" not in dir(node) else None) is float:
+    if "_raw_saved_other" not in dir(node) and type(number := saved_setting(node, "other")) is float:
         found["other"] = number
     return found
 

@@ -22,6 +22,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, ClassVar
 
 from ...protocol.observations import Collective, Group
@@ -158,16 +159,13 @@ class LegacyNccl(Adapter):
         return self.recorder.exists() and recorder.size() > 0
 
     def refresh(self, known: Registered, backend: Any) -> None:
-        known.counter, known.timeout = (
-            backend._get_sequence_number_for_group(),
-            backend.options._timeout.total_seconds(),
-        )
+        known.counter = backend._get_sequence_number_for_group()
+        known.timeout = backend.options._timeout.total_seconds()
         known.survives_timeouts = recorder.survives_timeouts()
 
     def operations(self, dump: Dump, known: Registered, host: Host) -> list[RecordedOperation]:
         operations: list[RecordedOperation] = []
-        numbered = itertools.groupby(dump.entries_of(known.name), lambda e: (e["collective_seq_id"], e["p2p_seq_id"]))
-        for _, same in numbered:
+        for _, same in itertools.groupby(dump.entries_of(known.name), itemgetter("collective_seq_id", "p2p_seq_id")):
             batch = list(same)
             whole = self._closing_operation(batch, host, is_latest=batch[-1] is dump.entries[-1])
             transfers = [
@@ -269,7 +267,8 @@ class Nccl2(Adapter):
         if not operations:  # other groups' entries have pushed this group's out of the recorder
             group.entered = known.counter or 0
         # The watchdog says when it has timed out, which no entry does. It does not cover NCCL's set-up.
-        if not (known.has_failed or any(last.in_set_up and not last.finished for last in operations[-1:])):
+        is_setting_up = operations and operations[-1].in_set_up and not operations[-1].finished
+        if not (known.has_failed or is_setting_up):
             group.timeout = math.inf
         return group
 

@@ -255,12 +255,8 @@ class Groups:
             evidence.call.peer = None
 
     def host(self) -> Host:
-        return Host(
-            self.world,
-            time_ns(),
-            waits_on_host=recorder.waits_on_host(),
-            captured_until_ns=self._captured_until_ns,
-        )
+        waits_on_host = recorder.waits_on_host()
+        return Host(self.world, time_ns(), waits_on_host=waits_on_host, captured_until_ns=self._captured_until_ns)
 
 
 def statuses_of(tracked: list[Tracked]) -> dict[Recorder, dict[int, GroupStatus] | None]:

@@ -138,7 +138,8 @@ def last_divisors(loss: Any) -> list[float]:
     """The plain numbers by which the last few operations before a loss divide."""
     nodes: list[Any] = [getattr(loss, "grad_fn", None)]
     for node in nodes:
-        nodes += [producer for producer, _ in node.next_functions if producer] if node and len(nodes) < 16 else []
+        if node and len(nodes) < 16:
+            nodes += [producer for producer, _ in node.next_functions if producer]
     others = [node._saved_other for node in nodes if type(node).__name__ == "DivBackward0"]
     return [float(divisor) for divisor in others if divisor is not None and getattr(divisor, "ndim", 0) == 0]
 
