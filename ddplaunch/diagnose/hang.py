@@ -9,6 +9,7 @@ from ..protocol.places import place_of, short_place
 from ..protocol.verdicts import STALL, Finding, Policy, Verdict
 from .new_groups import group_left_out
 from .places import gpu_faults, places
+from .readings import has_met_watchdog
 from .skips import skipped_step
 from .waits import Waits, all_pending, first_pending, is_unread, runs_ahead, spread, union
 
@@ -118,11 +119,13 @@ def find_stall(views: Sequence[RankView], policy: Policy) -> list[Finding]:
 
 def is_transport_fault(waits: Waits) -> bool:
     """Whether all ranks are in one collective, or in NCCL's set-up for it, and none has finished on that backend."""
-    timed_out = [view for view in waits.views.values() if view.failed and first_pending(view)]
-    if len(waits.waiting) + len(timed_out) < max(len(waits.views), 2):
+    # A rank whose watchdog has just logged the timeout no longer looks as if it waited, and has yet to fail.
+    ending = (view for view in waits.views.values() if view.failed or has_met_watchdog(view))
+    held = {view.rank: view for view in (*waits.waiting, *filter(first_pending, ending))}
+    if len(held) < max(len(waits.views), 2):
         return False
     calls = set()
-    for view in [*waits.waiting, *timed_out]:
+    for view in held.values():
         if view.evidence and (is_unread(view) or not waits.is_in_this_job(view)):
             return False
         pending, call = first_pending(view), view.call

@@ -217,6 +217,12 @@ def test_a_first_collective_that_never_ends_is_the_transports_fault(entries):
     assert outcome(views) is None
 
 
+def test_the_transport_is_blamed_while_one_watchdog_is_a_moment_behind_the_other():
+    aborted = nccl_rank(0, pending(1), done=0, exit_code=-6, tail=WATCHDOG)
+    logging = nccl_rank(1, pending(1), done=0, quiet=0.0, tail=WATCHDOG)
+    assert judge([aborted, logging], AUTO, 0.1, answered=True).facts[0].tag == "first_collective_stuck"
+
+
 def test_beats_ask_for_ten_minutes_or_ten_gaps():
     def views(quiet, gap):
         return [RankView(0, beats=5, quiet=quiet, longest_gap=gap), RankView(1, beats=9)]
