@@ -3,8 +3,8 @@
 # ranks: 1
 import multiprocessing
 import sys
-import time
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist

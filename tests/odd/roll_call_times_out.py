@@ -1,6 +1,7 @@
 """Rank 0 calls the roll in a group with a short timeout, catches the error, and both go on in the default group."""
 
 import sys
+import time
 from datetime import timedelta
 
 import torch

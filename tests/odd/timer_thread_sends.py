@@ -1,8 +1,8 @@
 """Both main threads wait in recv, and only a threading.Timer of rank 0 breaks the tie."""
 
 import sys
-import time
 import threading
+import time
 
 import torch
 import torch.distributed as dist
