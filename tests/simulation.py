@@ -292,7 +292,9 @@ class Node:
 
     def _tell_of_saves(self):
         lasted = self.world.now - self.stop_began
-        saves = [events.Save(f"{local}.pt") for local, each in self.living.items() if lasted < each.fate.saves_for]
+        saves = [
+            events.Save(f"{local}.pt") for local, process in self.living.items() if lasted < process.fate.saves_for
+        ]
         status = events.StopStatus(self.placement.attempt, saves, writes=[], is_signal_announced=self._is_announced)
         status.sizes = {save.name: [int(lasted * 10)] for save in saves}
         self.send(status)
@@ -303,7 +305,7 @@ class Node:
         self.stop_began = min(self.stop_began, now)
         elapsed, self._looked_at = now - (self._looked_at or now), now
         if (leftovers := self.leftovers(now - self.stop_began)) is not None:
-            seen = [replace(each, moved=int(each.moved * elapsed)) for each in leftovers]
+            seen = [replace(leftover, moved=int(leftover.moved * elapsed)) for leftover in leftovers]
             self.send(events.LeftoversSeen(self.placement.attempt, seen))
 
     def _sweep(self):

@@ -135,7 +135,9 @@ def test_links_and_flags_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", text.replace("](https", "")):
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]
     ours = {
         flag for command in (launch, *commands.commands.values()) for param in command.params for flag in param.opts
     }

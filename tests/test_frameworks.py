@@ -259,8 +259,8 @@ def test_a_nan_under_deepspeeds_zero_leaves_a_finite_checkpoint(lab, stage):
     job.expect("nan", None, "a resume might pick it", "is kept as")  # each rank saves its shard, so none is stopped
     files = list(lab.folder.glob("saved/last/before-nan-*.pt.kept"))
     assert len(files) == len(list(lab.folder.glob("saved/last/*.pt")))
-    saved = [each for path in files for each in saved_tensors_in(torch.load(path, weights_only=False))]
-    assert len(files) >= 3 and all(each.isfinite().all() for each in saved)
+    saved = [tensor for path in files for tensor in saved_tensors_in(torch.load(path, weights_only=False))]
+    assert len(files) >= 3 and all(tensor.isfinite().all() for tensor in saved)
 
 
 def test_deepspeeds_loss_is_shown_without_its_scale(lab):

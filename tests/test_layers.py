@@ -98,8 +98,8 @@ def test_there_is_no_import_circle():
 
 def test_a_check_needs_nothing_of_another():
     for name in checks.NAMES:
-        imported = {each for path in (ROOT / "ddplaunch/checks" / name).glob("*.py") for each in imported_by(path)}
-        assert {each.split(".")[2] for each in imported if each.startswith("ddplaunch.checks.")} <= {name}
+        imported = {module for path in (ROOT / "ddplaunch/checks" / name).glob("*.py") for module in imported_by(path)}
+        assert {module.split(".")[2] for module in imported if module.startswith("ddplaunch.checks.")} <= {name}
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def load_shards(_):
 
 def load_distributed(path):
     described = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    state = {name: torch.empty(each.size) for name, each in described.items()}
+    state = {name: torch.empty(metadata.size) for name, metadata in described.items()}
     dcp.load(state, checkpoint_id=path, no_dist=True)
     assert state["step"] == state["same_step"], "the ranks' files are of different steps"
     return state

@@ -28,7 +28,7 @@ def summed_up(observations, updates, policy=None):
 
 
 def state(kind, observations, updates):
-    return next(each.state for each in summed_up(observations, updates).coverage if each.kind == kind)
+    return next(coverage.state for coverage in summed_up(observations, updates).coverage if coverage.kind == kind)
 
 
 def replica(rank, updates, turns, wrong_from, wrong_tensor, heard_until):
@@ -45,7 +45,10 @@ def replica(rank, updates, turns, wrong_from, wrong_tensor, heard_until):
     record = Replica("0", [], samples, [], None, None, 0, False, updates=samples[-1].update, until=0)
     if heard_until >= updates:
         last = sample(updates, tuple(range(turns)), is_late=True)
-        record.samples = [*(each for each in samples if (each.update, each.layout) != (updates, last.layout)), last]
+        record.samples = [
+            *(earlier for earlier in samples if (earlier.update, earlier.layout) != (updates, last.layout)),
+            last,
+        ]
         record.updates = record.until = updates
     del record.samples[2:-10]
     return record

@@ -37,7 +37,7 @@ def test_each_cause_of_replicas_that_differ(lab):
             each.zero_grad()
     """
     job = lab.ddp(DATA + script).expect("ok", None, "but the ranks trained different models")
-    causes = {each["facts"]["replicas_differ"]["cause"]: each["where"] for each in job.report["findings"]}
+    causes = {finding["facts"]["replicas_differ"]["cause"]: finding["where"] for finding in job.report["findings"]}
     backward = lab.line("bypassed.module")
     assert causes == dict.fromkeys(["no_sync", "past_wrapper", "learning_rate"], backward) | {
         "loaded": lab.line("RANK or")
@@ -60,8 +60,12 @@ def test_mistakes_with_data_and_files(lab):
         "never_reshuffled": "(part, 2",
         "shared_file": "last.pt",
     }
-    assert {kind: each["where"] for kind, each in found(job).items()} == {k: lab.line(v) for k, v in lines.items()}
-    assert all(each["ranks"] == [0, 1] and " ".join(each["fix"].split()) in job.screen for each in found(job).values())
+    assert {kind: finding["where"] for kind, finding in found(job).items()} == {
+        k: lab.line(v) for k, v in lines.items()
+    }
+    assert all(
+        finding["ranks"] == [0, 1] and " ".join(finding["fix"].split()) in job.screen for finding in found(job).values()
+    )
 
 
 def test_strict_stops_at_the_first_kind_that_is_not_allowed(lab):
@@ -130,8 +134,10 @@ def test_what_may_be_meant_is_a_note_and_what_is_required_must_hold(lab):
         "own_share": "validation = ",
         "padded_validation": "padded = ",
     }
-    assert {kind: each["where"] for kind, each in found(job).items()} == {k: lab.line(v) for k, v in lines.items()}
-    assert {each["level"] for each in found(job).values()} == {"note"} and "replicas_differ" not in job.report[
+    assert {kind: finding["where"] for kind, finding in found(job).items()} == {
+        k: lab.line(v) for k, v in lines.items()
+    }
+    assert {finding["level"] for finding in found(job).values()} == {"note"} and "replicas_differ" not in job.report[
         "checked"
     ]
 

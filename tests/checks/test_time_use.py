@@ -58,8 +58,8 @@ def job_of(*ranks, seconds=60, steps=100, updates=100):
 )
 def test_findings_from_shares(views, expected, says):
     found = find_slowness(views, Policy())
-    assert [(each.kind, each.ranks) for each in found] == expected
-    assert all(says in word_finding(each)[1] for each in found)
+    assert [(finding.kind, finding.ranks) for finding in found] == expected
+    assert all(says in word_finding(finding)[1] for finding in found)
     assert not find_slowness(views, Policy(is_on_cpu=True))
 
 
@@ -199,8 +199,12 @@ def test_a_leak_is_told_while_the_job_runs_and_strict_lets_it_pass(lab, grows, s
     job = lab.ddp(code, "--strict", n=1)
     until(lambda: f"{subject} memory of" in job.err or f"{subject} on the host" in job.err)
     lab.touch("go")
-    found = [each["facts"]["memory_growth"] for each in job.expect("ok").report["findings"] if "growth" in each["kind"]]
-    assert any(each["subject"] == subject and each["rate"] > 10 * MB for each in found)
+    found = [
+        finding["facts"]["memory_growth"]
+        for finding in job.expect("ok").report["findings"]
+        if "growth" in finding["kind"]
+    ]
+    assert any(finding["subject"] == subject and finding["rate"] > 10 * MB for finding in found)
 
 
 def test_profile_groups_like_ranks_and_writes_for_speedscope(lab):
@@ -217,10 +221,10 @@ def test_profile_groups_like_ranks_and_writes_for_speedscope(lab):
     assert (odd["ranks"], usual["ranks"]) == ([1], [0, 2])
     assert f"train.py:{odd['lines'][0]['frame']['line']}" == lab.line("# odd")
     written = json.loads(lab.read("out.json"))
-    assert [each["name"] for each in written["profiles"]] == ["rank 0", "rank 1", "rank 2"]
-    for each in written["profiles"]:
-        assert sum(each["weights"]) == pytest.approx(1) and len(each["samples"]) == len(each["weights"])
-        assert max(map(max, each["samples"])) < len(written["shared"]["frames"])
+    assert [profile["name"] for profile in written["profiles"]] == ["rank 0", "rank 1", "rank 2"]
+    for profile in written["profiles"]:
+        assert sum(profile["weights"]) == pytest.approx(1) and len(profile["samples"]) == len(profile["weights"])
+        assert max(map(max, profile["samples"])) < len(written["shared"]["frames"])
 
 
 @pytest.mark.fast

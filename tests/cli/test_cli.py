@@ -113,7 +113,9 @@ def test_where_the_exit_barrier_timeout_comes_from(monkeypatch):
 def test_an_exit_barrier_timeout_that_cannot_work_is_named(monkeypatch):
     assert "--exit-barrier-timeout has no effect on one node" in spec_of("--exit-barrier-timeout=5").warnings
     spec = spec_of("--nnodes=2", "--exit-barrier-timeout=5", rdzv_backend="plugin")
-    assert spec.exit_barrier_timeout == math.inf and any("with the plugin backend" in each for each in spec.warnings)
+    assert spec.exit_barrier_timeout == math.inf and any(
+        "with the plugin backend" in warning for warning in spec.warnings
+    )
     monkeypatch.setenv("TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT", "soon")
     with pytest.raises(LaunchError, match="TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT: 'soon' is not a duration"):
         spec_of("--nnodes=2")

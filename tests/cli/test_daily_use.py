@@ -58,7 +58,7 @@ def test_a_restart_resumes_by_its_arguments_or_is_warned(lab, flags, warns):
 
     torch.save({}, lab.folder / "pretrained.pt")
     job = lab.ddp(code, "--max-restarts", 1, *flags, n=1).expect("ok")
-    assert [each["where"] for each in job.report["findings"]] == [lab.line("draft :=")] * warns
+    assert [finding["where"] for finding in job.report["findings"]] == [lab.line("draft :=")] * warns
     assert job.report["start"]["mode"] == "warm" and ("has begun again" in job.screen) == warns
 
 

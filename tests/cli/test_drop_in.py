@@ -200,7 +200,9 @@ def test_every_prefix_that_torchrun_takes_means_the_same_flag():
 
     theirs = {flag: action for flag, action in get_args_parser()._option_string_actions.items() if flag != "--help"}
     prefixes = [(flag[:end], flag) for flag in theirs for end in range(3, len(flag))]
-    taken = [(prefix, flag) for prefix, flag in prefixes if sum(each.startswith(prefix) for each in theirs) == 1]
+    taken = [
+        (prefix, flag) for prefix, flag in prefixes if sum(their_flag.startswith(prefix) for their_flag in theirs) == 1
+    ]
     assert ("--redirect", "--redirects") in taken and ("--no-p", "--no-python") in taken
     for prefix, flag in taken:
         value = "" if theirs[flag].nargs == 0 else "=1"

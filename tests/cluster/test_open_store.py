@@ -65,7 +65,9 @@ def test_the_guilty_node_says_what_a_lone_node_would(victim, guilty, policy):
     nodes = [Withheld(), Withheld()]
     nodes[0].host, nodes[1].host = "a", "b"
     sent = [node.withhold(NodeView([], [view])).details[0] for node, view in zip(nodes, views, strict=True)]
-    alone, shared = (located(judge(each, policy, 10.0, True), each, everyone=False) for each in (views, sent))
+    alone, shared = (
+        located(judge(rank_views, policy, 10.0, True), rank_views, everyone=False) for rank_views in (views, sent)
+    )
     decision = nodes[0].withhold(Decision(shared))
     assert "HUSH" not in dumps([sent, decision])
     on_a, on_b = (word_verdict(node.restore(decision.verdict)) for node in nodes)

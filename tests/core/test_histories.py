@@ -188,7 +188,7 @@ def test_a_healthy_node_sends_only_summaries_and_no_more_of_them_in_a_long_wait(
     """Rank 1 is silent from its second minute on, under no limit."""
     world = World(nodes=2, nproc=1, fates=lambda _, rank: Fate(60, None) if rank else TRAINS, policy=Policy(10**6))
     world.at(290, lambda: world.nodes[0].signal(signal.SIGTERM))
-    told = [(at, each.message) for at, each in world.run().nodes[1].commands if isinstance(each, do.TellAgent)]
+    told = [(at, command.message) for at, command in world.run().nodes[1].commands if isinstance(command, do.TellAgent)]
     views = [(at, message) for at, message in told if isinstance(message, cluster.NodeView)]
     for begin, end in [(1, 60), (120, 290)]:
         sent = [(at, view) for at, view in views if begin < at < end]
@@ -276,4 +276,6 @@ def test_a_fault_in_diagnosing_changes_no_outcome(monkeypatch, broken):
     world.expects_faults = True
     world.at(50, lambda: node.signal(signal.SIGTERM))
     world.run()
-    assert [each.verdict.exit_code for each in node.reports[0].attempts] == [7, 124, 143] and node.said(do.ShowFault)
+    assert [attempt.verdict.exit_code for attempt in node.reports[0].attempts] == [7, 124, 143] and node.said(
+        do.ShowFault
+    )

@@ -98,7 +98,7 @@ def check(world):
             check_early_leaver(node, world)
             continue
         if report.verdict.kind == "ok":
-            assert all(process.code == 0 for each in world.nodes for process in each.processes.values())
+            assert all(process.code == 0 for member in world.nodes for process in member.processes.values())
         if world.rules.has_agent:
             check_agreement(node, world)
 
@@ -108,18 +108,20 @@ def check_early_leaver(node, world):
     assert node.number != 0 and all(process.code == 0 for process in node.processes.values())
     assert world.rules.exit_barrier_timeout == 0 and not (store.decision and store.decision.next == "restart")
     if not (node.was_frozen or node.agent.has_failed or world.nodes[0].was_frozen):
-        lost = [report.verdict for each in world.nodes for report in each.reports if report.verdict.kind == "node_lost"]
+        lost = [
+            report.verdict for member in world.nodes for report in member.reports if report.verdict.kind == "node_lost"
+        ]
         assert not any(f"n{node.number}" in verdict.hosts for verdict in lost)
 
 
 def check_agreement(node, world):
     store, shared, verdict = node.agent.last_store, node.job.round, node.verdict
     decision = store.decision if store and shared.placement else None
-    is_cut_off = any(each.was_frozen or each.agent.has_failed for each in (node, world.nodes[0]))
+    is_cut_off = any(member.was_frozen or member.agent.has_failed for member in (node, world.nodes[0]))
     if decision and decision.next == "end" and not is_cut_off:
         assert gist(verdict) == gist(decision.verdict)
     else:  # it tells the last that it heard or proposed, why it left, or that the others are lost
-        known = [gist(each.verdict) for each in (decision, shared.proposal) if each]
+        known = [gist(conclusion.verdict) for conclusion in (decision, shared.proposal) if conclusion]
         has_left = isinstance(verdict.facts[0], facts.Interrupted | facts.KeeperExited)
         assert gist(verdict) in known or has_left or verdict.kind == "node_lost"
 

@@ -103,7 +103,7 @@ def test_a_job_whose_ranks_all_catch_their_way_out_of_training_is_ok_and_says_so
             {handler}
     """).expect("ok")
     is_seen = handler != "pass" or sys.version_info >= (3, 12)
-    assert [(each["level"], each["where"]) for each in job.report["findings"]] == [
+    assert [(finding["level"], finding["where"]) for finding in job.report["findings"]] == [
         ("note", lab.line("[step]"))
     ] * is_seen
     assert ("caught KeyError" in job.err) == is_seen

@@ -43,7 +43,9 @@ def test_each_crash_gets_its_own_cause_and_no_other(lab):
     """
     job = lab.ddp(DATA + script, "--max-restarts", len(CRASHES) - 1).expect("crash")
     told = [attempt["verdict"] for attempt in job.report["attempts"]]
-    assert [next(iter(each["facts"].keys() - {"raised", "bad_data"}), None) for each in told] == list(CRASHES.values())
+    assert [next(iter(verdict["facts"].keys() - {"raised", "bad_data"}), None) for verdict in told] == list(
+        CRASHES.values()
+    )
     assert "each of 2 ranks gets 5 samples, and drop_last drops a batch below 8" in told[5]["details"][0]
     assert "its sampler gives this rank none of the data set's 10 samples" in told[7]["details"][0]
     assert "weights_only=False" in told[9]["hints"][0]

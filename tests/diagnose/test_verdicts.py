@@ -62,11 +62,13 @@ def entry(seq, name="all_reduce", numel=10, state="completed", group="0", **more
 def nccl_rank(rank, *entries, done=7, world=2, quiet=5.0, busy=True, call=None, **fields):
     """By default it spins in `loss.item()`, with no frame of torch.distributed on its stack."""
     recorded = [entry(seq) for seq in range(1, done + 1)] + list(entries)
-    recorded = [each | {"record_id": number, "time_created_ns": number} for number, each in enumerate(recorded)]
+    recorded = [record | {"record_id": number, "time_created_ns": number} for number, record in enumerate(recorded)]
     adapter, dump, host = LegacyNccl(Recorder("")), Dump(recorded, None), Host(world)
     registered = [Registered("0", list(range(world)), timeout=600), Registered("1", [0, 1], timeout=600)]
-    used = [each for each in registered if dump.entries_of(each.name)]
-    groups = [adapter.group(adapter.operations(dump, each, host), dump, each, host) for each in used]
+    used = [registration for registration in registered if dump.entries_of(registration.name)]
+    groups = [
+        adapter.group(adapter.operations(dump, registration, host), dump, registration, host) for registration in used
+    ]
     stack = Stack("main", [Frame("/a/train.py", 90 + rank % 2, "main", "print(loss.item())", True)])
     evidence = Evidence([stack], world, groups=groups, counts_transfers=True, call=call, still=quiet, busy=busy)
     return RankView(rank, **{"quiet": quiet, "joined": True, "backwards": done, "evidence": evidence} | fields)
@@ -79,7 +81,7 @@ def pending(seq=8, name="all_reduce", numel=10, **more):
 def outcome(views, policy=AUTO, waited=10.0):
     """It must be the same between nodes, where the views have no text."""
     without_text = Withheld().withhold(NodeView([], list(views))).details
-    verdicts = (judge(each, policy, waited, answered=True) for each in (views, without_text))
+    verdicts = (judge(rank_views, policy, waited, answered=True) for rank_views in (views, without_text))
     alone, shared = (verdict and (verdict.kind, verdict.ranks) for verdict in verdicts)
     assert shared == alone
     return alone

@@ -182,7 +182,7 @@ def test_only_a_loss_that_runs_away_is_divergence():
     for _ in range(500):
         spread = seeded.choice([0.05, 0.3, 1])
         noisy = [5 * 0.99**step * seeded.lognormvariate(0, spread) for step in range(seeded.randint(1, 200))]
-        assert not growth(noisy) and not growth([*noisy, 1e9]) and not growth([-each for each in noisy])
+        assert not growth(noisy) and not growth([*noisy, 1e9]) and not growth([-loss for loss in noisy])
         assert growth([*noisy, 1e4, 1e8, 1e16, math.inf])
     assert growth([2.0] * 50 + [2 * 1.1**step for step in range(30)])
     assert not growth([1.0] * 50 + [9.0] * 50)

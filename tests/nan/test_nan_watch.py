@@ -81,4 +81,4 @@ def test_a_scalers_good_steps_end_its_streak_beside_an_unused_scaler():
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-    assert max(each.evidence.streak for each in rank.sent if isinstance(each, NanSeen)) == 1
+    assert max(message.evidence.streak for message in rank.sent if isinstance(message, NanSeen)) == 1

@@ -174,7 +174,7 @@ def test_calls_that_are_refused_or_simulated_on_one_rank_are_no_mismatch(cuda):
         finish()
     """
     job = cuda.train(code).expect("ok")
-    assert all("deadlocks may go unproven" in each for each in warnings_of(job))
+    assert all("deadlocks may go unproven" in warning for warning in warnings_of(job))
     assert ("time estimator" in " ".join(warnings_of(job))) == ("True" in job.out)
 
 

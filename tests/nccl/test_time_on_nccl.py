@@ -37,7 +37,7 @@ def test_only_an_idle_gpu_makes_the_hosts_time_count(cuda, data, busy, lines, us
     after = lines[1].replace("; ", "\n        ")
     job = cuda.train(LOOP.format(data=data, busy=busy, steps=60, before=lines[0], after=after)).expect("ok")
     assert main_use(job.report["time"]) == use, job.report["time"]
-    assert [each["kind"] for each in job.report["findings"]] == findings
+    assert [finding["kind"] for finding in job.report["findings"]] == findings
 
 
 def test_a_wait_for_a_peers_pause_is_averaging(cuda):

@@ -12,5 +12,5 @@ with contextlib.redirect_stdout(io.StringIO()) as noise, warnings.catch_warnings
 
     print("hidden")
 
-mine = [str(each.message) for each in caught if each.category is UserWarning]
+mine = [str(warning.message) for warning in caught if warning.category is UserWarning]
 sys.stdout.write(f"{tqdm.__name__} {noise.getvalue()!r} {mine}\n")

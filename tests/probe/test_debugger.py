@@ -142,7 +142,9 @@ class DapClient:
         self._file.flush()
 
     def next(self, name):
-        while not (found := [each for each in self._seen if name in (each.get("event"), each.get("command"))]):
+        while not (
+            found := [message for message in self._seen if name in (message.get("event"), message.get("command"))]
+        ):
             length = int(self._file.readline().split()[1])
             self._seen.append(json.loads(self._file.read(length + 2)))
         self._seen.remove(found[0])

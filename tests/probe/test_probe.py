@@ -77,7 +77,7 @@ def test_just_what_the_table_lists_is_wrapped(lab):
         for hook in hooks_of()
         if ":" in hook.target and not hook.target.startswith(("deepspeed", "lightning"))
     }
-    seen = audit(lab, before="; ".join(f"import {each.partition(':')[0]}" for each in targets), targets=targets)
+    seen = audit(lab, before="; ".join(f"import {target.partition(':')[0]}" for target in targets), targets=targets)
     assert seen["unlisted"] == seen["unwrapped"] == []
 
 

@@ -34,7 +34,10 @@ def entries_of(version, rank):
 def groups_of(adapter, entries, host=None, statuses=None, **known):
     dump, host = Dump(entries, statuses), host or Host(world=2)
     registered = [Registered(name, [0, 1], **{"timeout": 600} | known) for name in "012"]
-    return [adapter.group(adapter.operations(dump, each, host), dump, each, host) for each in registered]
+    return [
+        adapter.group(adapter.operations(dump, registration, host), dump, registration, host)
+        for registration in registered
+    ]
 
 
 def waiting(rank, groups, quiet=60):
@@ -43,19 +46,24 @@ def waiting(rank, groups, quiet=60):
 
 
 def verdict_on(adapter, entries_by_rank):
-    return judge([waiting(rank, groups_of(adapter, each)) for rank, each in enumerate(entries_by_rank)], Policy())
+    return judge([waiting(rank, groups_of(adapter, entries)) for rank, entries in enumerate(entries_by_rank)], Policy())
 
 
 @each_version
 def test_batches_and_transfers_are_told_from_collectives(version):
     world, pair, last = groups_of(ADAPTERS[version], entries_of(version, 1))
-    assert [(each.name, each.peer, each.size, each.is_batched, each.finished) for each in pair.transfers] == [
+    assert [
+        (transfer.name, transfer.peer, transfer.size, transfer.is_batched, transfer.finished)
+        for transfer in pair.transfers
+    ] == [
         ("send", 0, 32, True, True),
         ("recv", 0, 32, True, True),
     ]
-    assert [each.name for each in pair.collectives] == ["all_reduce"] and pair.pending is None
-    assert [(each.name, each.size) for each in last.collectives if not each.finished] == [("broadcast", 32)]
-    assert [(each.name, each.seq, each.finished, each.is_batched) for each in world.transfers] == [
+    assert [collective.name for collective in pair.collectives] == ["all_reduce"] and pair.pending is None
+    assert [(collective.name, collective.size) for collective in last.collectives if not collective.finished] == [
+        ("broadcast", 32)
+    ]
+    assert [(transfer.name, transfer.seq, transfer.finished, transfer.is_batched) for transfer in world.transfers] == [
         ("recv", 2, False, False)
     ]
     assert world.pending is None
@@ -101,7 +109,7 @@ def test_a_job_is_stopped_only_if_the_legacy_watchdog_counts_unfinished_work():
 def test_an_entry_from_a_capture_is_no_wait():
     entries = entries_of("2.14.1", 1)
     groups = groups_of(LEGACY, entries, Host(world=2, captured_until_ns=entries[-1]["time_created_ns"] + 1))
-    assert all(each.finished for group in groups for each in (*group.collectives, *group.transfers))
+    assert all(operation.finished for group in groups for operation in (*group.collectives, *group.transfers))
 
 
 def test_on_nccl2_a_job_is_stopped_only_once_its_watchdog_has_timed_out():
@@ -120,7 +128,7 @@ def test_a_call_that_the_backend_refused_is_no_wait_and_no_mismatch(adapter):
     theirs = groups_of(adapter, second, Host(world=2, now_ns=now))
     assert ours[2].pending is None and theirs[2].pending
     assert judge([waiting(0, ours), waiting(1, theirs)], Policy()) is None
-    assert "unprovable" in [each.kind for each in findings([waiting(0, ours), waiting(1, theirs)], Policy())]
+    assert "unprovable" in [finding.kind for finding in findings([waiting(0, ours), waiting(1, theirs)], Policy())]
 
     unseen = copy.deepcopy(first)  # as if a caller in C++ had been refused, and the script had gone on
     unseen[0] |= {"retired": False, "state": "scheduled"}
@@ -136,7 +144,7 @@ def test_two_backends_that_share_one_count_get_their_own_numbers(lost):
     dumps = [Dump(ring[first:], None) for ring, first in zip(rings, lost, strict=True)]
     assert number_apart("0", *dumps) == (not all(lost))
     assert all(lost) or all(
-        each["collective_seq_id"] == each["record_id"] + 1 for dump in dumps for each in dump.entries
+        numbered["collective_seq_id"] == numbered["record_id"] + 1 for dump in dumps for numbered in dump.entries
     )
 
 

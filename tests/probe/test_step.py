@@ -17,7 +17,7 @@ from ddplaunch.probe.windows import Window, Windows
 @given(st.lists(st.lists(st.integers(0, 30), unique=True, max_size=6).map(sorted), max_size=4))
 def test_a_callback_runs_in_just_the_updates_of_its_window(bounds):
     windows, heard = Windows(Shield(pytest.fail)), [[] for _ in bounds]
-    ranges = [[range(*pair) for pair in zip(each[::2], each[1::2], strict=False)] for each in bounds]
+    ranges = [[range(*pair) for pair in zip(edges[::2], edges[1::2], strict=False)] for edges in bounds]
     for own, log in zip(ranges, heard, strict=True):
         windows.add(Window(own, on_update=lambda _, log=log: log.append(windows.updates - 1)))
     for _ in range(40):
@@ -30,7 +30,7 @@ def test_a_callback_runs_in_just_the_updates_of_its_window(bounds):
 @pytest.mark.parametrize("seed", range(5))
 def test_updates_are_counted_whatever_the_shape_of_the_loop(seed):
     rank, chance, model = InProcess(), random.Random(seed), torch.nn.Linear(4, 1)
-    optimizers = [rank.optimizer(torch.optim.SGD([each], lr=0.01)) for each in model.parameters()]
+    optimizers = [rank.optimizer(torch.optim.SGD([parameter], lr=0.01)) for parameter in model.parameters()]
     updates, is_due, updates_before = 0, False, []
     for action in ["backward", "step", *chance.choices(["backward", "step"], k=200)]:
         if action == "backward":

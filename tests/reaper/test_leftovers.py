@@ -76,7 +76,7 @@ def test_the_time_that_a_job_was_suspended_is_no_pause_of_its_upload():
 @pytest.mark.fast
 def test_an_upload_outlasts_the_other_nodes():
     world, node = leaving(lambda t: upload() if t < 200 else [], nodes=2)
-    assert [each.verdict.kind for each in world.run().nodes] == ["ok", "ok"]
+    assert [member.verdict.kind for member in world.run().nodes] == ["ok", "ok"]
     assert node.ended_at > 200 and not node.reports[0].ended
 
 
@@ -156,7 +156,7 @@ def test_a_leftover_that_only_chatters_and_reads_is_ended_and_named(lab):
             time.sleep(0.05)
     """
     job = leave_behind(lab, code).expect("ok", [], "not seen to write or send any more: python helper.py (pid")
-    assert ("python helper.py", False) in [(each["name"], each["was_busy"]) for each in job.report["ended"]]
+    assert ("python helper.py", False) in [(leftover["name"], leftover["was_busy"]) for leftover in job.report["ended"]]
 
 
 def test_an_endless_writer_is_ended_at_the_timeout(lab):

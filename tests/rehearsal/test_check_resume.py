@@ -50,7 +50,7 @@ def check(lab, forgets, *flags):
 
 
 def found(job, level="warning"):
-    return sorted(fact for each in job.report["findings"] if each["level"] == level for fact in each["facts"])
+    return sorted(fact for finding in job.report["findings"] if finding["level"] == level for fact in finding["facts"])
 
 
 def test_a_sound_resume_holds_and_a_real_checkpoint_is_spared(lab):

@@ -22,7 +22,7 @@ SAME, HALF, TWICE, OTHER = (
 
 
 def judged(own=SAME, dealt=None, same_batch=SAME, reordered=SAME, gathers=(), ranks=SAME):
-    steps = Steps(passes=[1, 2, 3], gathers=[GatherCall(None, *each) for each in gathers])
+    steps = Steps(passes=[1, 2, 3], gathers=[GatherCall(None, *fields) for fields in gathers])
     return compare(Measured([own], SAME, reordered, dealt or own, dealt or own, same_batch, ranks), steps, steps, 8)
 
 
@@ -105,7 +105,7 @@ def test_lightning_gets_the_checks_ranks_unless_the_real_job_would_fail_too():
 @given(st.lists(st.lists(st.lists(st.text(), min_size=1, max_size=5), min_size=2, max_size=2), min_size=1, max_size=3))
 def test_dealing_keeps_every_sample_and_every_batchs_size(batches):
     dealt = list(zip(*(deal("by_length_in_update", batches, rank) for rank in (0, 1)), strict=True))
-    before, after = ([sample for draw in each for batch in draw for sample in batch] for each in (batches, dealt))
+    before, after = ([sample for draw in draws for batch in draw for sample in batch] for draws in (batches, dealt))
     assert sorted(after) == sorted(before) and list(map(len, after)) == sorted(map(len, after))
     assert [list(map(len, draw)) for draw in dealt] == [list(map(len, draw)) for draw in batches]
     assert list(map(sorted, deal("all_reordered", batches, 0))) == list(map(sorted, deal("all", batches, 0)))
@@ -167,7 +167,9 @@ TRAINER = """
 def test_a_real_job(lab, loss, state, says):
     job = lab.start("--check", "scaling", "--nproc", 8, lab.write(TRAINER), loss)
     job.expect("finding" if state == "found" else "ok", None, says, code=66)
-    assert [(each["kind"], each["state"]) for each in job.report["coverage"]] == [("scaling_differs", state)]
+    assert [(coverage["kind"], coverage["state"]) for coverage in job.report["coverage"]] == [
+        ("scaling_differs", state)
+    ]
     assert not [*lab.folder.glob("*.pt"), *lab.folder.rglob("*.pickle")]
 
 

@@ -215,7 +215,7 @@ def test_a_missing_set_epoch_is_found_in_batches_of_one(lab):
         list(epochs())
     """
     job = smoke(lab, script).expect("finding", code=66)
-    assert [each["kind"] for each in job.report["findings"]] == ["never_reshuffled"]
+    assert [finding["kind"] for finding in job.report["findings"]] == ["never_reshuffled"]
 
 
 def test_a_loader_with_one_endless_iterator_has_epochs_too(lab):
@@ -270,7 +270,7 @@ def test_a_script_that_spawns_sees_two_gpus_and_its_workers_are_compared(lab):
             torch.multiprocessing.start_processes(work, (gpus,), gpus, start_method="fork")
     """
     job = smoke(lab, script, head="").expect("finding", code=66)
-    assert [(each["kind"], each["ranks"]) for each in job.report["findings"]] == [("replicas_differ", [0, 1])]
+    assert [(finding["kind"], finding["ranks"]) for finding in job.report["findings"]] == [("replicas_differ", [0, 1])]
 
 
 def test_what_the_cpu_lacks_is_computed_as_on_a_gpu_and_its_branch_is_named(lab):

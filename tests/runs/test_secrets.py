@@ -108,7 +108,7 @@ def test_the_script_gets_its_secrets_and_nothing_keeps_them(lab):
     script = lab.write(code, preamble="import os, sys\n")
     job = lab.start(*flags, script, "--api-key", "HUSH-given", "--max-tokens", 512, env={"HF_TOKEN": "HUSH-variable"})
     job.expect("crash", [0], 'print("logging in with", held)', "scores['loss'] = nan", "refused: ***", code=1)
-    assert all(f"HUSH-{each}" in job.out for each in ("given", "again", "variable"))
+    assert all(f"HUSH-{suffix}" in job.out for suffix in ("given", "again", "variable"))
     assert job.report["command"][-4:] == ["--api-key", "***", "--max-tokens", "512"]
     files = [path for path in (lab.folder / "state").rglob("*") if path.is_file()]
     files += [lab.folder / name for name in ("job0.json", "notified", "debug.log")]

@@ -155,7 +155,9 @@ generators[2].random()
     preloaded, first, second = draws_of_two_ranks(lab, library, "each.random()")
     cold = {}
     exec(library, cold)
-    assert preloaded == ["first", "dice"] and first == second == [each.random() for each in cold["generators"]]
+    assert preloaded == ["first", "dice"] and first == second == [
+        generator.random() for generator in cold["generators"]
+    ]
 
 
 @pytest.mark.parametrize(
