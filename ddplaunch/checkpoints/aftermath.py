@@ -53,9 +53,13 @@ class Aftermath:
         written = [*filter(None, map(_whereabouts, self._non_finite)), *filter(is_checkpoint, self._written)]
         copies = {path: copy for path, copy in self._copies.items() if not copy or os.path.exists(copy)}
         unfinished = [folder for folder in map(self._folder_for, stopped_saves) if os.path.isdir(folder)]
-        said: list[Fact] = [facts.FolderUnfinished(unfinished[0])] if unfinished else []
-        said += [facts.NonFiniteFiles(list(dict.fromkeys(written)))] if written else []
-        said += [facts.FilesKept(copies)] if copies else []
+        said: list[Fact] = []
+        if unfinished:
+            said.append(facts.FolderUnfinished(unfinished[0]))
+        if written:
+            said.append(facts.NonFiniteFiles(list(dict.fromkeys(written))))
+        if copies:
+            said.append(facts.FilesKept(copies))
         return said + self._last_checkpoint(sound_until, is_one_node=is_one_node)
 
     def _folder_for(self, stopped_save: str) -> str:
@@ -69,10 +73,8 @@ class Aftermath:
         # After a divergence, a later checkpoint is a worse one.
         ranked = sorted(self._saves, key=lambda save: (save.step <= sound_until, save.content == "good"))
         for save in reversed(ranked):
-            is_part_of_non_finite = save.step in non_finite_steps and (
-                save.content != "good" or os.path.isdir(save.path)
-            )
-            if not is_part_of_non_finite and (path := _whereabouts(save)):
+            may_be_a_part = save.content != "good" or os.path.isdir(save.path)
+            if not (may_be_a_part and save.step in non_finite_steps) and (path := _whereabouts(save)):
                 is_seen_whole = is_one_node or not os.path.isdir(save.path)
                 is_good = save.content == "good" and is_seen_whole and save.step <= sound_until
                 kind = facts.LastGoodCheckpoint if is_good else facts.LastCheckpoint

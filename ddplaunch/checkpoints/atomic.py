@@ -1,6 +1,7 @@
 """Writes a file's next version beside it and then renames, so that a kill leaves the old version whole."""
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
@@ -19,6 +20,7 @@ def partial_name(path: str, pid: int) -> str:
     return os.path.join(folder, f".{name[-50:]}.{pid}.ddplaunch-partial")
 
 
+@functools.lru_cache(maxsize=8)
 def is_local(path: str, mount_table: str) -> bool:
     mounts = (line.split() for line in mount_table.splitlines())
     kinds = {point.replace("\\040", " "): kind for _, point, kind, *_ in mounts}
@@ -32,13 +34,24 @@ def _attributes(file: str | int) -> dict[str, bytes]:
         return {}
 
 
+@functools.cache
+def _alias_folder(scratch: str, prefix: str, pid: int, fd: int) -> str:
+    """Return a folder that no other save under way has. It is reused, since removing one can wait for the disk."""
+    import tempfile
+
+    return tempfile.mkdtemp(prefix=prefix, suffix=f".{pid}.{fd}", dir=scratch)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
 class Replacement:
     """The next version of one file, within one save on one thread. The saver writes to `alias`."""
 
     def __init__(self, path: str, scratch: str, cleanup: contextlib.ExitStack) -> None:
         """Raises OSError if the result would differ from writing in place by more than the inode."""
-        import tempfile
-
         self._path, self._partial = os.path.realpath(path), partial_name(path, os.getpid())
         old = os.stat(self._path)
         is_plain = stat.S_ISREG(old.st_mode) and old.st_nlink == 1 and os.access(path, os.W_OK)
@@ -50,15 +63,17 @@ class Replacement:
             self._fd = os.open(os.path.dirname(self._path), os.O_TMPFILE | os.O_RDWR, 0o600)
         except OSError:
             self._fd = os.open(self._partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-        cleanup.callback(self._close)
+        cleanup.callback(_remove, self._partial)
+        cleanup.callback(os.close, self._fd)
         os.fchown(self._fd, old.st_uid, old.st_gid)
         os.fchmod(self._fd, stat.S_IMODE(old.st_mode))
         if _attributes(self._fd) != _attributes(self._path):  # ACLs are among these
             raise OSError("its extended attributes would be lost")
         # torch names its archive after the file, unless the path is not ASCII. So the alias is alike in both.
-        folder = tempfile.mkdtemp(prefix="save" if path.isascii() else "sauvé", dir=scratch)
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = _alias_folder(scratch, "save" if path.isascii() else "sauvé", os.getpid(), self._fd)
+        os.makedirs(folder, 0o700, exist_ok=True)  # a cleaner of /tmp may have come by
         self.alias = os.path.join(folder, os.path.basename(path))
+        cleanup.callback(_remove, self.alias)
         os.symlink(f"/proc/self/fd/{self._fd}", self.alias)
         os.close(os.open(self.alias, os.O_WRONLY))
 
@@ -69,11 +84,6 @@ class Replacement:
             os.replace(self._partial, self._path)
         except OSError:  # the rename fails if, say, the file is a mount point
             shutil.copyfile(self.alias, self._path)
-
-    def _close(self) -> None:
-        os.close(self._fd)
-        with contextlib.suppress(OSError):
-            os.unlink(self._partial)
 
 
 @contextlib.contextmanager

@@ -41,8 +41,8 @@ class _OpenSave:
     step: int
     update: int
     is_folder: bool
-    may_be_atomic: bool = False
-    is_atomic: bool = False
+    is_atomic: bool  # the old file is whole, until it turns out that the save must write in place
+    is_writing: bool = False  # torch's own nested saves pass through the same hook
     has_failed: bool = False
     began: float = field(default_factory=monotonic)
 
@@ -83,8 +83,8 @@ class Saves:
     # ---- Before a save
 
     def torch_save_begins(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
-        if not _is_pickling(obj, f) and (save := self._begin(obj, f)):
-            save.may_be_atomic = bool(save.content and save.identity_before) and not isinstance(f, bytes)
+        if not _is_pickling(obj, f):
+            self._begin(obj, f, may_replace=not isinstance(f, bytes))
 
     def distributed_save_begins(
         self, state_dict: Any = None, storage_writer: Any = None, *_: Any, use_collectives: bool = True, **__: Any
@@ -107,10 +107,16 @@ class Saves:
             self._staged = {path: self.guard.saving(save, state_dict)}
 
     def _begin(
-        self, saved: Any, target: Any, *, is_folder: bool = False, is_distributed: bool = False
-    ) -> _OpenSave | None:
+        self,
+        saved: Any,
+        target: Any,
+        *,
+        is_folder: bool = False,
+        is_distributed: bool = False,
+        may_replace: bool = False,
+    ) -> None:
         if not self._connection.channel:
-            return None
+            return
         name = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", None)
         path, is_nested = path_of(name), self._current is not None
         is_opened = bool(path) and name is not target
@@ -125,8 +131,10 @@ class Saves:
             )
         if path and not is_part:
             self._windows.on_save(path, not (is_folder or is_appended))
+        before = [] if is_opened else identity_of(path)
+        is_atomic = may_replace and bool(content and before)
         if path or not is_nested:
-            self._announce(Saving(path))
+            self._announce(Saving(path, is_atomic))
         # Announce, then look: the supervisor does the reverse, so one of us always sees the other.
         values = self._connection.page.values
         values[counters.SAVING] = len(self._open) + 1
@@ -135,11 +143,9 @@ class Saves:
             deadline = monotonic() + _SIGNAL_WAIT
             while values[counters.SIGNAL_COMING] and monotonic() < deadline:
                 sleep(0.005)
-        before, step = [] if is_opened else identity_of(path), int(values[counters.BACKWARDS])
-        save = _OpenSave(threading.get_ident(), path, content, before, step, self._windows.updates, is_folder)
-        self._open.append(save)
+        step, update = int(values[counters.BACKWARDS]), self._windows.updates
+        self._open.append(_OpenSave(threading.get_ident(), path, content, before, step, update, is_folder, is_atomic))
         values[counters.SAVING] = len(self._open)
-        return save
 
     def _announce(self, saving: Saving) -> None:
         if saving != self._announced:
@@ -153,8 +159,12 @@ class Saves:
         save = self._current
         try:
             with self.guard.unwatched():
-                if save and save.may_be_atomic and self._save_atomically(save, original, *args, **kwargs):
-                    return None
+                if save and save.is_atomic and not save.is_writing:
+                    save.is_writing = True
+                    if self._save_atomically(save, original, *args, **kwargs):
+                        return None
+                    save.is_atomic = False
+                    self._announce(Saving(save.path))
                 return original(*args, **kwargs)
         finally:
             del args, kwargs  # a traceback keeps this frame, and must not keep the saved tensors alive
@@ -164,13 +174,10 @@ class Saves:
         self, save: _OpenSave, original: Callback, /, obj: Any, f: Any, *args: Any, **kwargs: Any
     ) -> bool:
         """Return False if the caller must still write the file, in place."""
-        save.may_be_atomic = False
         size = self._shield.safely(storage_bytes_in, obj) or 0
         with atomic.replacement_for(os.fspath(f), size, os.path.dirname(self._connection.settings.socket)) as new:
             if new is None:
                 return False
-            save.is_atomic = True
-            self._announce(Saving(save.path, is_atomic=True))
             try:
                 original(obj, new.alias, *args, **kwargs)
             except Exception as error:
@@ -182,9 +189,7 @@ class Saves:
             else:
                 new.commit()
                 return True
-        save.is_atomic = False  # in the old version's room it may fit, as it would under torchrun
-        self._announce(Saving(save.path))
-        return False
+        return False  # in the old version's room it may fit, as it would under torchrun
 
     # ---- After a save
 
@@ -208,7 +213,7 @@ class Saves:
         if (save := self._current) is None:
             return
         if save.content and save.path and not save.has_failed:
-            identity, folder = identity_of(save.path), os.path.realpath("/proc/self/cwd")
+            identity, folder = identity_of(save.path), _working_folder()
             self._connection.send(Saved(save.path, save.content, save.step, save.update, identity, folder))
         self._open = [other for other in self._open if other is not save]
         self._connection.ring.append(ring.SAVE, value=save.began)
@@ -228,6 +233,13 @@ def _caller() -> tuple[tuple[str, int], bool]:
     ):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno), is_user_file(frame.f_code.co_filename)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return ""
 
 
 def _is_pickling(saved: Any, target: Any) -> bool:

@@ -99,6 +99,12 @@ def test_a_save_that_is_cut_short_leaves_the_file_before_it(lab, fail, code):
     assert "incomplete" not in job.screen and not list(lab.folder.glob("*ddplaunch*"))
 
 
+def test_a_cut_save_that_had_to_write_in_place_is_called_incomplete(lab):
+    code = CUT_SAVE.format(fail="os.kill(os.getpid(), 9)").replace("cp last.pt good", "ln last.pt twin")
+    job = lab.ddp(code, n=1).expect("crash", [0], "/last.pt may be incomplete", code=137)
+    assert "whole" not in job.screen
+
+
 def test_when_all_our_processes_are_killed_no_partial_file_is_left(lab):
     job = lab.ddp(CUT_SAVE.format(fail="ready(); time.sleep(1000)"), n=1)
     lab.await_ready(1)
@@ -218,7 +224,7 @@ def test_only_a_local_file_system_gets_an_atomic_save(path, is_local):
 @pytest.mark.fast
 @pytest.mark.parametrize("refused", ["nothing", "unnamed files", "the rename"])
 @pytest.mark.parametrize("is_committed", [True, False])
-def test_a_replacement_leaves_one_whole_file(tmp_path, monkeypatch, refused, is_committed):
+def test_a_replacement_leaves_one_whole_file(tmp_path, tmp_path_factory, monkeypatch, refused, is_committed):
     def refuse(*_):
         raise PermissionError
 
@@ -228,7 +234,7 @@ def test_a_replacement_leaves_one_whole_file(tmp_path, monkeypatch, refused, is_
     elif refused == "the rename":
         monkeypatch.setattr(os, "replace", refuse)
     with contextlib.ExitStack() as cleanup:
-        replacement = atomic.Replacement(str(tmp_path / "last.pt"), str(tmp_path), cleanup)
+        replacement = atomic.Replacement(str(tmp_path / "last.pt"), str(tmp_path_factory.mktemp("scratch")), cleanup)
         with open(replacement.alias, "w") as file:
             file.write("new")
         assert (tmp_path / "last.pt").read_text() == "old"
