@@ -29,8 +29,10 @@ def _value_of(name: str) -> object:
     """Return the value of an input: an environment variable, the working folder or the usable cores."""
     if name == _CORES:
         return os.sched_getaffinity(0)
+    if name != _FOLDER:
+        return os.environ.get(name)
     with contextlib.suppress(FileNotFoundError):  # the working folder has been removed
-        return os.getcwd() if name == _FOLDER else os.environ.get(name)
+        return os.getcwd()
     return None
 
 

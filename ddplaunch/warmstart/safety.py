@@ -80,7 +80,8 @@ def watch_variables(on_use: Callable[[str], None]) -> Callable[[], None]:
             caller = caller.f_back
         key = convert(name)
         if caller.f_globals.get("__name__") not in REMEMBER_THE_RANK:
-            for used in _ranks_named_in(caller.f_code.co_filename) if is_walk else [os.fsdecode(key)]:
+            names = _ranks_named_in(caller.f_code.co_filename) if is_walk else [os.fsdecode(key)]
+            for used in names:
                 on_use(used)
         return key
 

@@ -168,7 +168,8 @@ class Scout:
         if is_new or (has_grown and is_installed(origin)):
             if objection := safety.objection(self._backups, self._files):
                 self._give_up(objection)
-            self._libraries += [package] * is_new
+            if is_new:
+                self._libraries.append(package)
             if self._back_up():
                 return
         self._importing = ""
@@ -202,9 +203,10 @@ class Scout:
 
 def _origin_of(package: str) -> str:
     """Return the package's file or folder. One that has none, or is missing, passes for Python's own."""
-    spec = (
-        getattr(sys.modules[package], "__spec__", None) if package in sys.modules else importlib.util.find_spec(package)
-    )
+    if package in sys.modules:
+        spec = getattr(sys.modules[package], "__spec__", None)
+    else:
+        spec = importlib.util.find_spec(package)
     if spec is None:
         return "<none>"
     return str(spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or []), "<none>"))

@@ -33,6 +33,7 @@ class Template:
         self._freezer = freezer
         self._channel = channel
         self._keeper, self._own_name = os.getppid(), _process_name()
+        self._go_between = 0  # in a fork, the pid of its first parent
         linux.set_name(TEMPLATE_NAME)
 
     def serve(self, why_scout_ended: str, libraries: list[str], found: Survey) -> Fork:
@@ -54,7 +55,7 @@ class Template:
             requests = [request for request in self._channel.receive(wait=True) if isinstance(request, Fork)]
             if self._channel.closed or safety.is_gpu_in_use():
                 break
-            own = _fork_for_adoption(requests)
+            own = self._fork_for_adoption(requests)
             close_all([fd for request in requests if request is not own for fd in request.fds])
             if own:
                 self._channel.close()
@@ -64,8 +65,22 @@ class Template:
                 return own
         os._exit(0)
 
+    def _fork_for_adoption(self, requests: list[Fork]) -> Fork | None:
+        """Return its request in each new process, and None in the template. A go-between forks and orphans them."""
+        if go_between := fork():
+            os.waitpid(go_between, 0)
+            return None
+        self._go_between = os.getpid()
+        for request in requests:
+            if not fork():
+                os.setsid()
+                return request
+        os._exit(0)
+
     def await_adoption(self, request: Fork) -> None:
         """Wait until the keeper has adopted this fork. Until then a fault of ours only makes the rank start cold."""
+        while os.getppid() == self._go_between:
+            time.sleep(0.002)
         _await_adoption(request.fds[0], self._keeper)
 
 
@@ -81,21 +96,6 @@ def _outcome(why_scout_ended: str, libraries: list[str], found: Survey) -> Scout
 
 def _process_name() -> str:
     return linux.read_text("/proc/self/comm").strip()
-
-
-def _fork_for_adoption(requests: list[Fork]) -> Fork | None:
-    """Return its request in each new process, and None in the template. A go-between forks them and orphans them."""
-    if go_between := fork():
-        os.waitpid(go_between, 0)
-        return None
-    go_between = os.getpid()
-    for request in requests:
-        if not fork():
-            os.setsid()
-            while os.getppid() == go_between:
-                time.sleep(0.002)
-            return request
-    os._exit(0)
 
 
 def _await_adoption(handshake_fd: int, keeper: int) -> None:

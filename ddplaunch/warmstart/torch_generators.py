@@ -28,8 +28,9 @@ class TorchGenerators:
             return "seeds or draws from torch's random numbers"
         kind, default = self._torch.Generator, self._torch.default_generator
         for module in new_modules:
-            values = vars(module).values() if type(module) is ModuleType else ()
-            if any(type(value) is kind and value is not default for value in values):
+            if type(module) is not ModuleType:
+                continue
+            if any(type(value) is kind and value is not default for value in vars(module).values()):
                 return "makes a torch.Generator, whose seed may come from entropy"
         return ""
 
