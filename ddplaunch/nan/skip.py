@@ -109,14 +109,13 @@ class UpdateSkipper:
         return (args[0], checked_closure, *args[2:]), kwargs
 
     def _drop_if_non_finite(self, optimizer: Any) -> None:
-        if self._gate.is_capturing:  # reading a flag on the host would spoil the capture
+        if self._gate.is_capturing:  # reading a flag on the host would break the capture
             self._connection.send(CapturedUpdate())
             return
         parameters = parameters_of(optimizer)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        non_finite = _on_any_shard(
-            _any_is_set(~_values(gradient).isfinite().all() for gradient in gradients), parameters
-        )
+        flags = (~_values(gradient).isfinite().all() for gradient in gradients)
+        non_finite = _on_any_shard(_any_is_set(flags), parameters)
         if not (gradients or non_finite):
             return
         buffers = self._buffers.get(optimizer)

@@ -1,12 +1,12 @@
 """Watches the weights after a non-finite loss. Whether the job is lost is for policy.py to say.
 
-    CALM -> IN_DOUBT    a loss is NaN. From here on the weights are scanned, ever less often
+    CALM -> IN_DOUBT        a loss is NaN. From here on the weights are scanned, ever less often
     CALM -> NON_FINITE      a look at a save finds non-finite weights
     IN_DOUBT -> NON_FINITE  a scan, or a glance after an update, finds them
     IN_DOUBT <-> HARMLESS   the loss stays NaN, but the weights are finite and changing
     NON_FINITE -> IN_DOUBT  the script has restored them
-    any but CLOSED -> CALM    the loss is finite again, and updates go on
-    any -> CLOSED       the script reports a NaN loss, or is stopped before a write
+    any but CLOSED -> CALM  the loss is finite again, and updates go on
+    any -> CLOSED           the script reports a NaN loss, or is stopped before a write
 
 While CALM its window is closed, and nothing here runs in a step.
 """
@@ -14,23 +14,23 @@ While CALM its window is closed, and nothing here runs in a step.
 import enum
 import functools
 import math
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from ..probe import stacks
-from ..probe.patching import Hook
 from ..probe.probe import Probe
 from ..probe.shield import Callback
 from ..probe.stacks import Site
-from ..probe.tensors.gate import LOCK_WAIT, readable_one
-from ..probe.torch_api import private, targets
+from ..probe.tensors.gate import LOCK_WAIT
+from ..probe.torch_api import private
 from ..probe.windows import ALWAYS, Listeners, Window
-from ..protocol import counters, ring
+from ..protocol import counters
 from ..protocol.frames import Frame
 from ..protocol.observations import NanCause, NanEvidence
 from ..protocol.probe import NanSeen
 from .origin.search import NanOrigins
-from .records import NanMetric, NanStatistics
+from .records import NanStatistics
 from .weights import Scan, Weights
 
 _LONGEST_SUSPICION = 256  # backward passes with finite losses and no update
@@ -46,6 +46,16 @@ class WatchState(enum.Enum):
     HARMLESS = "the loss is NaN, but the weights are finite and changing"
     NON_FINITE = "the weights were not finite at the last look"
     CLOSED = "the job is lost, whatever follows"
+
+
+@dataclass
+class _TrainingOnNan:
+    """When a script was first seen to train on with non-finite weights, and at which learning rate."""
+
+    step: int
+    time: float
+    rate: float
+    version: int | None  # of the weights, at the latest scan
 
 
 def _exclusive(method: Callback) -> Callback:
@@ -78,20 +88,16 @@ class NanWatch:
         self._unexamined: tuple[int, float] | None = None  # the step and value of a non-finite loss
         self._sound_until = -1  # the last step whose forward pass, or a scan in it, has shown sound weights
         self._infinite_losses = 0  # infinite losses in a row
-        self.has_non_finite_weights = self.was_ever_non_finite = (
-            False  # weights were non-finite at the last look; at any
-        )
+        self.has_non_finite_weights = False  # at the last look
+        self.was_ever_non_finite = False
         self.on_non_finite, self.on_recovery = Listeners(probe.shield), Listeners(probe.shield)
         self.on_late_nan = Listeners(probe.shield)  # a NaN loss has come from the GPU after its update
         self._is_late = False  # this suspicion's loss came after its update
         self._glanced_at: tuple[int, int] | None = None  # (backward passes, updates) at this suspicion's last glance
-        self._warned: set[str] = set()
         self._suspicion: NanEvidence | None = None
         self._last_scan: Scan | None = None  # the latest scan under this suspicion
         self._scanned_at = self._gap = 0
-        self._on_nan_since: tuple[int, float] | None = None  # the step and time at which training on NaN was first seen
-        self._version: int | None = None
-        self._rate_then = 0.0
+        self._on_nan: _TrainingOnNan | None = None
         self._has_recovered = False
         self._window = Window(
             ALWAYS, on_outputs=self._pass_begins, on_loss=self._saw, on_batch=self._batch_drawn, on_step=self._stepped
@@ -108,27 +114,13 @@ class NanWatch:
         if probe.connection.settings.on_nan != "ignore":
             self._attend()
 
-    def hooks(self) -> list[Hook]:
-        weights, feature, sweep = self.weights, "NaN watch", "for a sweep's next trial"
-        return [
-            Hook(
-                "torch.nn.modules.module:Module.load_state_dict",
-                feature,
-                f"Weights loaded {sweep}",
-                weights.state_loaded,
-            ),
-            *(Hook(name, feature, f"Weights drawn anew {sweep}", weights.initialised) for name in targets.INITIALISERS),
-            Hook(
-                "torch.utils:swap_tensors",
-                feature,
-                "Drops our weak references, which torch would refuse",
-                weights.swapping,
-            ),
-        ]
+    @property
+    def step(self) -> int:
+        return self._losses.passes or int(max(self._connection.page.values[counters.BEATS] - 1, 0))
 
     @property
-    def _step(self) -> int:
-        return self._losses.passes or int(max(self._connection.page.values[counters.BEATS] - 1, 0))
+    def drops_updates(self) -> bool:
+        return self._losses.has_scaler or self._connection.settings.on_nan == "skip"
 
     @property
     def state(self) -> WatchState:
@@ -139,6 +131,11 @@ class NanWatch:
         if self._suspicion:
             return WatchState.HARMLESS if self._suspicion.is_harmless else WatchState.IN_DOUBT
         return WatchState.CALM
+
+    @property
+    def _nan_losses(self) -> int:
+        """How many losses in a row were NaN."""
+        return self._streaks.get("loss", 0)
 
     @property
     def evidence(self) -> NanEvidence | None:
@@ -171,8 +168,8 @@ class NanWatch:
         for scaler in [reference() for reference in self._losses.scalers]:
             if self._streaks.get(id(scaler)):
                 self._gate.read([private.good_steps_of(scaler)], self._saw_good_steps, id(scaler))
-        patience_left = self._connection.settings.nan_patience - self._streaks.get("loss", 0)
-        if self._origins.tracer or (self._streaks.get("loss") and 0 < patience_left <= step - self._losses.read_until):
+        patience_left = self._connection.settings.nan_patience - self._nan_losses
+        if self._origins.tracer or (self._nan_losses and 0 < patience_left <= step - self._losses.read_until):
             self._gate.drain(LOCK_WAIT)  # this loss may be the one whose graph tells the origin
         if self._infinite_losses > 1 and self._infinite_losses.bit_count() == 1 and not self._suspicion:
             self._look_behind_infinite_losses()
@@ -197,7 +194,7 @@ class NanWatch:
         if evidence and (evidence.parameters or evidence.was_ever_non_finite):  # then this loss is only a result
             step, current_step, is_non_finite = evidence.step, -1, True
         is_current = step == current_step
-        is_lost = is_non_finite or self._streaks.get("loss", 0) == self._connection.settings.nan_patience
+        is_lost = is_non_finite or self._nan_losses == self._connection.settings.nan_patience
         if is_lost or self._origins.tracer or (is_current and self._may_search_early(loss)):
             has_found = self._origins.examine(step, loss if is_current else None, value, is_current=is_current)
             if has_found and evidence:
@@ -208,13 +205,13 @@ class NanWatch:
 
         So the first few are searched at once: only on the CPU, and only if nothing is there to drop the update.
         """
-        if loss is None or not loss.is_cpu or self._drops_updates or self._early_searches == _MOST_EARLY_SEARCHES:
+        if loss is None or not loss.is_cpu or self.drops_updates or self._early_searches == _MOST_EARLY_SEARCHES:
             return False
         self._early_searches += 1
         return True
 
     def _batch_drawn(self, *_: Any) -> None:
-        if self._unexamined and self._gate.is_open and not self._drops_updates:
+        if self._unexamined and self._gate.is_open and not self.drops_updates:
             self._examine_held_batch()
 
     @_exclusive
@@ -238,11 +235,11 @@ class NanWatch:
                 evidence = self._suspect(self._evidence(step, "loss", stacks.frames_at(site) or stacks.here()))
                 self._publish()
                 is_updated = evidence.update is not None and evidence.update < self._windows.updates
-                if is_the_loss and is_updated and not self._drops_updates:
+                if is_the_loss and is_updated and not self.drops_updates:
                     self._is_late = True
                     self.on_late_nan()
         if is_the_loss:
-            self._streaks["loss"] = self._streaks.get("loss", 0) + 1 if math.isnan(value) else 0
+            self._streaks["loss"] = self._nan_losses + 1 if math.isnan(value) else 0
 
     def _saw_good_steps(self, scaler: int, good_steps: list[float]) -> None:
         if any(good_steps):
@@ -257,43 +254,8 @@ class NanWatch:
         self._streaks[source] = self._streaks.get(source, 0) + 1 if is_dropped else 0
         self._publish()
 
-    def reported(self, name: str, value: Any) -> None:
-        if self._connection.settings.on_nan == "ignore":
-            return
-        receiver = functools.partial(self._saw_reported, name, self._step, stacks.call_site())
-        if hasattr(value, "numel"):
-            if name == "loss" and not self._drops_updates:  # examine first: a reported NaN ends the job
-                self._origins.examine_reported(value)
-            if (tensor := readable_one(value)) is not None and tensor.numel() == 1:
-                self._gate.read([tensor], receiver)
-            return
-        try:
-            number = math.fsum([value])  # unlike float(), leaves text alone
-        except (TypeError, ValueError, OverflowError):
-            return
-        receiver([number])
-
-    @property
-    def _drops_updates(self) -> bool:
-        return self._losses.has_scaler or self._connection.settings.on_nan == "skip"
-
-    def _saw_reported(self, name: str, step: int, site: list[Site], numbers: list[float]) -> None:
-        (value,) = numbers
-        if name != "loss":
-            if math.isnan(value) and name not in self._warned and self.state is not WatchState.CLOSED:
-                self._warned.add(name)
-                self._connection.send(NanMetric(name[:200], step))
-            return
-        self._connection.ring.append(ring.REPORTED_LOSS, count=step, value=value)
-        if self._drops_updates:
-            self.count_step("reported", math.isnan(value))
-        elif math.isnan(value) and self.state is not WatchState.CLOSED:
-            self._saw_reported_nan(step, site)
-        if not math.isnan(value) and not self._connection.page.values[counters.BACKWARDS]:
-            self._losses.recent.append(value)
-
     @_exclusive
-    def _saw_reported_nan(self, step: int, site: list[Site]) -> None:
+    def note_reported_nan(self, step: int, site: list[Site]) -> None:
         self._suspect(self._evidence(step, "reported", stacks.frames_at(site))).is_reported = True
         self._publish()
 
@@ -305,7 +267,7 @@ class NanWatch:
 
     def _suspect(self, first: NanEvidence) -> NanEvidence:
         if not self._suspicion:
-            self._suspicion, self._last_scan, self._on_nan_since = first, None, None
+            self._suspicion, self._last_scan, self._on_nan = first, None, None
             self._glanced_at, self._is_late = None, False
             if first.step > self._scanned_at + 2 * _LONGEST_GAP:  # frequent harmless NaNs keep scans rare
                 self._gap = 0
@@ -328,10 +290,10 @@ class NanWatch:
             evidence.last_non_finite = scan.non_finite[-1] if scan.last_parameter_is_finite else ""
         if scan.non_finite and is_loss_nan:
             self._note_training_on_nan(evidence, step, scan)
-        elif is_loss_nan and not self._on_nan_since and (is_updated or (earlier and scan.accumulates_on(earlier))):
+        elif is_loss_nan and not self._on_nan and (is_updated or (earlier and scan.accumulates_on(earlier))):
             evidence.step, evidence.is_harmless = step, True
             self._streaks["loss"], self._sound_until = 0, step
-        elif not is_loss_nan and (is_updated or self._on_nan_since or step > evidence.step + _LONGEST_SUSPICION):
+        elif not is_loss_nan and (is_updated or self._on_nan or step > evidence.step + _LONGEST_SUSPICION):
             self._end_suspicion(evidence, scan)
             return
         self._publish()
@@ -356,18 +318,18 @@ class NanWatch:
             evidence.is_read_late = evidence.cause == "loss"
 
     def _note_training_on_nan(self, evidence: NanEvidence, step: int, scan: Scan) -> None:
-        version, now = self.weights.version(), monotonic()
+        version, rate, now = self.weights.version(), self.weights.learning_rate(), monotonic()
         if version is not None:  # a DTensor's own version does not move with a GPU's optimizers
             version += int(self._connection.page.values[counters.UPDATES])
-        if not self._on_nan_since or self._sound_until >= self._on_nan_since[0]:
-            self._on_nan_since, self._version, evidence.updates_on_nan = (step, now), version, 0
-            self._rate_then = self.weights.learning_rate()
-        elif version is None or version != self._version:
-            self._version, evidence.updates_on_nan = version, evidence.updates_on_nan + 1
-        evidence.seconds_on_nan, evidence.was_ever_non_finite = now - self._on_nan_since[1], True
+        if not self._on_nan or self._sound_until >= self._on_nan.step:
+            self._on_nan, evidence.updates_on_nan = _TrainingOnNan(step, now, rate, version), 0
+        elif version is None or version != self._on_nan.version:
+            self._on_nan.version = version
+            evidence.updates_on_nan += 1
+        evidence.seconds_on_nan, evidence.was_ever_non_finite = now - self._on_nan.time, True
         evidence.has_sound_model = scan.has_sound_optimizer
-        evidence.is_rate_rising = self.weights.learning_rate() > self._rate_then
-        self._gap = min((step - self._on_nan_since[0]) // _CLOSE_LOOKS + 1, _LONGEST_GAP)
+        evidence.is_rate_rising = rate > self._on_nan.rate
+        self._gap = min((step - self._on_nan.step) // _CLOSE_LOOKS + 1, _LONGEST_GAP)
 
     def _end_suspicion(self, evidence: NanEvidence, scan: Scan) -> None:
         if scan.non_finite:
@@ -390,7 +352,7 @@ class NanWatch:
         """Raise a suspicion for weights that turn out to be non-finite outside a step."""
         self._gate.deliver()
         is_unexamined = bool(self._suspicion and self._suspicion.cause == "loss" and not self._last_scan)
-        first = self._evidence(max(self._step - 1, 0), "gradient", stacks.here())
+        first = self._evidence(max(self.step - 1, 0), "gradient", stacks.here())
         evidence = self._suspect(first)
         self._note_weights(evidence, parameters)
         evidence.was_ever_non_finite = True
@@ -473,15 +435,11 @@ class NanWatch:
         self._publish()
 
     def _is_all_nan(self, evidence: NanEvidence) -> bool:
-        return (
-            evidence.cause == "loss"
-            and not evidence.is_harmless
-            and self._streaks.get("loss", 0) >= self._losses.passes
-        )
+        return evidence.cause == "loss" and not evidence.is_harmless and self._nan_losses >= self._losses.passes
 
     def _publish(self) -> None:
         streak = max(self._streaks.values(), default=0)
-        evidence = self._suspicion or self._evidence(max(self._step - streak, 0), "dropped", [])
+        evidence = self._suspicion or self._evidence(max(self.step - streak, 0), "dropped", [])
         evidence.streak = streak
         evidence.is_every_loss_nan = self._is_all_nan(evidence)
         evidence.is_loss_finite = self._sound_until >= self._losses.read_until
@@ -490,8 +448,6 @@ class NanWatch:
         if (update := self._origins.update_of(evidence.step)) is not None:
             evidence.update = update
         if self._suspicion and not evidence.is_harmless:
-            evidence.origin, evidence.learning_rate = (
-                self._origins.of_step(evidence.step),
-                self.weights.learning_rate(),
-            )
+            evidence.origin = self._origins.of_step(evidence.step)
+            evidence.learning_rate = self.weights.learning_rate()
         self._connection.send(NanSeen(evidence))

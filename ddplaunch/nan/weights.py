@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..probe.optimizers import groups_of, parameters_of
+from ..probe.patching import Hook
 from ..probe.postmortem.names import modules_in_sight, names_by_id
 from ..probe.probe import Probe
 from ..probe.tensors import measures
 from ..probe.tensors.gate import float_tensor
 from ..probe.tensors.nested import bytes_of, saved_tensors_in
-from ..probe.torch_api import private
+from ..probe.torch_api import private, targets
 from ..probe.torch_api.autograd import is_leaf, nodes_before
 from ..probe.windows import Window
 
@@ -64,6 +65,16 @@ class Weights:
         self._surveys_left = _MOST_SURVEYS
         self.has_newcomers = True
 
+    def hooks(self) -> list[Hook]:
+        feature, loader = "NaN watch", "torch.nn.modules.module:Module.load_state_dict"
+        drawn = "Weights drawn anew for a sweep's next trial"
+        drops = "Drops our weak references, which torch would refuse"
+        return [
+            Hook(loader, feature, "Weights loaded for a sweep's next trial", self.state_loaded),
+            *(Hook(name, feature, drawn, self.initialised) for name in targets.INITIALISERS),
+            Hook("torch.utils:swap_tensors", feature, drops, self.swapping),
+        ]
+
     # ---- Which parameters there are
 
     def optimizer_made(self, optimizer: Any) -> None:
@@ -100,7 +111,9 @@ class Weights:
     def note_leaves(self, outputs: Any) -> None:
         """A script without an optimizer updates by itself the parameters that its loss depends on."""
         root = getattr(outputs[0], "grad_fn", None) if outputs and not self._optimizers.made else None
-        leaves = (node.variable for node in nodes_before(root, _MOST_NODES) if is_leaf(node)) if root else ()
+        if not root:
+            return
+        leaves = (node.variable for node in nodes_before(root, _MOST_NODES) if is_leaf(node))
         self._unheld.update({id(leaf): leaf for leaf in leaves if type(leaf) is sys.modules["torch"].nn.Parameter})
 
     def note_newcomers(self) -> None:
@@ -133,9 +146,9 @@ class Weights:
 
     def _non_finite_among(self, parameters: list[Any]) -> list[Any]:
         """A placeholder may hold NaN from the start. A model that holds nothing else loaded non-finite weights."""
-        flags = self._gate.measure_each(measures.is_not_finite, parameters)
-        non_finite = [param for param, flag in zip(parameters, flags, strict=True) if flag]
-        if 0 not in flags:
+        answers = self._gate.are_finite(parameters)
+        non_finite = [param for param, is_finite in zip(parameters, answers, strict=True) if is_finite is False]
+        if not (non_finite and any(answers)):
             return non_finite
         return [
             param for param, was_nan in zip(non_finite, self._were_nan_at_start(non_finite), strict=True) if not was_nan
@@ -216,13 +229,12 @@ class Weights:
         return [self._names[key] for key in wanted]
 
     def has_nan_statistics(self) -> bool:
-        """Whether a batch norm of a trained model holds NaN, which spoils evaluation and leaves training alone."""
+        """Whether a batch norm of a trained model holds NaN, which harms evaluation and leaves training alone."""
         base, trained = sys.modules["torch"].nn.Module, set(map(id, self._trained()))
         models = (model for model in self._models() if not trained.isdisjoint(map(id, base.parameters(model))))
         buffers = {id(buf): (name, buf) for model in models for name, buf in base.named_buffers(model)}.values()
-        return bool(
-            self._gate.not_finite([buf for name, buf in buffers if name.endswith(("running_mean", "running_var"))])
-        )
+        statistics = [buf for name, buf in buffers if name.endswith(("running_mean", "running_var"))]
+        return self._gate.has_non_finite(statistics)
 
     # ---- Whether they are in what is being saved
 
@@ -252,7 +264,7 @@ class Weights:
         outline = self._outline()
         if all(len(shape) < 2 for shape in outline.shapes):
             return 0 < outline.elements <= 4 * sum(tensor.numel() for tensor in tensors)
-        alike = [tensor for tensor in tensors if tensor.shape in outline.shapes]
+        alike = (tensor for tensor in tensors if tensor.shape in outline.shapes)
         return any(tensor.ndim > 1 or _storage_of(tensor) in outline.storages for tensor in alike)
 
     def are_all_in(self, content: Any) -> bool:

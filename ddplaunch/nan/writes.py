@@ -70,19 +70,17 @@ class Writes:
         finite: Content = "good" if is_whole else "part"
         tensors = [tensor for tensor in tensors if tensor.ndim]  # scalars may be metrics
         if not (self._gate.is_open and self._weights.are_alive()):
-            if not (self._gate.is_open or all(tensor.is_cpu for tensor in tensors)):
-                return "non_finite" if self._nan.has_non_finite_weights else "unchecked"
-            if not self._gate.not_finite(tensors):
+            is_readable = self._gate.is_open or all(tensor.is_cpu for tensor in tensors)
+            if is_readable and not self._gate.has_non_finite(tensors):
                 return finite
-            return (
-                "non_finite" if self._nan.has_non_finite_weights else "unchecked"
-            )  # it may be a mask, or a placeholder
+            # A non-finite tensor alone proves nothing, since it may be a mask or a placeholder.
+            return "non_finite" if self._nan.has_non_finite_weights else "unchecked"
         if not self._nan.look():
             self._finite_after = self._probe.windows.updates
-            return "unchecked" if self._nan.was_ever_non_finite and self._gate.not_finite(tensors) else finite
+            return "unchecked" if self._nan.was_ever_non_finite and self._gate.has_non_finite(tensors) else finite
         # Replicas all know that their weights are non-finite, and so stop together at their parts, finite or not.
         is_replicas_part = not is_whole and self._is_replicated and not self._weights.has_sound_optimizer()
-        return "non_finite" if is_staged_later or is_replicas_part or self._gate.not_finite(tensors) else finite
+        return "non_finite" if is_staged_later or is_replicas_part or self._gate.has_non_finite(tensors) else finite
 
     @property
     def _world(self) -> int:

@@ -75,9 +75,8 @@ class CaughtWatch:
 
     def _note(self, error: BaseException, callers: Sequence[tuple[Any, int]] = (), steps_back: int = 0) -> None:
         name, values = type(error).__name__, self._connection.page.values
-        if not (
-            _is_an_error(name) and self._connection.channel and threading.current_thread() is threading.main_thread()
-        ):
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not (_is_an_error(name) and self._connection.channel and is_main_thread):
             return
         stack = [*callers, *traceback.walk_tb(error.__traceback__)]
         sites = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]

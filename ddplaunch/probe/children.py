@@ -90,8 +90,10 @@ class Children:
         functions = {position.code.co_name for position in threads[main]}
         if "_exit_function" in functions:
             return [target for process, target in list(self._targets.items()) if _is_running(process)][:4]
+        if "_shutdown" not in functions:
+            return []
         found = []
-        for thread in threading.enumerate() if "_shutdown" in functions else []:
+        for thread in threading.enumerate():
             if not thread.daemon and thread.ident != main and thread.ident in threads:
                 own = [frame for frame in stacks.describe(threads[thread.ident]) if frame.user]
                 name, frame = (own[0].function, own[-1]) if own else _function_of(thread)

@@ -118,7 +118,7 @@ class Connection:
 def _shared(page: CounterPage) -> int:
     """Move the page into a new file, and return its descriptor, which the caller may close."""
     fd = linux.memory_file()
-    os.write(fd, page.memory[:])
+    os.write(fd, page.memory)
     linux.map_shared(fd, len(page.memory), ctypes.addressof(ctypes.c_char.from_buffer(page.memory)))
     return fd
 

@@ -77,7 +77,7 @@ class Loaders:
 
     def loader_made(self, _: None, loader: Any, /, *__: Any, **___: Any) -> None:
         if isinstance(loader, Hashable):
-            self._made_at[loader] = [frame for frame in stacks.here() if frame.user][-_MOST_FRAMES:]
+            self._made_at[loader] = stacks.own_frames()[-_MOST_FRAMES:]
 
     def epoch_begins(self, iterator: Any, /, loader: Any, first_iter: bool = False) -> None:
         if first_iter:  # the first reset, which follows the making of an iterator with workers
@@ -94,8 +94,9 @@ class Loaders:
             has_known_rows=loader.collate_fn is data.default_collate,
         )
         epoch.calls, epoch.began = " ".join(map(place_of, frames)), self._work()
-        self._begun[place_of(epoch.frame)] += 1
-        epoch.ordinal = self._begun[place_of(epoch.frame)]
+        place = place_of(epoch.frame)
+        self._begun[place] += 1
+        epoch.ordinal = self._begun[place]
         self._latest.append(epoch)
 
     def _work(self) -> tuple[int, int]:
@@ -155,9 +156,8 @@ class Loaders:
             epoch.is_exhausted, epoch.ended = True, epoch.ended or self._work()
             self._windows.on_epoch_end(epoch)
             if not epoch.delivered:
-                self._send(
-                    self._as_empty(private.index_sampler_of(iterator), private.dataset_of(iterator), epoch.frame)
-                )
+                batcher, dataset = private.index_sampler_of(iterator), private.dataset_of(iterator)
+                self._send(self._as_empty(batcher, dataset, epoch.frame))
 
     # ---- For a job that is lost
 
@@ -199,9 +199,8 @@ def is_subset(dataset: Any) -> bool:
     """Whether the data set is torch's own Subset, with indices that can be read without waiting for a GPU."""
     if type(dataset) is not sys.modules["torch.utils.data"].Subset:
         return False
-    return type(dataset.indices).__name__ in ("list", "tuple", "range", "ndarray") or getattr(
-        dataset.indices, "is_cpu", False
-    )
+    is_plain = type(dataset.indices).__name__ in ("list", "tuple", "range", "ndarray")
+    return is_plain or getattr(dataset.indices, "is_cpu", False)
 
 
 def within(dataset: Any, indices: list[int]) -> list[int]:

@@ -50,9 +50,11 @@ def members_of(group: Any) -> list[int]:
 def names_without_gradient(ddp: Any, error_text: str) -> list[str]:
     """Name the parameters that DDP's error lists by their position among those that it averages."""
     listed = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", error_text)
+    if not listed:
+        return []
     parameters = ddp.module.named_parameters()
     names = [name for name, value in parameters if value.requires_grad and name not in ddp.parameters_to_ignore]
-    return [names[index] for index in map(int, listed[1].split() if listed else []) if index < len(names)][:_MOST_NAMES]
+    return [names[index] for index in map(int, listed[1].split()) if index < len(names)][:_MOST_NAMES]
 
 
 class Models:
@@ -69,14 +71,13 @@ class Models:
             module for model in (*self.by_wrapper.values(), *self.counted) if (module := model.module()) is not None
         ]
 
-    @property
-    def has_ddp(self) -> bool:
-        return any(model.is_ddp for model in list(self.by_wrapper.values()))
-
     def wrapping_begins(self, _: Any, /, module: Any = None, *__: Any, **___: Any) -> None:
         """Note the model's tensors now: a failure unwinds the stack, and the model may be gone when we are asked."""
+        self.wrapping = {}
+        if not hasattr(module, "named_modules"):
+            return
         ignored, found = private.ignored_by_ddp(module), {}
-        for prefix, part in module.named_modules() if hasattr(module, "named_modules") else ():
+        for prefix, part in module.named_modules():
             parameters = private.own_parameters(part)
             for name, tensor in (*parameters.items(), *private.own_buffers(part).items()):
                 path = f"{prefix}.{name}".lstrip(".")
@@ -84,7 +85,8 @@ class Models:
                     found[path] = f"{list(tensor.shape)} {tensor.dtype}".replace("torch.", "")
                     if name in parameters and not tensor.requires_grad:
                         found[path] += " frozen"
-        self.wrapping = found if len(found) <= _MOST_TENSORS else {}
+        if len(found) <= _MOST_TENSORS:
+            self.wrapping = found
 
     def wrapped(self, _: None, ddp: Any, /, *__: Any, **___: Any) -> None:
         self.wrapping = {}

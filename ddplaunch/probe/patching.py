@@ -14,23 +14,24 @@ from .shield import Callback, Shield, drop_own_frames, transparent
 
 @dataclass
 class Hook:
+    """One row of the table of hooks: a function of another library's, and our callbacks around each call of it."""
+
     target: str  # "module:attribute"; or a module alone, which `after` is given once it is imported
     feature: str
-    why: str
-    before: Callback | None = None  # is given the call's arguments
-    after: Callback | None = None  # the same, even if the call raises
-    returned: Callback | None = None  # is given the result, and then the arguments
-    failed: Callback | None = None  # is given the exception, and then the arguments
-    around: Callback | None = None  # is given the original, which it calls itself, and then the arguments
-    # In place of the usual wrapper: from the original and this hook to what takes the original's place.
-    wrap: "Callable[[Callback, Hook, Shield], Any] | None" = None
-    is_timed: bool = False  # `returned` is also given the time at which the call began, after the result
-    may_be_traced: bool = False  # by torch.compile, which must then see only the original
+    why: str  # the hook's line in docs/probe.md
+    before: Callback | None = None  # before(*arguments)
+    after: Callback | None = None  # after(*arguments), even if the call raises
+    returned: Callback | None = None  # returned(result, *arguments)
+    failed: Callback | None = None  # failed(exception, *arguments)
+    around: Callback | None = None  # around(original, *arguments), which must call the original itself
+    wrap: "Callable[[Callback, Hook, Shield], Any] | None" = None  # makes the wrapper, in place of `wrapper_for`
+    is_timed: bool = False  # the call becomes returned(result, time at which the call began, *arguments)
+    may_be_traced: bool = False  # torch.compile may trace the target, and must then see only the original
     is_optional: bool = False  # not every version has the target
 
 
 class _Builtin(functools.partial[Any]):
-    """Like the builtin that it stands for, it takes no `self` when it is kept in a class, and it can be pickled."""
+    """Wraps a builtin function. Like one, it takes no `self` when it is kept in a class, and it can be pickled."""
 
     def __get__(self, *_: object) -> "_Builtin":
         return self
@@ -43,7 +44,10 @@ class _Builtin(functools.partial[Any]):
 
 
 def wrapper_for(original: Callback, hook: Hook, shield: Shield) -> Callback:
-    """`before` and `returned` run in every step, so their faults are caught here, without a call of `safely`."""
+    """Return a function that calls the original, with the hook's callbacks around it.
+
+    `before` and `returned` run in every step, so their faults are caught in line, which saves a call of `safely`.
+    """
     may_be_traced, torch = hook.may_be_traced, cast(Any, sys.modules.get("torch"))
 
     @transparent
@@ -79,13 +83,16 @@ def wrapper_for(original: Callback, hook: Hook, shield: Shield) -> Callback:
         finally:
             if hook.after:
                 shield.safely(hook.after, *args, **kwargs)
-            del args, kwargs  # an exception keeps this frame, and must not keep them through it
+            del args, kwargs  # an exception keeps this frame, and must not keep the script's tensors alive
 
     return wrapper
 
 
 def in_place_of_empty_method(original: Callback, hook: Hook, shield: Shield) -> Callback:
-    """torch's profiler takes every frame with the code of the optimizer's method for a step, and reads its `self`."""
+    """Replace the empty method that each optimizer calls after its step, and never call it.
+
+    torch's profiler takes every frame with that method's code for a step, and reads the frame's `self`.
+    """
     torch = sys.modules["torch"]
 
     @transparent
@@ -105,7 +112,7 @@ def in_place_of_empty_method(original: Callback, hook: Hook, shield: Shield) -> 
 
 
 def for_the_root_module(original: Callback, hook: Hook, shield: Shield) -> Callback:
-    """`state_dict` calls itself for every submodule, and those calls pass a destination."""
+    """Wrap `state_dict` so that `before` runs only once. Its calls for the submodules are told by their destination."""
     torch = sys.modules["torch"]
 
     @transparent
@@ -132,6 +139,8 @@ class OnLookup:
 
 
 class Patcher:
+    """Puts hooks in place of their targets, on whichever thread imports the target's module. It outlives a fork."""
+
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
         self._installed: dict[tuple[str, str, str], Hook] = {}

@@ -38,9 +38,8 @@ class Profiler:
             return
         stack = stacks.of_threads(main_thread, others=False)[main_thread]
         # A call that holds the GIL keeps this thread waiting, and must count for all of that time.
-        self._counts[tuple((at.file, at.line, at.code.co_name) for at in stack)] += round(
-            (now - self._sampled_at) / _GAP
-        )
+        samples = round((now - self._sampled_at) / _GAP)
+        self._counts[tuple((at.file, at.line, at.code.co_name) for at in stack)] += samples
         self._sampled_at, self.due = now, now + _GAP
         if now >= self._until:
             self._connection.send(ProfileAnswer("profile", _as_profile(self._counts)))

@@ -20,14 +20,12 @@ class Samplers:
     def __init__(self, iterator: Any) -> None:
         data, chain = sys.modules["torch.utils.data"], [private.index_sampler_of(iterator)]
         for outer in chain:
-            chain += _inner_samplers(outer)[:1] if len(chain) < _LONGEST_CHAIN else []
+            if len(chain) < _LONGEST_CHAIN:
+                chain += _inner_samplers(outer)[:1]
         shufflers = (link for link in chain if isinstance(link, data.RandomSampler) or numbers_of(link).get("shuffle"))
         self.shuffler: Any = next(shufflers, None)
         self.sharder: Any = next((link for link in chain if type(link) is data.DistributedSampler), None)
-        if (
-            self.sharder is not None
-            and not {"num_replicas", "rank", "seed", "epoch"} <= numbers_of(self.sharder).keys()
-        ):
+        if not {"num_replicas", "rank", "seed", "epoch"} <= numbers_of(self.sharder).keys():
             self.sharder = None
         wrappers = itertools.takewhile(lambda link: link is not self.shuffler, chain)
         self.may_set_own_epoch = any(map(_mentions_epochs, wrappers))
@@ -56,7 +54,7 @@ def _inner_samplers(outer: Any) -> list[Any]:
 def _mentions_epochs(sampler: Any) -> bool:
     method = getattr(type(sampler), "__iter__", None)
     code = sampler.gi_code if isinstance(sampler, GeneratorType) else getattr(method, "__code__", None)
-    return code is not None and any("epoch" in name for name in code.co_names)
+    return code is not None and "epoch" in " ".join(code.co_names)
 
 
 def numbers_of(sampler: Any) -> dict[str, Any]:

@@ -89,6 +89,13 @@ def here() -> list[Frame]:
     return describe(positions(walk(sys._getframe(1))))
 
 
+def own_frames() -> list[Frame]:
+    """The frames of the user's code in this thread's stack, outermost first."""
+    stack = walk(sys._getframe(1))
+    sites = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
+    return frames_at([site for site in sites if is_user_file(site[0])])
+
+
 def call_site() -> list[Site]:
     """The innermost line of the user's code, if there is one. Cheap enough for every step."""
     frame: FrameType | None = sys._getframe(1)

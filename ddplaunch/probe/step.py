@@ -23,16 +23,21 @@ from .models import Model, Models, names_without_gradient
 from .optimizers import Optimizers
 from .stacks import Site
 from .tensors import measures
-from .tensors.gate import Gate, readable
+from .tensors.gate import Gate, is_stream_capturing, readable
 from .torch_api import private
 from .windows import Windows
 
 _MOST_SITES, _MOST_OUTPUTS = 64, 4
 
-_Pass = tuple[int, int]  # a kind of event, and the number of its model
+_Pass = tuple[int, int]  # ring.FORWARD or ring.BACKWARD, and the number of the model
 
 
 class Step:
+    """Counts a rank's forward passes, backward passes and updates. Hooks call it on whichever thread trains.
+
+    It has no lock, and each method must stay cheap: all of them run in every step.
+    """
+
     def __init__(
         self,
         connection: Connection,
@@ -50,36 +55,33 @@ class Step:
         self._numbers = itertools.count()
         self._forwards = self._backwards = self._forwards_in_a_row = self._updated_after = 0
         self._last_pass: _Pass = (ring.GAP, 0)
-        self._sites: dict[tuple[_Pass, _Pass], int] = {}  # where one kind of pass first followed another
+        self._sites: dict[tuple[_Pass, _Pass], int] = {}  # (previous pass, this pass) -> the number of its stack
         self._is_in_backward = self._is_on_gpu = self._sees_steps = False
-        self._awaited: Model | None = None  # DDP has yet to get all the gradients of its latest forward pass
+        self._awaited: Model | None = None  # the DDP model that still lacks gradients for its latest forward pass
         self._has_told_of_unused = self._finishes_late = False
-        self.backward_times: deque[int] = deque(maxlen=4096)  # by the flight recorder's clock
-        self.updates_before: deque[int] = deque(maxlen=4096)  # each of those passes
-        self.backward_frames: list[Frame] = []
-        self.gpu_sites: set[Site] = set()  # the lines of backward passes, whose own thread shows no line
+        self.backward_times: deque[int] = deque(maxlen=4096)  # when each backward pass began, by the wall clock
+        self.updates_before: deque[int] = deque(maxlen=4096)  # the count of updates at each backward pass
+        self.backward_frames: list[Frame] = []  # the user's frames at the latest new site of a backward pass
+        self.gpu_sites: set[Site] = set()  # the lines that call backward on a GPU, where a thread of torch's runs it
 
     @property
     def backwards(self) -> int:
         return self._backwards
 
     def _new_site(self, this: _Pass) -> int:
+        """Send the stack when one kind of pass first follows another. Reading it in every step would be slow."""
         if len(self._sites) == _MOST_SITES:
             return 0
-        frames = [frame for frame in stacks.here() if frame.user]
+        frames = stacks.own_frames()
         if this[0] == ring.BACKWARD:
             self.backward_frames = frames
         self._sites[self._last_pass, this] = self._connection.number_site(frames)
         return self._sites[self._last_pass, this]
 
-    def _is_captured(self) -> bool:
-        """Whether what this thread queues now goes into a CUDA graph. Other threads may go on as usual meanwhile."""
-        return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
-
     def forward_begins(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         """`wrapper` is DDP, or the state of FSDP2's root."""
-        model = self._models.by_wrapper.get(id(wrapper)) or self._models.add_ddp(wrapper)  # a copy is not made anew
-        if self._gate.is_capturing and self._is_captured():
+        model = self._models.by_wrapper.get(id(wrapper)) or self._models.add_ddp(wrapper)  # deepcopy skips __init__
+        if self._gate.is_capturing and is_stream_capturing():
             return
         if self._windows.on_forward:
             self._windows.on_forward(model, (args, kwargs))
@@ -104,11 +106,11 @@ class Step:
             self._windows.on_forwards_only(self._forwards_in_a_row)
 
     def backward_begins(self, outputs: Any, /, *args: Any, accumulate_grad: bool = False, **_: Any) -> None:
-        """`autograd.grad` comes here too, without `accumulate_grad`."""
-        if not self._connection.channel or private.graph_task_id() != -1:  # dormant, or nested
+        """Runs before `backward`, and also before `autograd.grad`, which passes no `accumulate_grad`."""
+        if not self._connection.channel or private.graph_task_id() != -1:  # a dormant probe, or a nested pass
             return
         self._is_in_backward = False
-        if self._gate.is_capturing and self._is_captured():
+        if self._gate.is_capturing and is_stream_capturing():
             if accumulate_grad:
                 self._graphs.backward_captured(outputs)
             return
@@ -127,7 +129,7 @@ class Step:
         step, this = self._backwards, (ring.BACKWARD, self._last_pass[1])
         site = self._sites.get((self._last_pass, this)) or self._new_site(this)
         self._is_on_gpu = bool(outputs) and getattr(outputs[0], "is_cuda", False)
-        line = stacks.call_site() if self._is_on_gpu else []  # its loss will arrive when the script is elsewhere
+        line = stacks.call_site() if self._is_on_gpu else []  # a GPU's loss arrives when the script is elsewhere
         self.gpu_sites.update(line)
         try:
             if loss is not None and self._reads_losses:
@@ -146,13 +148,13 @@ class Step:
             self._ring.append(*this, self._forwards + self._backwards, site, self._windows.updates)
 
     def _read_outputs(self, outputs: Any, step: int, line: list[Site]) -> None:
-        """For a pass that does not begin at the one loss."""
+        """Read a summary of the outputs, for a backward pass that does not begin at a single number."""
         self._gate.measure(measures.largest, outputs[:_MOST_OUTPUTS], self._losses.outputs_arrived, step, line)
         if scales := self._losses.scales_on(getattr(outputs[0], "device", None) if outputs else None):
             self._gate.read([*scales.values()], self._losses.scales_arrived, [*scales])
 
     def _gradient_asked_for(self, outputs: Any, number: Any, *, creates_graph: bool) -> None:
-        """A script may train by `autograd.grad` alone. With a graph it is part of a loss, as a gradient penalty is."""
+        """A script may train by `autograd.grad` alone. A call that creates a graph is only part of a loss, though."""
         self._values[counters.OWN_WORK] += 1
         if number is not None and self._reads_losses and not (self._backwards or creates_graph):
             self._read_outputs(outputs, self._losses.calls_of_grad, [])
@@ -181,8 +183,11 @@ class Step:
             self._connection.send(UnusedSeen(None))
 
     def optimizer_stepped(self, optimizer: Any) -> None:
-        """None for an update that called no hook. However many optimizers step after a backward pass, it is one."""
-        if self._gate.is_capturing and self._is_captured():
+        """Count one update for each backward pass that is followed by a step, however many optimizers take one.
+
+        `optimizer` is None if the step called no hook of ours, and was noticed by its effect on a parameter.
+        """
+        if self._gate.is_capturing and is_stream_capturing():
             self._graphs.step_captured(optimizer)
             return
         if optimizer is not None:
@@ -208,7 +213,10 @@ class Step:
             self._values[counters.UPDATES] = self._windows.updates
 
     def graph_replayed(self, _: None, graph: Any, /, *__: Any, **___: Any) -> None:
-        for captured in self._graphs.replayed(graph) if not self._gate.is_capturing else ():
+        """Count the backward passes and steps that were captured in a CUDA graph, since its replay calls no hook."""
+        if self._gate.is_capturing:
+            return
+        for captured in self._graphs.replayed(graph):
             if isinstance(captured, CapturedBackward):
                 self.backward_begins(captured.outputs, accumulate_grad=True)
             else:

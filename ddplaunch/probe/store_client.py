@@ -9,6 +9,8 @@ from .shield import Callback, Shield, transparent
 
 
 class StoreClient:
+    """Stands around torch's making of a TCPStore, on the thread that joins a group."""
+
     def __init__(self, connection: Connection, shield: Shield, joining: Callable[..., None]) -> None:
         self._connection, self._shield, self._joining = connection, shield, joining
 

@@ -39,11 +39,11 @@ class ProbeThread:
         self.main_thread = threading.get_ident()
         self.inspection_lock = threading.RLock()  # held while this thread looks at the rank
         self._is_retired = self._is_paused = False
-        self._began, self._look_at, self._steps_then = monotonic(), 0.0, 0.0
+        self._began = self._look_at = self._steps_then = 0.0
         imports.probe_thread = 0
 
     def start(self) -> None:
-        self.main_thread = threading.main_thread().ident or 0
+        self.main_thread, self._began = threading.main_thread().ident or 0, monotonic()
         has_begun = threading.Event()
         # The thread inherits the mask, so signals keep going to the script's threads. It is unknown to `threading`.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

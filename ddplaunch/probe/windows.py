@@ -70,9 +70,7 @@ class Windows:
         self.on_scale = Listeners(shield)  # (the scaler's id, whether it has dropped a step), at a change
         self.on_forwards_only = Listeners(shield)  # (count), after many forward passes with no backward pass
         self.on_save = Listeners(shield)  # (path, whether the save writes that one file anew)
-        self.on_wrap_up = Listeners(
-            shield
-        )  # training may be over: the script ends, leaves its group, or is at --max-steps
+        self.on_wrap_up = Listeners(shield)  # the script ends, leaves its group, or is at --max-steps
         self.on_end = Listeners(shield)  # after a script that has succeeded, once all numbers have arrived
         self._listeners: dict[str, Listeners] = dict(vars(self))
 
@@ -86,6 +84,12 @@ class Windows:
             if window not in self._windows:
                 self._windows.append(window)
                 self._arrange()
+
+    def replace(self, old: Window, new: Window) -> None:
+        with self._lock:
+            self._windows = [*(other for other in self._windows if other is not old), new]
+            old.is_open = False
+            self._arrange()
 
     def remove(self, window: Window) -> None:
         with self._lock:
@@ -105,8 +109,9 @@ class Windows:
         self._windows = [window for window, change in changes.items() if change is not None]
         wanted: dict[str, list[Callback]] = {name: [] for name in self._listeners}
         for window in self._windows:
-            for name, callback in window.callbacks.items() if window.is_open else ():
-                wanted[name].append(callback)
+            if window.is_open:
+                for name, callback in window.callbacks.items():
+                    wanted[name].append(callback)
         for name, callbacks in wanted.items():
             self._listeners[name][:] = callbacks
         self._next_change = min(filter(None, changes.values()), default=sys.maxsize)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import checks
 from ..checkpoints.saves import Saves
 from ..nan.origin.search import NanOrigins
+from ..nan.reported import ReportedMetrics
 from ..nan.skip import UpdateSkipper
 from ..nan.watch import NanWatch
 from ..probe import hooks, stacks
@@ -40,11 +41,8 @@ class Parts:
     def __init__(self, connection: Connection, shield: Shield, patcher: Patcher) -> None:
         settings = connection.settings
         self.probe = probe = Probe(connection, shield, patcher)
-        self.caught, origins, failures = (
-            CaughtWatch(connection, shield),
-            NanOrigins(probe),
-            LoaderFailures(probe.loaders),
-        )
+        self.caught = CaughtWatch(connection, shield)
+        origins, failures = NanOrigins(probe), LoaderFailures(probe.loaders)
         debugger = Debugger(connection, probe.groups.shortest_timeout)
         causes = CrashCauses(probe)
         self.endings = Endings(probe, failures, origins.at_exit, causes, debugger)
@@ -55,6 +53,7 @@ class Parts:
 
         # NaN is the one check that the rest depends on: the checkpoint guard and the API ask its watcher.
         self.nan = NanWatch(probe, origins)
+        self.reported = ReportedMetrics(probe, self.nan, origins)
         self.saves = Saves(probe, self.nan)
         probe.windows.add(Window(ALWAYS, on_end=self.nan.script_ended))
         probe.thread.chores.append(self.endings.find_top_level)
@@ -64,7 +63,7 @@ class Parts:
             *hooks.for_set_up(probe),
             *hooks.for_endings(self.endings, children, self.caught, failures),
             *hooks.for_causes(causes),
-            *self.nan.hooks(),
+            *self.nan.weights.hooks(),
             *(hook for watch in checks.modules("watch") if hasattr(watch, "watch") for hook in watch.watch(probe)),
             *self.saves.hooks(),
             *hooks.that_change_calls(probe, children),
@@ -124,6 +123,8 @@ class WatchedRank:
                 self.shield.safely(self.parts.probe.torch_imported, sys.modules["torch"])
 
     def _forked(self) -> None:
+        if self.connection.settings.role == "template":  # dormant parts serve a new rank as they are
+            return
         self.connection.forked()
         self.parts.caught.stop_monitoring()
         self._before_forks.append(self.parts)
@@ -139,7 +140,7 @@ class WatchedRank:
     def report(self, metrics: dict[str, Any]) -> None:
         self.beat()
         for name, value in metrics.items():
-            self.shield.safely(self.parts.nan.reported, name, value)
+            self.shield.safely(self.parts.reported.take, name, value)
 
     def voted(self, finite: bool) -> None:
         self.shield.safely(self.parts.nan.count_step, "votes", not finite)

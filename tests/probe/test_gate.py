@@ -69,6 +69,15 @@ def test_only_ordinary_dense_tensors_are_readable():
     assert odd[-1] == [None, None] and readable([torch.ones(2)])[0] is not None
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_one_bad_number_is_found_and_a_sum_that_overflows_is_not_one(dtype):
+    largest, gate = torch.finfo(dtype).max, InProcess().probe.gate
+    finite = [[1.0], [largest] * 100, [-largest] * 50 + [largest] * 50]
+    bad = [[*numbers, flaw] for numbers in finite for flaw in (math.nan, math.inf, -math.inf)]
+    tensors = [torch.tensor(numbers, dtype=dtype) for numbers in (*finite, *bad, [math.inf], [math.inf, -math.inf])]
+    assert gate.are_finite([*tensors, torch.ones(2, dtype=torch.int64)]) == [True] * 3 + [False] * 11 + [None]
+
+
 def test_a_mode_sees_nothing_of_ours_and_a_dry_run_is_no_step():
     class Log(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

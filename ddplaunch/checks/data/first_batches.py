@@ -96,9 +96,8 @@ class FirstBatchesWatch:
             files = [frame.f_code.co_filename for frame, _ in stacks.walk(sys._getframe())]
             files = [file for file in files if not file.startswith(OWN_FOLDER)]
             is_torchs = any(part in file for file in files[-8:] for part in _NOT_THE_SCRIPTS)
-            self._record.is_split_inside = not is_torchs and any(
-                file.endswith("nn/modules/module.py") for file in files
-            )
+            is_in_a_module = any(file.endswith("nn/modules/module.py") for file in files)
+            self._record.is_split_inside = is_in_a_module and not is_torchs
 
     def _batch_drawn(self, batch: Batch, content: Any) -> None:
         if self._is_training_early and self._batches_hashed < _MOST_BATCHES:  # a job may never take a step

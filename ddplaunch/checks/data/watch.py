@@ -69,7 +69,10 @@ def _repeats(earlier: _Epoch, later: _Epoch) -> bool | None:
 
 
 class OrderWatch:
-    """Compares the start of each trained epoch with the one before, and sends a record for each loader."""
+    """Compares the start of each trained epoch with the one before, and sends a record for each loader.
+
+    The script's threads enter it, as they draw batches and begin backward passes.
+    """
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
@@ -130,21 +133,17 @@ class OrderWatch:
 
     def _watch_next_updates(self) -> None:
         windows = self._probe.windows
-        windows.remove(self._window)
-        updates = [range(windows.updates, windows.updates + _WATCHED)]
+        earlier, updates = self._window, [range(windows.updates, windows.updates + _WATCHED)]
         self._window = Window(updates, on_batch=self._batch_drawn, on_backward=self._backward_begins)
-        windows.add(self._window)
+        windows.replace(earlier, self._window)
 
     def _epoch_ends(self, loader: LoaderEpoch) -> None:
         epoch = self._epochs.get(loader.number)
-        if (
-            epoch
-            and epoch.steps
-            and not epoch.is_counted
-            and self._probe.losses.passes >= loader.first_step + _TRAINED_ON
-        ):
+        if epoch is None:
+            return
+        if epoch.steps and not epoch.is_counted and self._probe.losses.passes >= loader.first_step + _TRAINED_ON:
             self._count(epoch)  # the epoch was too short to be counted earlier
-        if epoch and epoch.is_counted and epoch.record.subject in self._trained and epoch.length == loader.samples:
+        if epoch.is_counted and epoch.record.subject in self._trained and epoch.length == loader.samples:
             self._trained[epoch.record.subject][0].whole_epoch = epoch.length
 
     def _batch_drawn(self, batch: Batch, content: Any) -> None:
@@ -188,11 +187,8 @@ class OrderWatch:
         is_news = record.repeats < in_a_row <= 2 or epoch.record.sharding != record.sharding
         record.epochs += 1
         record.reshuffled += is_repeated is False
-        record.repeats, record.sharding, record.members = (
-            max(record.repeats, in_a_row),
-            epoch.record.sharding,
-            self._members,
-        )
+        record.repeats = max(record.repeats, in_a_row)
+        record.sharding, record.members = epoch.record.sharding, self._members
         if is_news or record.epochs.bit_count() <= 2:  # ever less often, since epochs may be very short
             self._probe.connection.send(record)
 

@@ -4,6 +4,7 @@ Operations run with the script's modes off, so that a counter of FLOPs or a fake
 """
 
 import contextlib
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -51,7 +52,12 @@ def readable_one(value: Any) -> Any:
 def float_tensor(value: Any) -> Any:
     """The readable tensor behind the value, if its type can hold NaN and be computed with."""
     tensor = readable_one(value)
-    return tensor if tensor is not None and tensor.is_floating_point() and tensor.element_size() > 1 else None
+    return tensor if tensor is not None and measures.holds_floats(tensor) else None
+
+
+def is_stream_capturing() -> bool:
+    """Whether what this thread queues now goes into a CUDA graph. Other threads may go on as usual meanwhile."""
+    return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
 
 
 class Gate:
@@ -73,8 +79,7 @@ class Gate:
         return get_ident() in (self.training_thread, self._main_thread) and not self.is_capturing
 
     def _admits(self, tensor: Any) -> bool:
-        cuda = sys.modules["torch"].cuda
-        return tensor is not None and (tensor.is_cpu or (self.is_open and not cuda.is_current_stream_capturing()))
+        return tensor is not None and (tensor.is_cpu or (self.is_open and not is_stream_capturing()))
 
     def capture_begins(self) -> None:
         is_locked = self._capture_lock.acquire(timeout=_LOOK_WAIT)  # wait until a reading of the recorder is over
@@ -84,8 +89,7 @@ class Gate:
 
     def capture_begun(self, *_: Any, **__: Any) -> None:
         """Runs after `capture_begin`, even if that raised, so ask CUDA whether a capture is active."""
-        cuda = sys.modules["torch"].cuda
-        self.is_capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
+        self.is_capturing = sys.modules["torch"].cuda.is_initialized() and is_stream_capturing()
 
     def capture_ended(self, *_: Any) -> None:
         self.is_capturing = False
@@ -121,11 +125,7 @@ class Gate:
 
     def mark(self, device: Any, receiver: Receiver) -> None:
         """Tell the receiver when the GPU has done all that is queued now. autograd's threads may call this too."""
-        if not (
-            self.is_capturing
-            or private.is_in_func_transform()
-            or sys.modules["torch"].cuda.is_current_stream_capturing()
-        ):
+        if not (self.is_capturing or private.is_in_func_transform() or is_stream_capturing()):
             with private.no_function_modes(), private.no_dispatch_modes():
                 self._post(device, [], receiver)
 
@@ -162,16 +162,19 @@ class Gate:
     def start_each(self, measure: Measure, values: Iterable[Any]) -> list[Any]:
         """Queue a measure of one number for each tensor of floats. The results are only for `wait_for`."""
         with private.no_function_modes(), private.no_dispatch_modes():
-            tensors = map(float_tensor, values)
-            return [measure(tensor.detach()) if self._admits(tensor) else None for tensor in tensors]
+            return [
+                measure(tensor.detach()) if self._admits(tensor) and measures.holds_floats(tensor) else None
+                for tensor in readable(values)
+            ]
 
     def wait_for(self, started: list[Any]) -> list[float | None]:
         """Read the results of `start_each`, with one wait for each device. None means there was nothing to measure."""
         numbers: dict[int, float] = {}
+        by_device: dict[Any, list[Any]] = {}
         with private.no_function_modes(), private.no_dispatch_modes():
-            admitted = list(filter(self._admits, started))
-            for device in {result.device for result in admitted}:
-                same = [result for result in admitted if result.device == device]
+            for result in filter(self._admits, started):
+                by_device.setdefault(result.device, []).append(result)
+            for same in by_device.values():
                 stacked = sys.modules["torch"].stack([result.float() for result in same])
                 numbers.update(zip(map(id, same), stacked.tolist(), strict=True))
         return [numbers.get(id(result)) for result in started]
@@ -179,6 +182,15 @@ class Gate:
     def measure_each(self, measure: Measure, values: Iterable[Any]) -> list[float | None]:
         return self.wait_for(self.start_each(measure, values))
 
-    def not_finite(self, values: list[Any]) -> list[Any]:
-        flags = self.measure_each(measures.is_not_finite, values)
-        return [value for value, flag in zip(values, flags, strict=True) if flag]
+    def are_finite(self, values: list[Any]) -> list[bool | None]:
+        """For each value, whether all its numbers are finite; None if it has no floats that can be read."""
+        totals = self.measure_each(measures.rough_total, values)
+        answers = [None if total is None else math.isfinite(total) for total in totals]
+        doubtful = [at for at, answer in enumerate(answers) if answer is False]
+        flags = self.measure_each(measures.is_not_finite, [values[at] for at in doubtful])
+        for at, flag in zip(doubtful, flags, strict=True):
+            answers[at] = not flag
+        return answers
+
+    def has_non_finite(self, values: list[Any]) -> bool:
+        return False in self.are_finite(values)

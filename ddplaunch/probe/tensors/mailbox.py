@@ -1,4 +1,8 @@
-"""Brings numbers from a GPU to the host without waiting for it. Looking for them takes no CUDA call."""
+"""Brings numbers from a GPU to the host without waiting for the GPU.
+
+The host fills a row of pinned memory with a marker, and queues a copy into it. The numbers have arrived once the marker
+is gone, so looking for them takes no CUDA call.
+"""
 
 import ctypes
 import sys
@@ -7,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 ROWS, WIDTH = 256, 64
-# A signal handler can raise between booking a row and copying to it. A row that is this far overtaken stays empty.
+# A signal handler can raise between booking a row and copying to it. Once the row this many places later has
+# arrived, an empty row is given up.
 _OVERTAKEN_BY = 16
 _NOT_YET = 0x7FC0DEAD  # a NaN that no arithmetic produces
 
@@ -15,17 +20,20 @@ Receiver = Callable[[list[float]], None]
 
 
 class Inbox:
-    """Rows of host memory, which are handed to their receivers in order as a device fills them."""
+    """Rows of host memory, which are handed to their receivers in order as a device fills them.
+
+    Any thread may enter, but only while it holds the gate's lock.
+    """
 
     def __init__(self, host_tensor: Any) -> None:
         self._rows = host_tensor.unbind()
         self._bits = (ctypes.c_uint32 * WIDTH * ROWS).from_address(host_tensor.data_ptr())
         self._numbers = (ctypes.c_float * WIDTH * ROWS).from_address(host_tensor.data_ptr())
-        self._expected: deque[tuple[int, int, Receiver]] = deque()  # the row, and its count of numbers
+        self._expected: deque[tuple[int, int, Receiver]] = deque()  # (row, count of numbers, receiver), oldest first
         self._next = 0
 
     def expect(self, count: int, receiver: Receiver) -> int | None:
-        """The row to copy so many numbers into, or None if the device is too far behind."""
+        """Book a row for `count` numbers, and return it. Return None if all rows are still waiting for the device."""
         if len(self._expected) == ROWS:
             return None
         row = self._next
@@ -50,10 +58,10 @@ class Inbox:
 
 
 class Mailbox(Inbox):
-    """For one GPU. The script's stream copies only within the device, and a stream of our own copies to the host.
+    """The inbox of one GPU. The script's stream copies only within the device, and a stream of ours to the host.
 
-    Each direction has one copy engine. On the script's stream, a few bytes of ours could hold up all computing behind
-    a large copy of the script's, such as a checkpoint that is being staged.
+    A GPU makes one copy to the host at a time. On the script's stream, our few bytes could wait behind a large copy,
+    such as a checkpoint that is being staged, and hold up all computing meanwhile.
     """
 
     def __init__(self, device: Any) -> None:
@@ -62,16 +70,16 @@ class Mailbox(Inbox):
             host = torch.zeros(ROWS, WIDTH, dtype=torch.float32, device="cpu", pin_memory=True)
             if not host.is_pinned():
                 raise RuntimeError("no pinned memory")
-            # Filled by a copy, since CUDA's first launch of a kernel waits for all other work, a pending receive too.
+            # A copy fills the staging rows: a kernel's first launch waits for all other work, a pending receive too.
             staging = torch.zeros(ROWS, WIDTH, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
-        for tensor in (host, staging):  # never freed: that is a CUDA call, which would abort a forked loader worker
+        for tensor in (host, staging):  # freeing one is a CUDA call, which would abort a forked loader worker
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
         super().__init__(host)
         self._device, self._staging = device, staging.unbind()
         self._stream, self._staged = torch.cuda.Stream(device), torch.cuda.Event()
 
     def post(self, tensors: list[Any], receiver: Receiver) -> None:
-        """With no tensors, the receiver only hears that the GPU has got this far."""
+        """Queue a copy of the tensors' numbers. Without tensors, the receiver hears that the GPU has got this far."""
         count = sum(tensor.numel() for tensor in tensors) or 1
         row, start, cuda = self.expect(count, receiver), 0, sys.modules["torch"].cuda
         if row is None:

@@ -11,9 +11,19 @@ _BUCKETS = 8
 # ---- Of one tensor
 
 
+def holds_floats(tensor: Any) -> bool:
+    """Whether its type can hold NaN and be computed with, which the 8-bit floats cannot."""
+    return bool(tensor.is_floating_point() and tensor.element_size() > 1)
+
+
 def is_not_finite(tensor: Any) -> Any:
     low, high = tensor.amin(), tensor.amax()  # unlike isfinite, these need no copy
-    return (low * 0 + high * 0).isnan()
+    return ((low - low) * high).isnan()
+
+
+def rough_total(tensor: Any) -> Any:
+    """The quickest look: this sum is finite only if all elements are. It may overflow though, above all in float16."""
+    return tensor.sum()
 
 
 def has_a_finite_value(tensor: Any) -> Any:
@@ -34,7 +44,7 @@ def alias(tensor: Any) -> Any:
 
 def largest(tensors: list[Any]) -> list[Any]:
     """For each tensor of floats, one number that is NaN if any element is."""
-    return [tensor.amax() for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1]
+    return [tensor.amax() for tensor in tensors if holds_floats(tensor)]
 
 
 def contents(tensors: list[Any]) -> list[Any]:

@@ -24,7 +24,7 @@ def tensors_in(content: Any, depth: int = 3, widest: int = 16, *, without: str =
             if not item.is_nested:
                 found.append((path, item))
             continue
-        if id(item) in seen:
+        if id(item) in seen or len(path) >= depth or len(waiting) >= _MOST_PARTS:
             continue
         seen.add(id(item))
         parts: Iterable[tuple[Any, Any]] = ()
@@ -40,7 +40,7 @@ def tensors_in(content: Any, depth: int = 3, widest: int = 16, *, without: str =
             parts = torch.nn.Module.named_parameters(item)
         elif hasattr(kind, "__dataclass_fields__"):
             parts = getattr(item, "__dict__", {}).items()
-        for key, part in itertools.islice(parts, widest if len(path) < depth and len(waiting) < _MOST_PARTS else 0):
+        for key, part in itertools.islice(parts, widest):
             if type(part) not in _PLAIN:
                 waiting.append(((*path, key), part))
     return found
