@@ -177,8 +177,8 @@ def _take_turns(launchers, shape):
     """What each launcher adds to an update, in microseconds, over the first."""
     with taking_turns(launchers, "checks.py", shape, stdout=subprocess.PIPE) as runs:
         theirs, *ours = (json.loads(run.process.communicate()[0]) for run in runs)
-    assert {each["weights"] for each in ours} == {theirs["weights"]}, "the weights differ"
-    return [statistics.median(map(operator.sub, each["blocks"], theirs["blocks"])) for each in ours]
+    assert {result["weights"] for result in ours} == {theirs["weights"]}, "the weights differ"
+    return [statistics.median(map(operator.sub, result["blocks"], theirs["blocks"])) for result in ours]
 
 
 def checks(repeats):
@@ -193,7 +193,7 @@ def checks(repeats):
             rounds = [_take_turns(launchers, shape) for _ in range(repeats)]
             for name, costs in zip((shape, f"  at {commit}"), zip(*rounds, strict=True), strict=False):
                 show(
-                    f"{name} ({', '.join(f'{each:.0f}' for each in costs)})",
+                    f"{name} ({', '.join(f'{cost:.0f}' for cost in costs)})",
                     statistics.median(costs),
                     unit="us",
                     digits=0,

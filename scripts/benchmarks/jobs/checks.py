@@ -52,5 +52,7 @@ for _ in range(BLOCKS):
     os.read(OWN_TURN, 1)
     blocks.append(sum(update() for _ in range(UPDATES)) / UPDATES * 1e6)
     os.write(NEXT_TURN, b".")
-weights = b"".join(getattr(each, "_local_tensor", each).detach().cpu().numpy().tobytes() for each in model.parameters())
+weights = b"".join(
+    getattr(weight, "_local_tensor", weight).detach().cpu().numpy().tobytes() for weight in model.parameters()
+)
 print(json.dumps({"blocks": blocks, "weights": hashlib.sha256(weights).hexdigest()}))

@@ -30,7 +30,7 @@ def step():
 
 
 def milliseconds(prefix):
-    return sum(each.time_range.elapsed_us() for each in events if each.name.startswith(prefix)) / 1000
+    return sum(event.time_range.elapsed_us() for event in events if event.name.startswith(prefix)) / 1000
 
 
 torch.distributed.init_process_group("gloo")
@@ -42,11 +42,11 @@ with profile() as profiler:
         step()
 
 if torch.distributed.get_rank() == 0:
-    start = sorted(each.time_range.start for each in profiler.events() if each.name == "whole")[2]
-    events = [each for each in profiler.events() if each.time_range.start >= start]
-    ends = [each.time_range.end for each in events if each.name.startswith("autograd::engine::evaluate_function")]
-    passes = [each.time_range.end for each in events if each.name == "backward"]
-    averaging = sum(end - max(each for each in ends if each <= end) for end in passes) / 1000
+    start = sorted(event.time_range.start for event in profiler.events() if event.name == "whole")[2]
+    events = [event for event in profiler.events() if event.time_range.start >= start]
+    ends = [event.time_range.end for event in events if event.name.startswith("autograd::engine::evaluate_function")]
+    passes = [event.time_range.end for event in events if event.name == "backward"]
+    averaging = sum(end - max(moment for moment in ends if moment <= end) for end in passes) / 1000
     parts = {"data": milliseconds("enumerate(DataLoader)"), "averaging": averaging, "other": milliseconds("logging")}
     parts["compute"] = milliseconds("whole") - sum(parts.values())
     print(json.dumps({use: part / milliseconds("whole") for use, part in parts.items()}))
