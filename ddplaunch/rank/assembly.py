@@ -126,6 +126,10 @@ class WatchedRank:
         if self.connection.settings.role == "template":  # dormant parts serve a new rank as they are
             return
         self.connection.forked()
+        self.renew_parts()
+
+    def renew_parts(self) -> None:
+        """Make the parts anew under the connection's present settings, and point the hooks at them."""
         self.parts.caught.stop_monitoring()
         self._before_forks.append(self.parts)
         self.parts = self._new_parts()

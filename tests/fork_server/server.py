@@ -140,4 +140,6 @@ def become_scout(connection):
         os.environ["PYTHONPATH"] = others
     sys.orig_argv[:], sys.argv[:] = orders["command"], orders["command"][2:]
     own("debug_log").write_to(settings.debug_log)
-    own("rank.bootstrap").probe.connection.settings = settings  # the probe takes them up at its next fork
+    probe = own("rank.bootstrap").probe
+    probe.connection.settings = settings
+    probe.renew_parts()
