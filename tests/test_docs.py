@@ -48,6 +48,7 @@ FOREIGN_FLAGS = {
     "--data-binary",
     "--print-completion",
     "--first-seed",
+    "--no-fork-server",
 }
 
 

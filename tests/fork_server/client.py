@@ -14,7 +14,7 @@ from . import messages
 
 NAME = "fork-server"  # the process name of the server and its waiters, which belong to no job
 SCRIPT = "train.py"
-READ_AT_IMPORT = ("CUDA", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH", "TORCH")
+READ_AT_IMPORT = ("CUDA", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH", "STAND_IN_", "TORCH")
 _HERE = Path(__file__).parent
 _LAUNCHER = f"import sys; sys.path[0] = {str(_HERE.parent)!r}; from fork_server.launcher import main; main()"
 

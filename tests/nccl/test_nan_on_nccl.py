@@ -85,7 +85,7 @@ def test_a_loss_that_has_arrived_stops_the_job_before_other_writes(cuda, save):
 @pytest.mark.stand_in
 def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):
     script, tests = ROOT / "scripts/ruin/main.py", ROOT / "tests"
-    flags = ["--rounds", 4, "--backend", "nccl", "--savers", "in_place", "pickled", "rotated", "distributed"]
+    flags = ["--rounds", 4, "--backend", "nccl", "--savers", "in_place", "copied", "rotated", "distributed"]
     job = lab.run(script, *flags, launcher=[sys.executable], env={"PYTHONPATH": f"{tests}:{ROOT}"})
     assert job.code == 0 and "ddplaunch: 4 of 4 rounds" in job.out, job.out + job.err
 

@@ -40,7 +40,7 @@ def attributes_in(path):
 @pytest.mark.fast
 def test_no_heap_walk_and_no_raw_address():
     used = {(path.name, node.attr) for path in IN_A_RANK for node in attributes_in(path)}
-    assert not [each for each in used if each[1] in ("get_objects", "get_referrers", "get_referents")]
+    assert not [name for name, attribute in used if attribute in ("get_objects", "get_referrers", "get_referents")]
     assert {name for name, attribute in used if attribute in ("from_address", "data_ptr")} == {"mailbox.py"}
 
 
@@ -48,8 +48,8 @@ def test_no_heap_walk_and_no_raw_address():
 def test_tensor_arithmetic_stands_behind_the_gate():
     for path in (path for path in IN_A_RANK if not any(part in str(path) for part in MAY_COMPUTE)):
         calls = (node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
-        methods = {ast.unparse(each) for each in calls if isinstance(each, ast.Attribute) and each.attr in ARITHMETIC}
-        assert not {each for each in methods if not each.startswith(("math.", "connection.", "self.channel."))}, path
+        methods = {ast.unparse(call) for call in calls if isinstance(call, ast.Attribute) and call.attr in ARITHMETIC}
+        assert not {name for name in methods if not name.startswith(("math.", "connection.", "self.channel."))}, path
 
 
 @pytest.mark.fast
@@ -64,7 +64,7 @@ def test_only_ordinary_dense_tensors_are_readable():
     freed, subclass = torch.ones(4), type("Own", (torch.Tensor,), {})
     freed.untyped_storage().resize_(0)
     odd = [torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(0), torch.ones(2).as_subclass(subclass)]
-    assert all(each is None for each in readable([*odd, freed, torch.ones(2, dtype=torch.complex64), 1.0, None]))
+    assert all(found is None for found in readable([*odd, freed, torch.ones(2, dtype=torch.complex64), 1.0, None]))
     torch.vmap(lambda row: odd.append(readable([row, torch.ones(1)])) or row)(torch.ones(2, 2))
     assert odd[-1] == [None, None] and readable([torch.ones(2)])[0] is not None
 
@@ -168,6 +168,6 @@ def test_a_model_whose_memory_is_unmapped_and_a_warning_of_torchs(lab):
                 model.module.forward = lambda: warnings.warn(str(level), stacklevel=level)
                 with torch.no_grad():
                     model()
-        assert __file__ in [each.filename for each in seen[1:]] and not any("ddplaunch/" in each.filename for each in seen)
+        assert __file__ in [frame.filename for frame in seen[1:]] and not any("ddplaunch/" in frame.filename for frame in seen)
     """
     lab.ddp(code, n=1).expect("ok")
