@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from harness import DDP, TORCHRUN, until
+from harness import DDP, LIMIT, TORCHRUN, until
 from terminal import Terminal
 
 from ddplaunch.probe.tensors.nested import saved_tensors_in
 
-pytestmark = [pytest.mark.frameworks, pytest.mark.real_start]
+pytestmark = pytest.mark.frameworks
 
 MODEL = """
 import os, sys, time
@@ -78,6 +78,7 @@ def script(lab, request):
     return lab.write(SCRIPTS[request.param])
 
 
+@pytest.mark.real_start
 def test_the_result_is_torchruns_warm_and_cold(lab, script):
     assert lab.run("--nproc-per-node", 2, script, launcher=[TORCHRUN], env={"SKIP_FINALISING": "1"}).code == 0
     theirs = lab.read("weights")
@@ -174,7 +175,9 @@ LANGUAGE_MODEL = """
 
 
 def test_trainer_passes_every_check(lab):
-    job = lab.start("--check", "all", "--restart-args=--resume", lab.write(LANGUAGE_MODEL), True).expect("ok")
+    job = lab.start("--check", "all", "--restart-args=--resume", lab.write(LANGUAGE_MODEL), True)
+    job.process.wait(4 * LIMIT)  # it makes nine runs, and each imports transformers
+    job.expect("ok")
     assert {"resume_differs", "scaling_differs"} <= set(job.report["checked"]) and not (lab.folder / "out").exists()
 
 

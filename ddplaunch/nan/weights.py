@@ -239,7 +239,7 @@ class Weights:
     # ---- Whether they are in what is being saved
 
     def _outline(self) -> _Outline:
-        """The outline is cached, since a distributed save or a cache of features may save in every step."""
+        """Return the trained parameters' shapes and sizes. They are cached, since a script may save in every step."""
         key = self._optimizers.made, len(self._unheld), self._has_trained
         if self._outlined_at != key or not self._known_outline.size:
             is_lazy = sys.modules["torch"].nn.parameter.is_lazy

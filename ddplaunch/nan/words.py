@@ -65,14 +65,14 @@ def _harmless_nan(fact: HarmlessNan, who: str) -> Words:
 
 def _recovered_from_nan(fact: RecoveredFromNan, who: str) -> Words:
     if fact.is_still_there:
-        seen = f"some of {who}'s weights held NaN in step {fact.step}{at_place(fact.at)}"
+        seen = f"some of {who}'s weights held NaN or infinity in step {fact.step}{at_place(fact.at)}"
         return Words(f"{seen}; they still do, and the script goes on with a finite loss")
-    turned = f"{who}'s weights turned NaN in step {fact.step}{at_place(fact.at)}"
+    turned = f"{who}'s weights turned NaN or infinite in step {fact.step}{at_place(fact.at)}"
     return Words(f"{turned}; the script has since dropped or restored them")
 
 
 def _ended_with_nan(fact: EndedWithNan, who: str) -> Words:
-    turned = f"{who}'s weights turned NaN in step {fact.step}{at_place(fact.at)}"
+    turned = f"{who}'s weights turned NaN or infinite in step {fact.step}{at_place(fact.at)}"
     return Words(f"{turned}, and its script ended with them: {listing(fact.parameters)}")
 
 

@@ -224,7 +224,7 @@ class JobIsOver(Message):
 
 
 class PeerViews(Message):
-    """The nodes' views that have changed. Only node 0 gets them."""
+    """A message to node 0 with the other nodes' views that have changed."""
 
     nodes: dict[int, NodeView]
 

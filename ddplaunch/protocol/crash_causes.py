@@ -33,7 +33,7 @@ class EmptyLoader(Observation):
 
 
 class WrittenMeanwhile(Fact):
-    """The file that the rank could not read was being written by another process."""
+    """A fact that names a file which the rank could not read while another process was writing it."""
 
     path: str
 

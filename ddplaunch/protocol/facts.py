@@ -349,7 +349,7 @@ class LastGoodCheckpoint(LastCheckpoint):
 
 
 class Counted(Fact):
-    """What the verdict's steps are, for a rank that accumulates."""
+    """A fact with the counts of updates and backward passes, for a rank that accumulates gradients."""
 
     rank: int
     updates: int

@@ -154,7 +154,7 @@ class Unwatched(SelfEvident):
 
 
 class NeedsProbe(Fact):
-    """The flags ask for what only the probe can tell."""
+    """A verdict's fact: the job was ended because its flags need the probe, and a rank has none."""
 
 
 class NanTraced(Observation):

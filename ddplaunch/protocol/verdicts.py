@@ -82,7 +82,7 @@ class Coverage:
 
 @dataclass
 class Training:
-    """What the whole job has trained, in its last attempt."""
+    """A record of the last attempt's updates, global batch size and losses."""
 
     updates: int
     global_batch: int | None  # the samples of all ranks in a usual update

@@ -47,7 +47,7 @@ def become_subreaper() -> None:
 
 
 def has_subreapers() -> bool:
-    """gVisor had none before July 2023."""
+    """Whether the kernel supports child subreapers. gVisor did not before July 2023."""
     return not _libc().prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int()), 0, 0, 0)
 
 

@@ -45,8 +45,12 @@ class JobRow:
 
 def job_row(record: RunRecord, status: Status | None, report: Report | None) -> JobRow:
     info = record.info
-    steps = [rank.step for rank in status.ranks] if status else [rank.steps for rank in report.ranks] if report else []
-    ranks: Sequence[RankStatus | RankReport] = status.ranks if status else report.ranks if report else []
+    steps: list[int] = []
+    ranks: Sequence[RankStatus | RankReport] = []
+    if status:
+        ranks, steps = status.ranks, [rank.step for rank in status.ranks]
+    elif report:
+        ranks, steps = report.ranks, [rank.steps for rank in report.ranks]
     state = status.state if status else "no answer" if record.state == "running" else record.state
     verdict: tuple[str | None, str, int | None] = (None, "", None)
     if report:

@@ -82,5 +82,6 @@ class Checkpoints:
 
     def add_to(self, verdict: Verdict) -> Verdict:
         """Add the facts about this node's own checkpoint files to the verdict."""
-        said = [fact for fact in self._facts if verdict.kind != "ok" or isinstance(fact, facts.FilesKept)]
+        even_after_success = facts.FilesKept | facts.NonFiniteFiles
+        said = [fact for fact in self._facts if verdict.kind != "ok" or isinstance(fact, even_after_success)]
         return replace(verdict, facts=[*verdict.facts, *said])

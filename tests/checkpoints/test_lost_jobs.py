@@ -233,6 +233,7 @@ def test_a_second_stage_that_is_lost_goes_on_with_a_copy_and_the_headline_says_s
             step == 2 and os.system("cp last.pt good")
     """
     job = lab.ddp(code, n=1).expect("ok", [], "but rank 0's weights turned NaN", "kept as", "before-nan-last.pt.kept")
+    assert job.verdict["facts"]["non_finite_files"]["paths"] == [str(lab.folder / "last.pt")]
     assert (lab.folder / "before-nan-last.pt.kept").read_bytes() == (lab.folder / "good").read_bytes(), job.err
     assert sorted(name for name in os.listdir(lab.folder) if "last" in name) == ["before-nan-last.pt.kept", "last.pt"]
 

@@ -55,7 +55,7 @@ class ReplicaWatch:
 
     @property
     def _is_zero(self) -> bool:
-        """ZeroRedundancyOptimizer shares each rank's part only after the step that we hear of."""
+        """Whether a ZeroRedundancyOptimizer is in use. It shares each rank's part only after the step that we see."""
         return "ZeroRedundancyOptimizer" in (type(optimizer).__name__ for optimizer in self._probe.optimizers.living())
 
     def _updated(self, _: Any) -> None:

@@ -114,7 +114,7 @@ def _may_dump(pid: int) -> bool:
 
 
 def _force_stacks(silent: Sequence[Rank]) -> dict[Rank, list[Frame]]:
-    """Make the ranks dump their stacks with a signal, which can cut a sleep short or worse."""
+    """Signal the silent ranks to dump their stacks, and return them. The signal may wake or crash a rank."""
     probes = {rank: rank.probe for rank in silent if rank.probe and rank.is_probed}
     probes = {rank: probe for rank, probe in probes.items() if _may_dump(probe.pid)}
     for rank, probe in probes.items():

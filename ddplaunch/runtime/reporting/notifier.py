@@ -26,7 +26,7 @@ class Notifier:
         self._threads: list[threading.Thread] = []
 
     def send(self, event: Event, report: Report, summary: str, warn: Callable[[str], None]) -> None:
-        """`warn` is called from another thread."""
+        """Run the user's command in a thread, with the report on its stdin. That thread calls `warn` if it fails."""
         environment = {key: value for key, value in os.environ.items() if key != "DDPLAUNCH_NOTIFY"}
         environment["DDPLAUNCH_EVENT"], environment["DDPLAUNCH_RUN_ID"] = event, report.run_id
         environment["DDPLAUNCH_SUMMARY"] = " ".join(plain(summary).encode(errors="replace").decode().split())[:500]
