@@ -112,7 +112,9 @@ def validation_step(self, batch, index):
     if self.global_rank == 1 and index == 2:
         print("line", self.current_epoch)
     while self.current_epoch == 1 and index == 8 and not os.path.exists("go"):
-        time.sleep(0.01)
+        if "{bar}" == "RichProgressBar":  # its thread loses an update that comes while it draws
+            self.trainer.progress_bar_callback.refresh()
+        time.sleep(0.05)
 Net.validation_step, loader = validation_step, torch.utils.data.DataLoader(DATA, batch_size=2)
 options = dict(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False, num_sanity_val_steps=0)
 lightning.Trainer(callbacks=lightning.pytorch.callbacks.{bar}(), **options).fit(net, loader, loader)"""
