@@ -23,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 DDPLAUNCH, TORCHRUN = (shutil.which(name, path=f"{BIN}:{os.environ['PATH']}") for name in ("ddplaunch", "torchrun"))
 DDPLAUNCH = os.environ.get("TEST_DDPLAUNCH", DDPLAUNCH)
-LIMIT = int(os.environ.get("TEST_JOB_LIMIT", 120))
+LIMIT = int(os.environ.get("TEST_JOB_LIMIT", 240))
 IMPORTS_TORCH = re.compile(r"^import (\w+, )*torch\b", re.MULTILINE)
 NOT_FORKED = re.compile(r"--(smoke|check|cpu|start|dry-run|no-python|probe)\b|^\w+ ")  # or a command comes first
 

@@ -55,6 +55,8 @@ FOREIGN_FLAGS = {
 def loosely(text):
     """Without what differs from run to run."""
     text = re.sub(r"Time: \d.*?\. |Time: \d.*\.$|losses before it: .*|[▁-█]|\[\w+\]$", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^ddplaunch: update \d+( of \d+)?$", "", text, flags=re.MULTILINE)  # a slow rehearsal's progress
+    text = re.sub(r"\b\d+m(\d\ds)\b", r"\1", text)
     text = re.sub(r"(Run \w+ \(\w+\), started) .*|(files are in) .*|sampled by .*", r"\1\2", text)
     text = re.sub(r"(?<![\w:])(?<!rank )(?<!ranks )([0-9a-f]{6,}\b|-?\d[\d.,]*(e-?\d+)?)", "#", text)
     text = re.sub(

@@ -64,6 +64,20 @@ def test_replicas_that_part_at_any_update_in_any_tensor_have_not_held(data, upda
     assert (state("replicas_differ", sound, updates) == "held") == (min(heard) == updates)
 
 
+def test_replicas_whose_sums_meet_by_chance_still_differ():
+    def view(rank):
+        sums = {0: 0.0, 1: 1.0 + rank, 8: 4.0 + rank, 24: 9.0 + rank / 100, 128: 20.0 + rank, 192: 30.0 + rank}
+        samples = [
+            WeightSample(update, 0, [total], [1e-6], [0.1], update, 0, is_averaged=not update)
+            for update, total in sums.items()
+        ]
+        record = Replica("0", [], samples, [], None, None, 0, False, updates=192)
+        return RankView(rank, updates=192, world=2, observations=[record])
+
+    (finding,) = check_replicas([view(0), view(1)], Policy()).findings
+    assert (finding.kind, finding.facts[0].cause) == ("replicas_differ", "past_wrapper")
+
+
 def loader(rank, epochs, repeated, heard_until):
     record = TrainedLoader("train.py:3", None, [], Sharding(2, rank, 64, 0, None), True, True)
     in_a_row = 0

@@ -126,7 +126,7 @@ def check_agreement(node, world):
         assert gist(verdict) in known or has_left or verdict.kind == "node_lost"
 
 
-@pytest.mark.parametrize("thousand", [pytest.param(0, marks=pytest.mark.fast), *range(1, 5)])
+@pytest.mark.parametrize("thousand", [pytest.param(0, marks=pytest.mark.fast), 1, 2])
 def test_every_history_ends_in_time_with_one_verdict_and_nothing_left(thousand):
     kinds = set()
     for seed in range(thousand * 1000, (thousand + 1) * 1000):

@@ -125,6 +125,9 @@ def _proof(
     replicas: dict[int, Replica], rows: list[Row], differing: list[bool], *, is_over: bool
 ) -> ReplicasDiffer | None:
     """Proof is two differing samples in a row, of all or the same tensors; or the last, with a cause in training."""
+    # Without an averaging, sums that are close but not equal have met by chance, and prove nothing either way.
+    kept = [at for at, row in enumerate(rows) if differing[at] or _any(row).is_averaged or _is_equal(row)]
+    rows, differing = [rows[at] for at in kept], [differing[at] for at in kept]
     recovers = any(
         before and not after and _any(row).is_whole
         for before, after, row in zip(differing, differing[1:], rows[1:], strict=False)
