@@ -125,10 +125,11 @@ SAMPLES = """
 """
 
 
+# `loss.item()` does not wait for the probe's copy of the loss, which is on another stream and can be late under load.
 @pytest.mark.parametrize(
     ("logging", "says"),
-    [("loss.item()", "sample with index 13 holds NaN"), ("pass", "had the indices 13, 15")],
-    ids=["read each step", "host ahead"],
+    [("torch.cuda.synchronize()", "sample with index 13 holds NaN"), ("pass", "had the indices 13, 15")],
+    ids=["waits in each step", "host ahead"],
 )
 def test_what_can_still_be_said_of_a_sample(cuda, logging, says):
     code = f"""
@@ -150,7 +151,7 @@ def test_a_sample_is_named_long_after_the_first_windows(cuda):
         for step, x in enumerate(torch.utils.data.DataLoader(data, 2, sampler=sampler)):
             x = x.to(device)
             update(loss := model(x).square().mean())
-            loss.item()
+            torch.cuda.synchronize()
     """)
     job.expect("nan", [1], "in step 75", "sample with index 303 holds NaN", cuda.lab.line("loss.backward()"))
 
