@@ -66,7 +66,7 @@ def test_a_large_copy_on_the_cpu_is_judged_by_the_weights_on_the_gpu(cuda):
 @pytest.mark.parametrize(
     "save",
     [
-        "loss.item(); state = model.state_dict(); step and os.remove('last'); torch.save(state, 'last')",
+        "torch.cuda.synchronize(); state = model.state_dict(); step and os.remove('last'); torch.save(state, 'last')",
         "dcp.async_save(model.state_dict(), checkpoint_id='last', process_group=on_cpu).result()",
     ],
     ids=["deleted first", "async_save"],
