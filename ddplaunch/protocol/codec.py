@@ -20,9 +20,8 @@ else:  # Python 3.10 lacks it, and only type checkers read it
 
 Decoded = TypeVar("Decoded")
 _BY_TAG: dict[str, type["Message"]] = {}
-unreadable_tags: set[str] = (
-    set()
-)  # of each `Unreadable` made or received here; the launcher's loop takes and shows them
+# The tags of the `Unreadable` records made or received in this process. The launcher's loop takes and shows them.
+unreadable_tags: set[str] = set()
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))

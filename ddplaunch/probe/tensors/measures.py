@@ -18,7 +18,7 @@ def holds_floats(tensor: Any) -> bool:
 
 def is_not_finite(tensor: Any) -> Any:
     low, high = tensor.amin(), tensor.amax()  # unlike isfinite, these need no copy
-    return ((low - low) * high).isnan()
+    return ((low - low) * high).isnan()  # inf - inf and 0 * inf are both NaN
 
 
 def rough_total(tensor: Any) -> Any:
