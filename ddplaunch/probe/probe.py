@@ -44,6 +44,7 @@ class Probe:
         self.step = Step(connection, windows, gate, self.models, self.optimizers, self.losses, self.graphs)
         self.log = CallLog(connection, windows, gate, self.step.backward_times)
         self.groups = Groups(connection, self.log, self.wake_child)
+        self._groups_counter = 0
         self.activity = ActivitySigns(connection, self.loaders)
         self.thread = ProbeThread(connection, shield, patcher.imports)
         self.thread.chores += [gate.deliver, self.count_collectives, self.activity.look]
@@ -58,7 +59,10 @@ class Probe:
             self.wake(rank)
 
     def count_collectives(self) -> None:
-        self.connection.page.values[counters.COLLECTIVES] = self.groups.counter()
+        """Count each change as one, since the groups' own number falls when a group is destroyed."""
+        before, self._groups_counter = self._groups_counter, self.groups.counter()
+        if self._groups_counter != before:
+            self.connection.page.values[counters.COLLECTIVES] += 1
 
     def importing_torch(self, _: Any) -> None:
         self.connection.send(ImportingTorch())

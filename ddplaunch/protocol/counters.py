@@ -8,7 +8,7 @@ from . import ring
     FORWARDS,  # DDP forward passes that expect a backward pass
     BACKWARDS,
     BEATS,
-    COLLECTIVES,  # moves whenever a collective is entered or finished
+    COLLECTIVES,  # grows whenever a collective is entered or finished
     OWN_WORK,  # other progress, seen by the script's threads
     SEEN_WORK,  # other progress, seen by the probe's thread
     LAST_WAS_FORWARD,
@@ -35,7 +35,7 @@ from . import ring
     FINALISING_SINCE,  # when threads and exit handlers were done, and the interpreter began to free the rest
 ) = range(28)
 DTYPES = ("", "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
-PROGRESS = slice(FORWARDS, SEEN_WORK + 1)
+PROGRESS = slice(FORWARDS, SEEN_WORK + 1)  # compared by their sum, so none of them may ever fall
 
 _NUMBERS = (FINALISING_SINCE + 1) * 8
 _LONGEST_PHASE = 64

@@ -9,6 +9,7 @@ from harness import ROOT, needs_recent_torch
 
 from ddplaunch.nan.origin.trace import Tracer
 from ddplaunch.probe.shield import Shield
+from ddplaunch.protocol import counters
 from ddplaunch.protocol.settings import Settings
 from ddplaunch.rank.assembly import WatchedRank
 from ddplaunch.rehearsal.cpu.hooks import for_cpu
@@ -190,3 +191,15 @@ def test_a_script_that_closes_our_descriptors_is_still_watched(lab):
     job = lab.plain("os.closerange(3, 4096); log = open('log', 'w'); sys.exit(3)", n=1)
     job.expect("crash", [0], lab.line("os.closerange"), code=3)
     assert lab.read("log") == ""
+
+
+def test_a_destroyed_group_cannot_cancel_other_progress():
+    """Or a rank whose script has just ended, after a long wait in `destroy_process_group`, would seem to hang."""
+    probe = WatchedRank(Settings("rank")).parts.probe
+    values, sums = probe.connection.page.values, []
+    with mock.patch.object(probe.groups, "counter", side_effect=[9, 9, 8]):
+        for own_work in (0, 0, 1):
+            values[counters.OWN_WORK] += own_work
+            probe.count_collectives()
+            sums.append(sum(values[counters.PROGRESS]))
+    assert 0 < sums[0] == sums[1] < sums[2]
