@@ -8,7 +8,7 @@ from ..protocol.verdicts import Policy, Verdict
 
 
 def judge_unwatched(views: Sequence[RankView], policy: Policy) -> Verdict | None:
-    if not (policy.stops_at or policy.requires or policy.max_steps):
+    if not policy.needs_probe:
         return None
     for view in views:
         reasons = view.observed(Unwatched)

@@ -34,6 +34,11 @@ class Policy:
     smoke: bool = False
     has_checks: bool = False  # of --check
 
+    @property
+    def needs_probe(self) -> bool:
+        """Whether a flag would pass a job that nobody has looked at, if a rank were unwatched."""
+        return bool(self.stops_at or self.requires or self.max_steps)
+
 
 State = Literal["failed", "exited", "paused", "stopped", "waiting", "running", "unanswering", "busy", "idle", "unknown"]
 

@@ -23,7 +23,7 @@ from ...protocol import probe as messages
 from ...protocol.cluster import SUSPECT_AFTER, EvidenceRequest, NodeView, Placement
 from ...protocol.codec import Message
 from ...protocol.observations import Observation, RankSummary, RankView
-from ...protocol.verdicts import STALL
+from ...protocol.verdicts import STALL, Policy
 from ...protocol.wire import Channel
 from ...reaper import linux
 from ...words import signal_name
@@ -82,8 +82,9 @@ class LocalRanks:
             StartedRank(local, Rank(RankView(rank, host), Transcript()))
             for local, rank in enumerate(placement.ranks_of(placement.node_rank))
         ]
+        policy = spec.passed_to(Policy)
         self._launcher_searches = [
-            unwatched.LauncherSearch(started.rank, output.layout.error_file(self.attempt, started.local_rank))
+            unwatched.LauncherSearch(started.rank, output.layout.error_file(self.attempt, started.local_rank), policy)
             for started in self.started
         ]
         self.workers = Workers(may_be_judged=placement.world_size == 1)

@@ -8,6 +8,7 @@ from ...job.ranks import command
 from ...job.spec import JobSpec
 from ...masking import mask_command
 from ...protocol.probe import Unwatched
+from ...protocol.verdicts import Policy
 from ...reaper import launchers, linux, tree
 from .probe_client import ProbeClient
 from .rank import Rank
@@ -19,10 +20,12 @@ class LauncherSearch:
     """Searches one rank's descendants for a launcher's ranks. Only the loop's thread enters it.
 
     A search reads every descendant's environment, so searches grow rarer while the rank runs the same Python.
+    They do not if a flag needs the probe, since a short-lived launcher would then be passed.
     """
 
-    def __init__(self, rank: Rank, error_file: str) -> None:
+    def __init__(self, rank: Rank, error_file: str, policy: Policy) -> None:
         self._rank, self._error_file = rank, error_file
+        self._longest_gap = 0.0 if policy.needs_probe else _LONGEST_GAP
         self._probe: ProbeClient | None = None
         self._began, self._due = math.inf, -math.inf
 
@@ -33,7 +36,7 @@ class LauncherSearch:
         if now < self._due or not (view.pid and view.alive) or view.joined or rank.is_launcher:
             return False
         self._began = min(self._began, now)
-        self._due = now + min((now - self._began) * _SHARE_OF_AGE, _LONGEST_GAP)
+        self._due = now + min((now - self._began) * _SHARE_OF_AGE, self._longest_gap)
         return bool(launchers.find_launcher(tree.descendants(view.pid), self._error_file))
 
 
