@@ -137,8 +137,9 @@ SEND_FIRST = "Let one of the two send first, or put both transfers into one batc
 AGREED_ORDER = "Ranks must use their groups, and pair their sends and receives, in one agreed order."
 NO_COLLECTIVES_IN_CLEAN_UP = "Keep collectives out of `finally` and `except` blocks: the other ranks are not there."
 TRANSPORT = (
-    "Every rank has entered the first collective and it does not finish, so the transport is at fault, not the "
-    "script. Run `ddplaunch doctor`. On one node try --nccl-p2p-off; between nodes, --nccl-ifname or --nccl-ib-off."
+    "Every rank has entered the first collective and it does not finish, so most likely the transport is at fault, "
+    "not the script. Run `ddplaunch doctor`. On one node try --nccl-p2p-off; between nodes, --nccl-ifname or "
+    "--nccl-ib-off."
 )
 LONG_WORK = 'If it is meant to take that long, raise the limit, or wrap it in `with ddplaunch.phase("name"):`.'
 LONGER_TIMEOUT = "If the wait is meant to be that long, pass a longer timeout= to init_process_group."

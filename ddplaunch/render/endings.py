@@ -43,8 +43,12 @@ def _staying_for_others(fact: facts.StayingForOthers, who: str) -> Words:
     return Words(f"this node's ranks have finished, but it stays past --exit-barrier-timeout: {why}")
 
 
+def _keys_to_insist(fact: facts.StayingToTell | facts.AwaitingExit) -> str:
+    return "Ctrl-C again" if fact.has_had_ctrl_c else "Ctrl-C twice"
+
+
 def _staying_to_tell(fact: facts.StayingToTell, who: str) -> Words:
-    keys = "Ctrl-C again" if fact.has_had_ctrl_c else "Ctrl-C twice"
+    keys = _keys_to_insist(fact)
     return Words(f"waiting for the other nodes, to tell them that the job is stopped; {keys} leaves now")
 
 
@@ -54,8 +58,7 @@ def _awaiting_save(fact: facts.AwaitingSave, who: str) -> Words:
 
 
 def _awaiting_exit(fact: facts.AwaitingExit, who: str) -> Words:
-    keys = "Ctrl-C again" if fact.has_had_ctrl_c else "Ctrl-C twice"
-    return Words(f"waiting up to {fact.seconds:.0f}s for the ranks to exit; {keys} kills them now")
+    return Words(f"waiting up to {fact.seconds:.0f}s for the ranks to exit; {_keys_to_insist(fact)} kills them now")
 
 
 def _awaiting_leftovers(fact: facts.AwaitingLeftovers, who: str) -> Words:
