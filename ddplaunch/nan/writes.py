@@ -142,10 +142,11 @@ class Writes:
 
     def stop(self, act: Act, path: str, *, is_distributed: bool = False) -> None:
         """Have the job stopped, and wait for that. This returns only if no stop comes."""
-        self._connection.send(StoppedBeforeWrite(act, path, short_place(stacks.here()), is_distributed))
-        self._nan.close()
+        # The signal may follow the message at once, and the script's handler must find the guard ready.
         self._held_thread = threading.get_ident()
         self._probe.windows.add(Window(ALWAYS, on_collective=self._collective_begins))
+        self._connection.send(StoppedBeforeWrite(act, path, short_place(stacks.here()), is_distributed))
+        self._nan.close()
         deadline = monotonic() + _LONGEST_HOLD
         while monotonic() < deadline:
             if self._value(counters.IS_STOPPING) and not self._value(counters.SAVING):
