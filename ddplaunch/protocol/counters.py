@@ -23,6 +23,7 @@ from . import ring
     SAVING,  # checkpoint writes under way
     SAVE_SUCCEEDED_AT,  # unlike the next, not moved by a save that raises
     SAVED_AT,
+    FIRST_SAVE_STEP,  # BACKWARDS plus one at the first save of the weights; 0 before it
     SIGNAL_COMING,  # the supervisor writes this and the next five
     IS_STOPPING,  # the attempt has been decided
     IS_UNJUDGED,  # a script's worker whose NaN leads to no verdict
@@ -33,7 +34,7 @@ from . import ring
     PHASE_ENDS_AFTER,  # the limit lapses once beats plus backward passes exceed this
     PROBE_THREAD,  # the probe thread's id in /proc
     FINALISING_SINCE,  # when threads and exit handlers were done, and the interpreter began to free the rest
-) = range(28)
+) = range(29)
 DTYPES = ("", "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 PROGRESS = slice(FORWARDS, SEEN_WORK + 1)  # compared by their sum, so none of them may ever fall
 

@@ -23,9 +23,22 @@ _LONGEST_LOOK = 10.0  # a file system may hang
 _POLL = 0.05
 
 
+def only_saver(ranks: Sequence[Rank]) -> Rank | None:
+    """Return the one rank that saves the weights, once all others have gone past its first save without one."""
+    pages = {rank: rank.probe.page.values for rank in ranks if rank.probe}
+    # Steps are read before saves, so that a rank cannot save and go on unseen between the two readings.
+    steps = {rank: values[counters.BACKWARDS] for rank, values in pages.items()}
+    saves = {rank: step for rank, values in pages.items() if (step := values[counters.FIRST_SAVE_STEP])}
+    if len(saves) != 1:
+        return None
+    ((saver, saved_in),) = saves.items()
+    have_gone_past = all(steps[rank] >= saved_in for rank in pages if rank is not saver)
+    return saver if have_gone_past else None
+
+
 def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool) -> None:
     """Write into each rank's page what its guard cannot know by itself."""
-    savers = [rank for rank in ranks if rank.has_saved_weights]
+    saver = only_saver(ranks)
     nan_steps = [
         nan.step + 1 for rank in ranks if (nan := rank.view.nan) and nan.cause == "loss" and not nan.is_harmless
     ]
@@ -33,7 +46,7 @@ def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool)
         if rank.probe and rank.is_probed:
             values = rank.probe.page.values
             values[counters.STEPS_BEFORE], values[counters.IS_UNJUDGED] = rank.view.steps_before, rank in unjudged
-            values[counters.IS_ONLY_SAVER], values[counters.IS_STOPPING] = savers == [rank], is_stopping
+            values[counters.IS_ONLY_SAVER], values[counters.IS_STOPPING] = rank is saver, is_stopping
             values[counters.PEERS_NAN_STEP] = max([values[counters.PEERS_NAN_STEP], *nan_steps])
 
 

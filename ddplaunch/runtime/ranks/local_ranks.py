@@ -276,7 +276,6 @@ class LocalRanks:
                 self._saved_paths.append(path)
             case FileNews():
                 self._aftermath.hear(message)
-                rank.has_saved_weights |= isinstance(message, Saved)
             case messages.DebuggerWanted():
                 self._output.relay.drain(started.streams)
                 self._turns.wanted(rank, message)
@@ -317,6 +316,7 @@ class LocalRanks:
         if not self._is_frozen:
             with self._output.shielded("watching the ranks"):
                 self._observe(elapsed, now)
+                self._brief_ranks()
                 self._memory.look_if_due(self.ranks, now)
                 if self._spec.max_steps:
                     for probe in self._probes.copy():

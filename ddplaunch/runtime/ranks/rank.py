@@ -48,7 +48,6 @@ class Rank:
         self.collective_history: History | None = None  # too large for its view, until the verdict is final
         self.dropped = 0  # the number of dropped steps
         self.saving = messages.Saving("")  # its latest save, whose path is empty if it went to memory
-        self.has_saved_weights = False
         self.recent_steps: deque[StepSample] = deque(maxlen=_KEPT_STEPS)
         self.profile, self.variables = Profile(), list[Variables]()  # the probe's latest answers
         self.epochs = 0
