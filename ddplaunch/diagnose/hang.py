@@ -87,7 +87,7 @@ def judge_hang(waits: Waits, policy: Policy) -> Verdict | None:
     own_limit = _job_limit(waits, policy)
     limit = min(own_limit, _group_limit(waits)) if policy.hang_timeout is None else own_limit
     ranks = stalled(waits, lambda view: view.phase_limit or limit)
-    if not ranks:
+    if not ranks or any(waits.views[rank].owes_answer for rank in ranks):
         return None
     verdict = describe_hang(waits, ranks)
     return past_group_timeout(verdict) if limit < own_limit and not waits.views[ranks[0]].phase_limit else verdict

@@ -361,6 +361,7 @@ class RankView(RankSummary):
     signal_context: Fact | None = None  # what its host knows about its death
     stopped: bool = False  # the process is stopped by SIGSTOP
     evidence: Evidence | None = None  # cleared by progress, so never out of date
+    owes_answer: bool = False  # it was asked for evidence a moment ago, and may yet turn out to be waiting
     notes: list[Fact] = field(default_factory=list)  # from a closer look at a suspect, once the verdict is final
     transitions: list[Transition] = field(default_factory=list)
     caught: list[Caught] = field(default_factory=list)

@@ -176,6 +176,14 @@ def test_gpus_at_any_points_of_one_program_with_transfers_are_never_stopped(data
     assert outcome(views) is None
 
 
+def test_a_rank_that_has_only_just_been_asked_where_it_is_is_not_blamed_for_a_hang():
+    def views(owes_answer):
+        return [nccl_rank(0, evidence=None, owes_answer=owes_answer), nccl_rank(1, busy=False)]
+
+    assert outcome(views(owes_answer=True), Policy(3)) is None
+    assert outcome(views(owes_answer=False), Policy(3)) == ("hang", [0, 1])
+
+
 def test_auto_stops_only_once_torchs_timeout_is_well_past():
     def views(quiet):
         return [nccl_rank(0, pending(), quiet=quiet), nccl_rank(1, quiet=quiet, busy=False)]

@@ -25,6 +25,7 @@ from .probe_client import ProbeClient
 
 _KEPT_STEPS = 40
 _LONGEST_FINALISING = 60.0
+_ANSWER_WAIT = 3.0  # limited, since a rank that holds the GIL never answers
 _EXCEPTHOOK_WAIT = 10.0  # for the exit code that a script's own hook has chosen
 
 
@@ -52,7 +53,7 @@ class Rank:
         self.profile, self.variables = Profile(), list[Variables]()  # the probe's latest answers
         self.epochs = 0
         self._handling: tuple[Ending, int] | None = None  # the exception and the step at its last collective
-        self._asked_at = self._seen_gone_at = 0.0
+        self._asked_at = self._owes_since = self._seen_gone_at = 0.0
         self._last_stall: Evidence | None = None
         self._is_nan_inherited = False  # the view's NaN is from an earlier process
         self._is_traced = False  # held by gdb or the like
@@ -226,10 +227,19 @@ class Rank:
                 self._note_progress(moved=False)
         view.paused = view.paused or (self._is_traced and view.quiet > 0)
         view.raised |= self._has_raised() and view.quiet >= _EXCEPTHOOK_WAIT
-        if self.probe and view.quiet >= STALL and now - self._asked_at >= min(max(view.quiet / 4, 0.9), 10):
+        if self.probe:
+            self._ask_if_stalled(self.probe, now)
+
+    def _ask_if_stalled(self, probe: ProbeClient, now: float) -> None:
+        view = self.view
+        if view.quiet >= STALL and now - self._asked_at >= min(max(view.quiet / 4, 0.9), 10):
             self._asked_at = now
-            view.transitions = self.probe.passes.transitions(self.probe.sites)  # it may never answer
-            self.probe.ask("evidence")
+            if not probe.owes("evidence"):
+                self._owes_since = now
+            view.transitions = probe.passes.transitions(probe.sites)  # it may never answer
+            probe.ask("evidence")
+        is_unknown = view.evidence is None and not view.stopped
+        view.owes_answer = is_unknown and probe.owes("evidence") and now - self._owes_since < _ANSWER_WAIT
 
     def _is_finalising(self, now: float) -> bool:
         since = self.probe.page.values[counters.FINALISING_SINCE] if self.probe else 0.0
