@@ -23,7 +23,7 @@ from .rank import Rank
 _DUMP_START = re.compile(r"(Stack|(Current thread|Thread) \w+.*) \(most recent call first\):")
 _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _BEGINS_WITH_TYPE = re.compile(r"[\w.]+:")
-_DUMP_WAIT = 0.5
+_DUMP_WAIT, _WAIT_FOR_ALL_WORKERS = 1.0, 1.6
 _MOST_LOADER_WORKERS = 16
 
 
@@ -129,16 +129,17 @@ def _loader_worker(probe: ProbeClient, frames: list[Frame]) -> facts.LoaderWorke
     """If the rank waits for a batch, where its worker is. Forked workers answer the same signal as their rank."""
     if not any(frame.file.endswith("data/dataloader.py") for frame in frames):
         return None
-    workers = [child for child in linux.children(probe.pid) if _may_dump(child.pid)]
-    for worker in workers[:_MOST_LOADER_WORKERS]:
-        fetching = itertools.dropwhile(lambda frame: frame.function != "fetch", _stack_of_worker(probe, worker.pid))
+    workers = [child for child in linux.children(probe.pid) if _may_dump(child.pid)][:_MOST_LOADER_WORKERS]
+    for worker in workers:
+        stack = _stack_of_worker(probe, worker.pid, _WAIT_FOR_ALL_WORKERS / len(workers))
+        fetching = itertools.dropwhile(lambda frame: frame.function != "fetch", stack)
         if own := [frame for frame in fetching if frame.user]:
             return facts.LoaderWorker(worker.pid, own[:-4:-1])
     return None
 
 
-def _stack_of_worker(probe: ProbeClient, pid: int) -> list[Frame]:
+def _stack_of_worker(probe: ProbeClient, pid: int, limit: float) -> list[Frame]:
     before = len(probe.dump)
     linux.signal_main_thread(pid, linux.DUMP_SIGNAL)
-    _poll(lambda: "_worker_loop" in probe.dump[before:], _DUMP_WAIT / 4)
+    _poll(lambda: "_worker_loop" in probe.dump[before:], limit)
     return parse_dump(probe.dump[before:])
