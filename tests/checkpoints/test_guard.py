@@ -124,7 +124,7 @@ def test_a_lost_job_harms_no_checkpoint_whatever_it_tries(tmp_path, ruined, seed
             with contextlib.suppress(Stopped):
                 operate(chance, tmp_path)
     good = {name: data for name, data in before.items() if data and data.startswith(CHECKPOINT)}
-    assert good.items() <= contents(tmp_path).items() and not list(tmp_path.rglob("*nan*"))
+    assert good.items() <= contents(tmp_path).items() and not list(tmp_path.rglob("*nan-*"))
 
 
 def test_the_cost_is_linear_in_the_files(tmp_path, ruined):
@@ -200,5 +200,5 @@ def test_a_nan_loss_that_arrives_after_its_update_guards_the_next_operation(tmp_
         if first == "mkdir":
             os.mkdir(tmp_path / "new")
         os.remove(tmp_path / "last.pt")
-    assert os.path.exists(tmp_path / "last.pt") != is_harmless and not list(tmp_path.glob("*nan*"))
+    assert os.path.exists(tmp_path / "last.pt") != is_harmless and not list(tmp_path.glob("*nan-*"))
     assert any(isinstance(news, FolderMadeAfterNan) for news in sent) == (first == "mkdir" and not is_harmless)

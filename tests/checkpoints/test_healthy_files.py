@@ -108,9 +108,9 @@ def test_a_cut_save_that_had_to_write_in_place_is_called_incomplete(lab):
 def test_when_all_our_processes_are_killed_no_partial_file_is_left(lab):
     job = lab.ddp(CUT_SAVE.format(fail="ready(); time.sleep(1000)"), n=1)
     lab.await_ready(1)
-    for sent in (signal.SIGSTOP, signal.SIGKILL):
-        for process in lab.processes():
-            process.send_signal(sent)
+    for process in lab.processes():
+        process.send_signal(signal.SIGSTOP)
+    lab.kill_all()
     job.wait(), until(lambda: not lab.processes())
     assert (lab.folder / "last.pt").read_bytes() == (lab.folder / "good").read_bytes()
     assert [path.name for path in lab.folder.glob("*last*")] == ["last.pt"]

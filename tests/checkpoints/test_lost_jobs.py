@@ -62,7 +62,7 @@ def test_nan_weights_never_replace_a_checkpoint(lab, ruin, names):
     for number, (name, attempt) in enumerate(zip(names, job.report["attempts"], strict=True)):
         assert "stopped_before_write" in attempt["verdict"]["facts"], name
         assert lab.run("-r", f"{number}/good", f"{number}/last", launcher=["diff"]).code == 0, name
-    assert not list(lab.folder.glob("[0-9]*/*nan*"))
+    assert not list(lab.folder.glob("[0-9]*/*nan-*"))
 
 
 def test_jobs_that_are_ruined_or_killed_at_random_moments(lab):

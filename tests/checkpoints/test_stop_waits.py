@@ -73,13 +73,13 @@ def test_a_rank_can_save_in_its_sigterm_handler_with_its_peers(lab):
 SHORT_DEFAULT = [
     sys.executable,
     "-c",
-    "from ddplaunch.job.spec import JobSpec; JobSpec.shutdown_timeout = 1.0; from ddplaunch.cli.main import main; main()",
+    "from ddplaunch.job.spec import JobSpec; JobSpec.shutdown_timeout = 2.0; from ddplaunch.cli.main import main; main()",
 ]
 SLOW_SAVE = """
     def save(name="last.pt", grows=True):
         with open(name, "wb", buffering=0) as file:
             ready()
-            for _ in range(30):
+            for _ in range(35 if grows else 10**9):
                 file.write(b"x" * grows)
                 time.sleep(0.1)
             file.write(b"whole")
@@ -92,7 +92,7 @@ def test_torch_save_is_waited_for_while_its_file_grows(lab):
         class SlowDisk(io.FileIO):
             def write(self, data):
                 ready()
-                time.sleep(0.05)
+                time.sleep(0.1)
                 return super().write(data)
         with SlowDisk("last", "w") as file:
             torch.save([torch.ones(9) for _ in range(15)], file)

@@ -403,10 +403,15 @@ def test_max_steps_lets_a_save_finish_and_does_not_pass_nan(lab):
     script = """
         class Slow:
             def __reduce__(self):
+                ready()
                 time.sleep(2)
                 return int, ()
         for step in range(10**9):
-            update(loss_of(float(sys.argv[-1]) if step == 1 else 1.0))
+            optimizer.zero_grad()
+            loss_of(float(sys.argv[-1]) if step == 1 else 1.0).backward()
+            if step == 7 and RANK == 1:  # so that the save has begun when the last update is made
+                wait_for("ready0")
+            optimizer.step()
             if step == 7 and RANK == 0:
                 torch.save([Slow(), torch.ones(9)], "last.pt")
     """

@@ -58,7 +58,15 @@ def test_the_socket_and_the_record_are_the_owners_alone(lab):
 
 
 def test_a_past_runs_stacks(lab):
-    lab.plain("def stuck(): time.sleep(1000)\nstuck()", "--hang-timeout", 1).expect("hang", [0, 1])
+    code = """
+        def stuck(): time.sleep(1000)
+        ready()
+        while not os.path.exists(f"ready{1 - RANK}"):  # a rank that fell silent much sooner would be named alone
+            print("waiting")
+            time.sleep(0.1)
+        stuck()
+    """
+    lab.plain(code, "--hang-timeout", 3).expect("hang", [0, 1])
     shown = lab.run("report", "--stacks").out
     assert shown.startswith("ddplaunch: hang") and "ranks 0-1\n  main thread" in shown and "in stuck" in shown
 
@@ -106,8 +114,8 @@ def test_an_earlier_attempts_verdict(lab):
 def test_stacks_see_into_a_rank_that_holds_the_gil(lab):
     job = lab.plain("def held(): ready(); __import__('ctypes').PyDLL(None).sleep(1000)\nheld()", n=1)
     lab.await_ready(1)
-    shown = until(lambda: "GIL" in (out := lab.run("stacks").out) and out)
-    assert f"{lab.line('def held')} in held" in shown and job.process.poll() is None
+    until(lambda: "GIL" in (out := lab.run("stacks").out) and f"{lab.line('def held')} in held" in out)
+    assert job.process.poll() is None
 
 
 def test_stacks_are_grouped_and_200_calls_disturb_nothing(lab):

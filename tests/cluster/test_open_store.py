@@ -1,6 +1,7 @@
 """The store between nodes has no password, so no output, exception text or source line goes into it."""
 
 import dataclasses
+import os
 import socket
 
 import pytest
@@ -123,21 +124,25 @@ class TwoNodes:
 def test_commands_and_a_crash(lab):
     code = """
         print("HUSH output")
-        ready(); wait_for("go")  # HUSH in the source
+        def wait_for_pipe(): os.close(os.open(f"ready{RANK}", os.O_CREAT)); os.open(f"go{RANK}", os.O_RDONLY)
+        wait_for_pipe()  # HUSH in the source
         {}["hush".upper()] if RANK else time.sleep(1000)
     """
+    for rank in range(2):  # the ranks stay at one line of the script, where polling would be caught in a library too
+        os.mkfifo(lab.folder / f"go{rank}")
     lab.write(code, preamble=PLAIN)
     nodes = TwoNodes(lab)
     lab.await_ready()
     for command, in_store in [
         (["top"], b'"rate"'),
-        (["stacks"], b"wait_for"),
+        (["stacks"], b"wait_for_pipe"),
         (["profile", "--seconds", 1], b"counts"),
     ]:
         shown = lab.run(*command, "node1", "--json").out
         assert in_store in nodes.dump() and b"HUSH" not in nodes.dump()
-        assert command == ["top"] or ("time.sleep(0.01)" in shown and '"code": ""' not in shown)
-    lab.touch("go")
+        assert command == ["top"] or ("os.O_RDONLY" in shown and '"code": ""' not in shown)
+    for rank in range(2):
+        (lab.folder / f"go{rank}").write_text("")
     nodes.expect("crash", f"rank 1 raised KeyError at {lab.line('upper')}", "KeyError: 'HUSH'")
     assert "The traceback is on" in nodes.jobs[0].screen
 

@@ -8,7 +8,7 @@ from harness import needs_recorder
 def test_one_traceback_and_victims_as_a_count(lab):
     job = lab.ddp(
         """
-        import psutil, socket
+        import contextlib, psutil, socket
         try:
             for step in range(10**9):
                 if (RANK, step) == (2, 3):
@@ -16,9 +16,10 @@ def test_one_traceback_and_victims_as_a_count(lab):
                 update(loss_of())
         finally:
             if RANK == 2:  # so that the victims are the first to show
-                for connection in psutil.Process().net_connections():
-                    if connection.raddr:
-                        socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+                fds = [os.dup(link.fd) for link in psutil.Process().net_connections() if link.raddr]
+                for fd in fds:
+                    with contextlib.suppress(OSError):  # its peer has died of the shutdown before
+                        socket.socket(fileno=fd).shutdown(socket.SHUT_RDWR)
                 time.sleep(1000)
         """,
         n=3,

@@ -128,7 +128,7 @@ SAMPLES = """
 # `loss.item()` does not wait for the probe's copy of the loss, which is on another stream and can be late under load.
 @pytest.mark.parametrize(
     ("logging", "says"),
-    [("torch.cuda.synchronize()", "sample with index 13 holds NaN"), ("pass", "had the indices 13, 15")],
+    [("torch.cuda.synchronize()", "sample with index 13 holds NaN"), ("del x", "had the indices 13, 15")],
     ids=["waits in each step", "host ahead"],
 )
 def test_what_can_still_be_said_of_a_sample(cuda, logging, says):

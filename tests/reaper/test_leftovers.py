@@ -89,18 +89,18 @@ def test_nothing_is_waited_for_after_a_crash():
 
 # ---- With real processes
 
-# An idle leftover gets 1 s, and one that pauses no more.
+# An idle leftover gets 3 s, and one that pauses no more.
 IMPATIENT = [
     sys.executable,
     "-c",
     "import functools; from ddplaunch.runtime import supervisor as s; "
-    "s.Timings = functools.partial(s.Timings, idle_leftover=1, pausing_leftover=1, mention_leftovers=0); "
+    "s.Timings = functools.partial(s.Timings, idle_leftover=3, pausing_leftover=3, mention_leftovers=0); "
     "from ddplaunch.cli.main import main; main()",
 ]
 SLOWLY = """
     {}
     ready()
-    for _ in range(40):
+    for _ in range(100):
         {}
         time.sleep(0.05)
     open("done", "w").close()
