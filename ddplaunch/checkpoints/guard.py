@@ -65,6 +65,14 @@ class Guard:
         with self.unwatched(), contextlib.suppress(OSError):  # the script's own call will raise the same error
             yield
 
+    def _fate(self) -> Fate:
+        """Judge while watching again: the scan takes a while, and a signal handler may remove a file meanwhile."""
+        depth, self._inside.depth = getattr(self._inside, "depth", 0), 0
+        try:
+            return self._writes.fate()
+        finally:
+            self._inside.depth = depth
+
     def weights_recovered(self) -> None:
         self._non_finite.update(tuple(identity_of(file)) for file in list(self._worthless))
         self._worthless, self._finite, self._new_folders = set(), set(), set()
@@ -92,7 +100,7 @@ class Guard:
         is_a_dump = save.is_direct and save.line not in self._last_paths and not replaces
         # Stopping this rank must not leave its old shard among its peers' new ones.
         is_safe = save.is_distributed or not self._writes.may_be_a_shard(saved) or self._has_a_name_of_its_own(save)
-        if is_safe and not is_a_dump and self._writes.fate() is Fate.LOST:
+        if is_safe and not is_a_dump and self._fate() is Fate.LOST:
             self._writes.stop("opened" if save.is_opened else "save", save.path, is_distributed=save.is_distributed)
         if replaces:
             self._leave_copy(path)
@@ -157,7 +165,7 @@ class Guard:
         return any(is_checkpoint(file) and tuple(identity_of(file)) not in self._non_finite for file in files)
 
     def _harming(self, path: str, act: Act) -> None:
-        if not self._is_worth_keeping(path) or (fate := self._writes.fate()) is Fate.SOUND:
+        if not self._is_worth_keeping(path) or (fate := self._fate()) is Fate.SOUND:
             return
         if fate is Fate.LOST and (os.path.isdir(path) or not self._writes.may_be_a_shard(None)):
             self._writes.stop(act, path)

@@ -202,3 +202,19 @@ def test_a_nan_loss_that_arrives_after_its_update_guards_the_next_operation(tmp_
         os.remove(tmp_path / "last.pt")
     assert os.path.exists(tmp_path / "last.pt") != is_harmless and not list(tmp_path.glob("*nan-*"))
     assert any(isinstance(news, FolderMadeAfterNan) for news in sent) == (first == "mkdir" and not is_harmless)
+
+
+def test_a_signal_handler_that_runs_while_the_guard_judges_is_watched_too(ruined, tmp_path, monkeypatch):
+    rank, real_fate = ruined("stop"), Writes.fate
+    for name in ("last.pt", "other.pt"):
+        (tmp_path / name).write_bytes(CHECKPOINT)
+
+    def interrupted_fate(writes):
+        monkeypatch.setattr(Writes, "fate", real_fate)
+        os.remove(tmp_path / "last.pt")
+        return real_fate(writes)
+
+    monkeypatch.setattr(Writes, "fate", interrupted_fate)
+    with watched_by(rank), pytest.raises(Stopped):
+        os.remove(tmp_path / "other.pt")
+    assert sorted(os.listdir(tmp_path)) == ["last.pt", "other.pt"]
