@@ -144,8 +144,8 @@ class Saves:
             while values[counters.SIGNAL_COMING] and monotonic() < deadline:
                 sleep(0.005)
         step, update = int(values[counters.BACKWARDS]), self._windows.updates
-        if content and path and not values[counters.FIRST_SAVE_STEP]:
-            values[counters.FIRST_SAVE_STEP] = step + 1
+        if content and path and not values[counters.UPDATE_AFTER_FIRST_SAVE]:
+            values[counters.UPDATE_AFTER_FIRST_SAVE] = update + 1
         self._open.append(_OpenSave(threading.get_ident(), path, content, before, step, update, is_folder, is_atomic))
         values[counters.SAVING] = len(self._open)
 

@@ -23,7 +23,7 @@ from . import ring
     SAVING,  # checkpoint writes under way
     SAVE_SUCCEEDED_AT,  # unlike the next, not moved by a save that raises
     SAVED_AT,
-    FIRST_SAVE_STEP,  # BACKWARDS plus one at the first save of the weights; 0 before it
+    UPDATE_AFTER_FIRST_SAVE,  # what UPDATES becomes next after the first save of the weights; 0 before that save
     SIGNAL_COMING,  # the supervisor writes this and the next five
     IS_STOPPING,  # the attempt has been decided
     IS_UNJUDGED,  # a script's worker whose NaN leads to no verdict

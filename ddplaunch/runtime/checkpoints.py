@@ -24,16 +24,16 @@ _POLL = 0.05
 
 
 def only_saver(ranks: Sequence[Rank]) -> Rank | None:
-    """Return the one rank that saves the weights, once all others have gone past its first save without one."""
+    """Return the one rank that saves the weights, once it is clear that no peer's part of its first save is to come."""
     pages = {rank: rank.probe.page.values for rank in ranks if rank.probe}
-    # Steps are read before saves, so that a rank cannot save and go on unseen between the two readings.
-    steps = {rank: values[counters.BACKWARDS] for rank, values in pages.items()}
-    saves = {rank: step for rank, values in pages.items() if (step := values[counters.FIRST_SAVE_STEP])}
-    if len(saves) != 1:
+    # Updates are read before saves, so that a peer cannot save unseen between the two readings.
+    updates = {rank: values[counters.UPDATES] for rank, values in pages.items()}
+    savers = [rank for rank, values in pages.items() if values[counters.UPDATE_AFTER_FIRST_SAVE]]
+    if len(savers) != 1:
         return None
-    ((saver, saved_in),) = saves.items()
-    have_gone_past = all(steps[rank] >= saved_in for rank in pages if rank is not saver)
-    return saver if have_gone_past else None
+    # The first update after a save may need nothing of the peers. By the second, ranks of one model have met.
+    (saver,) = savers
+    return saver if updates[saver] > pages[saver][counters.UPDATE_AFTER_FIRST_SAVE] else None
 
 
 def brief(ranks: Sequence[Rank], unjudged: Sequence[Rank], *, is_stopping: bool) -> None:

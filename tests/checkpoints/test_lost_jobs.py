@@ -223,6 +223,23 @@ def test_shards_of_which_one_is_ruined_are_never_of_different_steps(lab, is_dist
         assert is_finite(lab.folder / "before-nan-shard1.kept")
 
 
+def test_the_only_saver_of_a_model_without_a_wrapper_is_stopped(lab):
+    code = """
+        from _ddplaunch.protocol.counters import IS_ONLY_SAVER
+        from _ddplaunch.rank.bootstrap import probe
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(10**9):
+            while (RANK, step) == (0, 3) and not probe.connection.page.values[IS_ONLY_SAVER]:
+                time.sleep(0.01)
+            dist.all_reduce(torch.ones(1))
+            RANK or update(loss_of(torch.nan if step == 3 else 1))
+            RANK or torch.save(model.state_dict(), "last.pt")
+    """
+    lab.ddp(code).expect("nan", [0], "before it saved them")
+    assert is_finite(lab.folder / "last.pt") and not list(lab.folder.glob("before-nan-*"))
+
+
 def test_a_second_stage_that_is_lost_goes_on_with_a_copy_and_the_headline_says_so(lab):
     code = """
         update(loss_of()), model.load_state_dict(model.state_dict())

@@ -8,18 +8,18 @@ from ddplaunch.protocol import counters
 from ddplaunch.runtime.checkpoints import only_saver
 
 
-def rank_at(steps, saved_after=None):
+def rank_at(updates, saved_after=None):
     page = counters.CounterPage()
-    page.values[counters.BACKWARDS] = steps
-    page.values[counters.FIRST_SAVE_STEP] = 0 if saved_after is None else saved_after + 1
+    page.values[counters.UPDATES] = updates
+    page.values[counters.UPDATE_AFTER_FIRST_SAVE] = 0 if saved_after is None else saved_after + 1
     return Mock(probe=Mock(page=page))
 
 
 @pytest.mark.parametrize(
-    ("peer", "is_only"),
-    [((4,), False), ((5,), False), ((6,), True), ((6, 5), False)],
-    ids=["behind", "may be about to save", "has gone past", "saves too"],
+    ("updates", "peer", "is_only"),
+    [(5, (5,), False), (6, (5,), False), (7, (6,), True), (7, (0,), True), (7, (6, 5), False)],
+    ids=["has just saved", "may be ahead", "has met its peer since", "a peer that never trains", "a peer that saves"],
 )
-def test_a_peer_must_have_gone_past_the_save_without_its_own(peer, is_only):
-    saver = rank_at(6, saved_after=5)
+def test_a_rank_is_the_only_saver_once_its_peer_has_had_its_turn(updates, peer, is_only):
+    saver = rank_at(updates, saved_after=5)
     assert only_saver([saver, rank_at(*peer)]) is (saver if is_only else None)
