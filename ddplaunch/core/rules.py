@@ -18,7 +18,7 @@ class Timings:
     # Judging
     second_look: float = 0.3
     evidence: float = LOST_AFTER + 5  # so that a silent node is called lost, rather than judged without
-    final_evidence: float = 6.0
+    final_evidence: float = 7.0
     # Stopping
     first_look_at_files: float = 1.0
     after_save: float = 0.25  # for the rename, or the second file, that often follows a write

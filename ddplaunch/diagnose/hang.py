@@ -45,6 +45,11 @@ def _group_limit(waits: Waits) -> float:
 
 def stalled(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
     """Return the ranks to blame, if some part of the job is past its limit with nobody at work for it."""
+    suspects = _suspects(waits, limit_of)
+    return [] if any(waits.views[rank].owes_answer for rank in suspects) else suspects
+
+
+def _suspects(waits: Waits, limit_of: Callable[[RankView], float]) -> list[int]:
     alive = [view for view in waits.views.values() if view.alive]
     overdue = {view.rank for view in alive if view.quiet >= limit_of(view) and not view.is_unwatched}
     if not overdue:
@@ -87,7 +92,7 @@ def judge_hang(waits: Waits, policy: Policy) -> Verdict | None:
     own_limit = _job_limit(waits, policy)
     limit = min(own_limit, _group_limit(waits)) if policy.hang_timeout is None else own_limit
     ranks = stalled(waits, lambda view: view.phase_limit or limit)
-    if not ranks or any(waits.views[rank].owes_answer for rank in ranks):
+    if not ranks:
         return None
     verdict = describe_hang(waits, ranks)
     return past_group_timeout(verdict) if limit < own_limit and not waits.views[ranks[0]].phase_limit else verdict

@@ -81,6 +81,7 @@ SLOW_SAVE = """
             ready()
             for _ in range(35 if grows else 10**9):
                 file.write(b"x" * grows)
+                os.utime(name)  # or a stuck file would soon be taken for one that is merely kept open
                 time.sleep(0.1)
             file.write(b"whole")
 """

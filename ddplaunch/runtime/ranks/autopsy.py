@@ -23,7 +23,7 @@ from .rank import Rank
 _DUMP_START = re.compile(r"(Stack|(Current thread|Thread) \w+.*) \(most recent call first\):")
 _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _BEGINS_WITH_TYPE = re.compile(r"[\w.]+:")
-_DUMP_WAIT, _WAIT_FOR_ALL_WORKERS = 1.0, 1.6
+_DUMP_WAIT, _WAIT_FOR_ALL_WORKERS = 1.0, 2.0
 _MOST_LOADER_WORKERS = 16
 
 
