@@ -68,6 +68,23 @@ def test_parameters_without_a_gradient_on_one_rank(lab):
 
 
 @needs_recorder
+def test_an_evaluation_is_not_blamed_for_the_backward_pass_before_it(lab):
+    job = lab.ddp("""
+        net = DDP(nn.BatchNorm1d(4))
+        for step in range(12):
+            loss = net(torch.rand(2, 4)).sum()
+            if (RANK, step) == (1, 7):
+                loss = torch.zeros((), requires_grad=True)
+            loss.backward()  # reaches no weights
+            if step % 2:
+                with torch.no_grad():
+                    net(torch.rand(2, 4))
+    """)
+    job.expect("desync", [1], "averaged no gradients in step 7")
+    assert job.verdict["where"] == lab.line("# reaches no weights") and "model.module" not in job.screen
+
+
+@needs_recorder
 @pytest.mark.parametrize("where", ["output.register_hook(fail)", "net.module.trunk.weight.register_hook(fail)"])
 def test_an_exception_caught_in_backward(lab, where):
     loop = f"""
