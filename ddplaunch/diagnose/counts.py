@@ -28,18 +28,11 @@ def lone_forward(alignment: Alignment, views: Sequence[RankView]) -> tuple[list[
     at, fewest = first_out_of_step(alignment), min(counts.values())
     tracks = [track for track in alignment.tracks if at < len(track.calls)]
     own = [track for track in tracks if track.calls[at].caller.by == "forward" and counts[track.ranks[0]] > fewest]
-    if not own or any(_is_held_up_before(track, own[0], at) for track in tracks):
+    held_up = (track for track in tracks if track.calls[at].caller.by == "script")
+    if not own or any(comes_first(track, own[0], at) for track in held_up):  # that rank might run the model later
         return None
     ranks = sorted(rank for track in own for rank in track.ranks)
     return ranks, _as_fact(own[0].calls[at].caller, ranks[0], counts)
-
-
-def _is_held_up_before(track: Track, evaluating: Track, at: int) -> bool:
-    """Whether `track` waits at a point that `evaluating` has passed, so that it might yet run the model too."""
-    call = track.calls[at]
-    if call.caller.by == "backward":
-        return call.step == evaluating.calls[at].step
-    return call.caller.by == "script" and comes_first(track, evaluating, at)
 
 
 def _as_fact(caller: Caller, rank: int, counts: dict[int, int]) -> facts.LoneForward:

@@ -282,3 +282,24 @@ def lagging(alignment: Alignment) -> tuple[list[int], CollectiveCall] | None:
         return None
     late = [rank for track, own in zip(tracks, stride, strict=True) if own > min(stride) for rank in track.ranks]
     return late, tracks[stride.index(min(stride))].calls[at]
+
+
+def evaluating_too_soon(views: Sequence[RankView]) -> tuple[list[int], CollectiveCall] | None:
+    """Return the ranks that went on to an evaluation without a backward pass's collective, and the others' call.
+
+    They have made more passes without gradients only because the others are held up before that evaluation.
+    """
+    passes = {view.rank: view.history.forwards_without_grad for view in views if view.history}
+    if len(set(passes.values())) < 2 or not (alignment := align(views)):
+        return None
+    at = alignment.clash
+    while at and len(_sides(alignment.tracks, at - 1, _site)) > 1:  # FSDP's all_gather calls pair up across passes
+        at -= 1
+    sides = sorted(_sides(alignment.tracks, at, _site), key=lambda side: side.calls[at].caller.by)
+    if [side.calls[at].caller.by for side in sides] != ["backward", "forward"]:
+        return None
+    held_up, ahead = sides
+    is_evaluating = passes[ahead.ranks[0]] > passes[held_up.ranks[0]]
+    if is_evaluating and comes_first(held_up, ahead, at) and not _is_own(held_up, ahead, at):
+        return ahead.ranks, held_up.calls[at]
+    return None

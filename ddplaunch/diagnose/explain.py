@@ -11,7 +11,7 @@ from ..protocol.places import short_place
 from ..protocol.verdicts import Verdict
 from .caught import blame_caught
 from .counts import lone_forward, uneven_evaluation, with_counts
-from .divergence import Alignment, align, first_divergence, lagging
+from .divergence import Alignment, CollectiveCall, align, evaluating_too_soon, first_divergence, lagging
 from .new_groups import group_left_out
 from .skips import backward_frames, skipped_step
 
@@ -82,6 +82,9 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
         at = short_place(backward_frames(next(view for view in views if view.rank == rank)))
         ranks = [rank for rank, unused_here in unused.items() if unused_here.step == first.step]
         return _blame(ranks, facts.NotAveraged(first.step, at, first.names), at)
+    if too_soon := evaluating_too_soon(views):
+        ranks, call = too_soon
+        return skipped_step(views, gone_on=ranks) or _not_averaged(ranks, call)
     if uneven := uneven_evaluation(views):
         return _blame(*uneven, uneven[1].at)
     if isinstance(verdict.facts[0], facts.SkippedBackward) or not (alignment := align(views)):
@@ -93,8 +96,7 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
     if skipped := _skip_that_paired(alignment, views):
         return skipped
     if late := lagging(alignment):
-        at = short_place(late[1].caller.frames)
-        return _blame(late[0], facts.NotAveraged(late[1].step - 1, at, []), at)
+        return _not_averaged(*late)
     if diverged := first_divergence(alignment, views):
         return _from_divergence(diverged, views)
     has_returned = any(isinstance(fact, facts.LastCall) and fact.call != "exit" for fact in verdict.facts)
@@ -102,6 +104,11 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
         missed = max(alignment.tracks, key=lambda track: len(track.calls)).calls[alignment.clash]
         verdict.where = short_place(missed.caller.frames)  # the call that a rank which ran to its end never made
     return None
+
+
+def _not_averaged(ranks: list[int], left_out: CollectiveCall) -> Verdict:
+    at = short_place(left_out.caller.frames)
+    return _blame(ranks, facts.NotAveraged(left_out.step - 1, at, []), at)
 
 
 def _from_divergence(diverged: facts.Diverged, views: Sequence[RankView]) -> Verdict:

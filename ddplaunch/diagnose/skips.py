@@ -10,13 +10,19 @@ from ..protocol.verdicts import Verdict
 from .waits import all_pending
 
 
-def skipped_step(views: Sequence[RankView], suspects: Sequence[int] = ()) -> Verdict | None:
-    """A suspect need not be behind: its host may have run on to its next backward pass."""
+def skipped_step(
+    views: Sequence[RankView], suspects: Sequence[int] = (), *, gone_on: Sequence[int] = ()
+) -> Verdict | None:
+    """A suspect need not be behind: its host may have run on to its next backward pass.
+
+    The ranks in `gone_on` are known to be past the place of their step's backward pass, whatever their stacks show.
+    """
     reference = max(views, key=lambda view: (view.rank not in suspects, view.backwards))
     skippers = [
         (view, transition)
         for view in views
-        if (view.backwards < reference.backwards or view.rank in suspects) and (transition := _bypass(view, reference))
+        if (view.backwards < reference.backwards or view.rank in suspects)
+        and (transition := _bypass(view, reference, has_gone_on=view.rank in gone_on))
     ]
     if not skippers:
         return None
@@ -32,7 +38,7 @@ def skipped_step(views: Sequence[RankView], suspects: Sequence[int] = ()) -> Ver
     return Verdict.of("desync", [view.rank for view, _ in skippers], skipped, where=short_place(left_out.frames))
 
 
-def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | None:
+def _bypass(view: RankView, reference: RankView, *, has_gone_on: bool) -> tuple[int, Transition] | None:
     """The step at which `view` went on to a new forward pass too soon, and the transition into the pass it left out."""
     theirs = {(transition.before, transition.after): transition for transition in reference.transitions}
     for transition in sorted(view.transitions, key=lambda transition: transition.first_step):
@@ -43,7 +49,7 @@ def _bypass(view: RankView, reference: RankView) -> tuple[int, Transition] | Non
     # A skip in the very last step leaves no transition: only a forward pass that nothing followed.
     last = _usual(reference, "forward", "backward")
     is_behind = view.forwards == reference.forwards and view.backwards < reference.backwards
-    if last and is_behind and view.last_was_forward and not _is_mid_step(view, last):
+    if last and is_behind and view.last_was_forward and (has_gone_on or not _is_mid_step(view, last)):
         return view.backwards, last
     return None
 

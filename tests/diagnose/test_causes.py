@@ -68,20 +68,44 @@ def test_parameters_without_a_gradient_on_one_rank(lab):
 
 
 @needs_recorder
-def test_an_evaluation_is_not_blamed_for_the_backward_pass_before_it(lab):
-    job = lab.ddp("""
-        net = DDP(nn.BatchNorm1d(4))
+@pytest.mark.parametrize("wrap", ["DDP", "shard"])
+@pytest.mark.parametrize(
+    ("instead", "words"),
+    [("pass", "skipped a backward pass"), ("torch.zeros((), requires_grad=True).backward()", "averaged no gradients")],
+)
+def test_an_evaluation_is_not_blamed_for_the_backward_pass_before_it(lab, wrap, instead, words):
+    job = lab.ddp(f"""
+        from torch.distributed.fsdp import fully_shard
+        def shard(net):
+            return fully_shard(net, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+        net = {wrap}(nn.BatchNorm1d(4))
         for step in range(12):
             loss = net(torch.rand(2, 4)).sum()
             if (RANK, step) == (1, 7):
-                loss = torch.zeros((), requires_grad=True)
-            loss.backward()  # reaches no weights
-            if step % 2:
-                with torch.no_grad():
+                {instead}
+            else:
+                loss.backward()  # left out
+            with torch.no_grad():
+                for batch in range(2 * (step % 2)):
                     net(torch.rand(2, 4))
     """)
-    job.expect("desync", [1], "averaged no gradients in step 7")
-    assert job.verdict["where"] == lab.line("# reaches no weights") and "model.module" not in job.screen
+    job.expect("desync", [1], words, "in step 7")
+    assert job.verdict["where"] == lab.line("# left out") and "without gradients" not in job.screen
+
+
+@needs_recorder
+def test_a_lone_evaluation_with_a_backward_pass_of_its_own_is_blamed(lab):
+    job = lab.ddp("""
+        net = DDP(nn.BatchNorm1d(4))
+        for step in range(9):
+            net(torch.rand(2, 4)).sum().backward()
+            if (RANK, step) == (0, 4):
+                picture = torch.rand(2, 4, requires_grad=True)
+                net(picture).sum().backward(inputs=[picture])
+                with torch.no_grad():
+                    net(picture)  # alone
+    """)
+    assert job.expect("desync", [0], "without gradients").verdict["where"] == lab.line("# alone")
 
 
 @needs_recorder
