@@ -73,8 +73,18 @@ def test_nan(lab):
 
 
 def test_hang(lab):
-    job = lab.start("--nproc", 2, "--hang-timeout", 4, ROOT / "examples/stuck_rank.py")
-    job.expect("hang", [1], "stuck_rank.py:16", "rank 0 waiting in")
+    code = """
+        import ddplaunch
+        with ddplaunch.phase("set-up"):  # under gVisor, importing torch can be silent for longer than the timeout
+            import torch, torch.distributed as dist
+            dist.init_process_group("gloo")
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+            model(torch.ones(4)).backward()
+        if RANK == 1:
+            time.sleep(1000)  # stuck
+        model(torch.ones(4)).backward()
+    """
+    lab.plain(code, "--hang-timeout", 4).expect("hang", [1], lab.line("# stuck"), "rank 0 waiting in")
 
 
 def test_restart(lab):
