@@ -113,6 +113,9 @@ def _not_averaged(ranks: list[int], left_out: CollectiveCall) -> Verdict:
 
 def _from_divergence(diverged: facts.Diverged, views: Sequence[RankView]) -> Verdict:
     odd, usual = diverged.sides[0], diverged.sides[-1]
+    if diverged.how == "left_out" and (odd.by, usual.by) == ("forward", "backward") and not diverged.is_behind:
+        # A rank that is still in the same forward pass has left out nothing. Its peers may have skipped a module.
+        diverged = replace(diverged, how="undecided", known_by="nothing")
     if diverged.how == "undecided":
         return _blame([rank for side in diverged.sides for rank in side.ranks], diverged, odd.at)
     ranks = [rank for side in diverged.sides[:-1] for rank in side.ranks]

@@ -109,6 +109,24 @@ def test_a_lone_evaluation_with_a_backward_pass_of_its_own_is_blamed(lab):
 
 
 @needs_recorder
+def test_a_rank_that_is_still_in_its_forward_pass_has_not_left_out_the_backward_pass(lab):
+    job = lab.ddp("""
+        from torch.distributed.fsdp import fully_shard
+        class Net(nn.Sequential):
+            def forward(self, x, is_short):
+                x = self[0](x)
+                x = x if is_short else self[1](x)
+                return self[2](x)
+        net, mesh = Net(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 12)), dist.device_mesh.init_device_mesh("cpu", (2,))
+        for part in (*net, net):
+            fully_shard(part, mesh=mesh)
+        for step in range(9):
+            net(torch.ones(2, 8), (RANK, step) == (1, 5)).sum().backward()
+    """).expect("desync")
+    assert 1 in job.verdict["ranks"] and "not_averaged" not in job.verdict["facts"], job.err
+
+
+@needs_recorder
 @pytest.mark.parametrize("where", ["output.register_hook(fail)", "net.module.trunk.weight.register_hook(fail)"])
 def test_an_exception_caught_in_backward(lab, where):
     loop = f"""
