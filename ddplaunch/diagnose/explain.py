@@ -91,10 +91,10 @@ def _cause_of_desync(verdict: Verdict, views: Sequence[RankView]) -> Verdict | N
         return None
     if threads := _threads_share_group(alignment):
         return _blame([rank for track in alignment.tracks for rank in track.ranks], threads, threads.at)
+    if skipped := _skip_that_paired(alignment, views):  # on NCCL its host may since have run on into an evaluation
+        return skipped
     if lone := lone_forward(alignment, views):
         return _blame(*lone, lone[1].at)
-    if skipped := _skip_that_paired(alignment, views):
-        return skipped
     if late := lagging(alignment):
         return _not_averaged(*late)
     if diverged := first_divergence(alignment, views):

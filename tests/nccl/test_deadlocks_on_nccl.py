@@ -25,6 +25,23 @@ def test_a_skipped_backward_pass(cuda):
     assert lab.line("loss.backward()") in job.screen and "memory has not come back" not in job.err
 
 
+def test_a_skip_after_which_the_host_runs_on_into_an_evaluation(cuda):
+    code = """
+        net = DDP(nn.BatchNorm1d(4).to(device))
+        for step in range(20):
+            batch = torch.rand(2, 4).to(device)  # the peers wait here, after as many backward passes
+            loss = net(batch).sum()
+            if (RANK, step) != (1, 12):
+                loss.backward()  # left out
+            if step % 4 == 1:
+                with torch.no_grad():
+                    net(batch).sum().item()
+        finish()
+    """
+    job = cuda.train(code, n=3).expect("desync", [1], "skipped a backward pass", "in step 12")
+    assert job.verdict["where"] == cuda.lab.line("# left out")
+
+
 @needs_nccl2
 @pytest.mark.parametrize("backend", ["nccl-lazy", "cpu:gloo,cuda:nccl"])
 def test_a_skip_after_a_refused_call_on_another_backend(cuda, backend):
